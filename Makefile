@@ -1,0 +1,69 @@
+# Every target sets up what it needs, in $(VENV), from the pins in requirements/.
+VENV ?= .venv
+PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null)
+BIN := $(VENV)/bin
+UV := $(BIN)/uv pip
+HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+
+RUNTIME := $(VENV)/.package $(if $(HAS_GPU),$(VENV)/.cuda12)
+COMPILERS := $(VENV)/.package $(VENV)/.cuda12
+EVERYTHING := $(COMPILERS) $(VENV)/.tpu $(VENV)/.dev
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+
+# Importing Praxis without cached bytecode takes several times as long.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: train test test-fast test-gpu test-long lint bench ask-cudnn offline-bundle tables pins
+
+train: $(RUNTIME)
+	$(BIN)/praxis-cudnn-attn train $(ARGS)
+
+test: lint
+	$(PYTEST) $(ARGS)
+
+test-fast: $(EVERYTHING)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-gpu:
+	@test -n "$(HAS_GPU)" || { echo "make test-gpu needs an NVIDIA GPU, and nvidia-smi lists none." >&2; exit 1; }
+	$(MAKE) $(COMPILERS) $(VENV)/.dev
+	$(BIN)/pytest --gpu -n 8 $(ARGS)
+
+test-long: $(EVERYTHING)
+	$(PYTEST) tests/test_generated.py --cases 2000 $(ARGS)
+
+lint: $(EVERYTHING)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(COMPILERS)
+	$(BIN)/praxis-cudnn-attn bench $(ARGS)
+
+ask-cudnn: $(COMPILERS) $(VENV)/.cudnn-frontend
+	$(BIN)/python -m scripts.ask_cudnn
+
+offline-bundle: $(BIN)/uv
+	$(BIN)/python -m scripts.offline_bundle
+
+tables: $(COMPILERS)
+	JAX_PLATFORMS=cpu $(BIN)/python -m scripts.tables
+
+pins: $(BIN)/uv
+	$(BIN)/python -m scripts.pins
+
+$(BIN)/uv:
+	@test -n "$(PYTHON)" || { echo "Python 3.12 was not found. Install it, or set PYTHON=/path/to/python3.12." >&2; exit 1; }
+	"$(PYTHON)" -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+
+$(VENV)/.package: pyproject.toml $(VENV)/.pax
+	$(UV) install --quiet --python $(BIN)/python --no-deps --editable .
+	$(BIN)/praxis-cudnn-attn install-pax
+	touch $@
+
+.PRECIOUS: $(VENV)/.%
+$(VENV)/.%: requirements/%.txt | $(BIN)/uv
+	$(UV) install --quiet --python $(BIN)/python --no-deps --requirement $<
+	touch $@

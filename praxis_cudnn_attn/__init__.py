@@ -1,0 +1,73 @@
+"""Fused attention for Praxis and Paxml, with stock Praxis's results and checkpoints.
+
+Names load on first use, so importing this package loads neither JAX nor Praxis.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from praxis_cudnn_attn import testing
+    from praxis_cudnn_attn.attention import dot_product_attention
+    from praxis_cudnn_attn.devices import compile_target
+    from praxis_cudnn_attn.flax import attention_fn
+    from praxis_cudnn_attn.layers.dot_product import (
+        CudnnDotProductAttention,
+        CudnnDotProductAttentionWithContext,
+        CudnnDotProductAttentionWithLPB,
+        CudnnLocalSelfAttention,
+    )
+    from praxis_cudnn_attn.layers.grouped_query import CudnnGroupedQueryAttention
+    from praxis_cudnn_attn.layers.multi_query import (
+        CudnnMultiQueryDotProductAttention,
+        CudnnMultiQueryDotProductAttentionLPB,
+    )
+    from praxis_cudnn_attn.masks import Mask
+    from praxis_cudnn_attn.pax import CudnnAttentionMixin, fuse_attention
+
+__version__ = "0.1.0"
+
+_MODULES = {
+    "CudnnAttentionMixin": "pax",
+    "CudnnDotProductAttention": "layers.dot_product",
+    "CudnnDotProductAttentionWithContext": "layers.dot_product",
+    "CudnnDotProductAttentionWithLPB": "layers.dot_product",
+    "CudnnGroupedQueryAttention": "layers.grouped_query",
+    "CudnnLocalSelfAttention": "layers.dot_product",
+    "CudnnMultiQueryDotProductAttention": "layers.multi_query",
+    "CudnnMultiQueryDotProductAttentionLPB": "layers.multi_query",
+    "Mask": "masks",
+    "attention_fn": "flax",
+    "compile_target": "devices",
+    "dot_product_attention": "attention",
+    "fuse_attention": "pax",
+}
+
+__all__ = [
+    "CudnnAttentionMixin",
+    "CudnnDotProductAttention",
+    "CudnnDotProductAttentionWithContext",
+    "CudnnDotProductAttentionWithLPB",
+    "CudnnGroupedQueryAttention",
+    "CudnnLocalSelfAttention",
+    "CudnnMultiQueryDotProductAttention",
+    "CudnnMultiQueryDotProductAttentionLPB",
+    "Mask",
+    "attention_fn",
+    "compile_target",
+    "dot_product_attention",
+    "fuse_attention",
+    "testing",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module(f"{__name__}.testing")
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,107 @@
+"""Every private JAX import, each with its reason.
+
+The imports are lazy, so that an API that has moved turns off only the backend that needs it.
+"""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import jax
+from jax.sharding import AbstractMesh, Mesh
+
+# The public call has no packed layout, rounds the softmax statistics to 16 bits, and keeps them
+# where remat cannot name them.
+_CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
+_CUDNN_NAMES = (
+    "AttentionLayout",
+    "MaskType",
+    "_dot_product_attention_bwd_p",
+    "_dot_product_attention_fwd_p",
+    "check_compute_capability",
+    "check_cudnn_version",
+    "check_is_flash_attention",
+    "check_layout",
+    "get_large_negative_number",
+    "is_cuda_compute_capability_equal",
+)
+
+# The public kernel cannot be differentiated when it returns its statistics.
+_SPLASH = "jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel"
+_SPLASH_NAMES = ("_splash_attention_bwd", "BlockSizes", "SegmentIds", "make_splash_mha")
+
+
+def cudnn() -> ModuleType:
+    return importlib.import_module(_CUDNN)
+
+
+def splash() -> ModuleType:
+    return importlib.import_module(_SPLASH)
+
+
+def missing_for_cudnn() -> str | None:
+    """The first name that the cuDNN backend needs and this JAX lacks."""
+    return first_missing(_CUDNN, _CUDNN_NAMES)
+
+
+def missing_for_splash() -> str | None:
+    """The first name that the Splash backend needs and this JAX lacks."""
+    return first_missing(_SPLASH, _SPLASH_NAMES)
+
+
+def first_missing(module_name: str, names: tuple[str, ...]) -> str | None:
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError:
+        return module_name
+    return next((f"{module_name}.{name}" for name in names if not hasattr(module, name)), None)
+
+
+@contextlib.contextmanager
+def answer_gpu_checks(capability: tuple[int, int], cudnn_version: int) -> Iterator[None]:
+    """Answers the questions that JAX's cuDNN wrapper puts to a GPU that is not here."""
+    if missing_for_cudnn():
+        yield
+        return
+
+    def parse(text: str) -> tuple[int, ...]:
+        return tuple(int(part) for part in text.split("."))
+
+    with mock.patch.multiple(
+        cudnn(),
+        check_cudnn_version=lambda: cudnn_version,
+        check_compute_capability=lambda wanted: capability >= parse(wanted),
+        is_cuda_compute_capability_equal=lambda wanted: capability == parse(wanted),
+    ):
+        yield
+
+
+def ambient_mesh() -> Mesh | AbstractMesh | None:
+    """The mesh in force. Pax enters its own with `with mesh:`, which no public call reports."""
+    abstract = jax.sharding.get_abstract_mesh()
+    if not abstract.empty:
+        return abstract
+    physical: Mesh = importlib.import_module("jax._src.mesh").thread_resources.env.physical_mesh
+    return None if physical.empty else physical
+
+
+def varying_axes(array: jax.Array) -> frozenset[str]:
+    """The `shard_map` axes along which `array` differs. The attribute was `vma` before 0.10."""
+    aval = jax.typeof(array)
+    manual_type = getattr(aval, "manual_axis_type", None)
+    return frozenset(manual_type.varying if manual_type else getattr(aval, "vma", ()))
+
+
+def without_variance_checks[T](function: Callable[[], T]) -> T:
+    """Runs a Pallas kernel that does not declare its outputs' variance inside a `shard_map`."""
+    with importlib.import_module("jax._src.config")._check_vma(False):
+        return function()
+
+
+def removed_from_public_api(name: str) -> Any:
+    """Names that Praxis 1.4.0 uses, and that JAX has since made private."""
+    module = {"xla_client": "jax._src.lib", "GSPMDSharding": "jax._src.sharding_impls"}[name]
+    return getattr(importlib.import_module(module), name)

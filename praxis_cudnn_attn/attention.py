@@ -1,0 +1,322 @@
+"""Attention as a plain JAX function."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
+
+from praxis_cudnn_attn import _jax, devices, layout, masks, ring, selection, sharding
+from praxis_cudnn_attn.kernels import stock
+from praxis_cudnn_attn.kernels.forms import pad_to, per_row
+from praxis_cudnn_attn.layout import Division, Layout
+from praxis_cudnn_attn.masks import Mask
+from praxis_cudnn_attn.per_device import Work
+from praxis_cudnn_attn.problem import SILENT_LSE, Operands, Problem, Refusal, Upstream
+from praxis_cudnn_attn.selection import Choice
+
+
+def dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    mask: Mask | None = None,
+    *,
+    scale: float | None = None,
+    logit_cap: float | None = None,
+    extra_logit: float | None = None,
+    zero_fully_masked: bool = False,
+    dropout_rate: float = 0.0,
+    dropout_key: Array | None = None,
+    backend: str = "auto",
+    max_segments: int | None = None,
+    sharding: NamedSharding | None = None,
+) -> Array:
+    """`softmax(cap(scale · QKᵀ + bias), where mask) · V`, on the fastest exact backend.
+
+    Args:
+      query: `[B,T,N,H]`.
+      key: `[B,S,K,H]`, where K divides N.
+      value: `[B,S,K,H]`.
+      bias: Broadcasts to `[B,N,T,S]`. It gets a gradient.
+      mask: Which keys each query sees. By default, all.
+      scale: By default, 1/√H.
+      logit_cap: Replaces each logit x by `cap · tanh(x / cap)`.
+      extra_logit: A logit that joins each softmax's denominator, and has no value.
+      zero_fully_masked: Whether a query that sees nothing gives 0. By default it gives the mean
+        of all values, as in Praxis.
+      dropout_rate: The share of probabilities to drop.
+      dropout_key: The random key for dropout.
+      backend: "auto", or one of "cudnn", "mosaic", "splash", "blockwise" and "stock", which
+        runs or raises a ValueError that gives the reason and the remedy.
+      max_segments: How many documents a row may hold and stay on cuDNN. More are still exact.
+      sharding: How `query` lies on a mesh. Needed only to divide a sequence round a ring.
+
+    Returns:
+      `[B,T,N,H]`.
+    """
+    if dropout_rate and dropout_key is None:
+        raise ValueError(f"dropout_rate is {dropout_rate}, but there is no dropout_key. Pass one.")
+    explicit = jax.typeof(query).sharding
+    if explicit.mesh.explicit_axes:
+        sharding = sharding or explicit
+    call = Attention.plan(
+        Operands(query, key, value, bias),
+        Mask() if mask is None else mask,
+        scale=scale,
+        logit_cap=logit_cap,
+        extra_logit=extra_logit,
+        dropout_rate=dropout_rate,
+        backend=backend,
+        max_segments=max_segments,
+        placement=sharding,
+    )
+
+    def attend(call: Attention, dropout_key: Array | None) -> Array:
+        return call.run(dropout_key, zero_fully_masked=zero_fully_masked)
+
+    if explicit.mesh.explicit_axes:
+        with jax.sharding.use_abstract_mesh(explicit.mesh):
+            return jax.sharding.auto_axes(attend, out_sharding=explicit)(call, dropout_key)
+    return attend(call, dropout_key)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """A call whose backend has been chosen. The layers look at the choice before they run it."""
+
+    x: Operands
+    mask: Mask
+    choice: Choice = dataclasses.field(metadata={"static": True})
+    division: Division | None = dataclasses.field(metadata={"static": True})
+    out_dtype: DTypeLike = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def plan(
+        cls,
+        x: Operands,
+        mask: Mask,
+        *,
+        scale: float | None,
+        logit_cap: float | None,
+        extra_logit: float | None,
+        dropout_rate: float,
+        backend: str,
+        max_segments: int | None,
+        placement: NamedSharding | None,
+        dtype: DTypeLike | None = None,
+        needs_stock: Refusal | None = None,
+        where: str = "dot_product_attention",
+    ) -> "Attention":
+        x = _checked(x)
+        _check_settings(logit_cap, dropout_rate, max_segments)
+        (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, _) = x.query.shape, x.key.shape
+        mask = masks.canonical(mask, batch, heads, q_len, kv_len)
+        out_dtype = jnp.result_type(x.query, x.key, x.value)
+        problem = Problem(
+            devices.current_target(), batch, q_len, kv_len, heads, kv_heads, head_dim,
+            dtype=jnp.dtype(dtype or out_dtype),
+            mask=jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), mask),
+            has_bias=x.bias is not None,
+            scale=1 / math.sqrt(head_dim) if scale is None else float(scale),
+            logit_cap=float(logit_cap) if logit_cap else None,
+            extra_logit=extra_logit,
+            dropout_rate=dropout_rate,
+            max_segments=max_segments,
+        )  # fmt: skip
+        if 0 in x.query.shape + x.key.shape:
+            needs_stock = Refusal("an input is empty", "nothing needs changing")
+        division = None
+        if (
+            placement is not None
+            and placement.mesh.size > 1
+            and backend != "stock"
+            and not needs_stock
+        ):
+            division = layout.divide(Layout.of(placement), x.query.shape, x.key.shape)
+            problem = _one_device(problem, division)
+        choice = selection.choose(problem, backend, needs_stock)
+        if division and choice.backend != "stock":
+            choice = dataclasses.replace(choice, route=division.route)
+        selection.report(choice, where)
+        return cls(x, mask, choice, division, out_dtype)
+
+    def run(
+        self, dropout_key: Array | None, *, zero_fully_masked: bool, uniform: Array | None = None
+    ) -> Array:
+        """`uniform` is what a query that sees nothing gives, if not the mean of all values."""
+        problem, value = self.choice.problem, self.x.value
+        x = Operands(*(rows.astype(problem.dtype) for rows in self.x[:3]), self.x.bias)
+        dropout_key = dropout_key if problem.dropout_rate else None
+        if self.choice.backend == "stock":
+            out, empty = stock.attend(problem, self.mask, x, dropout_key)
+        else:
+            out, empty = _fused(self.choice, self.division, x, self.mask, dropout_key)
+        out = out.astype(self.out_dtype)
+        # The extra logit takes all of the weight of a query that sees nothing.
+        if (
+            zero_fully_masked
+            or problem.extra_logit is not None
+            or masks.sees_itself(self.mask, *x.lengths)
+        ):
+            return out
+        if uniform is None:
+            uniform = jnp.mean(value, axis=1, keepdims=True)
+        uniform = jnp.repeat(uniform, out.shape[2] // value.shape[2], axis=2)
+        return jnp.where(per_row(empty), uniform.astype(out.dtype), out)
+
+
+def _checked(x: Operands) -> Operands:
+    query, key, value = (jnp.asarray(rows) for rows in x[:3])
+    shapes = f"got query {query.shape}, key {key.shape} and value {value.shape}"
+    if not (
+        query.ndim == key.ndim == 4
+        and key.shape == value.shape
+        and query.shape[::3] == key.shape[::3]
+    ):
+        raise ValueError(f"Expected query [B,T,N,H], and key and value [B,S,K,H]; {shapes}.")
+    if query.shape[2] % key.shape[2]:
+        raise ValueError(f"Expected the key heads K to divide the query heads N; {shapes}.")
+    for name, rows in zip(x._fields, x[:4], strict=False):
+        if rows is not None and not jnp.issubdtype(rows.dtype, jnp.floating):
+            raise ValueError(f"Expected a floating-point {name}, got {rows.dtype}. Cast it.")
+    if x.bias is None:
+        return Operands(query, key, value)
+    full = query.shape[0], query.shape[2], query.shape[1], key.shape[1]
+    shape = (1,) * (4 - x.bias.ndim) + x.bias.shape
+    if len(shape) > 4 or any(
+        size not in (1, wanted) for size, wanted in zip(shape, full, strict=True)
+    ):
+        raise ValueError(
+            f"Expected a bias that broadcasts to [B,N,T,S] = {full}, got {x.bias.shape}."
+        )
+    return Operands(query, key, value, jnp.broadcast_to(x.bias, shape[:2] + full[2:]))
+
+
+def _check_settings(logit_cap: float | None, dropout_rate: float, max_segments: int | None) -> None:
+    if logit_cap is not None and logit_cap < 0:
+        raise ValueError(
+            f"Expected a logit_cap that is positive, or 0 or None for none, got {logit_cap}."
+        )
+    if not 0 <= dropout_rate < 1:
+        raise ValueError(f"Expected a dropout rate from 0 up to but not 1, got {dropout_rate}.")
+    if max_segments is not None and max_segments < 1:
+        raise ValueError(f"Expected max_segments to be at least 1, or None, got {max_segments}.")
+
+
+def _one_device(problem: Problem, division: Division) -> Problem:
+    kernel = division.kernel
+    head_shards, ring_size = kernel.size(kernel.heads), kernel.size(kernel.sequence)
+    mask = problem.mask
+    if kernel.sequence and ring.needs_offsets(mask, problem.q_len, problem.kv_len):
+        mask = dataclasses.replace(mask, q_offset=jax.ShapeDtypeStruct((1,), jnp.int32))
+    return dataclasses.replace(
+        problem,
+        batch=division.batch // kernel.size(kernel.batch),
+        q_len=problem.q_len // ring_size,
+        kv_len=problem.kv_len // ring_size,
+        heads=division.heads // head_shards,
+        kv_heads=division.kv_heads // head_shards,
+        mask=mask,
+        sequence_is_sharded=bool(division.given.sequence),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _fused(
+    choice: Choice, division: Division | None, x: Operands, mask: Mask, dropout_key: Array | None
+) -> tuple[Array, Array]:
+    """The output, and `[B,N,T]` booleans for the queries that see nothing."""
+    batch, _, heads, _ = x.query.shape
+    if dropout_key is not None:
+        x = x._replace(seeds=jax.random.bits(dropout_key, (batch, heads, 2), jnp.uint32))
+    x, mask = _varying_alike((x, mask))
+    if division is None:
+        return _differentiable(choice, None, x, mask)
+    x, mask = _grown(x, mask, division)
+    exchanges = division.kernel != division.given
+    if exchanges:
+        x = Operands(*(sharding.exchange(rows, division.given) for rows in x[:3]), *x[3:])
+    if division.kernel.sequence:
+        mask = masks.with_key_ids(mask)
+    out, empty = _differentiable(choice, division.kernel, x, mask)
+    if exchanges:
+        out = sharding.exchange(out, division.given, back=True)
+    return out[:batch, :, :heads], empty[:batch, :heads]
+
+
+def _varying_alike[T](arrays: T) -> T:
+    """Inside a caller's `shard_map`, lets JAX sum the gradient of whatever the devices share."""
+    axes = frozenset().union(*map(_jax.varying_axes, jax.tree.leaves(arrays)))
+
+    def widen(array: Array) -> Array:
+        missing = tuple(sorted(axes - _jax.varying_axes(array)))
+        return lax.pcast(array, missing, to="varying") if missing else array
+
+    widened: T = jax.tree.map(widen, arrays)
+    return widened
+
+
+def _grown(x: Operands, mask: Mask, division: Division) -> tuple[Operands, Mask]:
+    """Repeats key heads, and adds rows and heads of zeros, until the mesh divides them all."""
+    batch, _, heads, _ = x.query.shape
+    sizes = {
+        "b": (batch, division.batch),
+        "n": (heads, division.heads),
+        "k": (None, division.kv_heads),
+    }
+
+    def grow(array: Any, letters: str) -> Any:
+        if array is None:
+            return None
+        wanted = {
+            axis: sizes[letter][1]
+            for axis, letter in enumerate(letters)
+            if letter in sizes and sizes[letter][0] in (None, array.shape[axis])
+        }
+        return pad_to(array, wanted)
+
+    repeats = min(division.kv_heads, heads) // x.key.shape[2]
+    key, value = (grow(jnp.repeat(rows, repeats, axis=2), "bsk") for rows in (x.key, x.value))
+    grown = Operands(grow(x.query, "btn"), key, value, grow(x.bias, "bn"), grow(x.seeds, "bn"))
+    return grown, masks.map_arrays(mask, grow)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _differentiable(
+    choice: Choice, where: Layout | None, x: Operands, mask: Mask
+) -> tuple[Array, Array]:
+    return _forward(choice, where, x, mask)[0]
+
+
+def _forward(
+    choice: Choice, where: Layout | None, x: Operands, mask: Mask
+) -> tuple[tuple[Array, Array], Any]:
+    out, lse = sharding.run(choice, where, Work(x, mask))[:2]
+    empty = jnp.isneginf(lse)
+    if (extra_logit := choice.problem.extra_logit) is not None:
+        out = (out * per_row(jax.nn.sigmoid(lse - extra_logit))).astype(out.dtype)
+        lse = jnp.logaddexp(lse, extra_logit)
+    # The backward pass needs both. With only the output named, remat would run the kernel again.
+    out, lse = checkpoint_name((out, jnp.where(empty, SILENT_LSE, lse)), "context")
+    return (out, lse == SILENT_LSE), (x, mask, out, lse)
+
+
+def _backward(
+    choice: Choice, where: Layout | None, saved: Any, cotangents: Any
+) -> tuple[Operands, None]:
+    x, mask, out, lse = saved
+    return Operands(
+        *sharding.run(choice, where, Work(x, mask, Upstream(out, lse, cotangents[0])))
+    ), None
+
+
+_differentiable.defvjp(_forward, _backward)

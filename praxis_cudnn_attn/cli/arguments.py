@@ -1,0 +1,127 @@
+"""The command line. It imports nothing from JAX, so that `--help` answers at once."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from praxis_cudnn_attn import __version__
+
+# Repeated from `devices` and `selection`; a test keeps them equal.
+GPUS = ("a100", "h100", "b200")
+CHIPS = (*GPUS, "v6e")
+BACKENDS = ("auto", "cudnn", "mosaic", "splash", "blockwise", "stock")
+
+_EXPERIMENT = (
+    "Name the experiment as for paxml.main: --exp=module.Class, or --fdl_config=module.Class "
+    "with overrides such as --fdl.NUM_LAYERS=4."
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """The options. `pax_flags` holds those that are Paxml's to read."""
+    parser = _Parser(prog="praxis-cudnn-attn", description="Fused attention for Praxis and Paxml.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, more: str = "") -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=f"{summary} {more}", allow_abbrev=False
+        )
+
+    train = command(
+        "train",
+        "Run paxml.main on current JAX.",
+        "It takes all of that program's flags, which --helpfull lists. With no experiment it "
+        "trains a small language model, and goes on from its checkpoint when run again.",
+    )
+    train.add_argument(
+        "--fuse", action="store_true", help="fuse an experiment that lacks the mixin"
+    )
+    command("install-pax", "Install Praxis, Paxml and the other packages that pip cannot resolve.")
+
+    explain = command(
+        "explain", "Show each layer's backend and the step's memory, without the chip.", _EXPERIMENT
+    )
+    explain.add_argument("--target", choices=CHIPS, default="h100", help="the chip (default: h100)")
+    explain.add_argument(
+        "--require",
+        type=_backends,
+        metavar="BACKEND[,…]",
+        help="fail unless every layer gets one of these",
+    )
+    explain.add_argument(
+        "--seq-len", type=_positive, help="tokens a row, if the config does not say"
+    )
+    explain.add_argument(
+        "--no-memory", action="store_true", help="skip compiling, which takes minutes"
+    )
+
+    verify = command(
+        "verify", "Compare fused and stock gradients with float32's, on real batches.", _EXPERIMENT
+    )
+    verify.add_argument(
+        "--checkpoint", help="a checkpoint, or a folder of them (default: new weights)"
+    )
+    verify.add_argument(
+        "--batches", type=_positive, default=2, help="how many to compare (default: 2)"
+    )
+
+    doctor = command("doctor", "Check this installation, and give the remedy for each problem.")
+
+    bench = command("bench", "Measure speed and memory beside stock Praxis and other kernels.")
+    bench.add_argument(
+        "--workloads", default="default", help="names, patterns or sets, with commas"
+    )
+    bench.add_argument(
+        "--peers", help="which implementations, with commas (default: all that apply)"
+    )
+    bench.add_argument(
+        "--target",
+        choices=(*CHIPS, "cpu"),
+        help="compile for this chip, or run on the CPU (default: run on the GPU, else h100)",
+    )
+    bench.add_argument(
+        "--out", type=Path, default=Path("runs/bench"), help="where to write (default: runs/bench)"
+    )
+    bench.add_argument("--list", action="store_true", help="list the workloads, sets and peers")
+
+    for runs in (train, verify):
+        runs.add_argument("--emulate", choices=GPUS, help="take this GPU's code paths on the CPU")
+    for reads in (explain, verify):
+        reads.add_argument("--backend", choices=BACKENDS, help="force this backend")
+        reads.add_argument("--batch-size", type=_positive, help="rows in the global batch")
+    for reports in (explain, verify, doctor, bench):
+        reports.add_argument("--json", action="store_true", help="print JSON in place of tables")
+
+    options, options.pax_flags = parser.parse_known_args(argv)
+    takes = {
+        "train": ("",),
+        "explain": ("--exp", "--fdl"),
+        "verify": ("--exp", "--fdl", "--tfds_data_dir"),
+    }
+    for flag in options.pax_flags:
+        allowed = takes.get(options.command, ())
+        if not allowed or (flag.startswith("-") and not flag.startswith(allowed)):
+            commands.choices[options.command].error(f"unknown flag {flag}")
+    return options
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def _backends(text: str) -> list[str]:
+    names = text.split(",")
+    if unknown := [name for name in names if name not in BACKENDS[1:]]:
+        raise argparse.ArgumentTypeError(
+            f"unknown backend {unknown[0]!r} (choose from {', '.join(BACKENDS[1:])})"
+        )
+    return names

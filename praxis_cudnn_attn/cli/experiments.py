@@ -1,0 +1,119 @@
+"""Loads a Pax experiment from Paxml's own flags."""
+
+import contextlib
+import difflib
+import importlib
+import io
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from praxis_cudnn_attn import compat, testing
+
+
+def import_paxml() -> Any:
+    """`paxml.main`, with the fixes in place."""
+    try:
+        compat.apply()
+        return importlib.import_module("paxml.main")
+    except ImportError as error:
+        raise ImportError(
+            f"Paxml does not load: {error} Run `praxis-cudnn-attn doctor` for the remedy."
+        ) from error
+
+
+def parse_flags(flags: Sequence[str]) -> None:
+    import_paxml()
+    from absl import flags as absl
+    from fiddle._src.absl_flags import legacy_flags  # the public parser exits on a bad flag
+
+    try:
+        extra = absl.FLAGS(["praxis-cudnn-attn", *legacy_flags.rewrite_fdl_args(flags)])[1:]
+    except absl.Error as error:
+        raise ValueError(str(error)) from error
+    if extra:
+        raise ValueError(
+            f"Unexpected argument {extra[0]!r}. Name the experiment with --exp=module.Class."
+        )
+
+
+def names_experiment(flags: Sequence[str]) -> bool:
+    return any(
+        flag.lstrip("-").startswith(("exp=", "fdl", "flagfile")) or flag.lstrip("-") == "exp"
+        for flag in flags
+    )
+
+
+def load() -> Any:
+    """The experiment that the parsed flags name, as `paxml.main` would build it."""
+    main = import_paxml()
+    from fiddle import absl_flags
+    from praxis import pax_fiddle
+
+    with _without_registration_notices():
+        if main.FLAGS.exp is not None:
+            return find(main.FLAGS.exp)()
+        try:
+            if absl_flags.fdl_flags_supplied():
+                config = absl_flags.create_buildable_from_flags(module=None, allow_imports=True)
+            else:
+                config = main.FLAGS.fdl
+        except (AttributeError, ImportError, SyntaxError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"Could not build the experiment from the --fdl flags: {error}"
+            ) from error
+    if config is None:
+        raise ValueError(
+            "Name an experiment, with --exp=module.Class or --fdl_config=module.Class."
+        )
+    experiment = pax_fiddle.build(config)
+    _check_overrides(experiment, main.FLAGS.fdl_set or ())
+    return experiment
+
+
+def find(name: str) -> Any:
+    """The class of this name, or an error of one line where Paxml's would list every experiment."""
+    from paxml import experiment_registry
+
+    module_name, _, class_name = name.rpartition(".")
+    if experiment_registry.get(name) is None and module_name:
+        try:
+            with _without_registration_notices():
+                importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            raise ValueError(
+                f"No experiment {name!r}: importing {module_name} failed ({error})."
+            ) from error
+    if found := experiment_registry.get(name):
+        return found
+    known = {key.rpartition(".")[2]: key for key in experiment_registry.get_all()}
+    close = difflib.get_close_matches(class_name, known, n=1)
+    hint = (
+        f"Did you mean {known[close[0]]}?" if close else "Give module.Class, of a registered class."
+    )
+    raise ValueError(f"No experiment {name!r}. {hint}")
+
+
+def _check_overrides(experiment: Any, overrides: Sequence[str]) -> None:
+    """Fiddle sets any name on an experiment, so a misspelt one would be ignored."""
+    for override in overrides:
+        name = override.partition("=")[0]
+        if name.isidentifier() and not hasattr(type(experiment), name):
+            raise ValueError(f"--fdl.{name} names no setting of {type(experiment).__name__}.")
+
+
+@contextlib.contextmanager
+def _without_registration_notices() -> Iterator[None]:
+    captured = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(captured):
+            yield
+    finally:
+        lines = captured.getvalue().splitlines(keepends=True)
+        sys.stderr.writelines(
+            line for line in lines if not line.startswith("Registered experiment")
+        )
+
+
+def emulating(gpu: str | None) -> contextlib.AbstractContextManager[None]:
+    return testing.emulated_cudnn(gpu) if gpu else contextlib.nullcontext()

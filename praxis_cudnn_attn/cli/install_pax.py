@@ -1,0 +1,43 @@
+"""Installs the packages whose declared dependencies cannot be met. The `pax` extra has the real ones."""
+
+import argparse
+import importlib.util
+import shutil
+import subprocess
+import sys
+
+# By import name. Praxis, Paxml and Lingvo pin a JAX and TensorFlow of 2024; the others ask for a
+# second build of TensorFlow.
+PACKAGES = {
+    "praxis": "praxis==1.4.0",
+    "paxml": "paxml==1.4.0",
+    "lingvo": "lingvo==0.14.2",
+    "seqio": "seqio==0.0.20",
+    "t5": "t5==0.9.4",
+    "tensorflow_text": "tensorflow-text==2.21.1",
+}
+
+
+def run(options: argparse.Namespace) -> int:
+    present = [name for name in PACKAGES if importlib.util.find_spec(name)]
+    missing = [pin for name, pin in PACKAGES.items() if name not in present]
+    if present:
+        print(f"Already installed, and left alone: {', '.join(present)}.", flush=True)
+    if not missing:
+        return 0
+    if subprocess.run([*_installer(), "--quiet", "--no-deps", *missing]).returncode:
+        raise ValueError(
+            f"Could not install {', '.join(missing)}; the installer's message is above."
+        )
+    print(f"Installed {', '.join(missing)}.")
+    return 0
+
+
+def _installer() -> list[str]:
+    if importlib.util.find_spec("pip"):
+        return [sys.executable, "-m", "pip", "install"]
+    if uv := shutil.which("uv"):
+        return [uv, "pip", "install", "--python", sys.executable]
+    raise ValueError(
+        "This environment has neither pip nor uv. Run `python -m ensurepip`, then try again."
+    )

@@ -1,0 +1,58 @@
+"""Functions of Praxis 1.4.0 that rely on how JAX used to behave. Its git head has mended them."""
+
+import importlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from praxis_cudnn_attn.compat.removed_names import device_put_replicated
+
+
+def _unreplicate(array: Any) -> Any:
+    """One device's copy. The shards of a `pmap` output now keep a leading axis of 1."""
+    if not isinstance(array, jax.Array):
+        return array
+    shard, sharding = array.addressable_data(0), array.sharding
+    mapped = (
+        isinstance(sharding, NamedSharding)
+        and len(sharding.mesh.axis_names) == 1
+        and any(sharding.spec[:1])
+    )
+    return shard[0] if mapped and shard.shape[0] == 1 else shard
+
+
+def _to_pmap_array(array: jax.Array) -> Any:
+    return device_put_replicated(
+        array.addressable_data(0), [shard.device for shard in array.addressable_shards]
+    )
+
+
+class _NumpyWithNewshape:
+    """`jax.numpy`, with the old name of `reshape`'s argument."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(jnp, name)
+
+    @staticmethod
+    def reshape(array: Any, newshape: Any, **options: Any) -> jax.Array:
+        return jnp.reshape(array, newshape, **options)
+
+
+def mend() -> Iterator[str]:
+    py_utils: Any = importlib.import_module("praxis.py_utils")
+    if not hasattr(jax.sharding, "PmapSharding") and "PmapSharding.default" in inspect.getsource(
+        py_utils
+    ):
+        py_utils._unreplicate = _unreplicate
+        py_utils.convert_fully_replicated_array_to_pmap_array = _to_pmap_array
+        yield "praxis.py_utils (pmap)"
+    decoder_utils: Any = importlib.import_module("praxis.decoder_utils")
+    if "newshape" not in inspect.signature(
+        jnp.reshape
+    ).parameters and "newshape=" in inspect.getsource(decoder_utils):
+        decoder_utils.jnp = _NumpyWithNewshape()
+        yield "praxis.decoder_utils (beam search)"

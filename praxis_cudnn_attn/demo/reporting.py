@@ -1,0 +1,51 @@
+"""Pax's training and evaluation programs, printing the few lines that a person wants."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from paxml import programs
+
+
+def _say(line: str) -> None:
+    if jax.process_index() == 0:
+        print(line, flush=True)
+
+
+class TrainProgram(programs.SingleTaskTrainProgram):
+    def __init__(self, steps_per_run: int, print_every: int) -> None:
+        super().__init__()
+        self._steps_per_run, self._print_every = steps_per_run, print_every
+
+    def setup(
+        self,
+        task: Any,
+        train_input: Any,
+        partitioner: Any,
+        job_log_dir: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().setup(task, train_input, partitioner, job_log_dir, *args, **kwargs)
+        first = self._initial_step
+        self._last_step = (first // self._steps_per_run + 1) * self._steps_per_run
+        train_input.seek(first)
+        start = f"Resuming from step {first}" if first else "Starting from new weights"
+        _say(f"{start}. Training to step {self._last_step}, with checkpoints in {job_log_dir}.")
+
+    def should_run(self, state: Any, step: int) -> bool:
+        return step < self._last_step
+
+    def run(self, state: Any, step: int) -> Any:
+        output = super().run(state, step)
+        if step == self._initial_step or (step + 1) % self._print_every == 0:
+            _say(f"step {step + 1:4d}  loss {np.mean(output.loss.addressable_data(0)):.4f}")
+        return output
+
+
+class EvalProgram(programs.SingleTaskEvalProgram):
+    def run(self, state: Any, step: int) -> Any:
+        output = super().run(state, step)
+        if output.eval_metrics:
+            _say(f"step {step:4d}  held-out eval loss {output.eval_metrics['total_loss']:.4f}")
+        return output

@@ -1,0 +1,186 @@
+"""What we run on, or compile for."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import Any, Literal
+from unittest import mock
+
+import jax
+import jax.extend.backend
+from jax.experimental import topologies
+
+from praxis_cudnn_attn import _jax
+
+type Mode = Literal["real", "emulated", "compiled"]
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Target:
+    """The device for which backends are chosen."""
+
+    platform: str  # "cpu", "cuda", "tpu", or another name of JAX's
+    name: str
+    capability: tuple[int, int] = (0, 0)
+    mode: Mode = "real"
+
+    def __str__(self) -> str:
+        return self.name if self.mode == "real" else f"{self.name} ({self.mode})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """The data sheet figures that XLA needs to compile for a GPU."""
+
+    product: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    lanes: int
+    shared_kib: int
+    l2_mib: int
+    clock_ghz: float
+    bandwidth_gb: int
+    memory_gib: int
+
+
+GPUS = {
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 108, 64, 164, 40, 1.41, 2039, 80),
+    "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 228, 50, 1.98, 3352, 80),
+    "b200": Gpu("NVIDIA B200", (10, 0), 148, 128, 228, 126, 1.965, 7672, 180),
+}
+CHIPS = (*GPUS, "v6e")
+
+_CUDNN_VERSION = (9, 19, 0)  # assumed for a GPU that is not here
+_GPUS_PER_HOST = 8
+_TPU_SLICES = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+
+# A JAX context is part of jit's cache key, so a function is traced anew for each target.
+_chosen = jax.make_user_context(None)
+
+
+def chip_target(chip: str, mode: Mode) -> Target:
+    if chip not in CHIPS:
+        raise ValueError(f"Unknown target {chip!r}. Choose one of: {', '.join(CHIPS)}.")
+    if chip in GPUS:
+        return Target("cuda", chip, GPUS[chip].capability, mode)
+    return Target("tpu", chip, mode=mode)
+
+
+def current_target() -> Target:
+    if _chosen.value is not None:
+        target: Target = _chosen.value
+        return target
+    device = jax.config.jax_default_device
+    if not isinstance(device, jax.Device):
+        device = jax.local_devices(backend=device)[0]
+    if device.platform == "gpu" and "cuda" in device.client.platform_version.lower():
+        major, minor = (int(part) for part in device.compute_capability.split("."))
+        return Target("cuda", device.device_kind, (major, minor))
+    return Target(device.platform, device.device_kind)
+
+
+@contextlib.contextmanager
+def acting_as(target: Target) -> Iterator[None]:
+    """Chooses backends for `target`, and answers JAX's checks in its place if it is absent."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_chosen(target))
+        if target.platform == "cuda" and target.mode != "real":
+            major, minor, patch = _CUDNN_VERSION
+            version = major * 10_000 + minor * 100 + patch
+            stack.enter_context(_jax.answer_gpu_checks(target.capability, version))
+        if target.platform == "cuda" and target.mode == "compiled":
+            # tokamax and Mosaic GPU pick their kernels and instructions by the default device.
+            device = _AbsentGpu(GPUS[target.name])
+            stack.enter_context(
+                mock.patch.object(jax.extend.backend, "get_default_device", lambda: device)
+            )
+        yield
+
+
+class _AbsentGpu:
+    platform = "gpu"
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.device_kind = gpu.product
+        self.compute_capability = "{}.{}".format(*gpu.capability)
+        self.core_count = gpu.multiprocessors
+
+
+@contextlib.contextmanager
+def compile_target(chip: str, devices: int = 1) -> Iterator[list[Any]]:
+    """Yields compile-only devices, and chooses backends for them.
+
+    With arguments placed on these devices, `jit(f).lower(...).compile()` gives the chip's real
+    program and its memory, on a machine that lacks the chip. Nothing can run on them.
+
+    Args:
+      chip: "a100", "h100" or "b200", which need a CUDA extra; or "v6e", which needs `tpu`.
+      devices: How many devices to yield.
+    """
+    target = chip_target(chip, "compiled")
+    if devices < 1:
+        raise ValueError(f"Expected at least 1 device, got devices={devices}.")
+    try:
+        found = _gpu_devices(GPUS[chip], devices) if chip in GPUS else _tpu_devices(chip, devices)
+    except (RuntimeError, NotImplementedError) as error:
+        extra = "cuda12" if chip in GPUS else "tpu"
+        raise RuntimeError(
+            f"JAX cannot compile for {chip} here ({str(error).splitlines()[0]}). "
+            f"Install this package's `{extra}` extra; the chip itself is not needed."
+        ) from error
+    with acting_as(target):
+        yield found[:devices]
+
+
+def _gpu_devices(gpu: Gpu, count: int) -> list[Any]:
+    jax.devices()  # loads the CUDA plugin
+    hosts = -(-count // _GPUS_PER_HOST)
+    shape = f"1x{hosts}x{min(count, _GPUS_PER_HOST)}"
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=_target_config(gpu), topology=shape
+    )
+    return list(topology.devices)
+
+
+def _target_config(gpu: Gpu) -> str:
+    """XLA's `GpuTargetConfigProto`, as text."""
+    major, minor = gpu.capability
+    features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+    cudnn_major, cudnn_minor, cudnn_patch = _CUDNN_VERSION
+    return f"""
+        platform_name: "CUDA"
+        device_description_str: "{gpu.product}"
+        dnn_version_info {{ major: {cudnn_major} minor: {cudnn_minor} patch: {cudnn_patch} }}
+        gpu_device_info {{
+          cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
+          core_count: {gpu.multiprocessors}
+          fpus_per_core: {gpu.lanes}
+          clock_rate_ghz: {gpu.clock_ghz}
+          device_memory_size: {gpu.memory_gib * 2**30}
+          memory_bandwidth: {gpu.bandwidth_gb * 10**9}
+          l2_cache_size: {gpu.l2_mib * 2**20}
+          shared_memory_per_core: {gpu.shared_kib * 1024}
+          shared_memory_per_block_optin: {(gpu.shared_kib - 1) * 1024}
+          shared_memory_per_block: {48 * 1024}
+          registers_per_core_limit: 65536  registers_per_block_limit: 65536
+          threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+          block_dim_limit_x: {2**31 - 1}  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+        }}
+    """
+
+
+def _tpu_devices(chip: str, count: int) -> list[Any]:
+    size = next((size for size in _TPU_SLICES if size >= count), None)
+    if size is None:
+        raise ValueError(f"A {chip} slice has at most {max(_TPU_SLICES)} devices, got {count}.")
+    # Without these, libtpu asks a cloud metadata server where it is.
+    offline = {
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_ACCELERATOR_TYPE": f"{chip}-4",
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
+    with mock.patch.dict(os.environ, offline | dict(os.environ)):
+        topology = topologies.get_topology_desc(f"{chip}:{_TPU_SLICES[size]}", platform="tpu")
+    return list(topology.devices)

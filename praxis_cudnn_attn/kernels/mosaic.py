@@ -1,0 +1,124 @@
+"""tokamax's Mosaic GPU kernels, which have a logit cap and take a range of keys for each query."""
+
+import dataclasses
+import functools
+import importlib
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from praxis_cudnn_attn import masks, structure
+from praxis_cudnn_attn.kernels import blockwise, refusals
+from praxis_cudnn_attn.kernels.forms import Aligned, Covering, Either, Form, pad_to, round_up
+from praxis_cudnn_attn.masks import Mask
+from praxis_cudnn_attn.problem import Grads, Operands, Problem, Refusal, Result, Upstream
+
+# tokamax's public function has no key ranges, and hides the softmax statistics.
+_OPS = "tokamax._src.ops.attention"
+_TILE = 128
+
+
+def why_not(problem: Problem) -> Refusal | None:
+    target, dense = problem.target, problem.mask.dense
+    if target.platform != "cuda" or target.capability[0] not in (9, 10):
+        return refusals.wrong_device(problem, "a Hopper or Blackwell GPU")
+    if problem.dropout_rate:
+        return refusals.DROPOUT
+    if dense is not None and dense.shape[1] > 1:
+        return Refusal(
+            "its key ranges cannot follow a mask that differs by head", refusals.ANOTHER_BACKEND
+        )
+    return refusals.not_16_bit(problem) or refusals.head_too_large(problem, 128) or _import_fault()
+
+
+@functools.cache
+def _import_fault() -> Refusal | None:
+    try:
+        _ops("pallas_mosaic_gpu").PallasMosaicGpuFlashAttention  # noqa: B018
+        _ops("base").DotProductAttentionVjp  # noqa: B018
+    except (ImportError, AttributeError) as error:
+        return Refusal(f"tokamax does not load ({error})", "install the cuda12 or cuda13 extra")
+    return None
+
+
+def describe(problem: Problem) -> str:
+    if not masks.arrays(problem.mask):
+        return "key ranges"
+    return "key ranges if each query's keys are consecutive, else blockwise"
+
+
+def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
+    q_len, kv_len = x.lengths
+    sizes = round_up(q_len, _TILE), round_up(kv_len, _TILE), round_up(x.query.shape[3], 64)
+    plain = not masks.arrays(mask) and mask.window is None
+    if plain and (q_len <= kv_len if mask.causal else kv_len == sizes[1]):
+        return Aligned(_Call(problem, mask.causal), *sizes)
+
+    ranges = structure.key_ranges(mask, *x.extent)
+    index = jnp.arange(q_len, dtype=jnp.int32)
+
+    def call(causal: bool) -> Form:
+        # A query that sees nothing is given one key, so that no tile's range is empty.
+        stand_in = jnp.minimum(index, kv_len - 1)
+        start = pad_to(jnp.where(ranges.live, ranges.start, stand_in), {1: sizes[0]})
+        end = pad_to(jnp.where(ranges.live, ranges.end, stand_in + 1), {1: sizes[0]}, 1)
+        form = Aligned(_Call(problem, causal, start, None if causal else end), *sizes)
+        return form if masks.sees_itself(mask, *x.lengths) else Covering(form, ranges.live[:, None])
+
+    def fallback() -> Form:
+        return blockwise.as_fallback(problem, mask, x, ranges)
+
+    def any_ranges() -> Form:
+        return Either(ranges.exact, call(causal=False), fallback)
+
+    # The backward kernels skip tiles by the causal flag, which tokamax drops if it is given ends.
+    if mask.causal and mask.prefix is None and masks.sees_itself(mask, *x.lengths):
+        return Either(ranges.exact, call(causal=True), fallback)
+    if q_len == kv_len and (mask.causal or mask.dense is not None):
+        ends_at_itself = jnp.all((ranges.end == index + 1) | ~ranges.live)
+        return Either(ranges.exact & ends_at_itself, call(causal=True), any_ranges)
+    return any_ranges()
+
+
+@dataclasses.dataclass
+class _Call:
+    problem: Problem
+    causal: bool
+    start: Array | None = None
+    end: Array | None = None
+
+    def forward(self, x: Operands) -> Result:
+        forward, _ = self._ops()
+        out, (top, total) = forward(
+            x.query, x.key, x.value, **self._settings(x), return_residuals=True
+        )
+        return Result(out, top + jnp.log(total))
+
+    def backward(self, x: Operands, up: Upstream) -> Grads:
+        forward, backward = self._ops()
+        residuals = up.lse, jnp.ones_like(up.lse)
+        settings = forward.bind(x.query, x.key, x.value, **self._settings(x)).kwargs
+        grads = backward(residuals, up.out, up.d_out, x.query, x.key, x.value, **settings)
+        return Grads(grads["q"], grads["k"], grads["v"], grads["bias"])
+
+    def _ops(self) -> tuple[Any, Any]:
+        if self.problem.target.mode == "emulated":
+            return _ops("base").DotProductAttention(), _ops("base").DotProductAttentionVjp()
+        # Under a small cap tokamax leaves out the running maximum, which float16 cannot afford.
+        stable = True if self.problem.dtype == jnp.float16 else _ops("base").AUTO
+        forward = _ops("pallas_mosaic_gpu").PallasMosaicGpuFlashAttention(use_stable_softmax=stable)
+        return forward, forward.vjp
+
+    def _settings(self, x: Operands) -> dict[str, Any]:
+        start, end = (None if edge is None else edge[:, None] for edge in (self.start, self.end))
+        return {
+            "bias": x.bias,
+            "mask": _ops("base").Mask(is_causal=self.causal, k_start=start, k_end=end),
+            "logits_scale": float(self.problem.scale),
+            "logits_soft_cap": self.problem.logit_cap,
+        }
+
+
+def _ops(name: str) -> Any:
+    return importlib.import_module(f"{_OPS}.{name}")

@@ -1,0 +1,5 @@
+"""The Praxis layers. Importing any of them first makes Praxis importable."""
+
+from praxis_cudnn_attn import compat
+
+compat.apply()

@@ -1,0 +1,154 @@
+"""What all fused layers share: their options, and the bridge to the plain function."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+from praxis import base_layer, pax_fiddle
+from praxis.layers import (
+    attentions,
+    base_ops,
+    grouped_query_attention,
+    multi_query_attention,
+    stochastics,
+)
+
+from praxis_cudnn_attn import _jax
+from praxis_cudnn_attn.attention import Attention
+from praxis_cudnn_attn.layers import praxis_masks
+from praxis_cudnn_attn.masks import Mask
+from praxis_cudnn_attn.problem import Operands, Refusal
+
+# A mixin that was itself a Praxis layer would reset the sharding fields of the layer it is mixed into.
+if TYPE_CHECKING:
+    from praxis.base_layer import BaseLayer as LayerMixin
+else:
+    LayerMixin = object
+
+# Steps of the stock computation that a fused kernel replaces without calling.
+_REPLACED_METHODS = (
+    "_atten_context",
+    "_atten_logits",
+    "_cap_logits",
+    "_log_softmax_with_extra_logit",
+)
+_STOCK_OWNERS = (
+    attentions.DotProductAttention,
+    attentions.LocalSelfAttention,
+    grouped_query_attention.GroupedQueryAttention,
+    multi_query_attention.MultiQueryDotProductAttention,
+)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class FusedAttention(LayerMixin):
+    """Options of every fused layer. It adds no variable and no child.
+
+    Attributes:
+      backend: "auto" takes the fastest backend that gives stock Praxis's result. "cudnn",
+        "mosaic", "splash", "blockwise" or "stock" runs, or raises with the reason and the remedy.
+      attention_dtype: If set, queries, keys and values are cast to it for the kernel. With
+        `jnp.bfloat16`, a float32 model reaches cuDNN, and loses precision in attention.
+      max_segments: How many documents a row may hold and stay on cuDNN; by default it follows
+        the length. Rows with more are still exact. Each slot costs workspace.
+    """
+
+    backend: str = "auto"
+    attention_dtype: Any = None
+    max_segments: int | None = None
+
+    def _plan(
+        self,
+        x: Operands,
+        mask: Mask,
+        *,
+        scale: float,
+        dropout_rate: float,
+        placement: NamedSharding | None,
+        needs_stock: Refusal | None = None,
+    ) -> Attention:
+        return Attention.plan(
+            x,
+            mask,
+            scale=scale,
+            logit_cap=max(self.atten_logit_cap or 0, 0),
+            extra_logit=getattr(self, "attention_extra_logit", None),
+            dropout_rate=dropout_rate,
+            backend=self.backend,
+            max_segments=self.max_segments,
+            placement=placement,
+            dtype=self.attention_dtype,
+            needs_stock=needs_stock,
+            where="/".join(self.path) or self.name or type(self).__name__,
+        )
+
+    def _placement(self, blnh: Any) -> NamedSharding | None:
+        """Where the layer's annotation puts its queries, if it has one and there is a mesh."""
+        mesh = _jax.ambient_mesh()
+        if mesh is None or blnh is None:
+            return None
+        names = self.mesh_axis_names or mesh.axis_names
+        spec: PartitionSpec = base_layer.maybe_transpose_mesh_axes(
+            base_layer.to_partition_spec(blnh, names)
+        )
+        return NamedSharding(mesh, spec)
+
+    def _overridden(self) -> Refusal | None:
+        """Whether a subclass has changed a step that a fused kernel would skip."""
+        for name in _REPLACED_METHODS:
+            owner = next((cls for cls in type(self).__mro__ if name in vars(cls)), None)
+            if owner is not None and owner not in _STOCK_OWNERS:
+                return Refusal(
+                    f"{owner.__name__} overrides {name}, which a fused kernel would skip",
+                    "use backend='stock'",
+                )
+        return None
+
+
+class FusedEinsumAttention(FusedAttention):
+    """For the layers that have `qk_einsum`, `pv_einsum` and `atten_dropout` children."""
+
+    def _dot_atten_one_step(
+        self,
+        query: Array,
+        key_state_name: str,
+        value_state_name: str,
+        atten_mask: Array,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """One query has no matrix to save, so a decoding step is Praxis's own."""
+        mask = praxis_masks.widened(atten_mask)
+        return super()._dot_atten_one_step(
+            query, key_state_name, value_state_name, mask, *args, **kwargs
+        )
+
+    def _dropout_rate(self) -> float:
+        active = not self.do_eval or getattr(self.dropout_tpl, "dropout_at_eval", False)
+        return float(self.atten_dropout_prob) if active else 0.0
+
+    def _dropout_key(self, call: Attention) -> Array | None:
+        return self.atten_dropout.next_prng_key() if call.choice.problem.dropout_rate else None
+
+    def _customisation(self) -> Refusal | None:
+        """Anything that changes the maths in a place that a fused kernel would skip."""
+        for name in ("qk_einsum_tpl", "pv_einsum_tpl"):
+            if (einsum := pax_fiddle.get_callable(getattr(self, name))) is not base_ops.EinsumOp:
+                return Refusal(
+                    f"{name} is {einsum.__name__}, which a fused kernel would skip",
+                    "use the default einsum, or backend='stock'",
+                    changes_maths=True,
+                )
+        dropout = self.dropout_tpl
+        if self._dropout_rate() and (
+            pax_fiddle.get_callable(dropout) is not stochastics.Dropout
+            or dropout.noise_shape
+            or dropout.noise_shape_broadcast_dims
+        ):
+            return Refusal(
+                "dropout_tpl is not plain dropout of each probability",
+                "use the default dropout_tpl, or backend='stock'",
+                changes_maths=True,
+            )
+        return self._overridden()

@@ -1,0 +1,138 @@
+"""Swaps the classes in a config for their fused counterparts."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import fiddle as fdl
+from fiddle import daglish
+from praxis.layers import (
+    attentions,
+    conformers,
+    grouped_query_attention,
+    multi_query_attention,
+    transformer_models,
+    transformers,
+)
+
+from praxis_cudnn_attn.layers import dot_product, grouped_query, models, multi_query
+from praxis_cudnn_attn.layers.base import FusedAttention
+
+# Exact classes only: a subclass may change the maths in a way that a swap would drop.
+_LAYERS = {
+    attentions.DotProductAttention: dot_product.CudnnDotProductAttention,
+    attentions.DotProductAttentionWithLPB: dot_product.CudnnDotProductAttentionWithLPB,
+    attentions.LocalSelfAttention: dot_product.CudnnLocalSelfAttention,
+    conformers.DotProductAttentionWithContext: dot_product.CudnnDotProductAttentionWithContext,
+    grouped_query_attention.GroupedQueryAttention: grouped_query.CudnnGroupedQueryAttention,
+    multi_query_attention.MultiQueryDotProductAttention: multi_query.CudnnMultiQueryDotProductAttention,
+    multi_query_attention.MultiQueryDotProductAttentionLPB: multi_query.CudnnMultiQueryDotProductAttentionLPB,
+}
+_MODELS = {
+    transformer_models.TransformerLm: models.FusedTransformerLm,
+    transformer_models.TransformerEncoderDecoder: models.FusedTransformerEncoderDecoder,
+}
+_STACKS = {
+    transformers.StackedTransformer: models.FusedStackedTransformer,
+    transformers.StackedTransformerRepeated: models.FusedStackedTransformerRepeated,
+    transformers.PipelinedTransformer: models.FusedPipelinedTransformer,
+}
+_STACK_FIELDS = (
+    "stacked_transformer_tpl",
+    "encoder_stacked_transformer_tpl",
+    "decoder_stacked_transformer_tpl",
+)
+_STOCK = {fused: stock for stock, fused in (_LAYERS | _MODELS | _STACKS).items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    config: Any
+    fused: tuple[str, ...]  # the classes of the templates that are now fused
+    left_stock: tuple[str, ...]  # attention classes that have no fused counterpart
+    dense_masks: tuple[str, ...]  # models that still build their T×S mask
+
+
+def fuse(config: Any, options: dict[str, Any]) -> Conversion:
+    """Converts a copy of `config`, and sets `options` on each fused attention template."""
+    if not isinstance(config, fdl.Buildable):
+        raise TypeError(
+            f"Expected a pax_fiddle.Config, got {type(config).__name__}. "
+            "Pass the config before it is instantiated, such as `experiment.task()`."
+        )
+    config = copy.deepcopy(config)
+    fused, left_stock, dense_masks = set(), set(), set()
+    for node in _configs(config):
+        if _class(node) in _LAYERS:
+            fdl.update_callable(node, _LAYERS[_class(node)])
+        if issubclass(_class(node), FusedAttention):
+            fdl.assign(node, **options)
+            fused.add(_class(node).__name__)
+        elif _is_attention(_class(node)):
+            left_stock.add(_class(node).__name__)
+    for node in _configs(config):
+        if _class(node) in _MODELS and all(
+            _passes_masks_on(getattr(node, name, None)) for name in _STACK_FIELDS
+        ):
+            fdl.update_callable(node, _MODELS[_class(node)])
+        elif issubclass(_class(node), tuple(_MODELS)) and not issubclass(
+            _class(node), tuple(_MODELS.values())
+        ):
+            dense_masks.add(_class(node).__name__)
+    if _class(config) in _STACKS and _passes_masks_on(config) and not _needs_segment_mask(config):
+        fdl.update_callable(config, _STACKS[_class(config)])
+    return Conversion(config, *(tuple(sorted(names)) for names in (fused, left_stock, dense_masks)))
+
+
+def unfuse(config: Any) -> Any:
+    """A copy of `config` with Praxis's own classes.
+
+    A user's subclass of a fused layer has no stock counterpart, so it gets `backend="stock"`.
+    """
+    config = copy.deepcopy(config)
+    for node in _configs(config):
+        if _class(node) in _STOCK:
+            fdl.update_callable(node, _STOCK[_class(node)], drop_invalid_args=True)
+        elif issubclass(_class(node), FusedAttention):
+            node.backend = "stock"
+    return config
+
+
+def is_fused(config: Any) -> bool:
+    return any(issubclass(_class(node), FusedAttention) for node in _configs(config))
+
+
+def _configs(config: Any) -> list[fdl.Buildable[Any]]:
+    return [node for node, _ in daglish.iterate(config) if isinstance(node, fdl.Buildable)]
+
+
+def _class(node: Any) -> type:
+    built = fdl.get_callable(node)
+    return built if isinstance(built, type) else object
+
+
+def _is_attention(cls: type) -> bool:
+    return issubclass(cls, tuple(_LAYERS)) or hasattr(cls, "_dot_atten")
+
+
+def _needs_segment_mask(stack: Any) -> bool:
+    blocks = (node for node in _configs(stack) if _class(node) is transformers.StackedTransformer)
+    return any(block.packed_input or block.fold_padding_with_segment_mask for block in blocks)
+
+
+def _passes_masks_on(template: Any) -> bool:
+    """Whether only code that knows `Mask` stands between this stack and its attention."""
+    if template is None:
+        return True
+    if isinstance(template, (list, tuple)):
+        return all(map(_passes_masks_on, template))
+    cls = _class(template)
+    if cls is transformers.PipelinedTransformer:
+        return _passes_masks_on(template.pipeline_stage)
+    if cls is transformers.StackedTransformerRepeated:
+        return _passes_masks_on(template.block)
+    if cls is transformers.StackedTransformer:
+        return _passes_masks_on(template.transformer_layer_params_tpl)
+    if cls is transformers.Transformer:
+        return _passes_masks_on([template.tr_atten_tpl, template.cross_atten_tpl])
+    return cls in _LAYERS.values()

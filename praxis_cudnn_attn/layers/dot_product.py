@@ -1,0 +1,157 @@
+"""Fused `DotProductAttention`, and the classes that Praxis derives from it."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+from praxis import base_layer
+from praxis.layers import attentions, conformers
+
+from praxis_cudnn_attn import masks
+from praxis_cudnn_attn.layers import praxis_masks
+from praxis_cudnn_attn.layers.base import FusedEinsumAttention
+from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
+from praxis_cudnn_attn.masks import Mask, Window
+from praxis_cudnn_attn.problem import Operands, Refusal
+
+_LOGIT_SUMMARY_VERBOSITY = 4
+
+
+class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttention):
+    """`DotProductAttention` on a fused kernel, with the same variables and results.
+
+    It needs no hints: it reads the structure from the mask. See `FusedAttention` for its options.
+    """
+
+    def _dot_atten(
+        self,
+        query: Array,
+        key: Array,
+        value: Array,
+        atten_mask: Array | Mask,
+        relative_bias: Array | None = None,
+    ) -> tuple[Array, Any]:
+        mask = masks.within(praxis_masks.from_praxis(atten_mask, query, key), self._window())
+        scale = self._logit_scale(query.shape[-1])
+        # Praxis scales the logits after it has added the bias.
+        bias = relative_bias if relative_bias is None or scale == 1 else relative_bias * scale
+        scaled_query = self._scale_query(self._shard_blnh(query))
+        blnh = self.activation_split_dims_mapping.blnh if self.mesh_axis_names else None
+        call = self._plan(
+            Operands(scaled_query, self._shard_blnh(key), self._shard_blnh(value), bias),
+            mask,
+            scale=scale,
+            dropout_rate=self._dropout_rate(),
+            placement=self._placement(blnh),
+            needs_stock=self._needs_stock(relative_bias),
+        )
+        if call.choice.backend == "stock":
+            dense = praxis_masks.to_praxis(atten_mask, query, key)
+            result: tuple[Array, Any] = super()._dot_atten(query, key, value, dense, relative_bias)
+            return result
+        if self.attention_mask_summary:
+            self.add_summary(
+                "attention_mask",
+                praxis_masks.to_praxis(mask if self._window() else atten_mask, query, key),
+            )
+        encoded = call.run(
+            self._dropout_key(call),
+            zero_fully_masked=self.zero_fully_masked,
+            uniform=self._uniform(query, value),
+        )
+        return self._shard_blnh(encoded), UnavailableProbabilities()
+
+    @nn.nowrap
+    def _window(self) -> Window | None:
+        return None
+
+    @nn.nowrap
+    def _logit_scale(self, head_dim: int) -> float:
+        return float(head_dim**-0.5) if self.scale_logits_by_head_dims else 1.0
+
+    @nn.nowrap
+    def _uniform(self, query: Array, value: Array) -> Array | None:
+        """What a fully masked query gives, if not the mean of all values."""
+        return None
+
+    @nn.nowrap
+    def _needs_stock(self, relative_bias: Array | None) -> Refusal | None:
+        if self.ngrammer_tpl is not None and self.ngrammer_tpl.ngram_using_attention_scores:
+            return Refusal(
+                "the ngrammer reads the attention probabilities",
+                "turn off ngram_using_attention_scores, or use backend='stock'",
+                changes_maths=True,
+            )
+        if (
+            base_layer.JaxContext.has_context()
+            and self.jax_context.summary_verbosity >= _LOGIT_SUMMARY_VERBOSITY
+        ):
+            return Refusal(
+                "summaries at verbosity 4 read all the logits", "set summary_verbosity to 3 or less"
+            )
+        return self._customisation()
+
+
+class CudnnDotProductAttentionWithLPB(
+    CudnnDotProductAttention, attentions.DotProductAttentionWithLPB
+):
+    """Fused `DotProductAttentionWithLPB`."""
+
+
+class _WithContext(CudnnDotProductAttention):
+    """For layers with `left_context`, which counts the query's own position, and `right_context`."""
+
+    @nn.nowrap
+    def _window(self) -> Window | None:
+        if self._context_excludes_query():
+            return None
+        return None if self.left_context is None else self.left_context - 1, self.right_context
+
+    @nn.nowrap
+    def _context_excludes_query(self) -> bool:
+        left, right = self.left_context, self.right_context
+        return (left is not None and left < 1) or (right is not None and right < 0)
+
+    @nn.nowrap
+    def _needs_stock(self, relative_bias: Array | None) -> Refusal | None:
+        if self._context_excludes_query():
+            return Refusal(
+                "the context window leaves out the query's own position", "use backend='stock'"
+            )
+        return super()._needs_stock(relative_bias)
+
+
+class CudnnDotProductAttentionWithContext(_WithContext, conformers.DotProductAttentionWithContext):
+    """Fused `DotProductAttentionWithContext`, of the Conformer."""
+
+
+class CudnnLocalSelfAttention(_WithContext, attentions.LocalSelfAttention):
+    """Fused `LocalSelfAttention`. Unless `simulated`, it keeps the blocked layer's quirks."""
+
+    @nn.nowrap
+    def _logit_scale(self, head_dim: int) -> float:
+        # The blocked layer ignores `scale_logits_by_head_dims`.
+        return super()._logit_scale(head_dim) if self.simulated else 1.0
+
+    @nn.nowrap
+    def _needs_stock(self, relative_bias: Array | None) -> Refusal | None:
+        if not self.simulated and (
+            relative_bias is not None or None in (self.left_context, self.right_context)
+        ):
+            return Refusal(
+                "Praxis's blocked layer takes no bias, and needs both contexts",
+                "set simulated=True",
+            )
+        return super()._needs_stock(relative_bias)
+
+    @nn.nowrap
+    def _uniform(self, query: Array, value: Array) -> Array | None:
+        if self.simulated:
+            return None
+        # A fully masked query averages the values around its own block.
+        size = self.block_size or max(1, self.right_context, self.left_context - 1)
+        around = attentions.extract_block_context(
+            value, size, self.left_context, self.right_context
+        )
+        return jnp.repeat(around.mean(axis=2), size, axis=1)[:, : query.shape[1]]

@@ -1,0 +1,58 @@
+"""Fused `GroupedQueryAttention`."""
+
+from typing import Any
+
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from praxis.layers import grouped_query_attention, sharding
+
+from praxis_cudnn_attn.layers.base import FusedAttention
+from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
+from praxis_cudnn_attn.masks import Mask
+from praxis_cudnn_attn.problem import Operands
+
+
+class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.GroupedQueryAttention):
+    """`GroupedQueryAttention` on a fused kernel, with native grouped heads.
+
+    It replaces `__call__`, because the stock one gathers the keys along the sequence before its
+    hook, which it also uses for decoding.
+    """
+
+    def __call__(
+        self, query_vec: Array, key_vec: Array, value_vec: Array, atten_mask: Array | Mask,
+        query_segment_pos: Array | None = None, key_segment_pos: Array | None = None,
+    ) -> tuple[Array, Any]:  # fmt: skip
+        query, key, value = self._qkv(query_vec, key_vec, value_vec, unshard_kv_d=True)
+        query, key = (
+            self._maybe_rope(query, query_segment_pos),
+            self._maybe_rope(key, key_segment_pos),
+        )
+        for name, state in (("key_state", key), ("value_state", value)):
+            self.update_decode_state(name, state)
+
+        # In this layer, any mask value but 0 hides a key.
+        mask = atten_mask if isinstance(atten_mask, Mask) else Mask(dense=atten_mask == 0)
+        annotations = self.activation_split_dims_mapping
+        call = self._plan(
+            Operands(query, key, value),
+            mask,
+            scale=self.dim_per_head**-0.5 / self.atten_temp,
+            dropout_rate=0.0 if self.do_eval else self.atten_dropout_prob,
+            placement=self._placement(annotations.btnh),
+            needs_stock=self._overridden(),
+        )
+        if call.choice.backend == "stock":
+            key, value = (sharding.shard_one_dim(rows, None, dim=1) for rows in (key, value))
+            hidden = ~mask.to_dense(query.shape[1], key.shape[1])
+            encoded, probs = self._atten_context(query, key, value, hidden)
+        else:
+            dropout_key = self.next_prng_key() if call.choice.problem.dropout_rate else None
+            encoded, probs = (
+                call.run(dropout_key, zero_fully_masked=False),
+                UnavailableProbabilities(),
+            )
+        encoded = sharding.shard(
+            self.post(sharding.shard(encoded, annotations.btnh)), annotations.btd
+        )
+        return checkpoint_name(encoded, "out_proj"), probs

@@ -1,0 +1,180 @@
+"""Finds in a mask's data the shapes that kernels have native forms for.
+
+This runs on the device, since the data is not known when tracing. Each finding comes with a
+scalar that says whether it describes the mask exactly; a kernel branches on that.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from praxis_cudnn_attn import masks
+from praxis_cudnn_attn.masks import Mask
+
+# Sorts after every id that `Mask` allows.
+_LAST_ID = jnp.iinfo(jnp.int32).max
+
+
+class KeyRanges(NamedTuple):
+    """Each query sees no key outside `[start, end)`; if `exact`, it sees all those inside."""
+
+    start: Array  # [B,T]
+    end: Array  # [B,T]
+    exact: Array
+
+    @property
+    def live(self) -> Array:
+        return self.end > self.start
+
+
+class Spans(NamedTuple):
+    """Up to M runs of positions in each row, in order. Unused slots have length 0."""
+
+    start: Array  # [B,M]
+    length: Array  # [B,M]
+
+    def slot_of(self, size: int) -> Array:
+        """`[B,size]`: the slot that holds each position, or -1."""
+        inside = jnp.arange(size) - self.start[..., None]
+        holds = (inside >= 0) & (inside < self.length[..., None])
+        slots = jnp.arange(self.start.shape[1], dtype=jnp.int32)[:, None]
+        return jnp.max(jnp.where(holds, slots, -1), axis=1)
+
+
+class Documents(NamedTuple):
+    """Runs of queries, each of which attends to a run of keys of its own."""
+
+    queries: Spans
+    keys: Spans
+    exact: Array
+
+    @property
+    def on_diagonal(self) -> Array:
+        """Whether each document's queries and keys are the same positions."""
+        q, kv = self.queries, self.keys
+        return jnp.all((q.start == kv.start) & (q.length == kv.length))
+
+
+def key_ranges(mask: Mask, batch: int, q_len: int, kv_len: int) -> KeyRanges:
+    if mask.dense is not None:
+        allowed = mask.to_dense(q_len, kv_len)
+        start, end, exact = _hull(allowed.any(axis=1))
+        ranges = KeyRanges(start, end, exact & (allowed.shape[1] == 1))
+    elif mask.prefix is not None:
+        parts = masks.split_prefix(mask)[0], dataclasses.replace(mask, prefix=None)
+        ranges = _union(*(key_ranges(part, batch, q_len, kv_len) for part in parts))
+    else:
+        ranges = clipped(_segment_ranges(mask, kv_len), mask, q_len)
+    start, end = (
+        jnp.broadcast_to(jnp.where(ranges.live, edge, 0), (batch, q_len)).astype(jnp.int32)
+        for edge in (ranges.start, ranges.end)
+    )
+    return KeyRanges(start, end, ranges.exact)
+
+
+def _hull(allowed: Array) -> KeyRanges:
+    """The range that holds the True entries of the last axis."""
+    size = allowed.shape[-1]
+    index = jnp.arange(size, dtype=jnp.int32)
+    start = jnp.min(jnp.where(allowed, index, size), axis=-1)
+    end = jnp.max(jnp.where(allowed, index + 1, 0), axis=-1)
+    count = jnp.sum(allowed, axis=-1, dtype=jnp.int32)
+    return KeyRanges(start, end, jnp.all((count == 0) | (count == end - start)))
+
+
+def _segment_ranges(mask: Mask, kv_len: int) -> KeyRanges:
+    """For each query, the range of the unpadded keys that share its id."""
+    padding = jnp.zeros((1, kv_len), bool) if mask.kv_padding is None else mask.kv_padding
+    if mask.segment_ids is None:
+        return _hull(~padding[:, None, :])
+    if mask.kv_segment_ids is None and mask.kv_padding is None:
+        return _runs(mask.segment_ids)
+    ids = jnp.where(padding, _LAST_ID, masks.key_ids(mask))
+    ids, order = lax.sort_key_val(ids, lax.broadcasted_iota(jnp.int32, ids.shape, 1))
+    wanted = jnp.stack([mask.segment_ids, mask.segment_ids + 1], axis=1)
+    first, stop = jax.vmap(jnp.searchsorted)(ids, wanted).swapaxes(0, 1)
+    start = jnp.take_along_axis(order, first, axis=1, mode="clip")
+    end = jnp.take_along_axis(order, jnp.maximum(stop - 1, 0), axis=1, mode="clip") + 1
+    end = jnp.where(stop > first, end, start)
+    return KeyRanges(start, end, jnp.all(end - start == stop - first))
+
+
+def _runs(ids: Array) -> KeyRanges:
+    """Self attention needs no search: a query's keys are its run of equal ids, if no id recurs."""
+    size = ids.shape[1]
+    index = jnp.arange(size, dtype=jnp.int32)
+    changes = ids[:, 1:] != ids[:, :-1]
+    start = lax.cummax(jnp.where(jnp.pad(changes, ((0, 0), (1, 0))), index, 0), axis=1)
+    end = lax.cummin(
+        jnp.where(jnp.pad(changes, ((0, 0), (0, 1))), index + 1, size), axis=1, reverse=True
+    )
+    ordered = jnp.sort(ids, stable=False)
+    exact = jnp.sum(changes) == jnp.sum(ordered[:, 1:] != ordered[:, :-1])
+    return KeyRanges(jnp.where(exact, start, 0), jnp.where(exact, end, size), exact)
+
+
+def clipped(ranges: KeyRanges, mask: Mask, q_len: int) -> KeyRanges:
+    """Applies the limits that depend on the query alone."""
+    start, end, exact = ranges
+    position = masks.positions(mask, q_len)
+    left, right = mask.window or (None, None)
+    if left is not None:
+        start = jnp.maximum(start, position - left)
+    if mask.causal or right is not None:
+        end = jnp.minimum(end, position + 1 + (0 if mask.causal or right is None else right))
+    if mask.q_padding is not None:
+        end = jnp.where(mask.q_padding, 0, end)
+    return KeyRanges(start, end, exact)
+
+
+def _union(a: KeyRanges, b: KeyRanges) -> KeyRanges:
+    both = a.live & b.live
+    start = jnp.where(both, jnp.minimum(a.start, b.start), jnp.maximum(a.start, b.start))
+    touch = jnp.maximum(a.start, b.start) <= jnp.minimum(a.end, b.end)
+    return KeyRanges(start, jnp.maximum(a.end, b.end), a.exact & b.exact & jnp.all(touch | ~both))
+
+
+def documents(ranges: KeyRanges, *, causal: bool, slots: int) -> Documents:
+    """Reads key ranges as at most `slots` documents a row, all causal or all bidirectional."""
+    start, end, exact = ranges
+    live, q_len = ranges.live, start.shape[1]
+    index = jnp.arange(q_len, dtype=jnp.int32)
+
+    def repeats(values: Array) -> Array:
+        return (values == jnp.roll(values, 1, axis=1)) & (index > 0)
+
+    continues = repeats(live) & repeats(start) & (causal | repeats(end))
+    slot = jnp.cumsum(live & ~continues, axis=1, dtype=jnp.int32) - 1
+    member = live[:, None] & (slot[:, None] == jnp.arange(slots)[:, None])  # [B,M,T]
+
+    def largest(values: Array) -> Array:
+        return jnp.max(jnp.where(member, values[:, None], 0), axis=2)
+
+    q_length = jnp.sum(member, axis=2, dtype=jnp.int32)
+    q_start = largest(index[None] + 1) - q_length
+    kv_start, kv_end = largest(start), largest(end)
+    apart = (kv_start[:, 1:] >= kv_end[:, :-1]) | (q_length[:, 1:] == 0)
+    exact = exact & jnp.all(slot < slots) & jnp.all(apart)
+    if causal:
+        diagonal = (kv_start - q_start)[..., None] + index + 1
+        exact &= jnp.all(~member | (end[:, None] == jnp.minimum(diagonal, kv_end[..., None])))
+    return Documents(Spans(q_start, q_length), Spans(kv_start, kv_end - kv_start), exact)
+
+
+def right_padded(mask: Mask, batch: int, q_len: int, kv_len: int) -> Documents:
+    """Reads a mask without `dense` as one document a row, from position 0. Far cheaper."""
+    exact = jnp.array(True)
+    if mask.segment_ids is not None:
+        first = mask.segment_ids[:, :1]
+        exact = jnp.all(mask.segment_ids == first) & jnp.all(masks.key_ids(mask) == first)
+    spans = []
+    for padding, size in ((mask.q_padding, q_len), (mask.kv_padding, kv_len)):
+        length = jnp.full((batch, 1), size, jnp.int32)
+        if padding is not None:
+            length = jnp.sum(~padding, axis=1, keepdims=True, dtype=jnp.int32)
+            exact &= jnp.all(padding == (jnp.arange(size) >= length))
+        spans.append(Spans(jnp.zeros_like(length), length))
+    return Documents(spans[0], spans[1], exact)

@@ -1,0 +1,1 @@
+"""Maintenance commands, each behind a `make` target."""
