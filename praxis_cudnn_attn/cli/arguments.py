@@ -76,7 +76,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     bench = command("bench", "Measure speed and memory beside stock Praxis and other kernels.")
     bench.add_argument(
-        "--workloads", default="default", help="names, patterns or sets, with commas"
+        "--workloads", help="names, patterns or sets, with commas (default: the set `default`)"
     )
     bench.add_argument(
         "--peers", help="which implementations, with commas (default: all that apply)"

@@ -22,11 +22,22 @@ def import_paxml() -> Any:
         ) from error
 
 
-def parse_flags(flags: Sequence[str]) -> None:
-    import_paxml()
+def from_flags(flags: Sequence[str]) -> Any:
+    """The experiment that Paxml's flags name, as `paxml.main` would build it."""
+    main = import_paxml()
+    _parse(flags)
+    if main.FLAGS.tfds_data_dir is not None:
+        importlib.import_module("seqio").set_tfds_data_dir_override(main.FLAGS.tfds_data_dir)
+    experiment = _load(main)
+    experiment.validate()
+    return experiment
+
+
+def _parse(flags: Sequence[str]) -> None:
     from absl import flags as absl
     from fiddle._src.absl_flags import legacy_flags  # the public parser exits on a bad flag
 
+    absl.FLAGS.unparse_flags()  # an earlier call's would linger
     try:
         extra = absl.FLAGS(["praxis-cudnn-attn", *legacy_flags.rewrite_fdl_args(flags)])[1:]
     except absl.Error as error:
@@ -44,9 +55,7 @@ def names_experiment(flags: Sequence[str]) -> bool:
     )
 
 
-def load() -> Any:
-    """The experiment that the parsed flags name, as `paxml.main` would build it."""
-    main = import_paxml()
+def _load(main: Any) -> Any:
     from fiddle import absl_flags
     from praxis import pax_fiddle
 

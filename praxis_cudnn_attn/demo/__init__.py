@@ -6,14 +6,34 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from paxml import experiment_registry
+from paxml import base_experiment, experiment_registry
 from paxml.tasks.lm import model_params
 from praxis import layers, pax_fiddle
 
 from praxis_cudnn_attn.demo import help_text, reporting
 
 
-class HelpTextLm(model_params.TransformerLmSpmdAdafactor):
+class HelpTextData(base_experiment.BaseExperiment):
+    """Gives an experiment packed rows of real text, so that it runs with no download."""
+
+    MAX_SEQ_LEN = 512
+    PERCORE_BATCH_SIZE: float = 4
+
+    def datasets(self) -> list[Any]:
+        return [
+            pax_fiddle.Config(
+                help_text.HelpText,
+                name="train" if is_training else "held_out",
+                is_training=is_training,
+                batch_size=round(self.PERCORE_BATCH_SIZE * jax.local_device_count()),
+                seq_len=self.MAX_SEQ_LEN,
+                eval_loop_num_batches=4,
+            )
+            for is_training in (True, False)
+        ]
+
+
+class HelpTextLm(HelpTextData, model_params.TransformerLmSpmdAdafactor):
     """A byte-level language model on Python's help texts, which prints its loss as it goes."""
 
     NUM_LAYERS = 2
@@ -26,8 +46,6 @@ class HelpTextLm(model_params.TransformerLmSpmdAdafactor):
     USE_ROTARY_POSITION_EMB = True
     ATTEN_LOGIT_CAP = 0.0  # cuDNN has none; with Pax's default of 50, Mosaic takes its place
 
-    MAX_SEQ_LEN = 512
-    PERCORE_BATCH_SIZE: float = 4
     LEARNING_RATE = 5e-3
     STEPS_PER_RUN = 150  # each run trains on to the next multiple
     PRINT_EVERY_N_STEPS = 10
@@ -42,19 +60,6 @@ class HelpTextLm(model_params.TransformerLmSpmdAdafactor):
         task.train.eval_skip_train = True
         task.train.variable_norm_summary = False
         return task
-
-    def datasets(self) -> list[Any]:
-        return [
-            pax_fiddle.Config(
-                help_text.HelpText,
-                name="train" if is_training else "held_out",
-                is_training=is_training,
-                batch_size=round(self.PERCORE_BATCH_SIZE * jax.local_device_count()),
-                seq_len=self.MAX_SEQ_LEN,
-                eval_loop_num_batches=4,
-            )
-            for is_training in (True, False)
-        ]
 
     def train_programs(self) -> list[Any]:
         return [reporting.TrainProgram(self.STEPS_PER_RUN, self.PRINT_EVERY_N_STEPS)]

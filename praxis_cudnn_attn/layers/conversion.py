@@ -85,16 +85,22 @@ def fuse(config: Any, options: dict[str, Any]) -> Conversion:
 
 
 def unfuse(config: Any) -> Any:
-    """A copy of `config` with Praxis's own classes.
+    """A copy of `config` with Praxis's own classes, as a reference to compare with.
 
-    A user's subclass of a fused layer has no stock counterpart, so it gets `backend="stock"`.
+    A subclass of a fused class becomes its nearest stock ancestor, so that a fault in its overrides
+    is not in the reference too. So do Praxis's own GPU kernels, which drop the mask.
     """
+
+    def is_kernel(cls: type) -> bool:
+        in_praxis = (base.__module__ == "praxis.layers.gpu_fast_attention" for base in cls.__mro__)
+        return issubclass(cls, (FusedAttention, *_STOCK)) or (_is_attention(cls) and any(in_praxis))
+
     config = copy.deepcopy(config)
     for node in _configs(config):
-        if _class(node) in _STOCK:
-            fdl.update_callable(node, _STOCK[_class(node)], drop_invalid_args=True)
-        elif issubclass(_class(node), FusedAttention):
-            node.backend = "stock"
+        if is_kernel(_class(node)):
+            ancestors = (cls for cls in _class(node).__mro__ if not is_kernel(cls))
+            stock = next(cls for cls in ancestors if issubclass(cls, tuple(_STOCK.values())))
+            fdl.update_callable(node, stock, drop_invalid_args=True)
     return config
 
 

@@ -1,0 +1,36 @@
+"""A mixture of experts, with GLaM's extra logit and relative bias."""
+
+from configs import gpt3  # isort: skip  (makes Paxml importable)
+
+from typing import Any
+
+from paxml import experiment_registry
+from paxml.tasks.lm import model_params
+from praxis.layers import glam
+
+
+@experiment_registry.register
+class Glam(gpt3.Gpt3Small):
+    """Eight experts in every second layer, one on each of eight GPUs."""
+
+    NUM_EXPERTS = 8
+    ICI_MESH_SHAPE = [1, 8, 1]
+
+    def task(self) -> Any:
+        # The mixin converts after this returns, so the new template is fused too.
+        task = super().task()
+        task.model.lm_tpl = glam.GlamUniTransformerLmHParams(
+            vocab_size=self.VOCAB_SIZE,
+            model_dim=self.MODEL_DIMS,
+            ff_dim=self.HIDDEN_DIMS,
+            attention_num_heads=self.MODEL_DIMS // self.DIMS_PER_HEAD,
+            attention_key_value_dim=self.DIMS_PER_HEAD,
+            num_transformer_layers=self.NUM_LAYERS,
+            moe=True,
+            e_dim=self.NUM_EXPERTS,
+            num_groups=self.ICI_MESH_SHAPE[1],
+            capacity_factor=2.0,
+            checkpoint_policy=self.CHECKPOINT_POLICY,
+        )
+        model_params.set_sharding_annotations_v1(task, True, self.ICI_MESH_SHAPE)
+        return task

@@ -1,0 +1,63 @@
+"""How far from float32 a fused result may be, given how far stock Praxis is."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+LOSS = "loss"
+
+_TIMES_STOCK = 2.0
+# The ratio of two errors of n numbers each varies by a factor of about exp(1/√n).
+_DEVIATIONS = 4.0
+# One rounding to bfloat16; and in float32, what the ReLUs that rounding flips add up to.
+_FLOOR_16_BIT, _FLOOR_32_BIT = 2**-8, 2**-10
+# Some gradients are zero but for rounding, as a key's bias's is. Their errors are measured against
+# this share of a typical gradient.
+_SMALLEST_SCALE = 0.1
+
+
+class Squares(NamedTuple):
+    """Sums of squares over `count` numbers: of the reference, and of the two errors."""
+
+    count: float
+    reference: float
+    stock: float
+    fused: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """Errors are root mean squares, relative to the float32 result. None means not finite."""
+
+    name: str
+    stock_error: float | None
+    fused_error: float | None
+    allowed_error: float | None
+
+    @property
+    def excess(self) -> float:
+        """Above 1, the comparison fails."""
+        if self.fused_error is None or self.allowed_error is None:
+            return math.inf
+        return self.fused_error / self.allowed_error
+
+
+def compare(sums: Mapping[str, Squares], dtype: Any) -> dict[str, Comparison]:
+    """Judges the loss, and each gradient, of a model that computes in `dtype`."""
+    floor = _FLOOR_16_BIT if jnp.dtype(dtype).itemsize == 2 else _FLOOR_32_BIT
+    sizes = {name: math.sqrt(one.reference / one.count) for name, one in sums.items()}
+    gradients = [size for name, size in sizes.items() if name != LOSS and 0 < size < math.inf]
+    smallest = _SMALLEST_SCALE * statistics.median(gradients or [1.0])
+
+    def judge(name: str, one: Squares) -> Comparison:
+        scale = max(sizes[name], smallest)
+        stock, fused = (math.sqrt(error / one.count) / scale for error in (one.stock, one.fused))
+        times = max(_TIMES_STOCK, math.exp(_DEVIATIONS / math.sqrt(one.count)))
+        errors = stock, fused, times * stock + floor
+        return Comparison(name, *(error if math.isfinite(error) else None for error in errors))
+
+    return {name: judge(name, one) for name, one in sums.items()}

@@ -1,0 +1,93 @@
+"""Reads an experiment's config as its own cluster would. No data is opened."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import fiddle as fdl
+import jax
+import jax.numpy as jnp
+import numpy as np
+from fiddle import daglish
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    experiment: Any
+    task: Any  # the configs of the task,
+    dataset: Any  # of the training input,
+    specs_provider: Any  # and of what describes that input's batches
+
+    @property
+    def name(self) -> str:
+        return type(self.experiment).__name__
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The size of each axis. It is empty under pmap, where one device stands for all."""
+        shape = _mesh_shape(self.task.model.ici_mesh_shape, self.task.model.dcn_mesh_shape)
+        return dict(zip(self.task.model.mesh_axis_names, shape, strict=True)) if shape else {}
+
+    @property
+    def device_count(self) -> int:
+        return math.prod(self.mesh.values())
+
+    def arrange(self, devices: Sequence[Any]) -> jax.sharding.Mesh:
+        shape = tuple(self.mesh.values())
+        return jax.sharding.Mesh(np.array(devices).reshape(shape), tuple(self.mesh))
+
+
+def read(experiment: Any) -> Job:
+    # Batch sizes and schedules follow the device count, and only the task states the mesh. With
+    # too few devices a batch can round to 0, so start from the attributes that usually set it.
+    usual = (getattr(experiment, f"{level}_MESH_SHAPE", None) for level in ("ICI", "DCN"))
+    guess = math.prod(_mesh_shape(*usual))
+    job = _read(experiment, guess)
+    return job if job.device_count == guess else _read(experiment, job.device_count)
+
+
+def configs(config: Any) -> list[Any]:
+    """Every config in the tree of `config`, itself included."""
+    return [node for node, _ in daglish.iterate(config) if isinstance(node, fdl.Buildable)]
+
+
+def builds(config: Any, kind: type) -> bool:
+    built = fdl.get_callable(config)
+    return isinstance(built, type) and issubclass(built, kind)
+
+
+def _read(experiment: Any, device_count: int) -> Job:
+    with _on_one_host(device_count):
+        task, datasets = copy.deepcopy(experiment.task()), experiment.train_datasets()
+        if not datasets:
+            raise ValueError(
+                f"{type(experiment).__name__} has no training data. "
+                "Return a config with is_training=True from its datasets()."
+            )
+        # Paxml's default provider calls a method that Paxml has deprecated.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            specs_provider = experiment.get_input_specs_provider_params()
+    task.model.fprop_dtype = jnp.dtype(task.model.fprop_dtype or task.model.dtype)
+    return Job(experiment, task, datasets[0], specs_provider)
+
+
+def _mesh_shape(ici: Sequence[int] | None, dcn: Sequence[int] | None) -> list[int]:
+    if ici is None:
+        return []
+    if dcn is not None and len(dcn) != len(ici):
+        raise ValueError(f"Expected ICI and DCN meshes of as many axes, got {ici} and {dcn}.")
+    return [int(size) for size in np.multiply(ici, 1 if dcn is None else dcn)]
+
+
+@contextlib.contextmanager
+def _on_one_host(device_count: int) -> Iterator[None]:
+    def count(*_: Any, **__: Any) -> int:
+        return device_count
+
+    with mock.patch.multiple(jax, device_count=count, local_device_count=count):
+        yield

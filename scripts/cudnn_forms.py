@@ -1,0 +1,189 @@
+"""Collects the calls that the package sends to cuDNN, by tracing it over a spread of inputs."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+
+from praxis_cudnn_attn import _jax, devices, masks, selection
+from praxis_cudnn_attn.attention import dot_product_attention
+from praxis_cudnn_attn.masks import Mask
+
+
+class Sizes(NamedTuple):
+    batch: int
+    q_len: int
+    kv_len: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: str = "bfloat16"
+
+    def __str__(self) -> str:
+        return "B={} T={} S={} N={} K={} H={} {}".format(*self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """All that XLA tells cuDNN about one call, apart from the scale."""
+
+    backward: bool
+    sizes: Sizes
+    causal: bool = False
+    padded: bool = False
+    window: int | None = None
+    slots: int = 1  # documents a row; more than one is the packed layout
+    bias: tuple[int, ...] | None = None
+    bias_gradient: bool = False
+
+    @property
+    def kind(self) -> str:
+        features = {
+            "causal": self.causal,
+            "window": self.window,
+            "padded": self.padded and self.slots == 1,
+            "packed": self.slots > 1,
+            "bias": self.bias,
+        }
+        return " ".join(name for name, present in features.items() if present) or "no mask"
+
+    def __str__(self) -> str:
+        words = ["backward" if self.backward else "forward", self.kind, str(self.sizes)]
+        words += [f"window {self.window}"] if self.window else []
+        words += [f"{self.slots} slots"] if self.slots > 1 else []
+        words += [f"bias {list(self.bias)}"] if self.bias else []
+        words += ["with its gradient"] if self.bias_gradient else []
+        return ", ".join(words)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A call's mask and bias, at any size. Axes are named by letter, and 1 is broadcast."""
+
+    causal: bool = False
+    window: masks.Window | None = None
+    arrays: tuple[str, ...] = ()  # fields of Mask
+    dense: str | None = None
+    bias: str | None = None
+    max_segments: int | None = None
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in vars(self).items() if value)
+
+
+_PADDING, _SEGMENTS = ("q_padding", "kv_padding"), ("segment_ids", "kv_segment_ids")
+
+OPTIONS = (
+    Options(),
+    Options(causal=True),
+    Options(arrays=_PADDING),
+    Options(causal=True, arrays=_SEGMENTS),
+    Options(arrays=_SEGMENTS, max_segments=2),
+    Options(causal=True, arrays=_SEGMENTS, max_segments=1024),
+    Options(causal=True, window=(0, 0)),
+    Options(causal=True, window=(4095, 0), arrays=_SEGMENTS + _PADDING),
+    Options(window=(7, 5)),
+    Options(causal=True, arrays=("prefix",)),
+    Options(causal=True, arrays=("q_offset",), dense="b1ts"),
+    Options(dense="b1ts"),
+    Options(dense="1nts"),
+    Options(causal=True, window=(7, 0), dense="11ts"),
+    Options(causal=True, arrays=_PADDING, bias="1nts"),
+    *(
+        Options(causal=causal, bias=f"{batch}{heads}ts")
+        for causal, batch, heads in itertools.product((False, True), "1b", "1n")
+    ),
+)
+
+SIZES = (
+    Sizes(2, 2048, 2048, 16, 16, 128),
+    Sizes(2, 2048, 2048, 16, 4, 64, "float16"),
+    Sizes(3, 333, 333, 6, 1, 20),
+    Sizes(2, 192, 192, 2, 2, 8, "float16"),
+    Sizes(2, 100, 1001, 8, 2, 72),
+    Sizes(2, 1001, 100, 8, 8, 120, "float16"),
+    Sizes(1, 1, 1, 1, 1, 1),
+    Sizes(2, 1, 512, 8, 2, 128),
+    Sizes(2, 512, 1, 4, 4, 64),
+    # Either side of each limit on the head size.
+    Sizes(2, 512, 512, 4, 2, 129),
+    Sizes(2, 512, 512, 4, 4, 192, "float16"),
+    Sizes(2, 512, 512, 4, 2, 256),
+    Sizes(2, 512, 512, 4, 4, 257),
+    # More sequences than one side of a CUDA grid holds.
+    Sizes(2**16 + 1, 16, 16, 2, 2, 64),
+    Sizes(1, 2**17, 2**17, 16, 2, 128, "float16"),
+    # Under, at and over 2³¹ elements.
+    Sizes(1, 2**20, 2**20, 2, 2, 128),
+    Sizes(1, 2**20, 2**20, 16, 16, 128),
+    Sizes(2, 2**20, 2**20, 32, 8, 128),
+)
+
+
+def collect(chip: str, sizes: Sizes) -> dict[Form, Options]:
+    """Each form that inputs of these sizes can take on `chip`, with options that lead to it."""
+    found: dict[Form, Options] = {}
+    with devices.acting_as(devices.chip_target(chip, "compiled")), selection.recording():
+        for options in OPTIONS:
+            with contextlib.suppress(selection.BackendError):  # declined, so nothing is sent
+                found = dict.fromkeys(_forms_in(_trace(sizes, options)), options) | found
+    jax.clear_caches()
+    return found
+
+
+def _trace(sizes: Sizes, options: Options) -> Any:
+    """The jaxpr of the forward and backward passes."""
+    lengths = dict(zip("btsnkh", sizes[:6], strict=True)) | {"1": 1}
+
+    def array(axes: str, dtype: str = sizes.dtype) -> Any:
+        return jax.ShapeDtypeStruct([lengths[axis] for axis in axes], dtype)
+
+    def loss(operands: list[Any], mask: Mask) -> jax.Array:
+        query, key, value, bias = operands
+        out = dot_product_attention(
+            query, key, value, bias, mask, backend="cudnn", max_segments=options.max_segments
+        )
+        return jnp.sum(out)
+
+    arrays = {
+        name: array(masks.AXES[name], "int32" if name in (*_SEGMENTS, "q_offset") else "bool")
+        for name in options.arrays
+    }
+    dense = array(options.dense, "bool") if options.dense else None
+    bias = array(options.bias, "float32") if options.bias else None
+    mask = Mask(causal=options.causal, window=options.window, dense=dense, **arrays)
+    operands = [array("btnh"), array("bskh"), array("bskh"), bias]
+    return jax.make_jaxpr(jax.value_and_grad(loss))(operands, mask).jaxpr
+
+
+def _forms_in(jaxpr: Any) -> Iterator[Form]:
+    """Looks into every branch, since cuDNN has to accept even those that never run."""
+    cudnn = _jax.cudnn()
+    for equation in jaxpr.eqns:
+        backward = equation.primitive is cudnn._dot_product_attention_bwd_p
+        if backward or equation.primitive is cudnn._dot_product_attention_fwd_p:
+            yield _form(equation, backward)
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from _forms_in(inner)
+
+
+def _form(equation: Any, backward: bool) -> Form:
+    query, key, _, bias, _, _, offsets = (operand.aval for operand in equation.invars[:7])
+    (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, _) = query.shape, key.shape
+    has_bias, bias_gradient = equation.params["variadic_args"]
+    mask_type = equation.params["mask_type"].name
+    return Form(
+        backward,
+        Sizes(batch, q_len, kv_len, heads, kv_heads, head_dim, query.dtype.name),
+        causal="CAUSAL" in mask_type,
+        padded="PADDING" in mask_type,
+        window=equation.params["sliding_window_length"],
+        slots=_jax.cudnn().get_max_seg_per_batch(offsets),
+        bias=bias.shape if has_bias else None,
+        bias_gradient=backward and bias_gradient,
+    )

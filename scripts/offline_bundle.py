@@ -1,0 +1,129 @@
+"""Fills offline-bundle/ with what the GPU tests and the benchmark need on a host with no network.
+
+That host has x86-64 Linux, Python 3.12 with pip, JAX for CUDA, Flax, Optax and the usual scientific
+packages. It has no TensorFlow, so the bundle serves the layers and not the trainer.
+"""
+
+import hashlib
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from praxis_cudnn_attn.cli import install_pax
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+BUNDLE = CHECKOUT / "offline-bundle"
+LIMIT_MIB = 64
+
+# What is imported, which is far less than what Praxis and xprof declare.
+PACKAGES = {
+    "Praxis": "praxis paxml lingvo clu ml-collections jax-bitempered-loss optax-shampoo typeguard",
+    "Fiddle": "fiddle graphviz libcst",
+    "tokamax": "tokamax einshape immutabledict qwix xprof fire termcolor",
+    "Pydantic": "pydantic pydantic-core annotated-types typing-inspection",
+    # The host has these, but perhaps in versions too old for the rest.
+    "pytest": "pytest pytest-xdist execnet iniconfig packaging pluggy pygments",
+    "shared": "protobuf typing-extensions",
+}
+
+# pip matches each tag exactly, and does not infer the older ones.
+_PLATFORMS = [f"manylinux{glibc}_x86_64" for glibc in ("2014", "_2_17", "_2_27", "_2_28")]
+
+_LAUNCHER = """\
+#!/bin/sh
+# Runs a command with the bundle's wheels and the checkout on PYTHONPATH.
+set -eu
+fail() { echo "$0: $*" >&2; exit 2; }
+
+[ $# -gt 0 ] || fail "expected a command, such as: python -m pytest --gpu -n 8"
+bundle=$(CDPATH= cd -- "$(dirname -- "$0")" && pwd)
+# Outside the bundle, which has to stay small enough to copy.
+site=${XDG_CACHE_HOME:-$HOME/.cache}/praxis-cudnn-attn/offline-@DIGEST@
+
+if [ ! -d "$site" ]; then
+  python=${PYTHON:-python3}
+  case $("$python" --version) in
+    "Python 3.12."*) ;;
+    *) fail "expected Python 3.12, got $("$python" --version). Set PYTHON to one that has pip." ;;
+  esac
+  mkdir -p "${site%/*}"
+  partial=$(mktemp -d "$site.XXXXXX")
+  trap 'rm -rf "$partial"' EXIT
+  PIP_ROOT_USER_ACTION=ignore "$python" -m pip install --quiet --disable-pip-version-check \\
+    --no-index --no-deps --no-compile --target "$partial" "$bundle"/*.whl >&2
+  # Another run may have finished first.
+  mv -T "$partial" "$site" 2>/dev/null || [ -d "$site" ] || fail "could not create $site."
+  rm -rf "$partial"
+fi
+
+export PYTHONPATH="${bundle%/*}:$site${PYTHONPATH:+:$PYTHONPATH}"
+# Importing Praxis without cached bytecode takes several times as long.
+unset PYTHONDONTWRITEBYTECODE
+exec "$@"
+"""
+
+
+def pins() -> list[str]:
+    known = [*install_pax.PACKAGES.values()]
+    for file in sorted((CHECKOUT / "requirements").glob("*.txt")):
+        known += file.read_text().split()
+    by_name = {pin.partition("==")[0]: pin for pin in known}
+    names = " ".join(PACKAGES.values()).split()
+    if missing := [name for name in names if name not in by_name]:
+        sys.exit(
+            f"Expected a pin in requirements/ for {', '.join(missing)}, and found none. "
+            "Run `make pins`, or take what is no longer needed out of PACKAGES."
+        )
+    return [by_name[name] for name in names]
+
+
+def download(folder: Path) -> None:
+    command = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", str(folder)]
+    command += ["--no-deps", "--only-binary=:all:", "--python-version=3.12", "--implementation=cp"]
+    command += [f"--platform={platform}" for platform in _PLATFORMS]
+    if subprocess.run([*command, *pins()]).returncode:
+        sys.exit(f"Could not download the wheels; pip's message is above. {BUNDLE} is unchanged.")
+
+
+def write_launcher(folder: Path) -> None:
+    # A bundle with other wheels installs into another folder.
+    names = " ".join(sorted(wheel.name for wheel in folder.glob("*.whl")))
+    launcher = folder / "run"
+    launcher.write_text(
+        _LAUNCHER.replace("@DIGEST@", hashlib.sha256(names.encode()).hexdigest()[:12])
+    )
+    launcher.chmod(0o755)
+
+
+def checked_size_mib(folder: Path) -> float:
+    sizes = {file.name: file.stat().st_size / 2**20 for file in folder.iterdir()}
+    total, largest = sum(sizes.values()), max(sizes, key=sizes.__getitem__)
+    if total >= LIMIT_MIB:
+        sys.exit(
+            f"Expected a bundle under {LIMIT_MIB} MiB, got {total:.1f} MiB, of which {largest} is "
+            f"{sizes[largest]:.1f}. Pin a smaller release, or take a package out of PACKAGES."
+        )
+    return total
+
+
+def main() -> None:
+    # On the bundle's file system, so that it appears whole, by a rename.
+    (CHECKOUT / "build").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CHECKOUT / "build") as scratch:
+        fresh = Path(scratch, "fresh")
+        download(fresh)
+        write_launcher(fresh)
+        size = checked_size_mib(fresh)
+        if BUNDLE.exists():
+            BUNDLE.rename(Path(scratch, "old"))
+        fresh.rename(BUNDLE)
+    print(
+        f"{BUNDLE.name}/ holds {len(pins())} wheels, {size:.1f} MiB. Copy it with the checkout, then:\n"
+        f"  {BUNDLE.name}/run python -m pytest --gpu -n 8\n"
+        f"  {BUNDLE.name}/run python -m praxis_cudnn_attn bench"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""Runs the tests that ship in Praxis's wheel, with this package's classes swapped in.
+
+Attention stays in float32, so it runs on the blockwise backend, at every length. A test that
+fails is run again on stock Praxis, where some fail too on current JAX.
+"""
+
+import collections
+import contextlib
+import importlib
+import sys
+import unittest
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import jax
+from absl import flags
+
+from praxis_cudnn_attn import selection
+from praxis_cudnn_attn.layers import conversion
+
+MODULES = (
+    "attentions_test",
+    "conformers_test",
+    "grouped_query_attention_test",
+    "multi_query_attention_test",
+    "transformers_test",
+    "transformer_models_test",
+    "transformer_models_encoder_decoder_test",
+)
+REGRESSION = "FAIL ONLY WHEN FUSED"
+
+
+@contextlib.contextmanager
+def swapped(module: ModuleType) -> Iterator[None]:
+    stock = module.instantiate
+
+    def instantiate(config: Any, **fields: Any) -> Any:
+        return stock(conversion.fuse(config, {}).config, **fields)
+
+    with (
+        mock.patch.object(module, "instantiate", instantiate),
+        mock.patch.object(selection, "_SHORT_ON_CPU", 0),
+    ):
+        yield
+
+
+def failure(test: unittest.TestCase) -> str | None:
+    result = unittest.TestResult()
+    unittest.TestSuite([type(test)(test._testMethodName)]).run(result)
+    return next((trace for _, trace in result.errors + result.failures), None)
+
+
+def outcome(module: ModuleType, test: unittest.TestCase) -> str:
+    with swapped(module), selection.recording() as choices:
+        trace = failure(test)
+    if trace is None:
+        fused = any(choice.backend != "stock" for choice in choices.values())
+        return "pass, fused" if fused else "pass, with no fused call"
+    if failure(test) is not None:
+        return "fail on stock too"
+    if "UnavailableProbabilities" in trace or "probabilities are not available" in trace:
+        return "read the probabilities"
+    print(f"{test.id()}\n{trace}", flush=True)
+    return REGRESSION
+
+
+def cases(suite: Any) -> Iterator[unittest.TestCase]:
+    for test in suite:
+        yield from cases(test) if isinstance(test, unittest.TestSuite) else [test]
+
+
+def main(names: list[str]) -> int:
+    flags.FLAGS.mark_as_parsed()
+    regressions = 0
+    for name in names or MODULES:
+        module = importlib.import_module(f"praxis.layers.{name}")
+        counts: collections.Counter[str] = collections.Counter()
+        for number, test in enumerate(cases(unittest.defaultTestLoader.loadTestsFromModule(module))):
+            counts[outcome(module, test)] += 1
+            if number % 40 == 39:
+                jax.clear_caches()  # thousands of programs would exhaust the process's mappings
+        print(f"{name}: {'; '.join(f'{n} {what}' for what, n in counts.items())}", flush=True)
+        regressions += counts[REGRESSION]
+    return int(regressions > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

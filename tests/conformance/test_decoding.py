@@ -1,0 +1,64 @@
+"""Prefill on a fused kernel, then Praxis's own steps, give stock's tokens."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from praxis import base_layer, decoder_hparams, layers, pax_fiddle, py_utils
+from praxis.layers import attentions, grouped_query_attention, multi_query_attention
+
+from praxis_cudnn_attn import fuse_attention, selection
+from tests import samples
+from tests.backends import only
+from tests.parity import noise, precision
+
+PROMPT, STEPS = 9, 4
+_LENGTHS = {"seqlen": PROMPT + STEPS, "max_decode_steps": STEPS, "fprop_for_prefix": True}
+GREEDY = decoder_hparams.GreedyDecoderHParams(**_LENGTHS)
+LAZY_SAMPLES = decoder_hparams.SampleDecoderHParams(k=1, num_samples=2, lazy_prefix_broadcast=True, **_LENGTHS)
+BEAMS = decoder_hparams.BeamSearchHParams(beam_size=2, **_LENGTHS)
+
+
+def decode(config):
+    model = base_layer.instantiate(config)
+    lengths = np.array([PROMPT, 3, 6], np.int32)  # the shorter prompts get padded on the left
+    paddings = (np.arange(PROMPT) >= lengths[:, None]).astype(np.float32)
+    tokens = samples.tokens(paddings)
+    batch = py_utils.NestedMap(ids=tokens, labels=tokens, paddings=paddings, weights=1 - paddings, prefix_lengths=lengths)
+    batch = jax.tree.map(jnp.asarray, batch)
+
+    @jax.jit
+    def run(variables):
+        (_, results, _), _ = model.apply(
+            variables, batch, method=model.decode, mutable=True, rngs={"random": jax.random.key(0)}
+        )
+        return results.output_ids
+
+    context = base_layer.JaxContext.HParams(do_eval=True)
+    with base_layer.JaxContext.new_context(hparams=context), precision(config.fprop_dtype):
+        leaves, tree = jax.tree.flatten(jax.eval_shape(model.init, jax.random.key(0), batch))
+        return run(tree.unflatten(noise(seed, *leaf.shape) / 2 for seed, leaf in enumerate(leaves)))
+
+
+@pytest.mark.slow
+@only("cudnn")
+@pytest.mark.parametrize(
+    ("cls", "fields", "decoder"),
+    [
+        (layers.DotProductAttention, {"use_rotary_position_emb": True}, GREEDY),
+        (attentions.DotProductAttentionWithLPB, {}, BEAMS),
+        (multi_query_attention.MultiQueryDotProductAttentionLPB, {"num_kv_heads": 2}, LAZY_SAMPLES),
+        (grouped_query_attention.GroupedQueryAttention, {"num_kv_heads": 2}, GREEDY),
+    ],
+    ids=["greedy", "beam search", "lazy prefix", "grouped query"],
+)
+def test_same_tokens(backend, cls, fields, decoder):
+    stack = samples.stack(atten=pax_fiddle.Config(cls, **fields), num_layers=2, dim_per_head=8)
+    lm = samples.language_model(stack, packed_input=False).set(skip_compute_loss=False)
+    # In float32 around the kernel, so that only the kernel's rounding could change a token.
+    stock = pax_fiddle.Config(layers.LanguageModel, name="model", lm_tpl=lm, decoder_tpl=decoder, fprop_dtype=jnp.float32)
+    with selection.recording() as choices:
+        tokens = decode(fuse_attention(stock, backend.name, attention_dtype=backend.dtype))
+    assert {choice.backend for choice in choices.values()} == {backend.name}
+    np.testing.assert_array_equal(tokens, decode(stock))
+    assert len(np.unique(tokens[1, 0, 3 : 3 + STEPS])) > 1 or len(np.unique(tokens[..., PROMPT:])) > 2

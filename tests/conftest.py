@@ -1,0 +1,76 @@
+"""Chooses where the tests run: on eight CPU devices, or with `--gpu` on the real kernels."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/conformance on the real kernels")
+    parser.addoption("--cases", type=int, default=80, help="how many cases to generate")
+
+
+def pytest_configure(config):
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if config.getoption("gpu"):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share one card
+        import jax
+
+        if jax.default_backend() != "gpu":
+            raise pytest.UsageError(f"--gpu needs a GPU, and JAX found only {jax.devices()}.")
+    else:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        import jax
+
+        jax.config.update("jax_num_cpu_devices", 8)
+        # Most of the time goes to compiling programs that run once.
+        jax.config.update("jax_disable_most_optimizations", True)
+
+    from praxis_cudnn_attn import compat
+
+    compat.apply()
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("gpu") and collection_path.parent == Path(__file__).parent:
+        return collection_path.name != "conformance"
+    return None
+
+
+def pytest_generate_tests(metafunc):
+    from tests import backends
+
+    if "backend" in metafunc.fixturenames:
+        available = backends.REAL if metafunc.config.getoption("gpu") else backends.EMULATED
+        wanted = getattr(metafunc.function, "backends", None)
+        chosen = [one for one in available if wanted is None or one.wanted_by(wanted)]
+        metafunc.parametrize("backend", chosen, ids=str, indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    if reason := request.param.absent():
+        pytest.skip(reason)
+    with request.param.in_force():
+        yield request.param
+
+
+@pytest.fixture
+def fresh_traces():
+    """For tests that patch the package: jit must not reuse a trace from before or after."""
+    import jax
+
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def log(caplog):
+    """The package's log, with nothing counted as already said."""
+    from praxis_cudnn_attn import selection
+
+    selection.log_once.cache_clear()
+    caplog.set_level("INFO", "praxis_cudnn_attn")
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "praxis_cudnn_attn"]

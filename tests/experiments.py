@@ -1,0 +1,66 @@
+"""The experiments in configs/, made tiny, and printing their loss at every step."""
+
+from configs import glam, gpt3, long_context  # isort: skip  (makes Paxml importable)
+
+import re
+
+import jax.numpy as jnp
+from paxml import experiment_registry
+from paxml.tasks.lm import model_params
+
+from praxis_cudnn_attn import demo
+
+
+class Tiny:
+    NUM_LAYERS = 2
+    MODEL_DIMS = HIDDEN_DIMS = 32
+    DIMS_PER_HEAD = 16
+    VOCAB_SIZE = 256
+    MAX_SEQ_LEN = 64
+    PERCORE_BATCH_SIZE = 1
+    # In float32, equal runs agree to four digits, and lost optimizer state would show.
+    FPROP_DTYPE = jnp.float32
+    CUDNN_ATTENTION_BACKEND = "blockwise"
+
+    STEPS_PER_RUN = 3
+    PRINT_EVERY_N_STEPS = 1
+    CHECKPOINT_EVERY_N_STEPS = 3
+    train_programs = demo.HelpTextLm.train_programs
+
+    def task(self):
+        task = super().task()
+        model_params.set_default_adam(task, 0.02, 0.0, warmup_steps=0, decay_start=1)
+        task.train.eval_skip_train = True
+        task.train.variable_norm_summary = False
+        task.train.learner.grad_norm_individual_vars = False
+        return task
+
+
+@experiment_registry.register
+class Dense(Tiny, gpt3.Gpt3Xl):
+    ICI_MESH_SHAPE = [1, 4, 2]
+
+
+@experiment_registry.register
+class Glam(Tiny, glam.Glam):
+    NUM_EXPERTS = 2
+    ICI_MESH_SHAPE = [4, 2, 1]
+
+
+@experiment_registry.register
+class LongContext(Tiny, long_context.Gpt3XlLongContext):
+    MESH = {"replica": 1, "data": 2, "seq": 2, "mdl": 1}
+    STEPS_PER_RUN = 100_000
+    CHECKPOINT_EVERY_N_STEPS = 20
+
+
+@experiment_registry.register
+class WithoutMixin(Tiny, demo.HelpTextLm):
+    NUM_LAYERS = 1
+    FPROP_DTYPE = jnp.bfloat16
+    CUDNN_ATTENTION_BACKEND = None
+
+
+def losses(output):
+    """By step."""
+    return {int(step): float(loss) for step, loss in re.findall(r"step +(\d+)  loss (\S+)", output)}

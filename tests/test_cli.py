@@ -1,0 +1,102 @@
+"""The command line itself, `install-pax` and `bench`."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from praxis_cudnn_attn import devices, selection
+from praxis_cudnn_attn.bench import peers, workloads
+from praxis_cudnn_attn.cli import arguments, install_pax, main
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "praxis_cudnn_attn", "explain", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--require" in done.stdout
+    assert " jax" not in done.stderr
+
+
+def test_the_choices_are_the_package_s_own():
+    assert (arguments.CHIPS, arguments.BACKENDS) == (devices.CHIPS, selection.BACKENDS)
+    assert tuple(devices.GPUS) == arguments.GPUS
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["bench", "--workloads=huge"], "No workload or set matches 'huge'"),
+        (["bench", "--peers=torch"], "Unknown peer 'torch'"),
+        (["bench", f"--out={__file__}"], "Cannot write to --out"),
+        (["bench", "--target=v100"], "invalid choice: 'v100'"),
+        (["bench", "--fast"], "unknown flag --fast"),
+        (["train", "--emulate=v100"], "invalid choice: 'v100'"),
+    ],
+)
+def test_a_mistake_gets_one_line(flags, cause, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        sys.exit(main(flags))
+    assert stopped.value.code
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_install_pax_adds_only_what_is_missing(monkeypatch, capsys):
+    commands = []
+
+    def record(command):
+        commands.append(command)
+        return subprocess.CompletedProcess(command, 0)
+
+    monkeypatch.setattr(install_pax.subprocess, "run", record)
+    monkeypatch.setitem(install_pax.PACKAGES, "not_installed", "not-installed==1")
+    assert main(["install-pax"]) == 0
+    assert [command[-2:] for command in commands] == [["--no-deps", "not-installed==1"]]
+    assert "left alone: praxis, paxml" in capsys.readouterr().out
+
+
+def bench(monkeypatch, folder, base, *flags, **changes):
+    tiny = dataclasses.replace(workloads.WORKLOADS[base], name="tiny", batch=1, tokens=512, heads=2, head_dim=16, **changes)
+    monkeypatch.setitem(workloads.WORKLOADS, "tiny", tiny)
+    status = main(["bench", "--workloads=tiny", f"--out={folder}", *flags])
+    return status, {row["peer"]: row for row in json.loads((folder / "results.json").read_text())["rows"]}
+
+
+@pytest.mark.slow
+def test_bench_checks_and_times_and_survives_a_lack_of_memory(monkeypatch, tmp_path):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 TiB")
+
+    monkeypatch.setattr(peers._Tokamax, "_attend", exhausted)
+    status, rows = bench(monkeypatch, tmp_path, "layer-bias-1k", "--target=cpu", "--peers=tokamax,stock,fused")
+    assert status == 0
+    assert (rows["tokamax"]["problem"], rows["tokamax"]["seconds"]) == ("out of memory", None)
+    for peer in ("stock", "fused"):
+        assert 0 < rows[peer]["error"] < 0.02
+        assert rows[peer]["seconds"] > 0
+    assert "Every figure was run on" in (tmp_path / "results.md").read_text()
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_bench_does_not_time_a_step_that_drops_its_mask(monkeypatch, tmp_path):
+    def only_causal(layer, query, key, value, *_):
+        return jax.nn.dot_product_attention(query, key, value, scale=1.0, is_causal=True)
+
+    monkeypatch.setattr(peers._Tokamax, "_attend", only_causal)
+    flags = "--target=cpu", "--peers=tokamax,stock"
+    _, rows = bench(monkeypatch, tmp_path, "step-packed-1k", *flags, layers=2, vocab=64)
+    assert (rows["tokamax"]["problem"], rows["tokamax"]["seconds"]) == ("wrong result", None)
+    assert rows["stock"]["problem"] is None
+
+
+@pytest.mark.slow
+def test_bench_without_a_gpu_compiles_and_gives_no_time(monkeypatch, tmp_path, capsys):
+    status, rows = bench(monkeypatch, tmp_path, "kernel-causal-1k", "--peers=cudnn-causal", "--json")
+    assert status == 0
+    assert json.loads(capsys.readouterr().out)["method"] == "compiled for h100, not run"
+    assert rows["cudnn-causal"]["kernels"] == {"fmhaSoftmax": 1, "fmhaSoftmaxBackward": 1}
+    assert rows["cudnn-causal"]["seconds"] is None

@@ -1,0 +1,170 @@
+"""Reads the programs that XLA compiles for real chips. Nothing here runs."""
+
+import dataclasses
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.ad_checkpoint import checkpoint_policies
+from jax.sharding import NamedSharding, PartitionSpec
+from praxis import layers
+from praxis.layers import checkpoint_policy
+
+from praxis_cudnn_attn import Mask, compile_target, dot_product_attention, fuse_attention, programs
+from praxis_cudnn_attn.bench import jobs
+from praxis_cudnn_attn.bench.workloads import WORKLOADS
+from tests import meshes, samples
+from tests.parity import Pair
+
+pytestmark = pytest.mark.slow
+Policy = layers.AutodiffCheckpointType
+ONE_CUDNN_CALL = {"fmhaSoftmax": 1, "fmhaSoftmaxBackward": 1}
+
+
+@pytest.fixture(autouse=True)
+def _as_users_compile():
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@functools.cache
+def benchmark(name, peer="fused", **changes):
+    workload = dataclasses.replace(WORKLOADS[name], **changes)
+    with compile_target("h100", workload.devices) as devices:
+        return jobs.build(workload, peer, devices).lower().compile()
+
+
+def lowered(chip, shape, *, packed=True, around=lambda f: f, stated=True, mesh=None, **options):
+    """Both passes of causal attention. The loss is a plain sum, which once failed to compile."""
+    mesh = mesh or {}
+    with compile_target(chip, math.prod(mesh.values())) as devices:
+        rows = meshes.rows_on(devices, **mesh)
+        ids = NamedSharding(rows.mesh, PartitionSpec(*rows.spec[:2]))
+
+        def attend(x, ids):
+            mask = Mask(causal=True, segment_ids=ids if packed else None)
+            return dot_product_attention(*x, mask=mask, sharding=rows if stated else None, **options)
+
+        def both_passes(x, ids):
+            out, pull_back = jax.vjp(lambda x: around(attend)(x, ids), x)
+            return out, pull_back(jnp.ones_like(out))
+
+        x = [jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=rows)] * 3
+        return jax.jit(both_passes).lower(x, jax.ShapeDtypeStruct(shape[:2], jnp.int32, sharding=ids))
+
+
+def temporary(compiled):
+    return programs.memory(compiled).temporary
+
+
+def has_square(text, size):
+    return re.search(rf"\b(\d+x)*{size}x{size}x|[\[,]{size},{size}[,\]]", text) is not None
+
+
+def test_a_packed_layer_needs_little_more_than_the_unmasked_call():
+    ours, floor = (benchmark("layer-packed-32k", peer) for peer in ("fused", "cudnn-causal"))
+    assert temporary(ours) <= 1.15 * temporary(floor)
+    # One pair for rows of one document, and one for packed rows. Neither takes a bias.
+    assert programs.kernels(ours) == {"fmhaSoftmax": 2, "fmhaSoftmaxBackward": 2}
+    assert not has_square(ours.as_text(), 32 * 1024)
+
+
+def test_a_sharded_sequence_divides_the_memory_and_gathers_nothing():
+    sharded = benchmark("layer-packed-32k-x8")
+    assert temporary(sharded) <= 1.3 / 8 * temporary(benchmark("layer-packed-32k", "fused"))
+    assert "all-to-all" in programs.collectives(sharded)
+    gathered = re.findall(r"= (.*) all-gather(?:-start)?\(", sharded.as_text())
+    assert not [shapes for shapes in gathered if "bf16" in shapes]  # only the segment ids
+
+
+def test_a_ring_holds_no_whole_sequence():
+    compiled = lowered("h100", (1, 3 * 2**14, 2, 128), mesh={"seq": 8}).compile()
+    assert "collective-permute" in programs.collectives(compiled)
+    assert not re.search(rf"bf16\[[\d,]*{3 * 2**14}", compiled.as_text())
+
+
+@pytest.mark.parametrize("stated", [False, True])
+def test_sharded_rows_and_heads_add_no_collective(stated):
+    mesh = {"data": 4, "model": 2} if stated else {"data": 8}
+    compiled = lowered("h100", (8, 2048, 40, 128), mesh=mesh, stated=stated).compile()
+    assert programs.collectives(compiled) == {}
+    assert set(programs.kernels(compiled)) == set(ONE_CUDNN_CALL)
+
+
+@pytest.mark.parametrize("chip", ["a100", "b200"])
+def test_other_gpus_take_packed_rows_with_no_bias(chip):
+    compiled = lowered(chip, (1, 2**14, 4, 128)).compile()
+    assert set(programs.kernels(compiled)) == set(ONE_CUDNN_CALL)
+    assert not has_square(compiled.as_text(), 2**14)
+
+
+def saving(policy):
+    return functools.partial(jax.checkpoint, policy=policy)
+
+
+@pytest.mark.parametrize("chip", ["h100", "b200"])
+def test_mosaic_compiles_with_a_cap(chip):
+    around = saving(checkpoint_policy.custom_policy(Policy.SAVE_CONTEXT))
+    compiled = lowered(chip, (2, 2048, 4, 128), logit_cap=50, around=around, mesh={"data": 2}).compile()
+    # Forward, then one for the queries' gradient and one for the keys'.
+    assert [(name[:10], n) for name, n in programs.kernels(compiled).items()] == [("mosaic_gpu", 3)]
+
+
+def test_splash_compiles_sharded_with_no_second_forward_kernel():
+    around = saving(checkpoint_policy.custom_policy(Policy.SAVE_CONTEXT))
+    mesh = {"data": 2, "model": 2}
+    compiled = lowered("v6e", (2, 512, 4, 128), logit_cap=50, around=around, mesh=mesh).compile()
+    assert programs.kernels(compiled) == {"tpu_custom_call": 3}
+    assert programs.collectives(compiled) == {}
+
+
+def test_the_saved_values_can_be_offloaded():
+    policy = checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=["context"],
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+    compiled = lowered("h100", (1, 1024, 4, 128), packed=False, around=saving(policy)).compile()
+    assert programs.kernels(compiled) == ONE_CUDNN_CALL
+    assert re.search(r"f32\[1,4,1024\]\{[^}]*S\(5\)", compiled.as_text())  # statistics on the host
+
+
+def lowered_model(config, call, *data, fuse=fuse_attention):
+    """The text that XLA is given for both passes."""
+    with compile_target("h100") as (device,):
+        pair = Pair(config, call, fuse=fuse)
+        arguments = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.sharding.SingleDeviceSharding(device)),
+            ((pair.shapes(None, (), *data), ()), *data),
+        )
+        return pair.runner("cudnn", jnp.bfloat16).lower(*arguments)
+
+
+LONG = np.ones((2, 328), np.int32)  # a length that no other axis has
+
+
+@pytest.mark.parametrize("kind", ["plain", "repeated", "pipelined", "encoder-decoder"])
+def test_a_fused_model_has_no_square_array_and_no_bias(kind):
+    if kind == "encoder-decoder":
+        program = lowered_model(samples.encoder_decoder(), samples.call_encoder_decoder, LONG, LONG)
+    else:
+        program = lowered_model(samples.language_model(samples.stack(kind)), samples.call_language_model, LONG)
+    assert not has_square(program.as_text(), LONG.shape[1])
+    assert "fmhaSoftmaxBackward" in program.as_text()
+    assert "fmhaScaleBias" not in program.as_text()
+
+
+def test_a_stock_model_has_a_square_array():
+    program = lowered_model(samples.language_model(), samples.call_language_model, LONG, fuse=lambda c, _: c)
+    assert has_square(program.as_text(), LONG.shape[1])
+
+
+def test_a_whole_model_s_memory_is_linear():
+    short, long = (benchmark(f"step-packed-{size}", layers=2, vocab=256) for size in ("8k", "32k"))
+    assert temporary(long) <= 4.5 * temporary(short)

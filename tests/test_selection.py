@@ -1,0 +1,207 @@
+"""Which backend runs, and what the user is told."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from praxis import base_layer, layers, pax_fiddle
+from praxis.layers import base_ops
+
+from praxis_cudnn_attn import (
+    CudnnDotProductAttention,
+    Mask,
+    _jax,
+    devices,
+    dot_product_attention,
+    selection,
+    testing,
+)
+from tests import samples
+from tests.parity import noise
+
+DROPOUT = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
+
+
+def choose(chip, *, dtype=jnp.bfloat16, q_len=4096, head_dim=128, bias=False, **options):
+    target = devices.chip_target(chip, "emulated") if chip != "cpu" else devices.current_target()
+    shapes = [(1, size, 2, head_dim) for size in (q_len, max(q_len, 128), max(q_len, 128))]
+    shapes += [(1, 1, q_len, q_len)] * bias
+    with devices.acting_as(target), selection.recording() as choices:
+        x = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+        jax.eval_shape(lambda x: dot_product_attention(*x, **options), x)
+    return choices["dot_product_attention"]
+
+
+@pytest.mark.parametrize(
+    ("chip", "case", "backend", "reason"),
+    [
+        ("h100", {}, "cudnn", None),
+        ("h100", {"q_len": 333, "head_dim": 20}, "cudnn", None),
+        ("h100", {"head_dim": 256}, "cudnn", None),
+        ("a100", {"extra_logit": 0.0, "bias": True}, "cudnn", None),
+        ("b200", {"head_dim": 256}, "blockwise", "at most 128 on b200, not 256"),
+        ("h100", {"logit_cap": 50}, "mosaic", "no logit cap"),
+        ("b200", {"mask": Mask(window=(4, 4))}, "mosaic", "window must be causal"),
+        ("a100", {"logit_cap": 50}, "blockwise", "needs a Hopper or Blackwell GPU"),
+        ("h100", {"dtype": jnp.float32}, "blockwise", "attention_dtype"),
+        ("h100", DROPOUT, "blockwise", "dropout cannot follow"),
+        ("h100", {"dtype": jnp.float32, "q_len": 512}, "stock", "stock is faster"),
+        ("h100", {"q_len": 1}, "stock", "one query"),
+        ("v6e", {"logit_cap": 50}, "splash", None),
+        ("v6e", {"bias": True}, "blockwise", "takes no bias"),
+        ("cpu", {}, "blockwise", "needs an NVIDIA GPU"),
+    ],
+)
+def test_auto(chip, case, backend, reason):
+    choice = choose(chip, **case)
+    assert choice.backend == backend
+    assert reason in str(choice) if reason else not choice.declined
+
+
+@pytest.mark.parametrize(
+    ("chip", "case", "message"),
+    [
+        ("cpu", {"backend": "cudnn"}, "needs an NVIDIA GPU.*use backend='auto'"),
+        ("h100", {"backend": "cudnn", "logit_cap": 50}, "atten_logit_cap=0 .this changes the model"),
+        ("h100", {"backend": "mosaic", **DROPOUT}, "set atten_dropout_prob to 0"),
+        ("h100", {"backend": "splash"}, "needs a TPU, and the device is h100"),
+    ],
+)
+def test_a_named_backend_gives_the_reason_and_the_remedy(chip, case, message):
+    with pytest.raises(selection.BackendError, match=message):
+        choose(chip, **case)
+
+
+@pytest.mark.parametrize(
+    ("chip", "module", "name", "backend"),
+    [
+        ("h100", _jax.cudnn, "_dot_product_attention_bwd_p", "mosaic"),
+        ("v6e", _jax.splash, "_splash_attention_bwd", "blockwise"),
+    ],
+)
+def test_a_private_name_that_moved_turns_off_one_backend(monkeypatch, chip, module, name, backend):
+    monkeypatch.delattr(module(), name)
+    choice = choose(chip)
+    assert choice.backend == backend
+    assert name in str(choice)
+
+
+def test_a_cudnn_with_known_faults_is_declined(monkeypatch):
+    monkeypatch.setattr(devices, "chip_target", lambda *_: devices.Target("cuda", "H100", (9, 0)))
+    monkeypatch.setattr(_jax.cudnn(), "check_cudnn_version", lambda: 91001)
+    with pytest.raises(selection.BackendError, match="version 91001 has known faults"):
+        choose("h100", backend="cudnn")
+
+
+def test_packed_offsets_past_32_bits_take_one_document_a_call():
+    def form(q_len):
+        mask = Mask(causal=True, segment_ids=np.ones((1, q_len), np.int32))
+        return choose("h100", q_len=q_len, mask=mask, max_segments=4).form
+
+    assert form(2**22).startswith("causal packed")
+    assert form(2**23).startswith("causal one document a call")
+
+
+def test_a_fallback_is_logged_once(log, caplog):
+    x = jnp.ones((1, 8, 2, 8))
+    for _ in range(2):
+        dot_product_attention(x, x, x)
+    (line,) = log()
+    assert line.startswith("Attention backend: stock on cpu")
+    assert "Not cudnn: it needs an NVIDIA GPU" in line
+    assert caplog.records[-1].levelname == "WARNING"
+
+
+def test_a_jitted_function_is_traced_anew_for_each_target(log):
+    attend = jax.jit(lambda x: dot_product_attention(x, x, x))
+    x = jnp.ones((1, 8, 2, 8), jnp.bfloat16)
+    attend.trace(x)
+    with testing.emulated_cudnn():
+        attend.trace(x)
+    assert [line.split()[2] for line in log()] == ["stock", "cudnn"]
+
+
+def call_layer(cls=CudnnDotProductAttention, *, mask=None, verbosity=3, **fields):
+    layer = base_layer.instantiate(samples.attention(cls, **fields))
+    x = noise(0, 2, samples.LENGTH, samples.WIDTH)
+    mask = samples.packed_mask() if mask is None else mask
+    context = base_layer.JaxContext.HParams(summary_verbosity=verbosity)
+    with base_layer.JaxContext.new_context(hparams=context):
+        keys = {"params": jax.random.key(0), "random": jax.random.key(1)}
+        return jax.eval_shape(lambda: layer.init_with_output(keys, x, x, x, mask)[0])
+
+
+class OwnEinsum(base_ops.EinsumOp):
+    pass
+
+
+class OwnLogits(CudnnDotProductAttention):
+    def _atten_logits(self, query, key):
+        return 2 * super()._atten_logits(query, key)
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        ({"qk_einsum_tpl": pax_fiddle.Config(OwnEinsum)}, "qk_einsum_tpl is OwnEinsum"),
+        ({"cls": OwnLogits}, "OwnLogits overrides _atten_logits"),
+        ({"verbosity": 4}, "summaries at verbosity 4"),
+        (
+            {
+                "atten_dropout_prob": 0.1,
+                "dropout_tpl": pax_fiddle.Config(layers.Dropout, noise_shape_broadcast_dims=[1]),
+            },
+            "not plain dropout",
+        ),
+        (
+            {
+                "ngrammer_tpl": pax_fiddle.Config(
+                    layers.VQNgrammer,
+                    num_heads=samples.HEADS,
+                    dim_per_head=8,
+                    num_clusters=2,
+                    ngram_vocab_size=8,
+                    ngram_emb_dim=2,
+                    ngram_using_attention_scores=True,
+                )
+            },
+            "ngrammer reads the attention probabilities",
+        ),
+    ],
+    ids=["einsum", "override", "summaries", "dropout", "ngrammer"],
+)
+def test_what_a_kernel_would_skip_stays_stock(case, reason, log):
+    with testing.emulated_cudnn():
+        _, probs = call_layer(fprop_dtype=jnp.bfloat16, **case)
+    assert probs.shape == (2, samples.HEADS, samples.LENGTH, samples.LENGTH)
+    assert reason in log()[0]
+    with pytest.raises(selection.BackendError, match=reason):
+        call_layer(backend="blockwise", **case)
+
+
+@pytest.mark.parametrize(
+    "use", [jnp.mean, np.asarray, lambda p: p[0], lambda p: 2 * p, lambda p: p.shape]
+)
+def test_using_the_probabilities_gives_a_clear_error(use):
+    _, probs = call_layer(backend="blockwise")
+    with pytest.raises((RuntimeError, TypeError), match=r"Set backend='stock'|UnavailableProbabilities"):
+        use(probs)
+
+
+def test_a_float32_model_can_opt_in_to_cudnn():
+    with testing.emulated_cudnn():
+        out, _ = call_layer(backend="cudnn", attention_dtype=jnp.bfloat16)
+    assert out.dtype == jnp.float32
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (np.zeros((2, samples.LENGTH), np.float32), r"shape \[1 or B, 1, 1 or T, S\].*got \(2, 48\)"),
+        (np.zeros((2, 1, 1, samples.LENGTH), bool), "got booleans"),
+    ],
+    ids=["shape", "booleans"],
+)
+def test_a_bad_atten_mask(mask, message):
+    with pytest.raises(ValueError, match=message):
+        call_layer(mask=mask)

@@ -1,0 +1,114 @@
+"""Real Paxml jobs."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from etils import epath
+from paxml import train
+
+from praxis_cudnn_attn import selection
+from tests import experiments
+from tests.experiments import losses
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parent.parent
+
+
+def start(*flags, devices=1, errors=subprocess.PIPE):
+    settings = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    return subprocess.Popen(
+        [sys.executable, "-m", "praxis_cudnn_attn", "train", *flags],
+        cwd=ROOT, env=os.environ | settings, text=True, stdout=subprocess.PIPE, stderr=errors,
+    )  # fmt: skip
+
+
+def command(*flags):
+    with start(*flags) as job:
+        output, errors = job.communicate()
+    assert job.returncode == 0, errors[-4000:]
+    return output, errors
+
+
+@pytest.fixture
+def run(capsys):
+    def run(experiment, folder, **settings):
+        train.train_and_evaluate(
+            type("Variant", (experiment,), settings)(),
+            epath.Path(folder),
+            maybe_use_persistence_checkpointing=False,
+            eval_on_test=False,
+            enable_summary_writer=False,
+        )
+        return losses(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.parametrize("experiment", [experiments.Dense, experiments.Glam])
+def test_checkpoints_pass_from_stock_to_fused_and_back(experiment, run, tmp_path):
+    stock = run(experiment, tmp_path, USE_CUDNN_FLASH_ATTENTION=False, STEPS_PER_RUN=9)
+    for later in sorted(tmp_path.glob("checkpoints/checkpoint_*"))[-2:]:
+        shutil.rmtree(later)
+    with selection.recording() as choices:
+        fused = run(experiment, tmp_path)
+    back = run(experiment, tmp_path, USE_CUDNN_FLASH_ATTENTION=False)
+
+    assert {choice.backend for choice in choices.values()} == {"blockwise"}
+    assert (list(fused), list(back)) == ([4, 5, 6], [7, 8, 9])
+    assert fused | back == pytest.approx({step: stock[step] for step in range(4, 10)}, abs=3e-4)
+
+
+def test_the_main_job_trains_on_cudnn_follows_stock_and_resumes(tmp_path):
+    settings = ["NUM_LAYERS=1", "MAX_SEQ_LEN=128", "STEPS_PER_RUN=30", "CHECKPOINT_EVERY_N_STEPS=15"]
+    flags = ["--fdl_config=praxis_cudnn_attn.demo.TinyLm", f"--job_log_dir={tmp_path}"]
+    flags += [f"--fdl.{setting}" for setting in (*settings, "EVAL_INTERVAL_STEPS=30")]
+    output, _ = command(*flags, "--emulate=h100")
+    fused = losses(output)
+    assert "Attention backend: cudnn on h100 (emulated) (causal packed" in output
+    assert "held-out eval loss" in output
+    assert fused[30] < fused[1] / 2
+
+    shutil.rmtree(tmp_path / "checkpoints" / "checkpoint_00000030")
+    output, _ = command(*flags, "--fdl.USE_CUDNN_FLASH_ATTENTION=False")
+    stock = losses(output)
+    assert "Resuming from step 15" in output
+    assert "Attention backend" not in output
+    assert [fused[20], fused[30]] == pytest.approx([stock[20], stock[30]], rel=0.01)
+
+
+def test_fuse_converts_an_experiment_without_the_mixin(tmp_path):
+    flags = "--exp=tests.experiments.WithoutMixin", f"--job_log_dir={tmp_path}"
+    output, errors = command(*flags, "--fuse", "--emulate=a100")
+    assert "Attention backend: cudnn on a100" in errors
+    assert list(losses(output)) == [1, 2, 3]
+
+
+def test_a_job_in_two_processes_is_killed_and_resumes_with_the_same_losses(tmp_path):
+    def until_step(last):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        flags = ["--exp=tests.experiments.LongContext", f"--job_log_dir={tmp_path}"]
+        flags += ["--multiprocess_gpu", f"--server_addr={address}", "--num_hosts=2"]
+        output, log = "", tmp_path / "log"
+        with (
+            log.open("a") as errors,
+            start(*flags, "--host_idx=0", devices=2, errors=errors) as first,
+            start(*flags, "--host_idx=1", devices=2, errors=errors) as second,
+        ):
+            try:
+                while max(losses(output), default=0) < last:
+                    output += (line := first.stdout.readline())
+                    assert line, log.read_text()[-4000:]
+            finally:
+                first.kill()
+                second.kill()
+        assert "all-to-all over 'seq' of size 2" in log.read_text()
+        return losses(output)
+
+    killed = until_step(26)
+    assert until_step(26) == {step: killed[step] for step in range(21, 27)}
