@@ -77,7 +77,9 @@ def main(names: list[str]) -> int:
     for name in names or MODULES:
         module = importlib.import_module(f"praxis.layers.{name}")
         counts: collections.Counter[str] = collections.Counter()
-        for number, test in enumerate(cases(unittest.defaultTestLoader.loadTestsFromModule(module))):
+        for number, test in enumerate(
+            cases(unittest.defaultTestLoader.loadTestsFromModule(module))
+        ):
             counts[outcome(module, test)] += 1
             if number % 40 == 39:
                 jax.clear_caches()  # thousands of programs would exhaust the process's mappings

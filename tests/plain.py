@@ -36,7 +36,9 @@ def stock(dtype, *, logit_cap=None, extra_logit=None, zero_fully_masked=False):
         )
         key, value = (jnp.repeat(rows, heads // rows.shape[2], axis=2) for rows in (key, value))
         # Praxis scales the bias along with the product; the function does not.
-        bias = [jnp.broadcast_to(b * head_dim**0.5, (len(b), heads, q_len, key.shape[1])) for b in bias]
+        bias = [
+            jnp.broadcast_to(b * head_dim**0.5, (len(b), heads, q_len, key.shape[1])) for b in bias
+        ]
         mask = jnp.where(allowed, 0, jnp.finfo(jnp.float32).min)
         with base_layer.JaxContext.new_context():
             layer = base_layer.instantiate(config)

@@ -69,7 +69,9 @@ def stack(kind="plain", *, atten=None, policy=None, **fields):
         **{"num_layers": 1, "model_dims": WIDTH, "hidden_dims": WIDTH, "num_heads": HEADS} | fields,
     )
     # A kink in the activation would turn a rounding error into a large one.
-    block.transformer_layer_params_tpl.tr_fflayer_tpl.activation_tpl = pax_fiddle.Config(layers.GELU)
+    block.transformer_layer_params_tpl.tr_fflayer_tpl.activation_tpl = pax_fiddle.Config(
+        layers.GELU
+    )
     if atten is not None:
         block.transformer_layer_params_tpl.tr_atten_tpl = atten
     remat = {"checkpoint_policy": policy} if policy else {}

@@ -39,5 +39,8 @@ def test_an_array_for_a_mask():
 
 @pytest.mark.parametrize("context", [compile_target, testing.emulated_cudnn])
 def test_an_unknown_chip(context):
-    with pytest.raises(ValueError, match=r"'v100'. Choose one of: a100, h100, b200"), context("v100"):
+    with (
+        pytest.raises(ValueError, match=r"'v100'. Choose one of: a100, h100, b200"),
+        context("v100"),
+    ):
         pass

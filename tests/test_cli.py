@@ -59,10 +59,14 @@ def test_install_pax_adds_only_what_is_missing(monkeypatch, capsys):
 
 
 def bench(monkeypatch, folder, base, *flags, **changes):
-    tiny = dataclasses.replace(workloads.WORKLOADS[base], name="tiny", batch=1, tokens=512, heads=2, head_dim=16, **changes)
+    tiny = dataclasses.replace(
+        workloads.WORKLOADS[base], name="tiny", batch=1, tokens=512, heads=2, head_dim=16, **changes
+    )
     monkeypatch.setitem(workloads.WORKLOADS, "tiny", tiny)
     status = main(["bench", "--workloads=tiny", f"--out={folder}", *flags])
-    return status, {row["peer"]: row for row in json.loads((folder / "results.json").read_text())["rows"]}
+    return status, {
+        row["peer"]: row for row in json.loads((folder / "results.json").read_text())["rows"]
+    }
 
 
 @pytest.mark.slow
@@ -71,7 +75,9 @@ def test_bench_checks_and_times_and_survives_a_lack_of_memory(monkeypatch, tmp_p
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 TiB")
 
     monkeypatch.setattr(peers._Tokamax, "_attend", exhausted)
-    status, rows = bench(monkeypatch, tmp_path, "layer-bias-1k", "--target=cpu", "--peers=tokamax,stock,fused")
+    status, rows = bench(
+        monkeypatch, tmp_path, "layer-bias-1k", "--target=cpu", "--peers=tokamax,stock,fused"
+    )
     assert status == 0
     assert (rows["tokamax"]["problem"], rows["tokamax"]["seconds"]) == ("out of memory", None)
     for peer in ("stock", "fused"):
@@ -95,7 +101,9 @@ def test_bench_does_not_time_a_step_that_drops_its_mask(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 def test_bench_without_a_gpu_compiles_and_gives_no_time(monkeypatch, tmp_path, capsys):
-    status, rows = bench(monkeypatch, tmp_path, "kernel-causal-1k", "--peers=cudnn-causal", "--json")
+    status, rows = bench(
+        monkeypatch, tmp_path, "kernel-causal-1k", "--peers=cudnn-causal", "--json"
+    )
     assert status == 0
     assert json.loads(capsys.readouterr().out)["method"] == "compiled for h100, not run"
     assert rows["cudnn-causal"]["kernels"] == {"fmhaSoftmax": 1, "fmhaSoftmaxBackward": 1}

@@ -48,14 +48,18 @@ def lowered(chip, shape, *, packed=True, around=lambda f: f, stated=True, mesh=N
 
         def attend(x, ids):
             mask = Mask(causal=True, segment_ids=ids if packed else None)
-            return dot_product_attention(*x, mask=mask, sharding=rows if stated else None, **options)
+            return dot_product_attention(
+                *x, mask=mask, sharding=rows if stated else None, **options
+            )
 
         def both_passes(x, ids):
             out, pull_back = jax.vjp(lambda x: around(attend)(x, ids), x)
             return out, pull_back(jnp.ones_like(out))
 
         x = [jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=rows)] * 3
-        return jax.jit(both_passes).lower(x, jax.ShapeDtypeStruct(shape[:2], jnp.int32, sharding=ids))
+        return jax.jit(both_passes).lower(
+            x, jax.ShapeDtypeStruct(shape[:2], jnp.int32, sharding=ids)
+        )
 
 
 def temporary(compiled):
@@ -110,7 +114,9 @@ def saving(policy):
 @pytest.mark.parametrize("chip", ["h100", "b200"])
 def test_mosaic_compiles_with_a_cap(chip):
     around = saving(checkpoint_policy.custom_policy(Policy.SAVE_CONTEXT))
-    compiled = lowered(chip, (2, 2048, 4, 128), logit_cap=50, around=around, mesh={"data": 2}).compile()
+    compiled = lowered(
+        chip, (2, 2048, 4, 128), logit_cap=50, around=around, mesh={"data": 2}
+    ).compile()
     # Forward, then one for the queries' gradient and one for the keys'.
     assert [(name[:10], n) for name, n in programs.kernels(compiled).items()] == [("mosaic_gpu", 3)]
 
@@ -140,7 +146,9 @@ def lowered_model(config, call, *data, fuse=fuse_attention):
     with compile_target("h100") as (device,):
         pair = Pair(config, call, fuse=fuse)
         arguments = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.sharding.SingleDeviceSharding(device)),
+            lambda x: jax.ShapeDtypeStruct(
+                x.shape, x.dtype, sharding=jax.sharding.SingleDeviceSharding(device)
+            ),
             ((pair.shapes(None, (), *data), ()), *data),
         )
         return pair.runner("cudnn", jnp.bfloat16).lower(*arguments)
@@ -154,14 +162,18 @@ def test_a_fused_model_has_no_square_array_and_no_bias(kind):
     if kind == "encoder-decoder":
         program = lowered_model(samples.encoder_decoder(), samples.call_encoder_decoder, LONG, LONG)
     else:
-        program = lowered_model(samples.language_model(samples.stack(kind)), samples.call_language_model, LONG)
+        program = lowered_model(
+            samples.language_model(samples.stack(kind)), samples.call_language_model, LONG
+        )
     assert not has_square(program.as_text(), LONG.shape[1])
     assert "fmhaSoftmaxBackward" in program.as_text()
     assert "fmhaScaleBias" not in program.as_text()
 
 
 def test_a_stock_model_has_a_square_array():
-    program = lowered_model(samples.language_model(), samples.call_language_model, LONG, fuse=lambda c, _: c)
+    program = lowered_model(
+        samples.language_model(), samples.call_language_model, LONG, fuse=lambda c, _: c
+    )
     assert has_square(program.as_text(), LONG.shape[1])
 
 

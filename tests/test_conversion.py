@@ -38,7 +38,10 @@ def test_each_class_keeps_its_fields_and_variables(cls):
     assert fused.cls is getattr(praxis_cudnn_attn, f"Cudnn{cls.__name__}")
     assert issubclass(fused.cls, cls)
     assert fdl.ordered_arguments(config).items() <= fdl.ordered_arguments(fused).items()
-    pair, inputs = samples.attention_pair(cls, **CLASSES[cls]), (samples.sequences(), samples.packed_mask())
+    pair, inputs = (
+        samples.attention_pair(cls, **CLASSES[cls]),
+        (samples.sequences(), samples.packed_mask()),
+    )
     assert pair.shapes("blockwise", *inputs) == pair.shapes(None, *inputs)
 
 
@@ -50,7 +53,9 @@ def test_every_template_is_found_and_the_original_is_left_alone():
     fused = fuse_attention(config, "cudnn", attention_dtype=jnp.bfloat16, max_segments=3)
     assert config == before
     found = list(selectors.select(fused, layers.DotProductAttention))
-    assert [(one.cls, one.backend, one.max_segments) for one in found] == [(CudnnDotProductAttention, "cudnn", 3)] * 3
+    assert [(one.cls, one.backend, one.max_segments) for one in found] == [
+        (CudnnDotProductAttention, "cudnn", 3)
+    ] * 3
     assert fuse_attention(fused) == fused
 
 
@@ -66,7 +71,10 @@ def test_a_class_that_stays_stock_is_named(log):
 
 @pytest.mark.parametrize(
     ("cls", "message"),
-    [(layers.Linear, "no attention template"), (attentions.DotProductAttentionXL, "only DotProductAttentionXL")],
+    [
+        (layers.Linear, "no attention template"),
+        (attentions.DotProductAttentionXL, "only DotProductAttentionXL"),
+    ],
 )
 def test_converting_nothing_is_an_error(cls, message):
     with pytest.raises(ValueError, match=f"converted nothing: the config has {message}"):
@@ -78,7 +86,9 @@ def test_an_experiment_in_place_of_a_config():
         fuse_attention(HelpTextLm())
 
 
-@pytest.mark.parametrize("bases", [(CudnnAttentionMixin, HelpTextLm), (HelpTextLm, CudnnAttentionMixin)])
+@pytest.mark.parametrize(
+    "bases", [(CudnnAttentionMixin, HelpTextLm), (HelpTextLm, CudnnAttentionMixin)]
+)
 def test_the_flag(bases):
     experiment = type("Mine", bases, {})()
     assert experiment.task() == HelpTextLm().task()

@@ -16,7 +16,9 @@ RATE, SIZE = 0.25, 64
 
 def attend(x, seed=0, **options):
     key = jax.random.key(seed)
-    return dot_product_attention(*x, dropout_rate=RATE, dropout_key=key, backend="blockwise", **options)
+    return dot_product_attention(
+        *x, dropout_rate=RATE, dropout_key=key, backend="blockwise", **options
+    )
 
 
 def kept(seed=0, *, heads=4, size=SIZE, **options):
@@ -84,7 +86,9 @@ def test_layers_follow_pax_s_keys_and_stop_in_eval():
         return layer(x, x, x, mask)[0], layer(x, x, x, mask)[0]
 
     def run(seed, do_eval=False):
-        with base_layer.JaxContext.new_context(hparams=base_layer.JaxContext.HParams(do_eval=do_eval)):
+        with base_layer.JaxContext.new_context(
+            hparams=base_layer.JaxContext.HParams(do_eval=do_eval)
+        ):
             keys = {"params": jax.random.key(0), "random": jax.random.key(seed)}
             return np.array(layer.init_with_output(keys, method=twice)[0])
 

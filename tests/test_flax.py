@@ -14,7 +14,9 @@ from tests.backends import only
 from tests.parity import assert_matches, noise, with_gradients
 from tests.samples import LENGTH, PACKED, WIDTH
 
-DENSE = nn.combine_masks(nn.make_causal_mask(PACKED), nn.make_attention_mask(PACKED, PACKED, jnp.equal))
+DENSE = nn.combine_masks(
+    nn.make_causal_mask(PACKED), nn.make_attention_mask(PACKED, PACKED, jnp.equal)
+)
 INPUTS = noise(0, 2, LENGTH, WIDTH)
 BLOCKWISE = functools.partial(attention_fn, backend="blockwise")
 
@@ -24,11 +26,15 @@ def linen(function, dtype, mask, inputs=INPUTS):
         return nn.MultiHeadDotProductAttention(num_heads=4, dtype=dtype, **fields)
 
     variables = layer().init(jax.random.key(0), inputs)
-    return with_gradients(lambda x: layer(attention_fn=function).apply(*x, mask=mask), dtype)((variables, inputs))
+    return with_gradients(lambda x: layer(attention_fn=function).apply(*x, mask=mask), dtype)(
+        (variables, inputs)
+    )
 
 
 def in_nnx(function, dtype, mask):
-    layer = nnx.MultiHeadAttention(4, WIDTH, dtype=dtype, decode=False, attention_fn=function, rngs=nnx.Rngs(0))
+    layer = nnx.MultiHeadAttention(
+        4, WIDTH, dtype=dtype, decode=False, attention_fn=function, rngs=nnx.Rngs(0)
+    )
     graph, state = nnx.split(layer)
     return with_gradients(lambda x: nnx.merge(graph, x[0])(x[1], mask=mask), dtype)((state, INPUTS))
 
@@ -53,16 +59,24 @@ def test_same_results(backend, run, stock, mask):
 def test_any_number_of_batch_axes(batch):
     inputs = noise(1, *batch, 8, WIDTH)
     mask = noise(2, *batch[1:], 1, 8, 8)[(None,) * len(batch[:1])] > -0.5
-    got, wanted = (linen(f, jnp.float32, mask, inputs) for f in (BLOCKWISE, nn.dot_product_attention))
+    got, wanted = (
+        linen(f, jnp.float32, mask, inputs) for f in (BLOCKWISE, nn.dot_product_attention)
+    )
     assert_matches(got, wanted)
 
 
 def test_dropout_reaches_the_kernel():
     def run(**fields):
-        layer = nn.MultiHeadDotProductAttention(num_heads=4, attention_fn=BLOCKWISE, dropout_rate=0.5, **fields)
-        return layer.init_with_output({"params": jax.random.key(0), "dropout": jax.random.key(1)}, INPUTS)[0]
+        layer = nn.MultiHeadDotProductAttention(
+            num_heads=4, attention_fn=BLOCKWISE, dropout_rate=0.5, **fields
+        )
+        return layer.init_with_output(
+            {"params": jax.random.key(0), "dropout": jax.random.key(1)}, INPUTS
+        )[0]
 
-    assert not np.allclose(run(deterministic=False, broadcast_dropout=False), run(deterministic=True))
+    assert not np.allclose(
+        run(deterministic=False, broadcast_dropout=False), run(deterministic=True)
+    )
     with pytest.raises(ValueError, match="set broadcast_dropout=False"):
         run(deterministic=False)
 

@@ -145,7 +145,11 @@ class Case:
         pair = samples.attention_pair(cls, jit=True, **fields)
         lengths = dict.fromkeys((self.q_len, self.kv_len))
         inputs = samples.sequences(*lengths, batch=self.batch)
-        runs = (self.backend.name, self.backend.dtype), (None, jnp.float32), (None, self.backend.dtype)
+        runs = (
+            (self.backend.name, self.backend.dtype),
+            (None, jnp.float32),
+            (None, self.backend.dtype),
+        )
         for draw in range(DRAWS):
             mask = samples.additive(self.allowed(draw))
             self.compare(*(pair.run(*run, inputs, mask) for run in runs))
@@ -160,14 +164,18 @@ class Case:
         }
         kind = random.pick("plain", "plain", "context", "multi-query", "grouped")
         if kind == "grouped":
-            return grouped_query_attention.GroupedQueryAttention, fields | {"num_kv_heads": self.kv_heads}
+            return grouped_query_attention.GroupedQueryAttention, fields | {
+                "num_kv_heads": self.kv_heads
+            }
         fields["attention_extra_logit"] = self.options["extra_logit"]
         fields["use_rotary_position_emb"] = random.chance(0.3)
         if self.bias and self.q_len == self.kv_len:
             fields["relative_bias_tpl"] = pax_fiddle.Config(layers.RelativeBias)
             fields["do_eval"] = random.chance(0.5)
         if kind == "multi-query":
-            return multi_query_attention.MultiQueryDotProductAttention, fields | {"num_kv_heads": self.kv_heads}
+            return multi_query_attention.MultiQueryDotProductAttention, fields | {
+                "num_kv_heads": self.kv_heads
+            }
         fields["zero_fully_masked"] = self.options["zero_fully_masked"]
         for name in ("internal_enable_query_scale", "internal_enable_per_dim_scale"):
             fields[name] = random.chance(0.5)

@@ -62,7 +62,11 @@ def test_auto(chip, case, backend, reason):
     ("chip", "case", "message"),
     [
         ("cpu", {"backend": "cudnn"}, "needs an NVIDIA GPU.*use backend='auto'"),
-        ("h100", {"backend": "cudnn", "logit_cap": 50}, "atten_logit_cap=0 .this changes the model"),
+        (
+            "h100",
+            {"backend": "cudnn", "logit_cap": 50},
+            "atten_logit_cap=0 .this changes the model",
+        ),
         ("h100", {"backend": "mosaic", **DROPOUT}, "set atten_dropout_prob to 0"),
         ("h100", {"backend": "splash"}, "needs a TPU, and the device is h100"),
     ],
@@ -184,7 +188,9 @@ def test_what_a_kernel_would_skip_stays_stock(case, reason, log):
 )
 def test_using_the_probabilities_gives_a_clear_error(use):
     _, probs = call_layer(backend="blockwise")
-    with pytest.raises((RuntimeError, TypeError), match=r"Set backend='stock'|UnavailableProbabilities"):
+    with pytest.raises(
+        (RuntimeError, TypeError), match=r"Set backend='stock'|UnavailableProbabilities"
+    ):
         use(probs)
 
 
@@ -197,7 +203,10 @@ def test_a_float32_model_can_opt_in_to_cudnn():
 @pytest.mark.parametrize(
     ("mask", "message"),
     [
-        (np.zeros((2, samples.LENGTH), np.float32), r"shape \[1 or B, 1, 1 or T, S\].*got \(2, 48\)"),
+        (
+            np.zeros((2, samples.LENGTH), np.float32),
+            r"shape \[1 or B, 1, 1 or T, S\].*got \(2, 48\)",
+        ),
         (np.zeros((2, 1, 1, samples.LENGTH), bool), "got booleans"),
     ],
     ids=["shape", "booleans"],

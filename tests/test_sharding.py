@@ -24,7 +24,9 @@ ARBITRARY = Mask(dense=noise(5, 2, 1, LENGTH, LENGTH) > 0)
 def check(backend, sharding, x, mask, **options):
     """Returns the route that the sequence took."""
     with selection.recording() as choices:
-        got = plain.fused(backend.dtype, backend=backend.name, sharding=sharding, **options)(x, mask)
+        got = plain.fused(backend.dtype, backend=backend.name, sharding=sharding, **options)(
+            x, mask
+        )
     plain.check(got, x, mask, dtype=backend.dtype, **options)
     (choice,) = choices.values()
     return choice.route
@@ -65,7 +67,10 @@ def test_an_unstated_sequence_sharding_is_divided_by_heads_or_reported(backend, 
 
 @only("cudnn", "mosaic", "splash", "blockwise")
 def test_all_to_all_beside_data_and_tensor_parallelism(backend):
-    x, sharding = plain.operands(2, LENGTH, 8, 8, kv_heads=2), meshes.rows_on(data=2, seq=2, model=2)
+    x, sharding = (
+        plain.operands(2, LENGTH, 8, 8, kv_heads=2),
+        meshes.rows_on(data=2, seq=2, model=2),
+    )
     cap = None if backend.name == "cudnn" else 2.0
     assert check(backend, sharding, x, CAUSAL_PACKED, logit_cap=cap).startswith("all-to-all")
 
@@ -166,7 +171,9 @@ def test_a_mesh_with_explicit_axes(backend):
 )
 def test_a_model_with_praxis_s_own_seq_axis(backend, kind, sizes, atten, route):
     if atten:
-        atten = pax_fiddle.Config(multi_query_attention.MultiQueryDotProductAttention, num_kv_heads=2)
+        atten = pax_fiddle.Config(
+            multi_query_attention.MultiQueryDotProductAttention, num_kv_heads=2
+        )
     config = samples.sharded(samples.language_model(samples.stack(kind, atten=atten)), sizes)
     pair = Pair(config, samples.call_language_model)
     segment_ids = np.concatenate([PACKED, SEGMENTS["left padded"]])

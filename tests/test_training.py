@@ -64,7 +64,12 @@ def test_checkpoints_pass_from_stock_to_fused_and_back(experiment, run, tmp_path
 
 
 def test_the_main_job_trains_on_cudnn_follows_stock_and_resumes(tmp_path):
-    settings = ["NUM_LAYERS=1", "MAX_SEQ_LEN=128", "STEPS_PER_RUN=30", "CHECKPOINT_EVERY_N_STEPS=15"]
+    settings = [
+        "NUM_LAYERS=1",
+        "MAX_SEQ_LEN=128",
+        "STEPS_PER_RUN=30",
+        "CHECKPOINT_EVERY_N_STEPS=15",
+    ]
     flags = ["--fdl_config=praxis_cudnn_attn.demo.TinyLm", f"--job_log_dir={tmp_path}"]
     flags += [f"--fdl.{setting}" for setting in (*settings, "EVAL_INTERVAL_STEPS=30")]
     output, _ = command(*flags, "--emulate=h100")

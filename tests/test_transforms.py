@@ -50,7 +50,9 @@ def test_gradients_of_each_example(backend):
     def gradient(name):
         def loss(x, ids):
             mask = Mask(causal=True, segment_ids=ids[None])
-            return jnp.sum(dot_product_attention(*(a[None] for a in x), mask=mask, backend=name) ** 2)
+            return jnp.sum(
+                dot_product_attention(*(a[None] for a in x), mask=mask, backend=name) ** 2
+            )
 
         return jax.jit(jax.vmap(jax.grad(loss)))(x, PACKED)
 

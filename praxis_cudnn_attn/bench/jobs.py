@@ -93,7 +93,10 @@ def _attention(workload: Workload, peer: str, mesh: Mesh) -> Job:
         call, shapes = with_projections, [(batch, size, width) for size in (q_len, kv_len)]
         shapes = shapes[: 1 + cross]
     else:
-        call, shapes = alone, [(batch, n, heads, workload.head_dim) for n in (q_len, kv_len, kv_len)]
+        call, shapes = (
+            alone,
+            [(batch, n, heads, workload.head_dim) for n in (q_len, kv_len, kv_len)],
+        )
         shapes += [(1, heads, q_len, kv_len)] * (workload.pattern == "bias")
     rows = [jax.ShapeDtypeStruct(shape, workload.dtype) for shape in shapes]
     ids = [workload.segment_ids(size) for size in (q_len, kv_len)]

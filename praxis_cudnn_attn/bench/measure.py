@@ -100,7 +100,9 @@ class Bench:
             return row, row.total_bytes is not None and row.total_bytes <= _FITS
 
         # Where the search starts decides only how long it takes.
-        row, fits = attempt(workload.tokens if peer in peers.OURS else 2**14 * workload.devices // 2)
+        row, fits = attempt(
+            workload.tokens if peer in peers.OURS else 2**14 * workload.devices // 2
+        )
         if fits:
             while (longer := attempt(2 * row.tokens))[1]:
                 row = longer[0]

@@ -63,7 +63,9 @@ def of_layer() -> tuple[str, float]:
         return out
 
     with jax.default_matmul_precision("highest"):
-        expected = _both_passes(functools.partial(attend, attentions.DotProductAttention, {}), inputs)
+        expected = _both_passes(
+            functools.partial(attend, attentions.DotProductAttention, {}), inputs
+        )
     # At this length, `auto` may prefer stock, which would check nothing.
     backend = next(name for name, kernel in KERNELS.items() if not kernel.why_not(_problem()))
     settings = {"backend": backend, "fprop_dtype": jnp.bfloat16}

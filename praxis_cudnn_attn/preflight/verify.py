@@ -138,7 +138,9 @@ def _models(tasks: variants.Variants, dtype: Any, batch: Any, do_eval: bool) -> 
     float32 = build(variants.in_dtype(tasks.stock, jnp.float32), exact=True)
     as_configured = dtype == tasks.stock.model.fprop_dtype
     stock_task = tasks.stock if as_configured else variants.in_dtype(tasks.stock, dtype)
-    models = _Models(float32, float32 if wide else build(stock_task, wide), build(tasks.fused, wide))
+    models = _Models(
+        float32, float32 if wide else build(stock_task, wide), build(tasks.fused, wide)
+    )
     if different := models.fused.shapes.items() ^ float32.shapes.items():
         raise ValueError(
             f"The fused model's variables are not stock Praxis's: {min(different)[0]} differs. "

@@ -15,7 +15,9 @@ from tests.parity import noise, precision
 PROMPT, STEPS = 9, 4
 _LENGTHS = {"seqlen": PROMPT + STEPS, "max_decode_steps": STEPS, "fprop_for_prefix": True}
 GREEDY = decoder_hparams.GreedyDecoderHParams(**_LENGTHS)
-LAZY_SAMPLES = decoder_hparams.SampleDecoderHParams(k=1, num_samples=2, lazy_prefix_broadcast=True, **_LENGTHS)
+LAZY_SAMPLES = decoder_hparams.SampleDecoderHParams(
+    k=1, num_samples=2, lazy_prefix_broadcast=True, **_LENGTHS
+)
 BEAMS = decoder_hparams.BeamSearchHParams(beam_size=2, **_LENGTHS)
 
 
@@ -24,7 +26,9 @@ def decode(config):
     lengths = np.array([PROMPT, 3, 6], np.int32)  # the shorter prompts get padded on the left
     paddings = (np.arange(PROMPT) >= lengths[:, None]).astype(np.float32)
     tokens = samples.tokens(paddings)
-    batch = py_utils.NestedMap(ids=tokens, labels=tokens, paddings=paddings, weights=1 - paddings, prefix_lengths=lengths)
+    batch = py_utils.NestedMap(
+        ids=tokens, labels=tokens, paddings=paddings, weights=1 - paddings, prefix_lengths=lengths
+    )
     batch = jax.tree.map(jnp.asarray, batch)
 
     @jax.jit
@@ -56,9 +60,13 @@ def test_same_tokens(backend, cls, fields, decoder):
     stack = samples.stack(atten=pax_fiddle.Config(cls, **fields), num_layers=2, dim_per_head=8)
     lm = samples.language_model(stack, packed_input=False).set(skip_compute_loss=False)
     # In float32 around the kernel, so that only the kernel's rounding could change a token.
-    stock = pax_fiddle.Config(layers.LanguageModel, name="model", lm_tpl=lm, decoder_tpl=decoder, fprop_dtype=jnp.float32)
+    stock = pax_fiddle.Config(
+        layers.LanguageModel, name="model", lm_tpl=lm, decoder_tpl=decoder, fprop_dtype=jnp.float32
+    )
     with selection.recording() as choices:
         tokens = decode(fuse_attention(stock, backend.name, attention_dtype=backend.dtype))
     assert {choice.backend for choice in choices.values()} == {backend.name}
     np.testing.assert_array_equal(tokens, decode(stock))
-    assert len(np.unique(tokens[1, 0, 3 : 3 + STEPS])) > 1 or len(np.unique(tokens[..., PROMPT:])) > 2
+    assert (
+        len(np.unique(tokens[1, 0, 3 : 3 + STEPS])) > 1 or len(np.unique(tokens[..., PROMPT:])) > 2
+    )

@@ -91,6 +91,8 @@ def test_float16_masks_are_honoured(backend):
     """Stock Praxis ignores them, so the reference gets the same mask in float32."""
     inputs, mask = samples.sequences(), samples.packed_mask()
     narrow = attentions.causal_segment_mask(jnp.asarray(PACKED), jnp.float16)
-    reference, stock = (pair().run(None, dtype, inputs, mask) for dtype in (jnp.float32, jnp.float16))
+    reference, stock = (
+        pair().run(None, dtype, inputs, mask) for dtype in (jnp.float32, jnp.float16)
+    )
     for name in (backend.name, "stock"):
         assert_matches(pair().run(name, jnp.float16, inputs, narrow), reference, stock)

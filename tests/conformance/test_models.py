@@ -42,7 +42,9 @@ def test_other_model_types_ignore_a_prefix(backend, kind):
 @only("cudnn", "blockwise")
 @pytest.mark.parametrize("kind", ["repeated", "pipelined", "circular"])
 def test_stacks(backend, kind):
-    pair = language_model_pair(samples.stack(kind, policy=layers.AutodiffCheckpointType.SAVE_CONTEXT))
+    pair = language_model_pair(
+        samples.stack(kind, policy=layers.AutodiffCheckpointType.SAVE_CONTEXT)
+    )
     for name in ("packed", "more documents than slots"):
         pair.check(backend, (), np.concatenate([SEGMENTS[name], SEGMENTS["left padded"]]))
 
@@ -52,7 +54,9 @@ def test_stacks(backend, kind):
 @pytest.mark.parametrize(
     "atten",
     [
-        pax_fiddle.Config(layers.DotProductAttention, relative_bias_tpl=pax_fiddle.Config(layers.RelativeBias)),
+        pax_fiddle.Config(
+            layers.DotProductAttention, relative_bias_tpl=pax_fiddle.Config(layers.RelativeBias)
+        ),
         pax_fiddle.Config(multi_query_attention.MultiQueryDotProductAttention, num_kv_heads=2),
         pax_fiddle.Config(grouped_query_attention.GroupedQueryAttention, num_kv_heads=2),
     ],

@@ -28,7 +28,11 @@ def check(backend, pair):
     "fields",
     [
         {"internal_enable_per_dim_scale": False, "use_rotary_position_emb": True},
-        {"internal_enable_per_dim_scale": False, "scale_query_by_dim_per_head": True, "dim_per_head": 16},
+        {
+            "internal_enable_per_dim_scale": False,
+            "scale_query_by_dim_per_head": True,
+            "dim_per_head": 16,
+        },
         {"combine_qkv": True, "dconv_qkv": True, "zero_fully_masked": True},
     ],
     ids=["rotary", "scale by head size", "zero fully masked"],
@@ -52,7 +56,10 @@ def test_logit_cap(backend):
 @pytest.mark.parametrize("do_eval", [False, True], ids=["shared by rows", "one for each row"])
 def test_relative_bias_is_added_before_the_scale(backend, do_eval):
     extra = {} if do_eval else {"attention_extra_logit": 0.0}
-    check(backend, samples.attention_pair(do_eval=do_eval, scale_logits_by_head_dims=True, **BIAS, **extra))
+    check(
+        backend,
+        samples.attention_pair(do_eval=do_eval, scale_logits_by_head_dims=True, **BIAS, **extra),
+    )
 
 
 @only("mosaic", "blockwise")
@@ -62,7 +69,10 @@ def test_relative_bias_is_capped(backend):
 
 @only("blockwise-bfloat16")
 def test_float32_keys_beside_bfloat16_values(backend):
-    check(backend, samples.attention_pair(use_rotary_position_emb=True, cast_rotary_position_emb=False))
+    check(
+        backend,
+        samples.attention_pair(use_rotary_position_emb=True, cast_rotary_position_emb=False),
+    )
 
 
 @only("cudnn", "mosaic", "splash", "blockwise")
@@ -77,7 +87,15 @@ def test_multi_query_groups(backend):
         (attentions.DotProductAttentionWithLPB, {}),
         (multi_query_attention.MultiQueryDotProductAttentionLPB, {"attention_extra_logit": 0.0}),
         (MultiQuery, {"num_kv_heads": 2, "do_eval": True, **BIAS}),
-        (GroupedQuery, {"num_kv_heads": 2, "dim_per_head": 8, "atten_temp": 2.0, "rope_min_max_timescales": (1, 100)}),
+        (
+            GroupedQuery,
+            {
+                "num_kv_heads": 2,
+                "dim_per_head": 8,
+                "atten_temp": 2.0,
+                "rope_min_max_timescales": (1, 100),
+            },
+        ),
     ],
     ids=["lazy prefix", "multi-query lazy prefix", "multi-query bias", "grouped query"],
 )
@@ -96,7 +114,10 @@ def test_grouped_query_masks_by_head_with_any_value(backend):
 @pytest.mark.parametrize(
     ("cls", "fields"),
     [
-        (attentions.LocalSelfAttention, {"left_context": 5, "right_context": 0, "scale_logits_by_head_dims": True}),
+        (
+            attentions.LocalSelfAttention,
+            {"left_context": 5, "right_context": 0, "scale_logits_by_head_dims": True},
+        ),
         (conformers.DotProductAttentionWithContext, {"left_context": 4, "right_context": 2}),
     ],
     ids=["left", "both sides"],
@@ -108,8 +129,14 @@ def test_windows(backend, cls, fields):
 
 
 @only("cudnn", "blockwise")
-@pytest.mark.parametrize("fields", [{"block_size": 7}, {"simulated": True}], ids=["blocked", "simulated"])
+@pytest.mark.parametrize(
+    "fields", [{"block_size": 7}, {"simulated": True}], ids=["blocked", "simulated"]
+)
 def test_local_attention_with_key_padding(backend, fields):
-    pair = samples.attention_pair(attentions.LocalSelfAttention, left_context=3, right_context=0, **fields)
+    pair = samples.attention_pair(
+        attentions.LocalSelfAttention, left_context=3, right_context=0, **fields
+    )
     for name in ("one document", "right padded", "left padded"):
-        pair.check(backend, samples.sequences(), additive(samples.SEGMENTS[name] != 0)[:, None, None])
+        pair.check(
+            backend, samples.sequences(), additive(samples.SEGMENTS[name] != 0)[:, None, None]
+        )

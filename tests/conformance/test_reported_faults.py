@@ -81,7 +81,9 @@ def test_a_left_padded_prompt_equals_the_prompt_alone(backend):
     mask = Mask(causal=True, segment_ids=SEGMENTS["left padded"][:1])
     out = plain.fused(backend.dtype, backend=backend.name)(x, mask)["out"]
     alone, causal = [rows[:, pads:] for rows in x], np.tri(LENGTH - pads, dtype=bool)[None, None]
-    reference, stock = (plain.stock(dtype)(alone, causal)["out"] for dtype in (jnp.float32, backend.dtype))
+    reference, stock = (
+        plain.stock(dtype)(alone, causal)["out"] for dtype in (jnp.float32, backend.dtype)
+    )
     plain.assert_matches(out[:, pads:], reference, stock)
 
 
