@@ -5,7 +5,7 @@ The imports are lazy, so that an API that has moved turns off only the backend t
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -93,12 +93,6 @@ def varying_axes(array: jax.Array) -> frozenset[str]:
     aval = jax.typeof(array)
     manual_type = getattr(aval, "manual_axis_type", None)
     return frozenset(manual_type.varying if manual_type else getattr(aval, "vma", ()))
-
-
-def without_variance_checks[T](function: Callable[[], T]) -> T:
-    """Runs a Pallas kernel that does not declare its outputs' variance inside a `shard_map`."""
-    with importlib.import_module("jax._src.config")._check_vma(False):
-        return function()
 
 
 def removed_from_public_api(name: str) -> Any:

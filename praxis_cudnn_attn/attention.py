@@ -154,7 +154,7 @@ class Attention:
     ) -> Array:
         """`uniform` is what a query that sees nothing gives, if not the mean of all values."""
         problem, value = self.choice.problem, self.x.value
-        x = Operands(*(rows.astype(problem.dtype) for rows in self.x[:3]), self.x.bias)
+        x = self.x.map_rows(lambda rows: rows.astype(problem.dtype))
         dropout_key = dropout_key if problem.dropout_rate else None
         if self.choice.backend == "stock":
             out, empty = stock.attend(problem, self.mask, x, dropout_key)
@@ -217,7 +217,8 @@ def _one_device(problem: Problem, division: Division) -> Problem:
     head_shards, ring_size = kernel.size(kernel.heads), kernel.size(kernel.sequence)
     mask = problem.mask
     if kernel.sequence and ring.needs_offsets(mask, problem.q_len, problem.kv_len):
-        mask = dataclasses.replace(mask, q_offset=jax.ShapeDtypeStruct((1,), jnp.int32))
+        offset: Any = jax.ShapeDtypeStruct((1,), jnp.int32)
+        mask = dataclasses.replace(mask, q_offset=offset)
     return dataclasses.replace(
         problem,
         batch=division.batch // kernel.size(kernel.batch),
@@ -244,7 +245,7 @@ def _fused(
     x, mask = _grown(x, mask, division)
     exchanges = division.kernel != division.given
     if exchanges:
-        x = Operands(*(sharding.exchange(rows, division.given) for rows in x[:3]), *x[3:])
+        x = x.map_rows(lambda rows: sharding.exchange(rows, division.given))
     if division.kernel.sequence:
         mask = masks.with_key_ids(mask)
     out, empty = _differentiable(choice, division.kernel, x, mask)

@@ -82,8 +82,8 @@ def divide(layout: Layout, query_shape: tuple[int, ...], key_shape: tuple[int, .
     sequence_shards, head_shards = layout.size(layout.sequence), layout.size(layout.heads)
     if q_len % sequence_shards or kv_len % sequence_shards:
         raise ValueError(
-            f"The sequence is sharded over mesh axis {layout.describe(layout.sequence)}, which does "
-            f"not divide {q_len} queries and {kv_len} keys. Pad them to a multiple of "
+            f"The sequence is sharded over mesh axis {layout.describe(layout.sequence)}, which "
+            f"does not divide {q_len} queries and {kv_len} keys. Pad them to a multiple of "
             f"{sequence_shards}, or change the mesh."
         )
     # Like stock Praxis, take batches and heads that the mesh does not divide: pad them.

@@ -32,7 +32,7 @@ class Mask:
       causal: No query sees a later key. Query 0 lines up with key 0.
       window: `(left, right)`: how many keys a query sees before and after its own position.
         None on a side means all of them.
-      segment_ids: `[B,T]` integers, smaller in size than 2³¹-2. A query sees only keys with its own id.
+      segment_ids: `[B,T]` integers, between ±(2³¹-3). A query sees only keys with its own id.
       kv_segment_ids: `[B,S]`, the keys' ids, if they are not `segment_ids`.
       q_padding: `[B,T]` booleans, True for queries that see nothing.
       kv_padding: `[B,S]` booleans, True for keys that nothing sees.

@@ -52,8 +52,8 @@ def fuse_attention[C](
     if result.dense_masks:
         selection.log_once(
             logging.WARNING,
-            f"{', '.join(result.dense_masks)} still builds a T×S mask, because it or a class in its "
-            "stack is not one that fuse_attention knows. Results are exact; memory is not linear.",
+            f"{', '.join(result.dense_masks)} still builds a T×S mask, because fuse_attention "
+            "does not know it or a class in its stack. Results are exact; memory is not linear.",
         )
     fused: C = result.config
     return fused

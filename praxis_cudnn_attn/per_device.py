@@ -63,7 +63,7 @@ def folding_vmap(function: Callable[[Work], Outcome]) -> Callable[[Work], Outcom
         else:
             outcome = wrapped(jax.tree.map(spread, work, mapped))
         outcome = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), outcome)
-        if isinstance(outcome, Grads) and work.x.bias is not None:
+        if isinstance(outcome, Grads) and outcome.bias is not None and work.x.bias is not None:
             summed = jax.vmap(sum_like, (0, 0 if mapped.x.bias else None))(
                 outcome.bias, work.x.bias
             )

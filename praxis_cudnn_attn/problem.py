@@ -1,6 +1,7 @@
 """One attention call: its arrays, and the static facts by which a backend is chosen."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -29,6 +30,11 @@ class Operands(NamedTuple):
     def extent(self) -> tuple[int, int, int]:
         """B, T and S."""
         return self.query.shape[0], *self.lengths
+
+    def map_rows(self, function: Callable[[Array], Array]) -> "Operands":
+        """Applies `function` to the queries, keys and values."""
+        query, key, value = map(function, (self.query, self.key, self.value))
+        return self._replace(query=query, key=key, value=value)
 
 
 class Result(NamedTuple):

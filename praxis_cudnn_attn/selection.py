@@ -41,7 +41,8 @@ class Choice:
     def __str__(self) -> str:
         route = f"; {self.route}" if self.route else ""
         reasons = "".join(f" Not {name}: {refusal}." for name, refusal in self.declined)
-        return f"Attention backend: {self.backend} on {self.problem.target} ({self.form}{route}).{reasons}"
+        chosen = f"{self.backend} on {self.problem.target} ({self.form}{route})"
+        return f"Attention backend: {chosen}.{reasons}"
 
 
 def check_backend(backend: str) -> None:

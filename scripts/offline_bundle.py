@@ -119,7 +119,8 @@ def main() -> None:
             BUNDLE.rename(Path(scratch, "old"))
         fresh.rename(BUNDLE)
     print(
-        f"{BUNDLE.name}/ holds {len(pins())} wheels, {size:.1f} MiB. Copy it with the checkout, then:\n"
+        f"{BUNDLE.name}/ holds {len(pins())} wheels, {size:.1f} MiB. "
+        "Copy it with the checkout, then:\n"
         f"  {BUNDLE.name}/run python -m pytest --gpu -n 8\n"
         f"  {BUNDLE.name}/run python -m praxis_cudnn_attn bench"
     )

@@ -24,9 +24,9 @@ class Backend:
         return str(self) in names or (self.name in names and self == first)
 
     def absent(self):
-        if self.name == "mosaic" and not self.chip:
-            if devices.current_target().capability[0] not in (9, 10):
-                return "Mosaic needs Hopper or Blackwell"
+        real_mosaic = self.name == "mosaic" and not self.chip
+        if real_mosaic and devices.current_target().capability[0] not in (9, 10):
+            return "Mosaic needs Hopper or Blackwell"
         return None
 
     def in_force(self):

@@ -43,7 +43,8 @@ def packed_mask(segment_ids=PACKED):
 
 
 def attention(cls=layers.DotProductAttention, **fields):
-    sizes = {"input_dim": WIDTH, "hidden_dim": WIDTH, "num_heads": HEADS}
+    # A key bias's gradient is 0 but for rounding, so it would compare noise with noise.
+    sizes = {"input_dim": WIDTH, "hidden_dim": WIDTH, "num_heads": HEADS, "use_bias": False}
     return pax_fiddle.Config(cls, name="attention", **(sizes | fields))
 
 
@@ -72,8 +73,8 @@ def stack(kind="plain", *, atten=None, policy=None, **fields):
     block.transformer_layer_params_tpl.tr_fflayer_tpl.activation_tpl = pax_fiddle.Config(
         layers.GELU
     )
-    if atten is not None:
-        block.transformer_layer_params_tpl.tr_atten_tpl = atten
+    atten = atten or pax_fiddle.Config(layers.DotProductAttention)
+    block.transformer_layer_params_tpl.tr_atten_tpl = atten.clone().set(use_bias=False)
     remat = {"checkpoint_policy": policy} if policy else {}
     if kind == "repeated":
         return pax_fiddle.Config(layers.StackedTransformerRepeated, block=block, x_times=2, **remat)

@@ -131,7 +131,7 @@ class Case:
             got = fused(x, mask)
             self.compare(got, *(stock[kind](x, allowed) for kind in (jnp.float32, dtype)))
 
-            # Exactly no effect on a query that may not see it: an earlier one, or another document's.
+            # No effect at all on a query that may not see it: earlier, or in another document.
             token = random.numpy.integers(self.kv_len)
             changed = [one.copy() for one in x]
             changed[1][:, token] += 3
@@ -230,7 +230,8 @@ def test_a_planted_fault_is_caught(plant, monkeypatch, fresh_traces):
     case = next(
         case for case in cases
         if case.backend.name == "cudnn" and case.q_len == case.kv_len > 16 and reaches(case)
-        and set(case.fields) <= {"segment_ids"} and case.window != (2, 5) and case.transform != "mesh"
+        and set(case.fields) <= {"segment_ids"} and case.window != (2, 5)
+        and case.transform != "mesh"
     )  # fmt: skip
     with pytest.raises(AssertionError, match="is off by"):
         case.run()

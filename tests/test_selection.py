@@ -33,7 +33,7 @@ def choose(chip, *, dtype=jnp.bfloat16, q_len=4096, head_dim=128, bias=False, **
 
 
 @pytest.mark.parametrize(
-    ("chip", "case", "backend", "reason"),
+    ("chip", "case", "chosen", "reason"),
     [
         ("h100", {}, "cudnn", None),
         ("h100", {"q_len": 333, "head_dim": 20}, "cudnn", None),
@@ -52,9 +52,9 @@ def choose(chip, *, dtype=jnp.bfloat16, q_len=4096, head_dim=128, bias=False, **
         ("cpu", {}, "blockwise", "needs an NVIDIA GPU"),
     ],
 )
-def test_auto(chip, case, backend, reason):
+def test_auto(chip, case, chosen, reason):
     choice = choose(chip, **case)
-    assert choice.backend == backend
+    assert choice.backend == chosen
     assert reason in str(choice) if reason else not choice.declined
 
 
@@ -77,16 +77,16 @@ def test_a_named_backend_gives_the_reason_and_the_remedy(chip, case, message):
 
 
 @pytest.mark.parametrize(
-    ("chip", "module", "name", "backend"),
+    ("chip", "module", "name", "chosen"),
     [
         ("h100", _jax.cudnn, "_dot_product_attention_bwd_p", "mosaic"),
         ("v6e", _jax.splash, "_splash_attention_bwd", "blockwise"),
     ],
 )
-def test_a_private_name_that_moved_turns_off_one_backend(monkeypatch, chip, module, name, backend):
+def test_a_private_name_that_moved_turns_off_one_backend(monkeypatch, chip, module, name, chosen):
     monkeypatch.delattr(module(), name)
     choice = choose(chip)
-    assert choice.backend == backend
+    assert choice.backend == chosen
     assert name in str(choice)
 
 

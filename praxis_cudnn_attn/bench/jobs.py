@@ -168,7 +168,7 @@ def _training_step(workload: Workload, peer: str, mesh: Mesh) -> Job:
 
 
 def _language_model(workload: Workload, peer: str, mesh: Mesh) -> Any:
-    """GPT-3 XL's sizes, scanned with Pax's default remat, and with weights sharded over the mesh."""
+    """GPT-3 XL's sizes, scanned with Pax's default remat, with weights sharded over the mesh."""
     width = workload.heads * workload.head_dim
     block = pax_fiddle.Config(
         layers.StackedTransformer, num_layers=1, hidden_dims=4 * width, num_heads=workload.heads
@@ -203,7 +203,8 @@ def _language_model(workload: Workload, peer: str, mesh: Mesh) -> Any:
 
 def _random(shapes: Any, scale: float) -> Any:
     leaves, tree = jax.tree.flatten(shapes)
-    return tree.unflatten(
+    arrays = (
         scale * jax.random.normal(jax.random.key(seed), leaf.shape, leaf.dtype)
         for seed, leaf in enumerate(leaves)
     )
+    return jax.tree.unflatten(tree, arrays)

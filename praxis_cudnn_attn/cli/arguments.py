@@ -99,7 +99,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     for reports in (explain, verify, doctor, bench):
         reports.add_argument("--json", action="store_true", help="print JSON in place of tables")
 
-    options, options.pax_flags = parser.parse_known_args(argv)
+    options, pax_flags = parser.parse_known_args(argv)
+    options.pax_flags = pax_flags
     takes = {
         "train": ("",),
         "explain": ("--exp", "--fdl"),

@@ -1,4 +1,4 @@
-"""Installs the packages whose declared dependencies cannot be met. The `pax` extra has the real ones."""
+"""Installs packages whose declared dependencies cannot be met. The `pax` extra has their needs."""
 
 import argparse
 import importlib.util

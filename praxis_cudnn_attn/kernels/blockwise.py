@@ -39,7 +39,7 @@ def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
 
 
 def as_fallback(problem: Problem, mask: Mask, x: Operands, ranges: KeyRanges) -> Form:
-    """For another backend's rare cases. Its buffers count even when it never runs, so keep them small."""
+    """For another backend's rare cases. Its buffers count even if it never runs, so are small."""
     return _tiled(problem, mask, x, ranges, min(_ACCELERATOR_TILE, x.query.size // 16))
 
 

@@ -6,7 +6,7 @@ import importlib
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from praxis_cudnn_attn import masks, structure
 from praxis_cudnn_attn.kernels import blockwise, refusals
@@ -96,14 +96,26 @@ class _Call:
         return Result(out, top + jnp.log(total))
 
     def backward(self, x: Operands, up: Upstream) -> Grads:
+        if self._emulated and (
+            self.problem.extra_logit is not None or self.problem.sequence_is_sharded
+        ):
+            # The kernels start from `up`. The XLA implementation works the softmax out again, over
+            # only these keys, so it can check no more than the mask.
+            allowed = self._settings(x)["mask"].as_array(*x.lengths)
+            dense = None if allowed is None else allowed[(None,) * (4 - allowed.ndim)]
+            return blockwise.prepare(self.problem, Mask(dense=dense), x).backward(x, up)
         forward, backward = self._ops()
         residuals = up.lse, jnp.ones_like(up.lse)
         settings = forward.bind(x.query, x.key, x.value, **self._settings(x)).kwargs
         grads = backward(residuals, up.out, up.d_out, x.query, x.key, x.value, **settings)
         return Grads(grads["q"], grads["k"], grads["v"], grads["bias"])
 
+    @property
+    def _emulated(self) -> bool:
+        return self.problem.target.mode == "emulated"
+
     def _ops(self) -> tuple[Any, Any]:
-        if self.problem.target.mode == "emulated":
+        if self._emulated:
             return _ops("base").DotProductAttention(), _ops("base").DotProductAttentionVjp()
         # Under a small cap tokamax leaves out the running maximum, which float16 cannot afford.
         stable = True if self.problem.dtype == jnp.float16 else _ops("base").AUTO
@@ -112,7 +124,10 @@ class _Call:
 
     def _settings(self, x: Operands) -> dict[str, Any]:
         start, end = (None if edge is None else edge[:, None] for edge in (self.start, self.end))
+        # XLA has no float16 product on a CPU.
+        widened = self._emulated and self.problem.dtype == jnp.float16
         return {
+            "precision": lax.DotAlgorithmPreset.F32_F32_F32 if widened else lax.Precision.DEFAULT,
             "bias": x.bias,
             "mask": _ops("base").Mask(is_causal=self.causal, k_start=start, k_end=end),
             "logits_scale": float(self.problem.scale),

@@ -129,14 +129,12 @@ class _Call:
         kernel = self._kernel(x)
         settings = kernel.kwargs | {"save_residuals": False}
 
-        def one_row(
-            q: Array, k: Array, v: Array, ids: Any, out: Array, lse: Array, d_out: Array
-        ) -> Any:
-            saved = q, k, v, ids, None, out, lse, kernel.dq_mask_info, kernel.dkv_mask_info
+        def one_row(rows: list[Array], ids: Any, out: Array, lse: Array, d_out: Array) -> Any:
+            saved = *rows, ids, None, out, lse, kernel.dq_mask_info, kernel.dkv_mask_info
             return _jax.splash()._splash_attention_bwd(**settings, res=saved, do=d_out)[3:6]
 
         grads = jax.vmap(one_row)(
-            *self._heads_first(x),
+            self._heads_first(x),
             self._ids(),
             up.out.swapaxes(1, 2),
             up.lse,
@@ -174,6 +172,7 @@ class _Call:
         from jax.experimental.pallas.ops.tpu import splash_attention as library
 
         left, right = self.window or (None, None)
+        mask: library.Mask
         if self.window:
             mask = library.LocalMask(x.lengths, (left, 0 if self.causal else right), offset=0)
         elif self.causal:

@@ -20,9 +20,10 @@ from praxis_cudnn_attn.layers import praxis_masks
 from praxis_cudnn_attn.masks import Mask
 from praxis_cudnn_attn.problem import Operands, Refusal
 
-# A mixin that was itself a Praxis layer would reset the sharding fields of the layer it is mixed into.
+# A mixin that was itself a Praxis layer would reset the sharding fields of the other base.
 if TYPE_CHECKING:
-    from praxis.base_layer import BaseLayer as LayerMixin
+
+    class LayerMixin(base_layer.BaseLayer): ...
 else:
     LayerMixin = object
 

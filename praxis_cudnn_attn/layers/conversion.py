@@ -25,8 +25,12 @@ _LAYERS = {
     attentions.LocalSelfAttention: dot_product.CudnnLocalSelfAttention,
     conformers.DotProductAttentionWithContext: dot_product.CudnnDotProductAttentionWithContext,
     grouped_query_attention.GroupedQueryAttention: grouped_query.CudnnGroupedQueryAttention,
-    multi_query_attention.MultiQueryDotProductAttention: multi_query.CudnnMultiQueryDotProductAttention,
-    multi_query_attention.MultiQueryDotProductAttentionLPB: multi_query.CudnnMultiQueryDotProductAttentionLPB,
+    multi_query_attention.MultiQueryDotProductAttention: (
+        multi_query.CudnnMultiQueryDotProductAttention
+    ),
+    multi_query_attention.MultiQueryDotProductAttentionLPB: (
+        multi_query.CudnnMultiQueryDotProductAttentionLPB
+    ),
 }
 _MODELS = {
     transformer_models.TransformerLm: models.FusedTransformerLm,

@@ -100,7 +100,7 @@ class CudnnDotProductAttentionWithLPB(
 
 
 class _WithContext(CudnnDotProductAttention):
-    """For layers with `left_context`, which counts the query's own position, and `right_context`."""
+    """For layers with `left_context`, which counts the query itself, and `right_context`."""
 
     @nn.nowrap
     def _window(self) -> Window | None:

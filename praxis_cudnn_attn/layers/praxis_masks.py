@@ -49,7 +49,7 @@ def from_praxis(mask: Array | Mask, query: Array, key: Array) -> Mask:
 
 
 def widened(mask: Array) -> Array:
-    """A float16 mask as float32. Praxis finds float16's largest negative number too small to hide."""
+    """A float16 mask as float32. To Praxis, no float16 is negative enough to hide a key."""
     if mask.dtype != jnp.float16:
         return mask
     return _additive(mask >= py_utils.get_large_negative_number(jnp.float16) / 2)

@@ -44,7 +44,7 @@ def test_query_options(backend, fields):
 @only("cudnn", "mosaic", "splash", "blockwise")
 def test_extra_logit_with_scaled_logits(backend):
     scaling = {"internal_enable_query_scale": False, "scale_logits_by_head_dims": True}
-    check(backend, samples.attention_pair(attention_extra_logit=1.5, **scaling))
+    check(backend, samples.attention_pair(attention_extra_logit=1.5, use_bias=True, **scaling))
 
 
 @only("mosaic", "splash", "blockwise")

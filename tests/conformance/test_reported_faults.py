@@ -1,4 +1,4 @@
-"""Kinds of fault that people have met with fused attention. Those on a mesh are in test_sharding.py."""
+"""Faults that people have met with fused attention. Those on a mesh are in test_sharding.py."""
 
 import jax
 import jax.numpy as jnp
