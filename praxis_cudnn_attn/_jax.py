@@ -5,7 +5,7 @@ The imports are lazy, so that an API that has moved turns off only the backend t
 
 import contextlib
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -88,11 +88,30 @@ def ambient_mesh() -> Mesh | AbstractMesh | None:
     return None if physical.empty else physical
 
 
+def vary[T](arrays: T, axes: frozenset[str]) -> T:
+    """Marks each array as differing along these `shard_map` axes."""
+
+    def widen(array: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - varying_axes(array)))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+    widened: T = jax.tree.map(widen, arrays)
+    return widened
+
+
 def varying_axes(array: jax.Array) -> frozenset[str]:
-    """The `shard_map` axes along which `array` differs. The attribute was `vma` before 0.10."""
-    aval = jax.typeof(array)
-    manual_type = getattr(aval, "manual_axis_type", None)
-    return frozenset(manual_type.varying if manual_type else getattr(aval, "vma", ()))
+    """The `shard_map` axes along which `array` differs."""
+    return frozenset(jax.typeof(array).manual_axis_type.varying)
+
+
+def varying_as[T](like: jax.Array, kernel: Callable[[], T]) -> T:
+    """Runs Pallas kernels, which do not declare how their results vary inside a `shard_map`."""
+    axes = varying_axes(like)
+    if not axes:
+        return kernel()
+    with importlib.import_module("jax._src.config")._check_vma(False):
+        results = kernel()
+    return vary(results, axes)
 
 
 def removed_from_public_api(name: str) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
@@ -168,10 +168,12 @@ class Attention:
             or masks.sees_itself(self.mask, *x.lengths)
         ):
             return out
+        # The gradient sums over queries, which is too coarse in 16 bits.
+        wide = jnp.promote_types(out.dtype, jnp.float32)
         if uniform is None:
-            uniform = jnp.mean(value, axis=1, keepdims=True)
+            uniform = jnp.mean(value.astype(wide), axis=1, keepdims=True)
         uniform = jnp.repeat(uniform, out.shape[2] // value.shape[2], axis=2)
-        return jnp.where(per_row(empty), uniform.astype(out.dtype), out)
+        return jnp.where(per_row(empty), uniform.astype(wide), out).astype(out.dtype)
 
 
 def _checked(x: Operands) -> Operands:
@@ -256,14 +258,7 @@ def _fused(
 
 def _varying_alike[T](arrays: T) -> T:
     """Inside a caller's `shard_map`, lets JAX sum the gradient of whatever the devices share."""
-    axes = frozenset().union(*map(_jax.varying_axes, jax.tree.leaves(arrays)))
-
-    def widen(array: Array) -> Array:
-        missing = tuple(sorted(axes - _jax.varying_axes(array)))
-        return lax.pcast(array, missing, to="varying") if missing else array
-
-    widened: T = jax.tree.map(widen, arrays)
-    return widened
+    return _jax.vary(arrays, frozenset().union(*map(_jax.varying_axes, jax.tree.leaves(arrays))))
 
 
 def _grown(x: Operands, mask: Mask, division: Division) -> tuple[Operands, Mask]:

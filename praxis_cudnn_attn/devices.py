@@ -112,7 +112,8 @@ def compile_target(chip: str, devices: int = 1) -> Iterator[list[Any]]:
     """Yields compile-only devices, and chooses backends for them.
 
     With arguments placed on these devices, `jit(f).lower(...).compile()` gives the chip's real
-    program and its memory, on a machine that lacks the chip. Nothing can run on them.
+    program and its memory, on a machine that lacks the chip. Nothing can run on them. jaxlib
+    compiles Mosaic kernels for only one kind of GPU in a process: the first.
 
     Args:
       chip: "a100", "h100" or "b200", which need a CUDA extra; or "v6e", which needs `tpu`.

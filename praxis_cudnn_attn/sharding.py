@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from praxis_cudnn_attn import masks, per_device
+from praxis_cudnn_attn import _jax, masks, per_device
 from praxis_cudnn_attn.layout import Layout
 from praxis_cudnn_attn.per_device import Outcome, Work
 from praxis_cudnn_attn.problem import Grads, Operands, Result, Upstream
@@ -27,11 +27,16 @@ def run(choice: Choice, layout: Layout | None, work: Work) -> Outcome:
     mesh = jax.sharding.get_abstract_mesh()
     if not mesh.empty and mesh.are_all_axes_manual:
         return per_device.folding_vmap(functools.partial(per_device.run, choice, ()))(work)
+    if layout is None and mesh.manual_axes:
+        # Inside a `shard_map` over some of the axes, the compiler cannot be asked.
+        others = NamedSharding(mesh, PartitionSpec(mesh.auto_axes))
+        layout = _whole_rows(others, work.x)
     if layout is None:
         return per_device.folding_vmap(_placed_by_compiler(choice))(work)
     in_specs, out_specs = _specs(layout, work)
     on_device = per_device.folding_vmap(functools.partial(_on_device, choice, layout, out_specs))
-    return _shard_map(on_device, layout, (in_specs,), out_specs, check_vma=False)(work)
+    outcome: Outcome = _shard_map(on_device, layout, (in_specs,), out_specs, check_vma=False)(work)
+    return _jax.vary(outcome, _jax.varying_axes(work.x.query))
 
 
 def exchange(rows: Array, layout: Layout, *, back: bool = False) -> Array:
@@ -99,7 +104,7 @@ def _specs(layout: Layout, work: Work) -> tuple[Any, Any]:
 def _placed_by_compiler(choice: Choice) -> Callable[[Work], Outcome]:
     def partition(mesh: Any, arguments: tuple[Work], _: Any) -> Any:
         (work,) = arguments
-        layout = _without_sequence(work.x)
+        layout = _whole_rows(work.x.query.sharding, work.x)
         in_specs, out_specs = _specs(layout, work)
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (out_specs, (in_specs,)))
         return mesh, functools.partial(_on_device, choice, layout, out_specs), *shardings
@@ -132,9 +137,8 @@ def _propagation_rule(work: Work) -> str:
     return " -> ".join(", ".join(jax.tree.leaves(side)) for side in _by_axes(work, factors))
 
 
-def _without_sequence(x: Operands) -> Layout:
-    """The layout nearest to the queries' own in which each device holds whole rows."""
-    sharding = x.query.sharding
+def _whole_rows(sharding: Any, x: Operands) -> Layout:
+    """The layout nearest to `sharding` in which each device holds whole rows."""
     if not isinstance(sharding, NamedSharding):
         raise ValueError(
             f"Attention on several devices needs a NamedSharding on its inputs, got {sharding}."

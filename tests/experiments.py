@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from paxml import experiment_registry
 from paxml.tasks.lm import model_params
 
-from praxis_cudnn_attn import demo
+from praxis_cudnn_attn import CudnnAttentionMixin, CudnnDotProductAttention, Mask, demo
 
 
 class Tiny:
@@ -59,6 +59,28 @@ class WithoutMixin(Tiny, demo.HelpTextLm):
     NUM_LAYERS = 1
     FPROP_DTYPE = jnp.bfloat16
     CUDNN_ATTENTION_BACKEND = None
+
+
+@experiment_registry.register
+class Packed(CudnnAttentionMixin, WithoutMixin):
+    USE_CUDNN_FLASH_ATTENTION = True
+    MAX_SEQ_LEN = 256
+
+
+class OnlyCausal(CudnnDotProductAttention):
+    def _dot_atten(self, query, key, value, atten_mask, relative_bias=None):
+        return super()._dot_atten(query, key, value, Mask(causal=True), relative_bias)
+
+
+@experiment_registry.register
+class DropsTheMask(WithoutMixin):
+    MAX_SEQ_LEN = 256
+
+    def task(self):
+        task = super().task()
+        stack = task.model.lm_tpl.stacked_transformer_tpl
+        stack.transformer_layer_params_tpl.tr_atten_tpl.cls = OnlyCausal
+        return task
 
 
 def losses(output):

@@ -106,10 +106,15 @@ def tokens(like):
     return np.random.default_rng(3).integers(VOCAB, size=like.shape, dtype=np.int32)
 
 
+def paddings(segment_ids):
+    """In the narrower dtype, since Praxis lets them widen a layer's output."""
+    return (segment_ids == 0).astype(jnp.bfloat16)
+
+
 def call_language_model(apply, _, segment_ids, follows=None):
     return apply(
         tokens(segment_ids),
-        (segment_ids == 0).astype(jnp.float32),
+        paddings(segment_ids),
         segment_ids=segment_ids,
         segment_pos=jnp.broadcast_to(jnp.arange(segment_ids.shape[1]), segment_ids.shape),
         causal_attention_mask=follows,
@@ -134,7 +139,7 @@ def call_encoder_decoder(apply, _, source_ids, target_ids):
         index = jnp.broadcast_to(jnp.arange(segment_ids.shape[1]), segment_ids.shape)
         return {f"{name}_segment_ids": segment_ids, f"{name}_segment_pos": index}
 
-    source, target = ((tokens(x), (x == 0).astype(jnp.float32)) for x in (source_ids, target_ids))
+    source, target = ((tokens(x), paddings(x)) for x in (source_ids, target_ids))
     return apply(*source, *target, **side("input", source_ids), **side("target", target_ids)).logits
 
 

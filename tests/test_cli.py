@@ -34,13 +34,21 @@ def test_the_choices_are_the_package_s_own():
         (["bench", "--target=v100"], "invalid choice: 'v100'"),
         (["bench", "--fast"], "unknown flag --fast"),
         (["train", "--emulate=v100"], "invalid choice: 'v100'"),
+        (["explain", "--exp=tests.experiments.Paked"], "Did you mean tests.experiments.Packed?"),
+        (["explain", "--exp=nowhere.Lm"], "importing nowhere failed"),
+        (["explain"], "Name an experiment"),
+        (["explain", "--require=flash"], "unknown backend 'flash'"),
+        (["explain", "--fdl_config=tests.experiments.Packed", "--fdl.LAYERS=2"], "no setting"),
+        (["verify", "--exp=tests.experiments.Packed", "--checkpoint=missing"], "does not exist"),
+        (["verify", "--exp=tests.experiments.Packed", "--checkpoint=docs"], "No checkpoint in"),
     ],
 )
 def test_a_mistake_gets_one_line(flags, cause, capsys):
     with pytest.raises(SystemExit) as stopped:
         sys.exit(main(flags))
     assert stopped.value.code
-    (line,) = capsys.readouterr().err.splitlines()
+    lines = capsys.readouterr().err.splitlines()
+    (line,) = (line for line in lines if not line.startswith("["))  # the rest are progress
     assert cause in line
 
 

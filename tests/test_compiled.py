@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import math
+import multiprocessing
 import re
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from praxis import layers
 from praxis.layers import checkpoint_policy
 
-from praxis_cudnn_attn import Mask, compile_target, dot_product_attention, fuse_attention, programs
+from praxis_cudnn_attn import (
+    Mask,
+    compat,
+    compile_target,
+    dot_product_attention,
+    fuse_attention,
+    programs,
+)
 from praxis_cudnn_attn.bench import jobs
 from praxis_cudnn_attn.bench.workloads import WORKLOADS
 from tests import meshes, samples
@@ -111,14 +120,36 @@ def saving(policy):
     return functools.partial(jax.checkpoint, policy=policy)
 
 
-@pytest.mark.parametrize("chip", ["h100", "b200"])
-def test_mosaic_compiles_with_a_cap(chip):
+def mosaic_kernels(chip):
     around = saving(checkpoint_policy.custom_policy(Policy.SAVE_CONTEXT))
     compiled = lowered(
         chip, (2, 2048, 4, 128), logit_cap=50, around=around, mesh={"data": 2}
     ).compile()
+    return sum(n for name, n in programs.kernels(compiled).items() if name.startswith("mosaic"))
+
+
+def test_mosaic_compiles_with_a_cap():
     # Forward, then one for the queries' gradient and one for the keys'.
-    assert [(name[:10], n) for name, n in programs.kernels(compiled).items()] == [("mosaic_gpu", 3)]
+    assert mosaic_kernels("h100") == 3
+
+
+def test_mosaic_compiles_for_blackwell():
+    """In a process of its own, since jaxlib keeps the first architecture that it compiles for."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), compat.apply) as fresh:
+        assert fresh.submit(mosaic_kernels, "b200").result() == 3
+
+
+@pytest.mark.parametrize("chip", ["h100", "v6e"])
+def test_pallas_kernels_lower_inside_a_callers_shard_map(chip):
+    rows = PartitionSpec("data")
+
+    def around(attend):
+        mesh = jax.sharding.AbstractMesh((2, 1, 1), ("data", "seq", "model"))
+        return jax.shard_map(attend, mesh=mesh, in_specs=rows, out_specs=rows)
+
+    shape, mesh = (2, 256, 2, 128), {"data": 2}
+    program = lowered(chip, shape, logit_cap=50, around=around, stated=False, mesh=mesh)
+    assert re.search("@(mosaic_gpu|tpu_custom_call)", program.as_text())
 
 
 def test_splash_compiles_sharded_with_no_second_forward_kernel():

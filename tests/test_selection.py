@@ -165,7 +165,8 @@ class OwnLogits(CudnnDotProductAttention):
                     dim_per_head=8,
                     num_clusters=2,
                     ngram_vocab_size=8,
-                    ngram_emb_dim=2,
+                    ngram_emb_dim=8,
+                    concat_ngrams=False,
                     ngram_using_attention_scores=True,
                 )
             },

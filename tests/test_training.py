@@ -78,7 +78,7 @@ def test_the_main_job_trains_on_cudnn_follows_stock_and_resumes(tmp_path):
     assert "held-out eval loss" in output
     assert fused[30] < fused[1] / 2
 
-    shutil.rmtree(tmp_path / "checkpoints" / "checkpoint_00000030")
+    shutil.rmtree(tmp_path / "checkpoints" / "checkpoint_30")
     output, _ = command(*flags, "--fdl.USE_CUDNN_FLASH_ATTENTION=False")
     stock = losses(output)
     assert "Resuming from step 15" in output

@@ -40,6 +40,7 @@ def run(options: argparse.Namespace) -> int:
             _show_only_our_log()
         main.main(argv)
 
+    logging.getLogger("praxis_cudnn_attn").setLevel(logging.INFO)  # says which backend runs
     stock_run = main.run
     jax.config.config_with_absl()
     sys.argv[1:] = flags  # JAX reads its flags from here
@@ -66,5 +67,4 @@ def _show_only_our_log() -> None:
         handler.addFilter(lambda record: record.levelno >= logging.ERROR)
     ours = logging.getLogger("praxis_cudnn_attn")
     ours.addHandler(logging.StreamHandler(sys.stdout))
-    ours.setLevel(logging.INFO)
     ours.propagate = False

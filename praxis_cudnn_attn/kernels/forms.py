@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from praxis_cudnn_attn import _jax
 from praxis_cudnn_attn.problem import SILENT_LSE, Grads, Operands, Result, Upstream
 
 
@@ -108,6 +109,19 @@ class Covering:
 
     def _keep_queries(self, rows: Array) -> Array:
         return jnp.where(per_row(self.queries), rows, 0)
+
+
+@dataclasses.dataclass
+class Pallas:
+    """Lets a Pallas kernel run inside a caller's `shard_map`."""
+
+    inner: Form
+
+    def forward(self, x: Operands) -> Result:
+        return _jax.varying_as(x.query, lambda: self.inner.forward(x))
+
+    def backward(self, x: Operands, up: Upstream) -> Grads:
+        return _jax.varying_as(x.query, lambda: self.inner.backward(x, up))
 
 
 def merge(a: Result, b: Result) -> Result:

@@ -10,7 +10,15 @@ from jax import Array, lax
 
 from praxis_cudnn_attn import masks, structure
 from praxis_cudnn_attn.kernels import blockwise, refusals
-from praxis_cudnn_attn.kernels.forms import Aligned, Covering, Either, Form, pad_to, round_up
+from praxis_cudnn_attn.kernels.forms import (
+    Aligned,
+    Covering,
+    Either,
+    Form,
+    Pallas,
+    pad_to,
+    round_up,
+)
 from praxis_cudnn_attn.masks import Mask
 from praxis_cudnn_attn.problem import Grads, Operands, Problem, Refusal, Result, Upstream
 
@@ -53,7 +61,7 @@ def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
     sizes = round_up(q_len, _TILE), round_up(kv_len, _TILE), round_up(x.query.shape[3], 64)
     plain = not masks.arrays(mask) and mask.window is None
     if plain and (q_len <= kv_len if mask.causal else kv_len == sizes[1]):
-        return Aligned(_Call(problem, mask.causal), *sizes)
+        return Aligned(_call(problem, mask.causal), *sizes)
 
     ranges = structure.key_ranges(mask, *x.extent)
     index = jnp.arange(q_len, dtype=jnp.int32)
@@ -63,7 +71,7 @@ def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
         stand_in = jnp.minimum(index, kv_len - 1)
         start = pad_to(jnp.where(ranges.live, ranges.start, stand_in), {1: sizes[0]})
         end = pad_to(jnp.where(ranges.live, ranges.end, stand_in + 1), {1: sizes[0]}, 1)
-        form = Aligned(_Call(problem, causal, start, None if causal else end), *sizes)
+        form = Aligned(_call(problem, causal, start, None if causal else end), *sizes)
         return form if masks.sees_itself(mask, *x.lengths) else Covering(form, ranges.live[:, None])
 
     def fallback() -> Form:
@@ -81,6 +89,12 @@ def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
     return any_ranges()
 
 
+def _call(problem: Problem, causal: bool, *edges: Array | None) -> Form:
+    if problem.target.mode == "emulated":
+        return _StandIn(problem, causal, *edges)
+    return Pallas(_Call(problem, causal, *edges))
+
+
 @dataclasses.dataclass
 class _Call:
     problem: Problem
@@ -89,34 +103,20 @@ class _Call:
     end: Array | None = None
 
     def forward(self, x: Operands) -> Result:
-        forward, _ = self._ops()
+        forward, _ = self._passes()
         out, (top, total) = forward(
             x.query, x.key, x.value, **self._settings(x), return_residuals=True
         )
         return Result(out, top + jnp.log(total))
 
     def backward(self, x: Operands, up: Upstream) -> Grads:
-        if self._emulated and (
-            self.problem.extra_logit is not None or self.problem.sequence_is_sharded
-        ):
-            # The kernels start from `up`. The XLA implementation works the softmax out again, over
-            # only these keys, so it can check no more than the mask.
-            allowed = self._settings(x)["mask"].as_array(*x.lengths)
-            dense = None if allowed is None else allowed[(None,) * (4 - allowed.ndim)]
-            return blockwise.prepare(self.problem, Mask(dense=dense), x).backward(x, up)
-        forward, backward = self._ops()
+        forward, backward = self._passes()
         residuals = up.lse, jnp.ones_like(up.lse)
         settings = forward.bind(x.query, x.key, x.value, **self._settings(x)).kwargs
         grads = backward(residuals, up.out, up.d_out, x.query, x.key, x.value, **settings)
         return Grads(grads["q"], grads["k"], grads["v"], grads["bias"])
 
-    @property
-    def _emulated(self) -> bool:
-        return self.problem.target.mode == "emulated"
-
-    def _ops(self) -> tuple[Any, Any]:
-        if self._emulated:
-            return _ops("base").DotProductAttention(), _ops("base").DotProductAttentionVjp()
+    def _passes(self) -> tuple[Any, Any]:
         # Under a small cap tokamax leaves out the running maximum, which float16 cannot afford.
         stable = True if self.problem.dtype == jnp.float16 else _ops("base").AUTO
         forward = _ops("pallas_mosaic_gpu").PallasMosaicGpuFlashAttention(use_stable_softmax=stable)
@@ -124,15 +124,34 @@ class _Call:
 
     def _settings(self, x: Operands) -> dict[str, Any]:
         start, end = (None if edge is None else edge[:, None] for edge in (self.start, self.end))
-        # XLA has no float16 product on a CPU.
-        widened = self._emulated and self.problem.dtype == jnp.float16
         return {
-            "precision": lax.DotAlgorithmPreset.F32_F32_F32 if widened else lax.Precision.DEFAULT,
             "bias": x.bias,
             "mask": _ops("base").Mask(is_causal=self.causal, k_start=start, k_end=end),
             "logits_scale": float(self.problem.scale),
             "logits_soft_cap": self.problem.logit_cap,
         }
+
+
+class _StandIn(_Call):
+    """The same call on tokamax's XLA implementation, for a CPU."""
+
+    def backward(self, x: Operands, up: Upstream) -> Grads:
+        if self.problem.extra_logit is None and not self.problem.sequence_is_sharded:
+            return super().backward(x, up)
+        # The kernels start from `up`. The XLA implementation works the softmax out again, over
+        # only these keys, so here it can check no more than the mask.
+        allowed = self._settings(x)["mask"].as_array(*x.lengths)
+        dense = None if allowed is None else allowed[(None,) * (4 - allowed.ndim)]
+        return blockwise.prepare(self.problem, Mask(dense=dense), x).backward(x, up)
+
+    def _passes(self) -> tuple[Any, Any]:
+        return _ops("base").DotProductAttention(), _ops("base").DotProductAttentionVjp()
+
+    def _settings(self, x: Operands) -> dict[str, Any]:
+        if self.problem.dtype != jnp.float16:
+            return super()._settings(x)
+        # XLA has no float16 product on a CPU.
+        return super()._settings(x) | {"precision": lax.DotAlgorithmPreset.F32_F32_F32}
 
 
 def _ops(name: str) -> Any:

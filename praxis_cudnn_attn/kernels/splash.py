@@ -9,7 +9,16 @@ from jax import Array
 
 from praxis_cudnn_attn import _jax, masks, structure
 from praxis_cudnn_attn.kernels import blockwise, refusals
-from praxis_cudnn_attn.kernels.forms import Aligned, Either, Form, Union, pad_to, per_row, round_up
+from praxis_cudnn_attn.kernels.forms import (
+    Aligned,
+    Either,
+    Form,
+    Pallas,
+    Union,
+    pad_to,
+    per_row,
+    round_up,
+)
 from praxis_cudnn_attn.masks import Mask, Window
 from praxis_cudnn_attn.problem import Grads, Operands, Problem, Refusal, Result, Upstream
 
@@ -55,7 +64,7 @@ def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
     ids = None
     if masks.arrays(mask) or sizes[1] != kv_len:
         ids = _segment_ids(mask, x, sizes)
-    form = Aligned(_Call(problem, mask.causal, mask.window, ids), *sizes)
+    form = Aligned(Pallas(_Call(problem, mask.causal, mask.window, ids)), *sizes)
     return form if masks.sees_itself(mask, q_len, kv_len) else _WithoutEmptyRows(form)
 
 

@@ -41,17 +41,17 @@ def decode(config):
     context = base_layer.JaxContext.HParams(do_eval=True)
     with base_layer.JaxContext.new_context(hparams=context), precision(config.fprop_dtype):
         leaves, tree = jax.tree.flatten(jax.eval_shape(model.init, jax.random.key(0), batch))
-        return run(tree.unflatten(noise(seed, *leaf.shape) / 2 for seed, leaf in enumerate(leaves)))
+        return run(tree.unflatten(noise(seed, *leaf.shape) / 4 for seed, leaf in enumerate(leaves)))
 
 
 @pytest.mark.slow
-@only("cudnn")
+@only("cudnn", "blockwise")
 @pytest.mark.parametrize(
     ("cls", "fields", "decoder"),
     [
         (layers.DotProductAttention, {"use_rotary_position_emb": True}, GREEDY),
         (attentions.DotProductAttentionWithLPB, {}, BEAMS),
-        (multi_query_attention.MultiQueryDotProductAttentionLPB, {"num_kv_heads": 2}, LAZY_SAMPLES),
+        (multi_query_attention.MultiQueryDotProductAttentionLPB, {}, LAZY_SAMPLES),
         (grouped_query_attention.GroupedQueryAttention, {"num_kv_heads": 2}, GREEDY),
     ],
     ids=["greedy", "beam search", "lazy prefix", "grouped query"],

@@ -80,7 +80,7 @@ def test_encoder_decoder(backend):
 @pytest.mark.parametrize("causal", [False, True])
 def test_stack_without_a_model(backend, causal):
     config = samples.stack(name="stack", mask_self_attention=causal)
-    pair = Pair(config, lambda apply, x, ids: apply(x[0], (ids == 0).astype(jnp.float32)))
+    pair = Pair(config, lambda apply, x, ids: apply(x[0], samples.paddings(ids)))
     for name in ("right padded", "left padded", "a row of padding"):
         pair.check(backend, samples.sequences(), SEGMENTS[name])
 

@@ -1,0 +1,64 @@
+"""Converts and traces the experiments that ship in Paxml. No data is opened."""
+
+from praxis_cudnn_attn.pax import fuse_attention  # isort: skip  (makes Paxml importable)
+
+import contextlib
+import dataclasses
+import importlib
+import inspect
+from typing import Any
+
+import jax
+from praxis import pax_fiddle
+
+from praxis_cudnn_attn import devices
+from praxis_cudnn_attn.preflight import census, input_specs, job
+
+TOKENS = 8192
+_MODULES = ("lm_cloud", "c4", "nvidia")
+_NO_ATTENTION = ("LargeMlp", "SmallMlp")
+_UNFINISHED = ("LmCloudSpmdPipeline",)  # a base class, with no number of stages
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    layers: tuple[census.Layers, ...]
+    warnings: tuple[str, ...]
+    same_variables: bool
+
+
+def classes() -> dict[str, type]:
+    """By `module.Class`."""
+    modules = {name: importlib.import_module(f"paxml.tasks.lm.params.{name}") for name in _MODULES}
+    return {
+        f"{module_name}.{name}": found
+        for module_name, module in modules.items()
+        for name, found in inspect.getmembers(module, inspect.isclass)
+        if found.__module__ == module.__name__
+        and hasattr(found, "task")
+        and not inspect.isabstract(found)
+        and name not in _NO_ATTENTION + _UNFINISHED
+    }
+
+
+def read(experiment: type, **settings: Any) -> job.Job:
+    """The experiment with long rows, and any other `settings`."""
+    longer = type(experiment.__name__, (experiment,), {"MAX_SEQ_LEN": TOKENS} | settings)
+    return job.read(longer())
+
+
+def survey(config: job.Job) -> Survey:
+    """Traces the stock and the fused model for the experiment's own mesh of H100s."""
+    specs = input_specs.of(config, seq_len=TOKENS)
+
+    def variables(task: Any) -> Any:
+        weights = pax_fiddle.instantiate(task).model.abstract_init_with_metadata(specs)
+        return jax.tree.map(repr, weights)
+
+    with (
+        devices.compile_target("h100", config.device_count) as chips,
+        config.arrange(chips) if config.mesh else contextlib.nullcontext(),
+    ):
+        with census.taking() as seen:
+            fused = variables(fuse_attention(config.task))
+        return Survey(seen.layers(), tuple(seen.warnings), fused == variables(config.task))
