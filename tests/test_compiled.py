@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.ad_checkpoint import checkpoint_policies
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from praxis import layers
 from praxis.layers import checkpoint_policy
 
@@ -144,7 +144,7 @@ def test_pallas_kernels_lower_inside_a_callers_shard_map(chip):
     rows = PartitionSpec("data")
 
     def around(attend):
-        mesh = jax.sharding.AbstractMesh((2, 1, 1), ("data", "seq", "model"))
+        mesh = jax.sharding.AbstractMesh((2, 1, 1), ("data", "seq", "model"), (AxisType.Auto,) * 3)
         return jax.shard_map(attend, mesh=mesh, in_specs=rows, out_specs=rows)
 
     shape, mesh = (2, 256, 2, 128), {"data": 2}

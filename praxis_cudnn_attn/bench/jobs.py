@@ -138,7 +138,7 @@ def _training_step(workload: Workload, peer: str, mesh: Mesh) -> Job:
         positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
         return {
             "inputs": tokens,
-            "paddings": 1 - weights,
+            "paddings": (ids == 0).astype(workload.dtype),
             "labels": labels,
             "segment_ids": ids,
             "segment_pos": positions,

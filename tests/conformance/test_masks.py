@@ -89,10 +89,11 @@ def test_rows_of_several_tiles(backend):
 @only("cudnn", "mosaic")
 def test_float16_masks_are_honoured(backend):
     """Stock Praxis ignores them, so the reference gets the same mask in float32."""
+    layer = pair(internal_enable_per_dim_scale=False)
     inputs, mask = samples.sequences(), samples.packed_mask()
     narrow = attentions.causal_segment_mask(jnp.asarray(PACKED), jnp.float16)
     reference, stock = (
-        pair().run(None, dtype, inputs, mask) for dtype in (jnp.float32, jnp.float16)
+        layer.run(None, dtype, inputs, mask) for dtype in (jnp.float32, jnp.float16)
     )
     for name in (backend.name, "stock"):
-        assert_matches(pair().run(name, jnp.float16, inputs, narrow), reference, stock)
+        assert_matches(layer.run(name, jnp.float16, inputs, narrow), reference, stock)
