@@ -13,7 +13,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 # Importing Praxis without cached bytecode takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-fast test-gpu test-long lint bench ask-cudnn offline-bundle tables pins
+.PHONY: train test test-fast test-gpu test-long test-praxis lint bench ask-cudnn offline-bundle tables pins
 
 train: $(RUNTIME)
 	$(BIN)/praxis-cudnn-attn train $(ARGS)
@@ -31,6 +31,9 @@ test-gpu:
 
 test-long: $(EVERYTHING)
 	$(PYTEST) tests/test_generated.py --cases 2000 $(ARGS)
+
+test-praxis: $(EVERYTHING)
+	JAX_PLATFORMS=cpu $(BIN)/python -m scripts.praxis_tests $(ARGS)
 
 lint: $(EVERYTHING)
 	$(BIN)/ruff check .
