@@ -17,12 +17,6 @@ class Backend:
     def __str__(self):
         return f"{self.name}-{self.chip or jnp.dtype(self.dtype).name}"
 
-    def wanted_by(self, names):
-        """A bare name stands for that backend's first row in the table."""
-        rows = EMULATED if self in EMULATED and self.chip else REAL
-        first = next(row for row in rows if row.name == self.name)
-        return str(self) in names or (self.name in names and self == first)
-
     def absent(self):
         real_mosaic = self.name == "mosaic" and not self.chip
         if real_mosaic and devices.current_target().capability[0] not in (9, 10):
@@ -44,6 +38,17 @@ EMULATED = [
     *_PORTABLE,
 ]
 REAL = [Backend("cudnn", jnp.bfloat16), Backend("mosaic", jnp.bfloat16), *_PORTABLE]
+ON_REQUEST = [Backend("mosaic", jnp.bfloat16, "b200")]
+
+
+def select(names, *, real):
+    """A bare name stands for that backend's first row in the table, and None for all rows."""
+    rows = REAL if real else EMULATED
+    if names is None:
+        return rows
+    by_name = {row.name: row for row in reversed(rows)}
+    by_name |= {str(row): row for row in rows + ([] if real else ON_REQUEST)}
+    return [by_name[name] for name in names if name in by_name]
 
 
 def only(*names):

@@ -42,9 +42,8 @@ def pytest_generate_tests(metafunc):
     from tests import backends
 
     if "backend" in metafunc.fixturenames:
-        available = backends.REAL if metafunc.config.getoption("gpu") else backends.EMULATED
         wanted = getattr(metafunc.function, "backends", None)
-        chosen = [one for one in available if wanted is None or one.wanted_by(wanted)]
+        chosen = backends.select(wanted, real=metafunc.config.getoption("gpu"))
         metafunc.parametrize("backend", chosen, ids=str, indirect=True)
 
 

@@ -8,6 +8,8 @@ from praxis.layers import attentions
 from tests.parity import Pair, noise
 
 BATCH, LENGTH, WIDTH, HEADS, VOCAB = 2, 48, 32, 4, 40
+# Also the size of per_dim_scale. Of fewer numbers, stock's error is too often small by luck.
+HEAD_DIM = 32
 
 
 def ids(*rows):
@@ -43,9 +45,9 @@ def packed_mask(segment_ids=PACKED):
 
 
 def attention(cls=layers.DotProductAttention, **fields):
+    sizes = {"input_dim": WIDTH, "hidden_dim": WIDTH, "num_heads": HEADS, "dim_per_head": HEAD_DIM}
     # A key bias's gradient is 0 but for rounding, so it would compare noise with noise.
-    sizes = {"input_dim": WIDTH, "hidden_dim": WIDTH, "num_heads": HEADS, "use_bias": False}
-    return pax_fiddle.Config(cls, name="attention", **(sizes | fields))
+    return pax_fiddle.Config(cls, name="attention", **(sizes | {"use_bias": False} | fields))
 
 
 def call_attention(apply, inputs, mask):
@@ -67,8 +69,12 @@ def sequences(*lengths, batch=BATCH):
 def stack(kind="plain", *, atten=None, policy=None, **fields):
     block = pax_fiddle.Config(
         layers.StackedTransformer,
-        **{"num_layers": 1, "model_dims": WIDTH, "hidden_dims": WIDTH, "num_heads": HEADS} | fields,
-    )
+        num_layers=1,
+        model_dims=WIDTH,
+        hidden_dims=WIDTH,
+        num_heads=HEADS,
+        dim_per_head=HEAD_DIM,
+    ).set(**fields)
     # A kink in the activation would turn a rounding error into a large one.
     block.transformer_layer_params_tpl.tr_fflayer_tpl.activation_tpl = pax_fiddle.Config(
         layers.GELU

@@ -21,7 +21,7 @@ CLASSES = {
     attentions.DotProductAttentionWithLPB: {},
     attentions.LocalSelfAttention: {"left_context": 3, "right_context": 0},
     conformers.DotProductAttentionWithContext: {"left_context": 3},
-    grouped_query_attention.GroupedQueryAttention: {"num_kv_heads": 2, "dim_per_head": 8},
+    grouped_query_attention.GroupedQueryAttention: {"num_kv_heads": 2},
     multi_query_attention.MultiQueryDotProductAttention: {"num_kv_heads": 2},
     multi_query_attention.MultiQueryDotProductAttentionLPB: {},
 }

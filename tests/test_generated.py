@@ -19,6 +19,7 @@ DRAWS = 5
 LENGTHS = (1, 2, 7, 16, 24, 33, 64, 72, 131)
 BACKENDS = [
     *backends.EMULATED,
+    *backends.ON_REQUEST,
     backends.Backend("cudnn", jnp.bfloat16, "b200"),
     backends.Backend("cudnn", jnp.float16, "h100"),
     backends.Backend("auto", jnp.bfloat16, "h100"),

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from praxis import base_layer, layers, pax_fiddle
-from praxis.layers import base_ops
+from praxis.layers import base_ops, conformers
 
 from praxis_cudnn_attn import (
     CudnnDotProductAttention,
@@ -106,6 +106,15 @@ def test_packed_offsets_past_32_bits_take_one_document_a_call():
     assert form(2**23).startswith("causal one document a call")
 
 
+def test_slots_follow_the_workspace(monkeypatch):
+    def form():
+        return choose("h100", q_len=2**15, mask=Mask(segment_ids=np.ones((1, 2**15), int))).form
+
+    assert form().startswith("packed, to 64 documents")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    assert form().startswith("one document a call")
+
+
 def test_a_fallback_is_logged_once(log, caplog):
     x = jnp.ones((1, 8, 2, 8))
     for _ in range(2):
@@ -144,11 +153,17 @@ class OwnLogits(CudnnDotProductAttention):
         return 2 * super()._atten_logits(query, key)
 
 
+class FusedBeforeAWindow(CudnnDotProductAttention, conformers.DotProductAttentionWithContext):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype int64")  # by Praxis's ngrammer
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
         ({"qk_einsum_tpl": pax_fiddle.Config(OwnEinsum)}, "qk_einsum_tpl is OwnEinsum"),
         ({"cls": OwnLogits}, "OwnLogits overrides _atten_logits"),
+        ({"cls": FusedBeforeAWindow, "left_context": 3}, "WithContext overrides _dot_atten"),
         ({"verbosity": 4}, "summaries at verbosity 4"),
         (
             {
@@ -162,10 +177,10 @@ class OwnLogits(CudnnDotProductAttention):
                 "ngrammer_tpl": pax_fiddle.Config(
                     layers.VQNgrammer,
                     num_heads=samples.HEADS,
-                    dim_per_head=8,
+                    dim_per_head=samples.HEAD_DIM,
                     num_clusters=2,
                     ngram_vocab_size=8,
-                    ngram_emb_dim=8,
+                    ngram_emb_dim=samples.HEAD_DIM,
                     concat_ngrams=False,
                     ngram_using_attention_scores=True,
                 )
@@ -173,7 +188,7 @@ class OwnLogits(CudnnDotProductAttention):
             "ngrammer reads the attention probabilities",
         ),
     ],
-    ids=["einsum", "override", "summaries", "dropout", "ngrammer"],
+    ids=["einsum", "override", "later override", "summaries", "dropout", "ngrammer"],
 )
 def test_what_a_kernel_would_skip_stays_stock(case, reason, log):
     with testing.emulated_cudnn():

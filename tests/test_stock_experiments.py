@@ -27,7 +27,7 @@ def test_all_convert_with_no_dense_mask_left(classes):
 
 
 @pytest.mark.parametrize(
-    ("name", "changes", "backend"),
+    ("name", "changes", "chosen"),
     [
         ("lm_cloud.LmCloudTransformerAdamTest", {"NUM_LAYERS": 1}, "blockwise"),
         ("c4.C4SpmdPipelineGpt3SmallAdam8Replicas", {}, "cudnn"),
@@ -36,13 +36,13 @@ def test_all_convert_with_no_dense_mask_left(classes):
     ],
     ids=["float32 under pmap", "GPT-3 in a pipeline", "Llama", "GLaM"],
 )
-def test_one_of_each_family_keeps_its_variables_and_compiles(classes, name, changes, backend):
+def test_one_of_each_family_keeps_its_variables_and_compiles(classes, name, changes, chosen):
     config = stock_experiments.read(classes[name], **SMALL | changes)
     found = stock_experiments.survey(config)
     assert found.same_variables
-    assert {group.backend for group in found.layers} == {backend}
+    assert {group.backend for group in found.layers} == {chosen}
     with devices.compile_target("h100", config.device_count) as chips:
         step = train_step.lower(config, fuse_attention(config.task), input_specs.of(config), chips)
         kernels = programs.kernels(step.compile())
-    prefix = {"cudnn": ["fmha"], "mosaic": ["mosa"], "blockwise": []}[backend]
+    prefix = {"cudnn": ["fmha"], "mosaic": ["mosa"], "blockwise": []}[chosen]
     assert list({kernel[:4] for kernel in kernels}) == prefix

@@ -1,6 +1,8 @@
 """cuDNN's flash attention: whether it can run, and which of its forms a mask takes."""
 
 import dataclasses
+import os
+import re
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -15,10 +17,13 @@ from praxis_cudnn_attn.structure import Documents
 _AMPERE, _HOPPER = (8, 0), (9, 0)
 _OLDEST_VERSION = 91002  # cuDNN's own frontend refuses attention on 9.10.0 and 9.10.1
 
-# The packed backward pass takes a float32 copy of the queries for every slot, used or not. Unless
-# the user sets the number of slots, that workspace stays under this.
+# The packed backward pass takes workspace for every slot, used or not. Unless the user sets the
+# number of slots, it stays under this.
 _WORKSPACE_BUDGET = 4 * 2**30
 _FEWEST_SLOTS = 4
+_DETERMINISTIC = re.compile(
+    r"--xla_gpu_(exclude_non)?deterministic_ops(?!=(false|0))", re.IGNORECASE
+)
 
 
 def why_not(problem: Problem) -> Refusal | None:
@@ -77,6 +82,9 @@ def describe(problem: Problem) -> str:
 
 
 def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
+    # A vmap lengthens the batch after the backend is chosen, and the compiler may divide it.
+    batch, _, heads, _ = x.query.shape
+    problem = dataclasses.replace(problem, batch=batch, heads=heads, kv_heads=x.key.shape[2])
     if _needs_bias(problem, mask):
         return cudnn_call.biased(problem, mask, x)
     if mask.dense is not None:
@@ -141,7 +149,13 @@ def _affordable_slots(problem: Problem) -> int:
 
 
 def _slot_bytes(problem: Problem) -> int:
-    return 4 * problem.batch * problem.heads * problem.q_len * (problem.head_dim + 1)
+    """A float32 copy of the queries, with their statistics, and what else the case needs."""
+    each_head = 4 * problem.q_len * (problem.head_dim + 1)
+    if problem.kv_heads != problem.heads:  # the keys' and values' gradients, before their sums
+        each_head += 4 * problem.kv_len * problem.head_dim
+    if _DETERMINISTIC.search(os.environ.get("XLA_FLAGS", "")):  # the logits' gradients
+        each_head += 2 * problem.q_len * problem.kv_len
+    return problem.batch * problem.heads * each_head
 
 
 def workspace_bytes(problem: Problem) -> int:

@@ -252,4 +252,5 @@ class _Biased:
         dtype = x.query.dtype
         bias = jnp.zeros_like(x.query, shape=()) if x.bias is None else x.bias.astype(dtype)
         hidden = _jax.cudnn().get_large_negative_number(dtype)
-        return x._replace(bias=jnp.where(self.allowed, bias, hidden))
+        # The floor keeps a visible key ahead of a hidden one, however low its own bias.
+        return x._replace(bias=jnp.where(self.allowed, jnp.maximum(bias, hidden / 2), hidden))

@@ -33,6 +33,8 @@ def why_not(problem: Problem) -> Refusal | None:
         return refusals.wrong_device(problem, "a Hopper or Blackwell GPU")
     if problem.dropout_rate:
         return refusals.DROPOUT
+    if problem.scale <= 0:
+        return Refusal("it needs a positive scale", "scale the queries instead")
     if dense is not None and dense.shape[1] > 1:
         return Refusal(
             "its key ranges cannot follow a mask that differs by head", refusals.ANOTHER_BACKEND
@@ -60,7 +62,9 @@ def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
     q_len, kv_len = x.lengths
     sizes = round_up(q_len, _TILE), round_up(kv_len, _TILE), round_up(x.query.shape[3], 64)
     plain = not masks.arrays(mask) and mask.window is None
-    if plain and (q_len <= kv_len if mask.causal else kv_len == sizes[1]):
+    # On Blackwell, tokamax may split unmasked keys in a way that its own kernel refuses.
+    whole_rows = kv_len == sizes[1] and not _on_blackwell(problem)
+    if plain and (q_len <= kv_len if mask.causal else whole_rows):
         return Aligned(_call(problem, mask.causal), *sizes)
 
     ranges = structure.key_ranges(mask, *x.extent)
@@ -89,6 +93,10 @@ def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
     return any_ranges()
 
 
+def _on_blackwell(problem: Problem) -> bool:
+    return problem.target.capability[0] == 10
+
+
 def _call(problem: Problem, causal: bool, *edges: Array | None) -> Form:
     if problem.target.mode == "emulated":
         return _StandIn(problem, causal, *edges)
@@ -110,6 +118,21 @@ class _Call:
         return Result(out, top + jnp.log(total))
 
     def backward(self, x: Operands, up: Upstream) -> Grads:
+        return self._fill_unwritten(self._gradients(x, up), 0)
+
+    def _fill_unwritten(self, grads: Grads, fill: float) -> Grads:
+        """On Blackwell, the kernels write nothing for the tiles that the causal flag skips."""
+        if not (self.causal and _on_blackwell(self.problem)):
+            return grads
+        q_len, kv_len = grads.query.shape[1], grads.key.shape[1]
+        if kv_len > q_len:
+            key, value = (rows.at[:, q_len:].set(fill) for rows in (grads.key, grads.value))
+            grads = grads._replace(key=key, value=value)
+        if grads.bias is None:
+            return grads
+        return grads._replace(bias=jnp.where(jnp.tri(q_len, kv_len, dtype=bool), grads.bias, fill))
+
+    def _gradients(self, x: Operands, up: Upstream) -> Grads:
         forward, backward = self._passes()
         residuals = up.lse, jnp.ones_like(up.lse)
         settings = forward.bind(x.query, x.key, x.value, **self._settings(x)).kwargs
@@ -135,9 +158,9 @@ class _Call:
 class _StandIn(_Call):
     """The same call on tokamax's XLA implementation, for a CPU."""
 
-    def backward(self, x: Operands, up: Upstream) -> Grads:
+    def _gradients(self, x: Operands, up: Upstream) -> Grads:
         if self.problem.extra_logit is None and not self.problem.sequence_is_sharded:
-            return super().backward(x, up)
+            return self._fill_unwritten(super()._gradients(x, up), jnp.nan)
         # The kernels start from `up`. The XLA implementation works the softmax out again, over
         # only these keys, so here it can check no more than the mask.
         allowed = self._settings(x)["mask"].as_array(*x.lengths)

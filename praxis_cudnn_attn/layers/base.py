@@ -7,10 +7,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from praxis import base_layer, pax_fiddle
 from praxis.layers import (
-    attentions,
     base_ops,
-    grouped_query_attention,
-    multi_query_attention,
     stochastics,
 )
 
@@ -33,12 +30,6 @@ _REPLACED_METHODS = (
     "_atten_logits",
     "_cap_logits",
     "_log_softmax_with_extra_logit",
-)
-_STOCK_OWNERS = (
-    attentions.DotProductAttention,
-    attentions.LocalSelfAttention,
-    grouped_query_attention.GroupedQueryAttention,
-    multi_query_attention.MultiQueryDotProductAttention,
 )
 
 
@@ -95,13 +86,17 @@ class FusedAttention(LayerMixin):
         )
         return NamedSharding(mesh, spec)
 
-    def _overridden(self) -> Refusal | None:
+    def _overridden(self, hook: str = "_dot_atten") -> Refusal | None:
         """Whether a subclass has changed a step that a fused kernel would skip."""
-        for name in _REPLACED_METHODS:
-            owner = next((cls for cls in type(self).__mro__ if name in vars(cls)), None)
-            if owner is not None and owner not in _STOCK_OWNERS:
+        lineage = type(self).__mro__
+        ours = [cls for cls in lineage if cls.__module__.startswith(f"{__package__}.")]
+        known = {base for cls in ours for base in cls.__mro__}
+        for place, cls in enumerate(lineage):
+            # An override of the hook itself is skipped only if it comes after the fused one.
+            names = _REPLACED_METHODS + (hook,) * (place > lineage.index(ours[0]))
+            if cls not in known and (name := next((n for n in names if n in vars(cls)), None)):
                 return Refusal(
-                    f"{owner.__name__} overrides {name}, which a fused kernel would skip",
+                    f"{cls.__name__} overrides {name}, which a fused kernel would skip",
                     "use backend='stock'",
                 )
         return None

@@ -24,12 +24,8 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
         query_segment_pos: Array | None = None, key_segment_pos: Array | None = None,
     ) -> tuple[Array, Any]:  # fmt: skip
         query, key, value = self._qkv(query_vec, key_vec, value_vec, unshard_kv_d=True)
-        query, key = (
-            self._maybe_rope(query, query_segment_pos),
-            self._maybe_rope(key, key_segment_pos),
-        )
-        for name, state in (("key_state", key), ("value_state", value)):
-            self.update_decode_state(name, state)
+        query = self._maybe_rope(query, query_segment_pos)
+        key = self._maybe_rope(key, key_segment_pos)
 
         # In this layer, any mask value but 0 hides a key.
         mask = atten_mask if isinstance(atten_mask, Mask) else Mask(dense=atten_mask == 0)
@@ -40,19 +36,18 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
             scale=self.dim_per_head**-0.5 / self.atten_temp,
             dropout_rate=0.0 if self.do_eval else self.atten_dropout_prob,
             placement=self._placement(annotations.btnh),
-            needs_stock=self._overridden(),
+            needs_stock=self._overridden("__call__"),
         )
         if call.choice.backend == "stock":
-            key, value = (sharding.shard_one_dim(rows, None, dim=1) for rows in (key, value))
+            # XLA drops the projections above, which nothing uses.
             hidden = ~mask.to_dense(query.shape[1], key.shape[1])
-            encoded, probs = self._atten_context(query, key, value, hidden)
-        else:
-            dropout_key = self.next_prng_key() if call.choice.problem.dropout_rate else None
-            encoded, probs = (
-                call.run(dropout_key, zero_fully_masked=False),
-                UnavailableProbabilities(),
+            result: tuple[Array, Any] = super().__call__(
+                query_vec, key_vec, value_vec, hidden, query_segment_pos, key_segment_pos
             )
-        encoded = sharding.shard(
-            self.post(sharding.shard(encoded, annotations.btnh)), annotations.btd
-        )
-        return checkpoint_name(encoded, "out_proj"), probs
+            return result
+        for name, state in (("key_state", key), ("value_state", value)):
+            self.update_decode_state(name, state)
+        dropout_key = self.next_prng_key() if call.choice.problem.dropout_rate else None
+        encoded = sharding.shard(call.run(dropout_key, zero_fully_masked=False), annotations.btnh)
+        encoded = sharding.shard(self.post(encoded), annotations.btd)
+        return checkpoint_name(encoded, "out_proj"), UnavailableProbabilities()

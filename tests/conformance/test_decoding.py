@@ -57,7 +57,7 @@ def decode(config):
     ids=["greedy", "beam search", "lazy prefix", "grouped query"],
 )
 def test_same_tokens(backend, cls, fields, decoder):
-    stack = samples.stack(atten=pax_fiddle.Config(cls, **fields), num_layers=2, dim_per_head=8)
+    stack = samples.stack(atten=pax_fiddle.Config(cls, **fields), num_layers=2)
     lm = samples.language_model(stack, packed_input=False).set(skip_compute_loss=False)
     # In float32 around the kernel, so that only the kernel's rounding could change a token.
     stock = pax_fiddle.Config(

@@ -71,7 +71,7 @@ def test_cross_attention_at_odd_sizes(backend, subtests):
     }
     for name, allowed in cases.items():
         with subtests.test(name):
-            pair(dim_per_head=12).check(backend, samples.sequences(21, 37), additive(allowed))
+            pair(dim_per_head=28).check(backend, samples.sequences(21, 37), additive(allowed))
 
 
 @only("cudnn", "blockwise")

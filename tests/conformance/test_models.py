@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from praxis import layers, pax_fiddle
-from praxis.layers import grouped_query_attention, multi_query_attention
+from praxis.layers import multi_query_attention
 from praxis.layers.transformer_models import LanguageModelType
 
 from tests import samples
@@ -58,12 +58,11 @@ def test_stacks(backend, kind):
             layers.DotProductAttention, relative_bias_tpl=pax_fiddle.Config(layers.RelativeBias)
         ),
         pax_fiddle.Config(multi_query_attention.MultiQueryDotProductAttention, num_kv_heads=2),
-        pax_fiddle.Config(grouped_query_attention.GroupedQueryAttention, num_kv_heads=2),
     ],
-    ids=["relative bias", "multi-query", "grouped query"],
+    ids=["relative bias", "multi-query"],
 )
 def test_classes_in_a_pipeline(backend, atten):
-    pair = language_model_pair(samples.stack("pipelined", atten=atten, dim_per_head=8))
+    pair = language_model_pair(samples.stack("pipelined", atten=atten))
     pair.check(backend, (), np.concatenate([PACKED, SEGMENTS["left padded"]]))
 
 

@@ -91,7 +91,6 @@ def test_multi_query_groups(backend):
             GroupedQuery,
             {
                 "num_kv_heads": 2,
-                "dim_per_head": 8,
                 "atten_temp": 2.0,
                 "rope_min_max_timescales": (1, 100),
             },
@@ -106,7 +105,7 @@ def test_other_classes(backend, cls, fields):
 @only("cudnn", "blockwise")
 def test_grouped_query_masks_by_head_with_any_value(backend):
     mask = (np.random.default_rng(0).random((2, samples.HEADS, LENGTH, LENGTH)) < 0.9) * 0.01
-    pair = samples.attention_pair(GroupedQuery, num_kv_heads=1, dim_per_head=8)
+    pair = samples.attention_pair(GroupedQuery, num_kv_heads=1)
     pair.check(backend, samples.sequences(), mask)
 
 

@@ -98,3 +98,20 @@ def test_very_negative_logits_where_the_keys_end_inside_a_tile(backend, masked):
     mask = Mask(dense=noise(4, 1, 1, 192, 192) > -1) if masked else Mask()
     got = plain.check_backend(backend, [query, key, value], mask)
     assert np.isfinite(got["grad"][0]).all()
+
+
+@only("cudnn")
+def test_a_very_negative_bias_does_not_reveal_hidden_keys(backend):
+    x = [rows.astype(backend.dtype) for rows in plain.operands(2, LENGTH, 2, 16)]
+    bias, mask = jnp.where(jnp.arange(LENGTH) >= 30, -1e30, 0), Mask(segment_ids=PACKED)
+    attend = jax.jit(
+        lambda value: dot_product_attention(*x[:2], value, bias, mask, backend="cudnn")
+    )
+    changed = x[2] + 3 * (np.arange(LENGTH) < 30)[:, None, None].astype(backend.dtype)
+    np.testing.assert_array_equal(attend(x[2])[1, 30:], attend(changed)[1, 30:])
+
+
+@only("mosaic", "mosaic-b200")
+def test_gradients_are_written_where_the_causal_flag_skips(backend):
+    x = plain.operands(1, 128, 2, 16, kv_len=384, bias=(1, 2, 128, 384))
+    plain.check_backend(backend, x, Mask(causal=True), logit_cap=5.0)
