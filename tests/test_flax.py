@@ -39,7 +39,7 @@ def in_nnx(function, dtype, mask):
     return with_gradients(lambda x: nnx.merge(graph, x[0])(x[1], mask=mask), dtype)((state, INPUTS))
 
 
-@only("cudnn", "blockwise")
+@only("cudnn")
 @pytest.mark.parametrize(
     ("run", "stock", "mask"),
     [

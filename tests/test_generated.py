@@ -98,6 +98,9 @@ class Case:
         return plain.allowed_by(self.mask(draw), self.batch, self.q_len, self.kv_len)
 
     def compare(self, got, reference, stock):
+        if not any(map(np.any, jax.tree.leaves(reference))):  # the draw hides everything
+            assert not any(map(np.any, jax.tree.leaves(got)))
+            return
         # Of a few numbers, stock's can be exact by luck, so two roundings are always allowed.
         dtype = self.backend.dtype
         assert_matches(got, reference, stock, rounding=2 * float(jnp.finfo(dtype).eps))

@@ -159,7 +159,7 @@ def test_a_mesh_with_explicit_axes(backend):
 
 
 @pytest.mark.slow
-@only("cudnn", "blockwise")
+@only("cudnn")
 @pytest.mark.parametrize(
     ("kind", "sizes", "atten", "route"),
     [

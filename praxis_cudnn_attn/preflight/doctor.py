@@ -14,7 +14,7 @@ from typing import Literal
 from praxis_cudnn_attn import __version__
 from praxis_cudnn_attn.preflight import logs
 
-_OLDEST_JAX = (0, 11)
+_OLDEST_JAX = (0, 11, 1)
 _CUDA_EXTRAS = ("cuda12", "cuda13")
 _INSTALL_PAX = (
     'Run `pip install "praxis-cudnn-attn[pax]"`, then `praxis-cudnn-attn install-pax`. '
@@ -70,7 +70,7 @@ def examine(say: Callable[[str], None] = lambda _: None) -> list[Check]:
 def _jax() -> Iterator[Check]:
     jax, jaxlib = (importlib.import_module(name) for name in ("jax", "jaxlib.version"))
     versions = f"jax {jax.__version__}, jaxlib {jaxlib.__version__}"
-    if tuple(map(int, jax.__version__.split(".")[:2])) >= _OLDEST_JAX:
+    if jax.__version_info__ >= _OLDEST_JAX:
         yield Check("JAX", "ok", versions)
         return
     oldest = ".".join(map(str, _OLDEST_JAX))

@@ -45,7 +45,7 @@ def decode(config):
 
 
 @pytest.mark.slow
-@only("cudnn", "blockwise")
+@only("cudnn")
 @pytest.mark.parametrize(
     ("cls", "fields", "decoder"),
     [

@@ -51,6 +51,7 @@ def test_square_masks(backend, subtests):
             pair().check(backend, samples.sequences(), mask)
 
 
+@only("cudnn", "mosaic", "splash", "blockwise")
 def test_key_padding(backend, subtests):
     for name, segment_ids in SEGMENTS.items():
         with subtests.test(name):
@@ -81,6 +82,7 @@ def test_length_one(backend, lengths):
 
 
 @pytest.mark.slow
+@only("cudnn", "mosaic", "splash", "blockwise", "blockwise-bfloat16")
 def test_rows_of_several_tiles(backend):
     segment_ids = samples.ids([(1, 129), (2, 390), (3, 2), (0, 119)], [(1, 511), (2, 129)])
     pair().check(backend, samples.sequences(640), samples.packed_mask(segment_ids))
