@@ -43,8 +43,8 @@ def classes() -> dict[str, type]:
 
 def read(experiment: type, **settings: Any) -> job.Job:
     """The experiment with long rows, and any other `settings`."""
-    longer = type(experiment.__name__, (experiment,), {"MAX_SEQ_LEN": TOKENS} | settings)
-    return job.read(longer())
+    lengths = dict.fromkeys(("MAX_SEQ_LEN", "TRAINABLE_PE_MAX_SEQ_LEN"), TOKENS)
+    return job.read(type(experiment.__name__, (experiment,), lengths | settings)())
 
 
 def survey(config: job.Job) -> Survey:

@@ -179,7 +179,7 @@ class FusedBeforeAWindow(CudnnDotProductAttention, conformers.DotProductAttentio
                     num_heads=samples.HEADS,
                     dim_per_head=samples.HEAD_DIM,
                     num_clusters=2,
-                    ngram_vocab_size=8,
+                    ngram_vocab_size=64,
                     ngram_emb_dim=samples.HEAD_DIM,
                     concat_ngrams=False,
                     ngram_using_attention_scores=True,

@@ -1,15 +1,21 @@
 """The experiments that ship in Paxml. Their data is never opened."""
 
+import jax
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+from praxis import base_layer
 
 from praxis_cudnn_attn import devices, fuse_attention, programs
 from praxis_cudnn_attn.layers import conversion
-from praxis_cudnn_attn.preflight import input_specs, train_step
+from praxis_cudnn_attn.preflight import input_specs
 from scripts import stock_experiments, tables
+from tests import meshes
 
 pytestmark = pytest.mark.slow
 
 SMALL = {"NUM_LAYERS": 2, "VOCAB_SIZE": 256}
+
+CIRCULAR = {"NUM_LAYERS": 4, "CIRCULAR_REPEAT": 2}
 
 
 @pytest.fixture(scope="module")
@@ -26,23 +32,44 @@ def test_all_convert_with_no_dense_mask_left(classes):
         assert f"`{name}`" in page
 
 
+def forward_pass(config):
+    """Compiled for the experiment's mesh. The whole step takes minutes; test_explain.py has one."""
+    model = base_layer.instantiate(fuse_attention(config.task)).model
+    specs = input_specs.of(config)
+    with devices.compile_target("h100", config.device_count) as chips:
+        mesh = config.arrange(chips) if config.mesh else meshes.mesh(chips, only=1)
+        with mesh, base_layer.JaxContext.new_context():
+            weights = model.abstract_init_with_metadata(specs)
+            shapes = jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.full_shape, w.dtype), weights)
+
+            def loss(variables, batch):
+                batch.paddings = batch.paddings.astype(model.fprop_dtype)
+                keys = {"random": jax.random.key(0)}
+                predictions, _ = model.apply(
+                    variables, batch, method=model.compute_predictions, rngs=keys, mutable=True
+                )
+                return predictions.avg_xent
+
+            anywhere = NamedSharding(mesh, PartitionSpec())
+            return jax.jit(loss, in_shardings=anywhere).lower(shapes, specs).compile()
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "chosen"),
     [
         ("lm_cloud.LmCloudTransformerAdamTest", {"NUM_LAYERS": 1}, "blockwise"),
-        ("c4.C4SpmdPipelineGpt3SmallAdam8Replicas", {}, "cudnn"),
-        ("nvidia.Llama2_7B", {}, "mosaic"),
+        ("lm_cloud.LmCloudSpmdPipelineMultislice2BCircular", CIRCULAR, "mosaic"),
+        ("c4.C4SpmdGpt3L16AdamOrgHP", {}, "cudnn"),
+        ("nvidia.Llama2_7B", {}, "cudnn"),
         ("nvidia.GLaM64B64EProxy", {}, "cudnn"),
     ],
-    ids=["float32 under pmap", "GPT-3 in a pipeline", "Llama", "GLaM"],
+    ids=["float32 under pmap", "capped, in a circular pipeline", "GPT-3", "Llama", "GLaM"],
 )
 def test_one_of_each_family_keeps_its_variables_and_compiles(classes, name, changes, chosen):
     config = stock_experiments.read(classes[name], **SMALL | changes)
     found = stock_experiments.survey(config)
     assert found.same_variables
     assert {group.backend for group in found.layers} == {chosen}
-    with devices.compile_target("h100", config.device_count) as chips:
-        step = train_step.lower(config, fuse_attention(config.task), input_specs.of(config), chips)
-        kernels = programs.kernels(step.compile())
+    kernels = programs.kernels(forward_pass(config))
     prefix = {"cudnn": ["fmha"], "mosaic": ["mosa"], "blockwise": []}[chosen]
     assert list({kernel[:4] for kernel in kernels}) == prefix

@@ -132,9 +132,7 @@ def _training_step(workload: Workload, peer: str, mesh: Mesh) -> Job:
 
     def inputs(tokens: Array, ids: Array) -> dict[str, Any]:
         weights = (ids > 0).astype(jnp.float32)
-        labels = base_layer.NestedMap(
-            class_ids=jnp.roll(tokens, -1, axis=1)[..., None], class_weights=weights[..., None]
-        )
+        labels = base_layer.NestedMap(class_ids=jnp.roll(tokens, -1, axis=1), class_weights=weights)
         positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
         return {
             "inputs": tokens,

@@ -1,4 +1,4 @@
-"""Functions of Praxis 1.4.0 that rely on how JAX used to behave. Its git head has mended them."""
+"""Functions of Praxis that rely on how JAX used to behave."""
 
 import importlib
 import inspect
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import linen as nn
 from jax.sharding import NamedSharding
 
 from praxis_cudnn_attn.compat.removed_names import device_put_replicated
@@ -42,17 +43,35 @@ class _NumpyWithNewshape:
         return jnp.reshape(array, newshape, **options)
 
 
+class _LinenForPipelines:
+    """`flax.linen`, with a `vmap` that lets a circular pipeline make its variables on a mesh.
+
+    Praxis puts the repeats on the stages' mesh axis too, and JAX refuses an axis named twice.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(nn, name)
+
+    @staticmethod
+    def vmap(function: Any, **options: Any) -> Any:
+        if options.get("metadata_params", {}).get("sub_weight_split_dims_mapping") == (None,):
+            options["spmd_axis_name"] = None
+        return nn.vmap(function, **options)
+
+
 def mend() -> Iterator[str]:
     py_utils: Any = importlib.import_module("praxis.py_utils")
-    if not hasattr(jax.sharding, "PmapSharding") and "PmapSharding.default" in inspect.getsource(
-        py_utils
-    ):
+    uses_it = "PmapSharding.default" in inspect.getsource(py_utils)
+    if uses_it and not hasattr(jax.sharding, "PmapSharding"):
         py_utils._unreplicate = _unreplicate
         py_utils.convert_fully_replicated_array_to_pmap_array = _to_pmap_array
         yield "praxis.py_utils (pmap)"
     decoder_utils: Any = importlib.import_module("praxis.decoder_utils")
-    if "newshape" not in inspect.signature(
-        jnp.reshape
-    ).parameters and "newshape=" in inspect.getsource(decoder_utils):
+    uses_it = "newshape=" in inspect.getsource(decoder_utils)
+    if uses_it and "newshape" not in inspect.signature(jnp.reshape).parameters:
         decoder_utils.jnp = _NumpyWithNewshape()
         yield "praxis.decoder_utils (beam search)"
+    pipeline: Any = importlib.import_module("praxis.layers.pipeline")
+    if inspect.getsource(pipeline).count("spmd_axis_name=self.weight_split_dims_mapping") > 1:
+        pipeline.nn = _LinenForPipelines()
+        yield "praxis.layers.pipeline (circular pipelines)"
