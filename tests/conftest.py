@@ -55,6 +55,15 @@ def backend(request):
         yield request.param
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs():
+    """Thousands of compiled programs would exhaust the process's memory mappings."""
+    yield
+    import jax
+
+    jax.clear_caches()
+
+
 @pytest.fixture
 def fresh_traces():
     """For tests that patch the package: jit must not reuse a trace from before or after."""

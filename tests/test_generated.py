@@ -191,7 +191,7 @@ class Case:
 
 
 @pytest.mark.slow
-def test_matches_stock_or_declines(seed):
+def test_matches_stock_or_declines(seed, fresh_traces):
     try:
         Case(seed).run()
     except selection.BackendError as refusal:

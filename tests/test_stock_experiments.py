@@ -17,6 +17,14 @@ SMALL = {"NUM_LAYERS": 2, "VOCAB_SIZE": 256}
 
 CIRCULAR = {"NUM_LAYERS": 4, "CIRCULAR_REPEAT": 2}
 
+SMALL_GLAM = {
+    "MAX_SEQ_LEN": 1024,
+    "NUM_EXPERTS": 2,
+    "NUM_GROUPS": 2,
+    "ICI_MESH_SHAPE": [1, 2, 1],
+    "DCN_MESH_SHAPE": None,
+}
+
 
 @pytest.fixture(scope="module")
 def classes():
@@ -45,10 +53,9 @@ def forward_pass(config):
             def loss(variables, batch):
                 batch.paddings = batch.paddings.astype(model.fprop_dtype)
                 keys = {"random": jax.random.key(0)}
-                predictions, _ = model.apply(
-                    variables, batch, method=model.compute_predictions, rngs=keys, mutable=True
-                )
-                return predictions.avg_xent
+                return model.apply(
+                    variables, batch, method="compute_predictions", rngs=keys
+                ).avg_xent
 
             anywhere = NamedSharding(mesh, PartitionSpec())
             return jax.jit(loss, in_shardings=anywhere).lower(shapes, specs).compile()
@@ -61,7 +68,7 @@ def forward_pass(config):
         ("lm_cloud.LmCloudSpmdPipelineMultislice2BCircular", CIRCULAR, "mosaic"),
         ("c4.C4SpmdGpt3L16AdamOrgHP", {}, "cudnn"),
         ("nvidia.Llama2_7B", {}, "cudnn"),
-        ("nvidia.GLaM64B64EProxy", {}, "cudnn"),
+        ("nvidia.GLaM64B64EProxy", SMALL_GLAM, "cudnn"),
     ],
     ids=["float32 under pmap", "capped, in a circular pipeline", "GPT-3", "Llama", "GLaM"],
 )
