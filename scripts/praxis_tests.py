@@ -4,6 +4,8 @@ Attention stays in float32, so it runs on the blockwise backend, at every length
 fails is run again on stock Praxis, where some fail too on current JAX.
 """
 
+from praxis_cudnn_attn.layers import conversion  # isort: skip  (makes Praxis importable)
+
 import collections
 import contextlib
 import importlib
@@ -15,10 +17,10 @@ from typing import Any
 from unittest import mock
 
 import jax
-from absl import flags
+from absl import flags, logging
+from praxis import pax_fiddle
 
 from praxis_cudnn_attn import selection
-from praxis_cudnn_attn.layers import conversion
 
 MODULES = (
     "attentions_test",
@@ -34,13 +36,14 @@ REGRESSION = "FAIL ONLY WHEN FUSED"
 
 @contextlib.contextmanager
 def swapped(module: ModuleType) -> Iterator[None]:
-    stock = module.instantiate
-
     def instantiate(config: Any, **fields: Any) -> Any:
-        return stock(conversion.fuse(config, {}).config, **fields)
+        return pax_fiddle.instantiate(conversion.fuse(config, {}).config, **fields)
 
+    # Each module has one way to build its layers.
+    helper = hasattr(module, "instantiate")
+    way = (module, "instantiate") if helper else (pax_fiddle.Config, "Instantiate")
     with (
-        mock.patch.object(module, "instantiate", instantiate),
+        mock.patch.object(*way, instantiate),
         mock.patch.object(selection, "_SHORT_ON_CPU", 0),
     ):
         yield
@@ -73,6 +76,7 @@ def cases(suite: Any) -> Iterator[unittest.TestCase]:
 
 def main(names: list[str]) -> int:
     flags.FLAGS.mark_as_parsed()
+    logging.set_verbosity(logging.ERROR)
     regressions = 0
     for name in names or MODULES:
         module = importlib.import_module(f"praxis.layers.{name}")

@@ -167,7 +167,7 @@ class Case:
             "atten_logit_cap": self.options["logit_cap"] or 0.0,
         }
         kind = random.pick("plain", "plain", "context", "multi-query", "grouped")
-        if kind == "grouped":
+        if kind == "grouped" and self.heads > 1:  # the stock layer fails on one head
             return grouped_query_attention.GroupedQueryAttention, fields | {
                 "num_kv_heads": self.kv_heads
             }
