@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import linen as nn
 from jax.sharding import NamedSharding
 
 from praxis_cudnn_attn.compat.removed_names import device_put_replicated
@@ -49,14 +48,16 @@ class _LinenForPipelines:
     Praxis puts the repeats on the stages' mesh axis too, and JAX refuses an axis named twice.
     """
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(nn, name)
+    def __init__(self, linen: Any) -> None:
+        self._linen = linen
 
-    @staticmethod
-    def vmap(function: Any, **options: Any) -> Any:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._linen, name)
+
+    def vmap(self, function: Any, **options: Any) -> Any:
         if options.get("metadata_params", {}).get("sub_weight_split_dims_mapping") == (None,):
             options["spmd_axis_name"] = None
-        return nn.vmap(function, **options)
+        return self._linen.vmap(function, **options)
 
 
 def mend() -> Iterator[str]:
@@ -73,5 +74,5 @@ def mend() -> Iterator[str]:
         yield "praxis.decoder_utils (beam search)"
     pipeline: Any = importlib.import_module("praxis.layers.pipeline")
     if inspect.getsource(pipeline).count("spmd_axis_name=self.weight_split_dims_mapping") > 1:
-        pipeline.nn = _LinenForPipelines()
+        pipeline.nn = _LinenForPipelines(pipeline.nn)
         yield "praxis.layers.pipeline (circular pipelines)"

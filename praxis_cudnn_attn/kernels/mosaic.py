@@ -17,10 +17,19 @@ from praxis_cudnn_attn.kernels.forms import (
     Form,
     Pallas,
     pad_to,
+    per_row,
     round_up,
 )
 from praxis_cudnn_attn.masks import Mask
-from praxis_cudnn_attn.problem import Grads, Operands, Problem, Refusal, Result, Upstream
+from praxis_cudnn_attn.problem import (
+    SILENT_LSE,
+    Grads,
+    Operands,
+    Problem,
+    Refusal,
+    Result,
+    Upstream,
+)
 
 # tokamax's public function has no key ranges, and hides the softmax statistics.
 _OPS = "tokamax._src.ops.attention"
@@ -159,10 +168,11 @@ class _StandIn(_Call):
     """The same call on tokamax's XLA implementation, for a CPU."""
 
     def _gradients(self, x: Operands, up: Upstream) -> Grads:
+        # The kernels start from `up.lse`. The XLA implementation works the softmax out again.
         if self.problem.extra_logit is None and not self.problem.sequence_is_sharded:
+            up = up._replace(d_out=jnp.where(per_row(up.lse == SILENT_LSE), 0, up.d_out))
             return self._fill_unwritten(super()._gradients(x, up), jnp.nan)
-        # The kernels start from `up`. The XLA implementation works the softmax out again, over
-        # only these keys, so here it can check no more than the mask.
+        # The softmax covers more than these keys, so it can check no more than the mask.
         allowed = self._settings(x)["mask"].as_array(*x.lengths)
         dense = None if allowed is None else allowed[(None,) * (4 - allowed.ndim)]
         return blockwise.prepare(self.problem, Mask(dense=dense), x).backward(x, up)
