@@ -41,9 +41,9 @@ def swapped(module: ModuleType) -> Iterator[None]:
 
     # Each module has one way to build its layers.
     helper = hasattr(module, "instantiate")
-    way = (module, "instantiate") if helper else (pax_fiddle.Config, "Instantiate")
+    owner, name = (module, "instantiate") if helper else (pax_fiddle.Config, "Instantiate")
     with (
-        mock.patch.object(*way, instantiate),
+        mock.patch.object(owner, name, instantiate),
         mock.patch.object(selection, "_SHORT_ON_CPU", 0),
     ):
         yield

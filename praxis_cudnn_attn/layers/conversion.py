@@ -66,25 +66,23 @@ def fuse(config: Any, options: dict[str, Any]) -> Conversion:
         )
     config = copy.deepcopy(config)
     fused, left_stock, dense_masks = set(), set(), set()
-    for node in _configs(config):
-        if _class(node) in _LAYERS:
-            fdl.update_callable(node, _LAYERS[_class(node)])
-        if issubclass(_class(node), FusedAttention):
+    for node in configs(config):
+        if built_class(node) in _LAYERS:
+            fdl.update_callable(node, _LAYERS[built_class(node)])
+        if issubclass(built_class(node), FusedAttention):
             fdl.assign(node, **options)
-            fused.add(_class(node).__name__)
-        elif _is_attention(_class(node)):
-            left_stock.add(_class(node).__name__)
-    for node in _configs(config):
-        if _class(node) in _MODELS and all(
-            _passes_masks_on(getattr(node, name, None)) for name in _STACK_FIELDS
-        ):
-            fdl.update_callable(node, _MODELS[_class(node)])
-        elif issubclass(_class(node), tuple(_MODELS)) and not issubclass(
-            _class(node), tuple(_MODELS.values())
-        ):
-            dense_masks.add(_class(node).__name__)
-    if _class(config) in _STACKS and _passes_masks_on(config) and not _needs_segment_mask(config):
-        fdl.update_callable(config, _STACKS[_class(config)])
+            fused.add(built_class(node).__name__)
+        elif is_attention(built_class(node)):
+            left_stock.add(built_class(node).__name__)
+    for node in configs(config):
+        cls = built_class(node)
+        if cls in _MODELS and _passes_masks_on([getattr(node, f, None) for f in _STACK_FIELDS]):
+            fdl.update_callable(node, _MODELS[cls])
+        elif issubclass(cls, tuple(_MODELS)) and not issubclass(cls, tuple(_MODELS.values())):
+            dense_masks.add(cls.__name__)
+    outermost = built_class(config)
+    if outermost in _STACKS and _passes_masks_on(config) and not _needs_segment_mask(config):
+        fdl.update_callable(config, _STACKS[outermost])
     return Conversion(config, *(tuple(sorted(names)) for names in (fused, left_stock, dense_masks)))
 
 
@@ -96,37 +94,39 @@ def unfuse(config: Any) -> Any:
     """
 
     def is_kernel(cls: type) -> bool:
-        in_praxis = (base.__module__ == "praxis.layers.gpu_fast_attention" for base in cls.__mro__)
-        return issubclass(cls, (FusedAttention, *_STOCK)) or (_is_attention(cls) and any(in_praxis))
+        return issubclass(cls, (FusedAttention, *_STOCK)) or has_praxis_kernel(cls)
 
     config = copy.deepcopy(config)
-    for node in _configs(config):
-        if is_kernel(_class(node)):
-            ancestors = (cls for cls in _class(node).__mro__ if not is_kernel(cls))
+    for node in configs(config):
+        if is_kernel(built_class(node)):
+            ancestors = (cls for cls in built_class(node).__mro__ if not is_kernel(cls))
             stock = next(cls for cls in ancestors if issubclass(cls, tuple(_STOCK.values())))
             fdl.update_callable(node, stock, drop_invalid_args=True)
     return config
 
 
-def is_fused(config: Any) -> bool:
-    return any(issubclass(_class(node), FusedAttention) for node in _configs(config))
+def configs(config: Any, kind: type = object) -> list[Any]:
+    """Every config in the tree of `config`, itself included, that builds a `kind`."""
+    nodes = (node for node, _ in daglish.iterate(config) if isinstance(node, fdl.Buildable))
+    return [node for node in nodes if issubclass(built_class(node), kind)]
 
 
-def _configs(config: Any) -> list[fdl.Buildable[Any]]:
-    return [node for node, _ in daglish.iterate(config) if isinstance(node, fdl.Buildable)]
-
-
-def _class(node: Any) -> type:
+def built_class(node: Any) -> type:
     built = fdl.get_callable(node)
     return built if isinstance(built, type) else object
 
 
-def _is_attention(cls: type) -> bool:
+def is_attention(cls: type) -> bool:
     return issubclass(cls, tuple(_LAYERS)) or hasattr(cls, "_dot_atten")
 
 
+def has_praxis_kernel(cls: type) -> bool:
+    modules = {base.__module__ for base in cls.__mro__}
+    return is_attention(cls) and "praxis.layers.gpu_fast_attention" in modules
+
+
 def _needs_segment_mask(stack: Any) -> bool:
-    blocks = (node for node in _configs(stack) if _class(node) is transformers.StackedTransformer)
+    blocks = configs(stack, transformers.StackedTransformer)
     return any(block.packed_input or block.fold_padding_with_segment_mask for block in blocks)
 
 
@@ -136,7 +136,7 @@ def _passes_masks_on(template: Any) -> bool:
         return True
     if isinstance(template, (list, tuple)):
         return all(map(_passes_masks_on, template))
-    cls = _class(template)
+    cls = built_class(template)
     if cls is transformers.PipelinedTransformer:
         return _passes_masks_on(template.pipeline_stage)
     if cls is transformers.StackedTransformerRepeated:

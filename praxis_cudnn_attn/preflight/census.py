@@ -11,13 +11,11 @@ from flax import linen as nn
 
 from praxis_cudnn_attn import selection
 from praxis_cudnn_attn.kernels import KERNELS
+from praxis_cudnn_attn.layers import conversion
 from praxis_cudnn_attn.layers.base import FusedAttention
 from praxis_cudnn_attn.preflight import logs
 from praxis_cudnn_attn.problem import Problem, Refusal
 from praxis_cudnn_attn.selection import Choice
-
-_HOOKS = ("_dot_atten", "_atten_context")  # every attention class of Praxis has one
-_PRAXIS_KERNELS = "praxis.layers.gpu_fast_attention"
 
 # What following each remedy does to a problem.
 _REMEDIES: tuple[dict[str, Any], ...] = (
@@ -73,7 +71,7 @@ def taking() -> Iterator[Census]:
 
     def notice(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
-        if context.method_name == "__call__" and any(hasattr(type(layer), h) for h in _HOOKS):
+        if context.method_name == "__call__" and conversion.is_attention(type(layer)):
             classes["/".join(layer.path)] = type(layer)
         return method(*args, **kwargs)
 
@@ -115,7 +113,7 @@ def _left_stock(kind: type) -> Layers:
     name = kind.__name__
     if issubclass(kind, FusedAttention):
         refusal = Refusal(f"{name} bypasses the fused call", "call super() from its override")
-    elif any(base.__module__ == _PRAXIS_KERNELS for base in kind.__mro__):
+    elif conversion.has_praxis_kernel(kind):
         refusal = Refusal(
             f"{name} has a kernel of Praxis's own, which may ignore padding and packing",
             "use the class that it derives from, and fuse that; `verify` compares them",

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from praxis import base_input, pax_fiddle, py_utils
 from praxis.layers import models
 
-from praxis_cudnn_attn.preflight.job import Job, builds, configs
+from praxis_cudnn_attn.layers import conversion
+from praxis_cudnn_attn.preflight.job import Job
 
 _LENGTH_FIELDS = ("seq_len", "max_seq_len", "sequence_length", "max_sequence_length", "max_len")
 _INTEGER_FIELDS = ("ids", "labels", "segment_ids", "segment_pos", "inputs_indicator")
@@ -20,7 +21,7 @@ _FLOAT_FIELDS = ("paddings", "weights")
 def of(job: Job, *, batch_size: int | None = None, seq_len: int | None = None) -> Any:
     """The global batch, or under pmap one device's."""
     rows = batch_size or _configured_rows(job.dataset)
-    if any(builds(node, base_input.BaseInput) for node in configs(job.specs_provider)):
+    if conversion.configs(job.specs_provider, base_input.BaseInput):
         # A provider that is given the input, as Paxml's default is, reads a batch from it.
         return _from_config(job, rows, seq_len)
     specs = pax_fiddle.instantiate(job.specs_provider).get_input_specs()
@@ -67,7 +68,7 @@ def _from_config(job: Job, rows: int | None, seq_len: int | None) -> Any:
         raise ValueError(f"The config of {job.name} gives no batch size. Pass --batch-size.")
     features = getattr(job.dataset, "task_feature_lengths", None) or {}
     sources, targets = features.get("inputs"), features.get("targets")
-    if builds(job.task.model, models.SequenceModel):
+    if issubclass(conversion.built_class(job.task.model), models.SequenceModel):
         sides = {"src": sources, "tgt": targets}
         return py_utils.NestedMap(
             {side: _tokens(rows, seq_len or size or _length(job)) for side, size in sides.items()}

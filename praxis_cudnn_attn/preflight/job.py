@@ -9,11 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-import fiddle as fdl
 import jax
 import jax.numpy as jnp
 import numpy as np
-from fiddle import daglish
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,16 +47,6 @@ def read(experiment: Any) -> Job:
     guess = math.prod(_mesh_shape(*usual))
     job = _read(experiment, guess)
     return job if job.device_count == guess else _read(experiment, job.device_count)
-
-
-def configs(config: Any) -> list[Any]:
-    """Every config in the tree of `config`, itself included."""
-    return [node for node, _ in daglish.iterate(config) if isinstance(node, fdl.Buildable)]
-
-
-def builds(config: Any, kind: type) -> bool:
-    built = fdl.get_callable(config)
-    return isinstance(built, type) and issubclass(built, kind)
 
 
 def _read(experiment: Any, device_count: int) -> Job:

@@ -10,6 +10,7 @@ from jax.sharding import SingleDeviceSharding
 from paxml import partitioning, trainer_lib
 from praxis import pax_fiddle
 
+from praxis_cudnn_attn import programs
 from praxis_cudnn_attn.preflight import input_specs
 from praxis_cudnn_attn.preflight.job import Job
 
@@ -37,13 +38,11 @@ def lower(job: Job, task_config: Any, specs: Any, devices: Sequence[Any]) -> Any
 
 def memory(lowered: Any, capacity_gib: float) -> Memory:
     try:
-        plan = lowered.compile().memory_analysis()
+        temporary, total = programs.memory(lowered.compile())
     except jax.errors.JaxRuntimeError as error:
         # XLA refuses some programs that it can see will not fit.
         return Memory(None, None, None, fits=False, error=str(error).splitlines()[0])
-    state = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
-    total = state + plan.temp_size_in_bytes
-    figures = (round(size / GIB, 4) for size in (state, plan.temp_size_in_bytes, total))
+    figures = (round(size / GIB, 4) for size in (total - temporary, temporary, total))
     state_gib, temporary_gib, total_gib = figures
     return Memory(state_gib, temporary_gib, total_gib, fits=total <= capacity_gib * GIB)
 

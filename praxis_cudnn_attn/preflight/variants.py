@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from praxis_cudnn_attn import pax
 from praxis_cudnn_attn.layers import conversion
 from praxis_cudnn_attn.layers.base import FusedAttention
-from praxis_cudnn_attn.preflight.job import Job, builds, configs
+from praxis_cudnn_attn.preflight.job import Job
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Variants:
 
 def of(job: Job, backend: str | None) -> Variants:
     stock = conversion.unfuse(job.task)
-    if conversion.is_fused(job.task) or not conversion.fuse(job.task, {}).fused:
+    if fused_layers(job.task) or not conversion.fuse(job.task, {}).fused:
         # Converting again could improve on what the job would really run.
         fused = copy.deepcopy(job.task)
         for layer in fused_layers(fused) if backend else ():
@@ -48,13 +48,13 @@ def of(job: Job, backend: str | None) -> Variants:
 
 
 def fused_layers(task: Any) -> list[Any]:
-    return [node for node in configs(task) if builds(node, FusedAttention)]
+    return conversion.configs(task, FusedAttention)
 
 
 def in_dtype(task: Any, dtype: Any) -> Any:
     """A copy of `task` in which every layer computes in `dtype`."""
     task = copy.deepcopy(task)
-    for node in configs(task):
+    for node in conversion.configs(task):
         if fdl.ordered_arguments(node).get("fprop_dtype") is not None:
             node.fprop_dtype = jnp.dtype(dtype)
     return task
@@ -64,6 +64,6 @@ def has_dropout(task: Any) -> bool:
     return any(
         (name.endswith(("dropout_prob", "droppath_prob")) and bool(value))
         or (name in ("keep_prob", "survival_prob") and value is not None and value < 1)
-        for node in configs(task)
+        for node in conversion.configs(task)
         for name, value in fdl.ordered_arguments(node).items()
     )
