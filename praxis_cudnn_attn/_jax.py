@@ -5,6 +5,7 @@ The imports are lazy, so that an API that has moved turns off only the backend t
 
 import contextlib
 import importlib
+import inspect
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,7 @@ _CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
 _CUDNN_NAMES = (
     "AttentionLayout",
     "MaskType",
+    "_dot_product_attention_bwd_cuda_lowering",
     "_dot_product_attention_bwd_p",
     "_dot_product_attention_fwd_p",
     "check_compute_capability",
@@ -28,6 +30,13 @@ _CUDNN_NAMES = (
     "get_large_negative_number",
     "is_cuda_compute_capability_equal",
 )
+# We bind the primitives by hand, so a change to what they take must turn the backend off.
+_CUDNN_BACKWARD_ARGUMENTS = (
+    "ctx query key value bias q_seqlen kv_seqlen q_offsets kv_offsets page_table_k page_table_v "
+    "activation fwd_output grad_output "
+    "scale seed dropout_rate variadic_args mask_type layout sliding_window_length"
+)
+_CUDNN_UNUSED_SETTINGS = ("score_mod_name", "score_mod_jaxpr")  # from JAX 0.12
 
 # The public kernel cannot be differentiated when it returns its statistics.
 _SPLASH = "jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel"
@@ -43,8 +52,20 @@ def splash() -> ModuleType:
 
 
 def missing_for_cudnn() -> str | None:
-    """The first name that the cuDNN backend needs and this JAX lacks."""
-    return first_missing(_CUDNN, _CUDNN_NAMES)
+    """The first thing that the cuDNN backend needs and this JAX lacks."""
+    if name := first_missing(_CUDNN, _CUDNN_NAMES):
+        return name
+    arguments = " ".join(name for name in _cudnn_arguments() if name not in _CUDNN_UNUSED_SETTINGS)
+    return None if arguments == _CUDNN_BACKWARD_ARGUMENTS else "cuDNN's known arguments"
+
+
+def unused_cudnn_settings() -> dict[str, None]:
+    return {name: None for name in _cudnn_arguments() if name in _CUDNN_UNUSED_SETTINGS}
+
+
+def _cudnn_arguments() -> list[str]:
+    parameters = inspect.signature(cudnn()._dot_product_attention_bwd_cuda_lowering).parameters
+    return [name for name, one in parameters.items() if one.kind is not one.VAR_POSITIONAL]
 
 
 def missing_for_splash() -> str | None:

@@ -90,6 +90,13 @@ def test_a_private_name_that_moved_turns_off_one_backend(monkeypatch, chip, modu
     assert name in str(choice)
 
 
+def test_a_primitive_with_new_arguments_turns_off_cudnn(monkeypatch):
+    monkeypatch.setattr(_jax.cudnn(), "_dot_product_attention_bwd_cuda_lowering", lambda new: new)
+    choice = choose("h100")
+    assert choice.backend == "mosaic"
+    assert "lacks cuDNN's known arguments" in str(choice)
+
+
 def test_a_cudnn_with_known_faults_is_declined(monkeypatch):
     monkeypatch.setattr(devices, "chip_target", lambda *_: devices.Target("cuda", "H100", (9, 0)))
     monkeypatch.setattr(_jax.cudnn(), "check_cudnn_version", lambda: 91001)

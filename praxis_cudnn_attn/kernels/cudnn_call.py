@@ -69,7 +69,7 @@ class Call:
             "mask_type": mask_type,
             "layout": cudnn.AttentionLayout.BTNH.value,
             "sliding_window_length": None if left is None else left + 1,
-        }
+        } | _jax.unused_cudnn_settings()
 
 
 def aligned_sizes(x: Operands, *, whole_tiles: bool = False) -> tuple[int, int, int]:

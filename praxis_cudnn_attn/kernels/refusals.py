@@ -47,6 +47,6 @@ def head_too_large(problem: Problem, limit: int) -> Refusal | None:
 
 def moved(name: str) -> Refusal:
     return Refusal(
-        f"it needs {name}, which is missing beside JAX {jax.__version__}",
+        f"JAX {jax.__version__} lacks {name}",
         "install the versions in docs/versions.md",
     )
