@@ -4,6 +4,8 @@ The imports are lazy, so that an API that has moved turns off only the backend t
 """
 
 import contextlib
+import ctypes
+import functools
 import importlib
 import inspect
 from collections.abc import Callable, Iterator
@@ -27,6 +29,7 @@ _CUDNN_NAMES = (
     "check_cudnn_version",
     "check_is_flash_attention",
     "check_layout",
+    "get_custom_call_name",
     "get_large_negative_number",
     "is_cuda_compute_capability_equal",
 )
@@ -100,6 +103,27 @@ def answer_gpu_checks(capability: tuple[int, int], cudnn_version: int) -> Iterat
         yield
 
 
+@contextlib.contextmanager
+def compile_without_cudnn() -> Iterator[None]:
+    """From JAX 0.12, XLA needs a GPU to compile a cuDNN call. Under another name it does not."""
+    if jax.__version_info__ < (0, 12) or missing_for_cudnn():
+        yield
+        return
+    stock = cudnn().get_custom_call_name
+    with mock.patch.object(
+        cudnn(), "get_custom_call_name", lambda *kind: _opaque_call(stock(*kind))
+    ):
+        yield
+
+
+@functools.cache
+def _opaque_call(name: str) -> str:
+    name += ".compile_only"
+    never_called = jax.ffi.pycapsule(ctypes.CDLL(None).abort)
+    jax.ffi.register_ffi_target(name, never_called, "CUDA", api_version=0)
+    return name
+
+
 def ambient_mesh() -> Mesh | AbstractMesh | None:
     """The mesh in force. Pax enters its own with `with mesh:`, which no public call reports."""
     abstract = jax.sharding.get_abstract_mesh()
@@ -120,18 +144,20 @@ def vary[T](arrays: T, axes: frozenset[str]) -> T:
     return widened
 
 
-def varying_axes(array: jax.Array) -> frozenset[str]:
-    """The `shard_map` axes along which `array` differs."""
-    return frozenset(jax.typeof(array).manual_axis_type.varying)
+def varying_axes(arrays: Any) -> frozenset[str]:
+    """The `shard_map` axes along which any of `arrays` differs."""
+    types = map(jax.typeof, jax.tree.leaves(arrays))
+    return frozenset(axis for one in types for axis in one.manual_axis_type.varying)
 
 
-def varying_as[T](like: jax.Array, kernel: Callable[[], T]) -> T:
-    """Runs Pallas kernels, which do not declare how their results vary inside a `shard_map`."""
-    axes = varying_axes(like)
+def without_variance[T](kernel: Callable[..., T], *arrays: Any) -> T:
+    """Runs Pallas kernels, which cannot follow how arrays vary inside a `shard_map`."""
+    axes = varying_axes(arrays)
     if not axes:
-        return kernel()
+        return kernel(*arrays)
     with importlib.import_module("jax._src.config")._check_vma(False):
-        results = kernel()
+        # Unchecked, any operation forgets the variance.
+        results = kernel(*jax.tree.map(lambda array: array[None][0], arrays))
     return vary(results, axes)
 
 

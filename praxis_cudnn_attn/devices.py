@@ -90,6 +90,7 @@ def acting_as(target: Target) -> Iterator[None]:
             version = major * 10_000 + minor * 100 + patch
             stack.enter_context(_jax.answer_gpu_checks(target.capability, version))
         if target.platform == "cuda" and target.mode == "compiled":
+            stack.enter_context(_jax.compile_without_cudnn())
             # tokamax and Mosaic GPU pick their kernels and instructions by the default device.
             device = _AbsentGpu(GPUS[target.name])
             stack.enter_context(
@@ -112,8 +113,9 @@ def compile_target(chip: str, devices: int = 1) -> Iterator[list[Any]]:
     """Yields compile-only devices, and chooses backends for them.
 
     With arguments placed on these devices, `jit(f).lower(...).compile()` gives the chip's real
-    program and its memory, on a machine that lacks the chip. Nothing can run on them. jaxlib
-    compiles Mosaic kernels for only one kind of GPU in a process: the first.
+    program and its memory, on a machine that lacks the chip. Lower and compile inside the
+    block, and run no attention there. jaxlib compiles Mosaic kernels for only one kind of GPU in a
+    process: the first.
 
     Args:
       chip: "a100", "h100" or "b200", which need a CUDA extra; or "v6e", which needs `tpu`.

@@ -25,7 +25,8 @@ def attend(
     batch, _, heads, _ = x.query.shape
     if dropout_key is not None:
         x = x._replace(seeds=jax.random.bits(dropout_key, (batch, heads, 2), jnp.uint32))
-    x, mask = _varying_alike((x, mask))
+    # Inside a caller's `shard_map`, this lets JAX sum the gradient of whatever the devices share.
+    x, mask = _jax.vary((x, mask), _jax.varying_axes((x, mask)))
     if division is None:
         return _differentiable(choice, None, x, mask)
     x, mask = _grown(x, mask, division)
@@ -38,11 +39,6 @@ def attend(
     if exchanges:
         out = sharding.exchange(out, division.given, back=True)
     return out[:batch, :, :heads], empty[:batch, :heads]
-
-
-def _varying_alike[T](arrays: T) -> T:
-    """Inside a caller's `shard_map`, lets JAX sum the gradient of whatever the devices share."""
-    return _jax.vary(arrays, frozenset().union(*map(_jax.varying_axes, jax.tree.leaves(arrays))))
 
 
 def _grown(x: Operands, mask: Mask, division: Division) -> tuple[Operands, Mask]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jax.stages import Compiled
 
-_KERNEL = re.compile(r'custom_call_target="(__cudnn\$fmha\w+|mosaic_gpu\w*|tpu_custom_call)"')
+_KERNEL = re.compile(r'custom_call_target="(__cudnn\$fmha\w+|mosaic_gpu\w*|tpu_custom_call)')
 _COLLECTIVE = re.compile(
     r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
 )

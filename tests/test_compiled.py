@@ -48,7 +48,17 @@ def benchmark(name, peer="fused", **changes):
         return jobs.build(workload, peer, devices).lower().compile()
 
 
-def lowered(chip, shape, *, packed=True, around=lambda f: f, stated=True, mesh=None, **options):
+def program_for(
+    chip,
+    shape,
+    *,
+    compiled=True,
+    packed=True,
+    around=lambda f: f,
+    stated=True,
+    mesh=None,
+    **options,
+):
     """Both passes of causal attention. The loss is a plain sum, which once failed to compile."""
     mesh = mesh or {}
     with compile_target(chip, math.prod(mesh.values())) as devices:
@@ -66,9 +76,9 @@ def lowered(chip, shape, *, packed=True, around=lambda f: f, stated=True, mesh=N
             return out, pull_back(jnp.ones_like(out))
 
         x = [jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=rows)] * 3
-        return jax.jit(both_passes).lower(
-            x, jax.ShapeDtypeStruct(shape[:2], jnp.int32, sharding=ids)
-        )
+        ids = jax.ShapeDtypeStruct(shape[:2], jnp.int32, sharding=ids)
+        lowered = jax.jit(both_passes).lower(x, ids)
+        return lowered.compile() if compiled else lowered
 
 
 def temporary(compiled):
@@ -96,7 +106,7 @@ def test_a_sharded_sequence_divides_the_memory_and_gathers_nothing():
 
 
 def test_a_ring_holds_no_whole_sequence():
-    compiled = lowered("h100", (1, 3 * 2**14, 2, 128), mesh={"seq": 8}).compile()
+    compiled = program_for("h100", (1, 3 * 2**14, 2, 128), mesh={"seq": 8})
     assert "collective-permute" in programs.collectives(compiled)
     assert not re.search(rf"bf16\[[\d,]*{3 * 2**14}", compiled.as_text())
 
@@ -104,14 +114,14 @@ def test_a_ring_holds_no_whole_sequence():
 @pytest.mark.parametrize("stated", [False, True])
 def test_sharded_rows_and_heads_add_no_collective(stated):
     mesh = {"data": 4, "model": 2} if stated else {"data": 8}
-    compiled = lowered("h100", (8, 2048, 40, 128), mesh=mesh, stated=stated).compile()
+    compiled = program_for("h100", (8, 2048, 40, 128), mesh=mesh, stated=stated)
     assert programs.collectives(compiled) == {}
     assert set(programs.kernels(compiled)) == set(ONE_CUDNN_CALL)
 
 
 @pytest.mark.parametrize("chip", ["a100", "b200"])
 def test_other_gpus_take_packed_rows_with_no_bias(chip):
-    compiled = lowered(chip, (1, 2**14, 4, 128)).compile()
+    compiled = program_for(chip, (1, 2**14, 4, 128))
     assert set(programs.kernels(compiled)) == set(ONE_CUDNN_CALL)
     assert not has_square(compiled.as_text(), 2**14)
 
@@ -122,9 +132,7 @@ def saving(policy):
 
 def mosaic_kernels(chip):
     around = saving(checkpoint_policy.custom_policy(Policy.SAVE_CONTEXT))
-    compiled = lowered(
-        chip, (2, 2048, 4, 128), logit_cap=50, around=around, mesh={"data": 2}
-    ).compile()
+    compiled = program_for(chip, (2, 2048, 4, 128), logit_cap=50, around=around, mesh={"data": 2})
     return sum(n for name, n in programs.kernels(compiled).items() if name.startswith("mosaic"))
 
 
@@ -148,14 +156,16 @@ def test_pallas_kernels_lower_inside_a_callers_shard_map(chip):
         return jax.shard_map(attend, mesh=mesh, in_specs=rows, out_specs=rows)
 
     shape, mesh = (2, 256, 2, 128), {"data": 2}
-    program = lowered(chip, shape, logit_cap=50, around=around, stated=False, mesh=mesh)
+    program = program_for(
+        chip, shape, compiled=False, logit_cap=50, around=around, stated=False, mesh=mesh
+    )
     assert re.search("@(mosaic_gpu|tpu_custom_call)", program.as_text())
 
 
 def test_splash_compiles_sharded_with_no_second_forward_kernel():
     around = saving(checkpoint_policy.custom_policy(Policy.SAVE_CONTEXT))
     mesh = {"data": 2, "model": 2}
-    compiled = lowered("v6e", (2, 512, 4, 128), logit_cap=50, around=around, mesh=mesh).compile()
+    compiled = program_for("v6e", (2, 512, 4, 128), logit_cap=50, around=around, mesh=mesh)
     assert programs.kernels(compiled) == {"tpu_custom_call": 3}
     assert programs.collectives(compiled) == {}
 
@@ -167,7 +177,7 @@ def test_the_saved_values_can_be_offloaded():
         offload_src="device",
         offload_dst="pinned_host",
     )
-    compiled = lowered("h100", (1, 1024, 4, 128), packed=False, around=saving(policy)).compile()
+    compiled = program_for("h100", (1, 1024, 4, 128), packed=False, around=saving(policy))
     assert programs.kernels(compiled) == ONE_CUDNN_CALL
     assert re.search(r"f32\[1,4,1024\]\{[^}]*S\(5\)", compiled.as_text())  # statistics on the host
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -115,13 +115,16 @@ class Covering:
 class Pallas:
     """Lets a Pallas kernel run inside a caller's `shard_map`."""
 
-    inner: Form
+    build: Callable[[Any], Form]
+    arrays: Any  # all that `build` needs
 
     def forward(self, x: Operands) -> Result:
-        return _jax.varying_as(x.query, lambda: self.inner.forward(x))
+        return _jax.without_variance(lambda own, x: self.build(own).forward(x), self.arrays, x)
 
     def backward(self, x: Operands, up: Upstream) -> Grads:
-        return _jax.varying_as(x.query, lambda: self.inner.backward(x, up))
+        return _jax.without_variance(
+            lambda own, x, up: self.build(own).backward(x, up), self.arrays, x, up
+        )
 
 
 def merge(a: Result, b: Result) -> Result:

@@ -109,7 +109,7 @@ def _on_blackwell(problem: Problem) -> bool:
 def _call(problem: Problem, causal: bool, *edges: Array | None) -> Form:
     if problem.target.mode == "emulated":
         return _StandIn(problem, causal, *edges)
-    return Pallas(_Call(problem, causal, *edges))
+    return Pallas(lambda edges: _Call(problem, causal, *edges), edges)
 
 
 @dataclasses.dataclass

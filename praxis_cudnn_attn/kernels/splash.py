@@ -64,7 +64,7 @@ def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
     ids = None
     if masks.arrays(mask) or sizes[1] != kv_len:
         ids = _segment_ids(mask, x, sizes)
-    form = Aligned(Pallas(_Call(problem, mask.causal, mask.window, ids)), *sizes)
+    form = Aligned(Pallas(lambda ids: _Call(problem, mask.causal, mask.window, ids), ids), *sizes)
     return form if masks.sees_itself(mask, q_len, kv_len) else _WithoutEmptyRows(form)
 
 

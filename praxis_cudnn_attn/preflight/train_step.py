@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from paxml import partitioning, trainer_lib
 from praxis import pax_fiddle
 
@@ -73,5 +73,6 @@ def _on_one_device(task: Any, specs: Any, device: Any) -> Any:
             task, state, key, batch, task.model.fprop_dtype, metadata.var_weight_hparams
         )
 
-    jitted = jax.jit(step, in_shardings=SingleDeviceSharding(device), donate_argnums=0)
+    placed = NamedSharding(Mesh([device], ("only",)), PartitionSpec())
+    jitted = jax.jit(step, in_shardings=placed, donate_argnums=0)
     return jitted.lower(metadata.padded_global_shapes, _KEY, specs)
