@@ -72,6 +72,7 @@ class Report:
                 )
                 axes.bar_label(bars, fmt=_figure, fontsize=7, padding=2)
             axes.set(xlabel=title, yticks=range(len(labels)), yticklabels=labels, xmargin=0.1)
+            axes.tick_params(which="minor", labelbottom=False)
         all_axes[0].invert_yaxis()
         figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
         figure.savefig(path, format="png", dpi=90)

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from praxis_cudnn_attn import masks, structure
+from praxis_cudnn_attn import _jax, masks, structure
 from praxis_cudnn_attn.kernels import blockwise, refusals
 from praxis_cudnn_attn.kernels.forms import (
     Aligned,
@@ -58,7 +58,9 @@ def _import_fault() -> Refusal | None:
         _ops("base").DotProductAttentionVjp  # noqa: B018
     except (ImportError, AttributeError) as error:
         return Refusal(f"tokamax does not load ({error})", "install the cuda12 or cuda13 extra")
-    return None
+    # tokamax accepts JAX 0.11.1, and then fails while lowering.
+    name = _jax.first_missing("jax.experimental.mosaic.gpu.utils", ("inline_ptx",))
+    return refusals.moved(name) if name else None
 
 
 def describe(problem: Problem) -> str:
