@@ -2,6 +2,7 @@
 
 import logging
 from typing import Any
+from unittest import mock
 
 from praxis_cudnn_attn import selection
 from praxis_cudnn_attn.layers import conversion
@@ -80,9 +81,16 @@ class CudnnAttentionMixin:
         found = super().__getattribute__(name)
         if name != "task" or not self.USE_CUDNN_FLASH_ATTENTION:
             return found
-        return lambda: fuse_attention(
-            found(),
-            self.CUDNN_ATTENTION_BACKEND,
-            attention_dtype=self.CUDNN_ATTENTION_DTYPE,
-            max_segments=self.CUDNN_ATTENTION_MAX_SEGMENTS,
-        )
+
+        def fused_task() -> Any:
+            # At its git head, Paxml reads a flag of this name to pick a layer that drops the mask.
+            with mock.patch.object(self, "USE_CUDNN_FLASH_ATTENTION", False):
+                stock = found()
+            return fuse_attention(
+                stock,
+                self.CUDNN_ATTENTION_BACKEND,
+                attention_dtype=self.CUDNN_ATTENTION_DTYPE,
+                max_segments=self.CUDNN_ATTENTION_MAX_SEGMENTS,
+            )
+
+        return fused_task

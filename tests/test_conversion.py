@@ -102,6 +102,7 @@ def test_the_mixin_converts_after_a_subclass_has_replaced_the_template():
         replacement = attentions.DotProductAttentionWithLPB
 
         def task(self):
+            assert not self.USE_CUDNN_FLASH_ATTENTION  # or Paxml's git head would act on it too
             task = super().task()
             assert template(task).cls is layers.DotProductAttention
             template(task).cls = self.replacement
