@@ -99,11 +99,11 @@ def stack(kind="plain", *, atten=None, policy=None, **fields):
 
 def language_model(stack_config=None, **fields):
     defaults = {"model_dims": WIDTH, "vocab_size": VOCAB, "packed_input": True}
+    defaults["skip_compute_loss"] = True
     return pax_fiddle.Config(
         layers.TransformerLm,
         name="lm",
         stacked_transformer_tpl=stack_config or stack(),
-        skip_compute_loss=True,
         **(defaults | fields),
     )
 

@@ -22,6 +22,7 @@ BEAMS = decoder_hparams.BeamSearchHParams(beam_size=2, **_LENGTHS)
 
 
 def decode(config):
+    """The new tokens."""
     model = base_layer.instantiate(config)
     lengths = np.array([PROMPT, 3, 6], np.int32)  # the shorter prompts get padded on the left
     paddings = (np.arange(PROMPT) >= lengths[:, None]).astype(np.float32)
@@ -36,12 +37,19 @@ def decode(config):
         (_, results, _), _ = model.apply(
             variables, batch, method=model.decode, mutable=True, rngs={"random": jax.random.key(0)}
         )
-        return results.output_ids
+        return jnp.stack(
+            [results.output_ids[row, :, at : at + STEPS] for row, at in enumerate(lengths)]
+        )
 
     context = base_layer.JaxContext.HParams(do_eval=True)
     with base_layer.JaxContext.new_context(hparams=context), precision(config.fprop_dtype):
         leaves, tree = jax.tree.flatten(jax.eval_shape(model.init, jax.random.key(0), batch))
-        return run(tree.unflatten(noise(seed, *leaf.shape) / 4 for seed, leaf in enumerate(leaves)))
+        # With biases or position embeddings, every prompt would lead to the same token.
+        return run(
+            tree.unflatten(
+                noise(seed, *leaf.shape) / 4 * (leaf.ndim > 1) for seed, leaf in enumerate(leaves)
+            )
+        )
 
 
 @pytest.mark.slow
@@ -58,7 +66,9 @@ def decode(config):
 )
 def test_same_tokens(backend, cls, fields, decoder):
     stack = samples.stack(atten=pax_fiddle.Config(cls, **fields), num_layers=2)
-    lm = samples.language_model(stack, packed_input=False).set(skip_compute_loss=False)
+    lm = samples.language_model(
+        stack, packed_input=False, position_emb_tpl=None, skip_compute_loss=False
+    )
     # In float32 around the kernel, so that only the kernel's rounding could change a token.
     stock = pax_fiddle.Config(
         layers.LanguageModel, name="model", lm_tpl=lm, decoder_tpl=decoder, fprop_dtype=jnp.float32
@@ -67,6 +77,4 @@ def test_same_tokens(backend, cls, fields, decoder):
         tokens = decode(fuse_attention(stock, backend.name, attention_dtype=backend.dtype))
     assert {choice.backend for choice in choices.values()} == {backend.name}
     np.testing.assert_array_equal(tokens, decode(stock))
-    assert (
-        len(np.unique(tokens[1, 0, 3 : 3 + STEPS])) > 1 or len(np.unique(tokens[..., PROMPT:])) > 2
-    )
+    assert len(np.unique(tokens)) > 2  # so they depend on the context
