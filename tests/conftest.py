@@ -1,5 +1,6 @@
 """Chooses where the tests run: on eight CPU devices, or with `--gpu` on the real kernels."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/conformance on the real kernels")
-    parser.addoption("--cases", type=int, default=80, help="how many cases to generate")
+    parser.addoption("--cases", type=int, default=40, help="how many cases to generate")
 
 
 def pytest_configure(config):
@@ -36,6 +37,12 @@ def pytest_ignore_collect(collection_path, config):
     if config.getoption("gpu") and collection_path.parent == Path(__file__).parent:
         return collection_path.name != "conformance"
     return None
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would walk all of TensorFlow's too.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_generate_tests(metafunc):

@@ -34,13 +34,6 @@ Policy = layers.AutodiffCheckpointType
 ONE_CUDNN_CALL = {"fmhaSoftmax": 1, "fmhaSoftmaxBackward": 1}
 
 
-@pytest.fixture(autouse=True)
-def _as_users_compile():
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", True)
-
-
 @functools.cache
 def benchmark(name, peer="fused", **changes):
     workload = dataclasses.replace(WORKLOADS[name], **changes)

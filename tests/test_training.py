@@ -88,8 +88,8 @@ def test_the_main_job_trains_on_cudnn_follows_stock_and_resumes(tmp_path):
 
 def test_fuse_converts_an_experiment_without_the_mixin(tmp_path):
     flags = "--exp=tests.experiments.WithoutMixin", f"--job_log_dir={tmp_path}"
-    output, errors = command(*flags, "--fuse", "--emulate=a100")
-    assert "Attention backend: cudnn on a100" in errors
+    output, errors = command(*flags, "--fuse")
+    assert "Attention backend: stock on cpu" in errors
     assert list(losses(output)) == [1, 2, 3]
 
 

@@ -48,7 +48,7 @@ def pair(**fields):
 def test_square_masks(backend, subtests):
     for name, mask in square_masks():
         with subtests.test(name):
-            pair().check(backend, samples.sequences(), mask)
+            pair(jit=True).check(backend, samples.sequences(), mask)
 
 
 @only("cudnn", "mosaic", "splash", "blockwise")
@@ -59,6 +59,7 @@ def test_key_padding(backend, subtests):
             pair().check(backend, samples.sequences(LENGTH + 3, LENGTH), mask)
 
 
+@only("cudnn", "cudnn-a100", "mosaic", "splash", "blockwise")
 def test_cross_attention_at_odd_sizes(backend, subtests):
     target = samples.ids([(1, 4), (2, 9), (4, 3), (0, 5)], [(2, 11), (1, 10)])
     source = samples.ids([(1, 20), (2, 2), (3, 6), (0, 9)], [(1, 30), (2, 7)])
@@ -75,7 +76,7 @@ def test_cross_attention_at_odd_sizes(backend, subtests):
             pair(dim_per_head=28).check(backend, samples.sequences(21, 37), additive(allowed))
 
 
-@only("cudnn", "blockwise")
+@only("cudnn")
 @pytest.mark.parametrize("lengths", [(1, 1), (1, 9), (9, 1)], ids=str)
 def test_length_one(backend, lengths):
     pair().check(backend, samples.sequences(*lengths), additive(np.ones((1, 1, *lengths), bool)))

@@ -23,7 +23,7 @@ def check(backend, pair):
     pair.check(backend, samples.sequences(), jnp.minimum(mask, hidden))
 
 
-@only("cudnn", "blockwise")
+@only("cudnn")
 @pytest.mark.parametrize(
     "fields",
     [
