@@ -18,9 +18,11 @@ LIMIT_MIB = 64
 
 # What is imported, which is far less than what Praxis and xprof declare.
 PACKAGES = {
-    "Praxis": "praxis paxml lingvo clu ml-collections jax-bitempered-loss optax-shampoo typeguard",
+    "Praxis": "praxis paxml lingvo clu ml-collections jax-bitempered-loss optax-shampoo",
+    "Under Praxis": "typeguard wrapt",
     "Fiddle": "fiddle graphviz libcst",
     "tokamax": "tokamax einshape immutabledict qwix xprof fire termcolor",
+    "Under tokamax": "six tqdm",
     "Pydantic": "pydantic pydantic-core annotated-types typing-inspection",
     # The host has these, but perhaps in versions too old for the rest.
     "pytest": "pytest pytest-xdist execnet iniconfig packaging pluggy pygments",
