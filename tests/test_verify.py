@@ -1,6 +1,7 @@
 """`praxis-cudnn-attn verify`."""
 
 import json
+import os
 
 import pytest
 from etils import epath
@@ -25,7 +26,8 @@ def test_a_checkpoint_passes_on_cudnn_and_is_left_as_it_was(tmp_path, capsys):
         enable_summary_writer=False,
     )
     before, trained = contents(tmp_path), experiments.losses(capsys.readouterr().out)
-    flags = "--exp=tests.experiments.Packed", f"--checkpoint={tmp_path}", "--emulate=h100"
+    relative = os.path.relpath(tmp_path)
+    flags = "--exp=tests.experiments.Packed", f"--checkpoint={relative}", "--emulate=h100"
     assert main(["verify", "--json", *flags]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["weights"].endswith("checkpoint_3")

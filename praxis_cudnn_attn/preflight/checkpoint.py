@@ -10,7 +10,7 @@ from paxml import checkpoint_paths, checkpoints
 
 def find(path: str) -> Any:
     """The checkpoint at `path`, or the latest in a folder of them or in a job's folder."""
-    given = epath.Path(path)
+    given = epath.Path(path).resolve()  # Paxml doubles a relative one
     if not given.exists():
         raise ValueError(f"No checkpoint at {path}: it does not exist.")
     if given.name.startswith(checkpoint_paths.CHECKPOINT_PREFIX) and (
