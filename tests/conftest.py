@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+QUICK_CPU_CODEGEN = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/conformance on the real kernels")
@@ -22,11 +24,12 @@ def pytest_configure(config):
             raise pytest.UsageError(f"--gpu needs a GPU, and JAX found only {jax.devices()}.")
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"
+        # Most of the time goes to compiling programs that run once. Child processes inherit these.
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+        os.environ.setdefault("XLA_FLAGS", QUICK_CPU_CODEGEN)
         import jax
 
         jax.config.update("jax_num_cpu_devices", 8)
-        # Most of the time goes to compiling programs that run once.
-        jax.config.update("jax_disable_most_optimizations", True)
 
     from praxis_cudnn_attn import compat
 

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def start(*flags, devices=1, errors=subprocess.PIPE):
-    settings = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    settings = {"JAX_NUM_CPU_DEVICES": str(devices)}
     return subprocess.Popen(
         [sys.executable, "-m", "praxis_cudnn_attn", "train", *flags],
         cwd=ROOT, env=os.environ | settings, text=True, stdout=subprocess.PIPE, stderr=errors,
