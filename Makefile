@@ -19,10 +19,10 @@ train: $(RUNTIME)
 	$(BIN)/praxis-cudnn-attn train $(ARGS)
 
 test: lint
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not long" $(ARGS)
 
 test-fast: $(EVERYTHING)
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not long" $(ARGS)
 
 test-gpu:
 	@test -n "$(HAS_GPU)" || { echo "make test-gpu needs an NVIDIA GPU, and nvidia-smi lists none." >&2; exit 1; }
@@ -30,7 +30,7 @@ test-gpu:
 	$(BIN)/pytest --gpu -n 8 $(ARGS)
 
 test-long: $(EVERYTHING)
-	$(PYTEST) tests/test_generated.py --cases 2000 $(ARGS)
+	$(PYTEST) --cases 2000 $(ARGS)
 
 test-praxis: $(EVERYTHING)
 	JAX_PLATFORMS=cpu $(BIN)/python -m scripts.praxis_tests $(ARGS)

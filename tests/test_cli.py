@@ -96,6 +96,7 @@ def test_bench_checks_and_times_and_survives_a_lack_of_memory(monkeypatch, tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_bench_does_not_time_a_step_that_drops_its_mask(monkeypatch, tmp_path):
     def only_causal(layer, query, key, value, *_):
         return jax.nn.dot_product_attention(query, key, value, scale=1.0, is_causal=True)

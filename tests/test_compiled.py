@@ -98,6 +98,7 @@ def test_a_sharded_sequence_divides_the_memory_and_gathers_nothing():
     assert not [shapes for shapes in gathered if "bf16" in shapes]  # only the segment ids
 
 
+@pytest.mark.long
 def test_a_ring_holds_no_whole_sequence():
     compiled = program_for("h100", (1, 3 * 2**14, 2, 128), mesh={"seq": 8})
     assert "collective-permute" in programs.collectives(compiled)
@@ -134,6 +135,7 @@ def test_mosaic_compiles_with_a_cap():
     assert mosaic_kernels("h100") == 3
 
 
+@pytest.mark.long
 def test_mosaic_compiles_for_blackwell():
     """In a process of its own, since jaxlib keeps the first architecture that it compiles for."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), compat.apply) as fresh:
@@ -211,6 +213,7 @@ def test_a_stock_model_has_a_square_array():
     assert has_square(program.as_text(), LONG.shape[1])
 
 
+@pytest.mark.long
 def test_a_whole_model_s_memory_is_linear():
     short, long = (benchmark(f"step-packed-{size}", layers=2, vocab=256) for size in ("8k", "32k"))
     assert temporary(long) <= 4.5 * temporary(short)

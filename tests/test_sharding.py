@@ -165,7 +165,13 @@ def test_a_mesh_with_explicit_axes(backend):
     [
         ("repeated", {"stage": 1, "data": 2, "seq": 2, "mdl": 2}, None, "all-to-all"),
         ("pipelined", {"stage": 2, "data": 1, "seq": 2, "mdl": 2}, None, "all-to-all"),
-        ("repeated", {"stage": 1, "data": 1, "seq": 8, "mdl": 1}, "multi-query", "ring"),
+        pytest.param(
+            "repeated",
+            {"stage": 1, "data": 1, "seq": 8, "mdl": 1},
+            "multi-query",
+            "ring",
+            marks=pytest.mark.long,
+        ),
     ],
     ids=["scan and remat", "pipeline", "multi-query"],
 )

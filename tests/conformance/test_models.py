@@ -40,7 +40,9 @@ def test_other_model_types_ignore_a_prefix(backend, kind):
 
 @pytest.mark.slow
 @only("cudnn")
-@pytest.mark.parametrize("kind", ["repeated", "pipelined", "circular"])
+@pytest.mark.parametrize(
+    "kind", ["repeated", "pipelined", pytest.param("circular", marks=pytest.mark.long)]
+)
 def test_stacks(backend, kind):
     pair = language_model_pair(
         samples.stack(kind, policy=layers.AutodiffCheckpointType.SAVE_CONTEXT)
@@ -61,6 +63,7 @@ def test_stacks(backend, kind):
     ],
     ids=["relative bias", "multi-query"],
 )
+@pytest.mark.long
 def test_classes_in_a_pipeline(backend, atten):
     pair = language_model_pair(samples.stack("pipelined", atten=atten))
     pair.check(backend, (), np.concatenate([PACKED, SEGMENTS["left padded"]]))
