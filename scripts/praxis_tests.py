@@ -9,6 +9,7 @@ from praxis_cudnn_attn.layers import conversion  # isort: skip  (makes Praxis im
 import collections
 import contextlib
 import importlib
+import random
 import sys
 import unittest
 from collections.abc import Iterator
@@ -31,6 +32,8 @@ MODULES = (
     "transformer_models_test",
     "transformer_models_encoder_decoder_test",
 )
+# One test, on all 512 settings of nine switches, which would take three hours.
+SAMPLE_SIZES = {"transformer_models_encoder_decoder_test": 128}
 REGRESSION = "FAIL ONLY WHEN FUSED"
 
 
@@ -81,9 +84,10 @@ def main(names: list[str]) -> int:
     for name in names or MODULES:
         module = importlib.import_module(f"praxis.layers.{name}")
         counts: collections.Counter[str] = collections.Counter()
-        for number, test in enumerate(
-            cases(unittest.defaultTestLoader.loadTestsFromModule(module))
-        ):
+        tests = list(cases(unittest.defaultTestLoader.loadTestsFromModule(module)))
+        if name in SAMPLE_SIZES:
+            tests = random.Random(0).sample(tests, SAMPLE_SIZES[name])
+        for number, test in enumerate(tests):
             counts[outcome(module, test)] += 1
             if number % 40 == 39:
                 jax.clear_caches()  # thousands of programs would exhaust the process's mappings
