@@ -10,6 +10,11 @@ COMPILERS := $(VENV)/.package $(VENV)/.cuda12
 EVERYTHING := $(COMPILERS) $(VENV)/.tpu $(VENV)/.dev
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
+# The tests install the CUDA and TPU plugins, which would otherwise look for their chips.
+ifndef HAS_GPU
+export JAX_PLATFORMS ?= cpu
+endif
+
 # Importing Praxis without cached bytecode takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -161,6 +161,12 @@ def without_variance[T](kernel: Callable[..., T], *arrays: Any) -> T:
     return vary(results, axes)
 
 
+def may_have_gpu() -> bool:
+    """JAX's own test. The public ones start the backends, which can no longer be chosen then."""
+    module, name = "jax._src.hardware_utils", "has_visible_nvidia_gpu"
+    return bool(first_missing(module, (name,)) or getattr(importlib.import_module(module), name)())
+
+
 def removed_from_public_api(name: str) -> Any:
     """Names that Praxis 1.4.0 uses, and that JAX has since made private."""
     module = {"xla_client": "jax._src.lib", "GSPMDSharding": "jax._src.sharding_impls"}[name]

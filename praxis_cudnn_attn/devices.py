@@ -114,8 +114,9 @@ def compile_target(chip: str, devices: int = 1) -> Iterator[list[Any]]:
 
     With arguments placed on these devices, `jit(f).lower(...).compile()` gives the chip's real
     program and its memory, on a machine that lacks the chip. Lower and compile inside the
-    block, and run no attention there. jaxlib compiles Mosaic kernels for only one kind of GPU in a
-    process: the first.
+    block, and run no attention there. With no GPU at all, set JAX_PLATFORMS=cpu, or JAX does not
+    load its CUDA plugin. jaxlib compiles Mosaic kernels for only one kind of GPU in a process: the
+    first.
 
     Args:
       chip: "a100", "h100" or "b200", which need a CUDA extra; or "v6e", which needs `tpu`.
@@ -130,7 +131,8 @@ def compile_target(chip: str, devices: int = 1) -> Iterator[list[Any]]:
         extra = "cuda12" if chip in GPUS else "tpu"
         raise RuntimeError(
             f"JAX cannot compile for {chip} here ({str(error).splitlines()[0]}). "
-            f"Install this package's `{extra}` extra; the chip itself is not needed."
+            f"Install this package's `{extra}` extra, and set JAX_PLATFORMS=cpu before JAX starts. "
+            "The chip itself is not needed."
         ) from error
     with acting_as(target):
         yield found[:devices]

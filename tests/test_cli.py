@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 
 import jax
 import pytest
 
-from praxis_cudnn_attn import devices, selection
+from praxis_cudnn_attn import _jax, devices, selection
 from praxis_cudnn_attn.bench import peers, workloads
 from praxis_cudnn_attn.cli import arguments, install_pax, main
 
@@ -109,11 +110,19 @@ def test_bench_does_not_time_a_step_that_drops_its_mask(monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
-def test_bench_without_a_gpu_compiles_and_gives_no_time(monkeypatch, tmp_path, capsys):
-    status, rows = bench(
-        monkeypatch, tmp_path, "kernel-causal-1k", "--peers=cudnn-causal", "--json"
-    )
-    assert status == 0
-    assert json.loads(capsys.readouterr().out)["method"] == "compiled for h100, not run"
-    assert rows["cudnn-causal"]["kernels"] == {"fmhaSoftmax": 1, "fmhaSoftmaxBackward": 1}
-    assert rows["cudnn-causal"]["seconds"] is None
+@pytest.mark.skipif(_jax.may_have_gpu(), reason="it would run on the GPU")
+def test_bench_without_a_gpu_compiles_and_gives_no_time(tmp_path):
+    """With JAX_PLATFORMS unset, as a user has it."""
+    flags = "--workloads=kernel-causal-1k", "--peers=cudnn-causal", f"--out={tmp_path}", "--json"
+    settings = os.environ | {"TPU_SKIP_MDS_QUERY": "1"}  # should libtpu start, it stays offline
+    del settings["JAX_PLATFORMS"]
+    done = subprocess.run(
+        [sys.executable, "-m", "praxis_cudnn_attn", "bench", *flags],
+        env=settings, capture_output=True, text=True,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    (row,) = report["rows"]
+    assert report["method"] == "compiled for h100, not run"
+    assert row["kernels"] == {"fmhaSoftmax": 1, "fmhaSoftmaxBackward": 1}
+    assert row["seconds"] is None

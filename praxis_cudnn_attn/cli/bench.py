@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from praxis_cudnn_attn import devices
+from praxis_cudnn_attn import _jax, devices
 from praxis_cudnn_attn.bench import peers, workloads
 from praxis_cudnn_attn.bench.measure import Bench
 from praxis_cudnn_attn.bench.report import Report
@@ -28,6 +28,9 @@ def run(options: argparse.Namespace) -> int:
     except OSError as error:
         raise ValueError(f"Cannot write to --out={options.out}: {error.strerror}.") from error
 
+    if not jax.config.jax_platforms and (options.target or not _jax.may_have_gpu()):
+        # Otherwise the CUDA plugin looks for a GPU, and without one cannot even compile.
+        jax.config.update("jax_platforms", "cpu")
     target = options.target or (None if jax.default_backend() == "gpu" else "h100")
     compiles = target in devices.CHIPS
     with contextlib.ExitStack() as stack:
