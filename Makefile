@@ -18,7 +18,7 @@ endif
 # Importing Praxis without cached bytecode takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-fast test-gpu test-long test-praxis lint bench ask-cudnn offline-bundle tables pins
+.PHONY: train test test-fast test-gpu test-long test-old-jax test-praxis lint bench ask-cudnn offline-bundle tables pins
 
 train: $(RUNTIME)
 	$(BIN)/praxis-cudnn-attn train $(ARGS)
@@ -36,6 +36,12 @@ test-gpu:
 
 test-long: $(EVERYTHING)
 	$(PYTEST) --cases 2000 $(ARGS)
+
+# The same tests on the oldest JAX that is supported, in an environment of its own.
+OLD_VENV := .venv-jax0.11
+test-old-jax:
+	$(MAKE) VENV=$(OLD_VENV) OVERRIDES=requirements/old-jax.txt $(EVERYTHING:$(VENV)/%=$(OLD_VENV)/%)
+	$(PYTEST:$(VENV)/%=$(OLD_VENV)/%) -m "not long" $(ARGS)
 
 test-praxis: $(EVERYTHING)
 	JAX_PLATFORMS=cpu $(BIN)/python -m scripts.praxis_tests $(ARGS)
@@ -73,5 +79,5 @@ $(VENV)/.package: pyproject.toml $(VENV)/.pax
 
 .PRECIOUS: $(VENV)/.%
 $(VENV)/.%: requirements/%.txt | $(BIN)/uv
-	$(UV) install --quiet --python $(BIN)/python --no-deps --requirement $<
+	$(UV) install --quiet --python $(BIN)/python --no-deps --requirement $< $(OVERRIDES:%=--overrides %)
 	touch $@

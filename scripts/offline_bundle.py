@@ -16,14 +16,12 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 BUNDLE = CHECKOUT / "offline-bundle"
 LIMIT_MIB = 64
 
-# What is imported, which is far less than what Praxis and xprof declare.
+# What is imported, which is far less than what Praxis declares. The host's JAX is too old for a
+# tokamax that is safe to train on, so there is none.
 PACKAGES = {
     "Praxis": "praxis paxml lingvo clu ml-collections jax-bitempered-loss optax-shampoo",
-    "Under Praxis": "typeguard wrapt",
+    "Under Praxis": "typeguard wrapt six tqdm immutabledict termcolor",
     "Fiddle": "fiddle graphviz libcst",
-    "tokamax": "tokamax einshape immutabledict qwix xprof fire termcolor",
-    "Under tokamax": "six tqdm",
-    "Pydantic": "pydantic pydantic-core annotated-types typing-inspection",
     # The host has these, but perhaps in versions too old for the rest.
     "pytest": "pytest pytest-xdist execnet iniconfig packaging pluggy pygments",
     "shared": "protobuf typing-extensions",
