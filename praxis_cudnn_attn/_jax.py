@@ -16,24 +16,17 @@ from unittest import mock
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-# The public call has no packed layout, rounds the softmax statistics to 16 bits, and keeps them
-# where remat cannot name them.
+# The public call has no packed layout, and no way to ask for cuDNN's version.
 _CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
-_CUDNN_NAMES = (
+_PACKING_NAMES = (
     "AttentionLayout",
     "MaskType",
     "_dot_product_attention_bwd_cuda_lowering",
     "_dot_product_attention_bwd_p",
     "_dot_product_attention_fwd_p",
-    "check_compute_capability",
     "check_cudnn_version",
-    "check_is_flash_attention",
-    "check_layout",
-    "get_custom_call_name",
-    "get_large_negative_number",
-    "is_cuda_compute_capability_equal",
 )
-# We bind the primitives by hand, so a change to what they take must turn the backend off.
+# We bind the primitives by hand, so a change to what they take must turn packing off.
 _CUDNN_BACKWARD_ARGUMENTS = (
     "ctx query key value bias q_seqlen kv_seqlen q_offsets kv_offsets page_table_k page_table_v "
     "activation fwd_output grad_output "
@@ -54,12 +47,25 @@ def splash() -> ModuleType:
     return importlib.import_module(_SPLASH)
 
 
-def missing_for_cudnn() -> str | None:
-    """The first thing that the cuDNN backend needs and this JAX lacks."""
-    if name := first_missing(_CUDNN, _CUDNN_NAMES):
+def cudnn_version() -> int | None:
+    """As 92900 for 9.29.0. None if cuDNN does not load, or JAX has moved the question."""
+    try:
+        version: int = cudnn().check_cudnn_version()
+    except (ImportError, AttributeError, RuntimeError):
+        return None
+    return version
+
+
+def missing_for_packing() -> str | None:
+    """The first thing that cuDNN's packed layout needs and this JAX lacks."""
+    if name := first_missing(_CUDNN, _PACKING_NAMES):
         return name
     arguments = " ".join(name for name in _cudnn_arguments() if name not in _CUDNN_UNUSED_SETTINGS)
     return None if arguments == _CUDNN_BACKWARD_ARGUMENTS else "cuDNN's known arguments"
+
+
+def missing_for_emulation() -> str | None:
+    return first_missing(_CUDNN, ("_dot_product_attention_fwd_p", "_dot_product_attention_bwd_p"))
 
 
 def unused_cudnn_settings() -> dict[str, None]:
@@ -87,26 +93,26 @@ def first_missing(module_name: str, names: tuple[str, ...]) -> str | None:
 @contextlib.contextmanager
 def answer_gpu_checks(capability: tuple[int, int], cudnn_version: int) -> Iterator[None]:
     """Answers the questions that JAX's cuDNN wrapper puts to a GPU that is not here."""
-    if missing_for_cudnn():
-        yield
-        return
 
     def parse(text: str) -> tuple[int, ...]:
         return tuple(int(part) for part in text.split("."))
 
-    with mock.patch.multiple(
-        cudnn(),
-        check_cudnn_version=lambda: cudnn_version,
-        check_compute_capability=lambda wanted: capability >= parse(wanted),
-        is_cuda_compute_capability_equal=lambda wanted: capability == parse(wanted),
-    ):
+    answers = {
+        "check_cudnn_version": lambda: cudnn_version,
+        "check_compute_capability": lambda wanted: capability >= parse(wanted),
+        "is_cuda_compute_capability_equal": lambda wanted: capability == parse(wanted),
+    }
+    with contextlib.ExitStack() as stack:
+        for name, answer in answers.items():
+            if not first_missing(_CUDNN, (name,)):
+                stack.enter_context(mock.patch.object(cudnn(), name, answer))
         yield
 
 
 @contextlib.contextmanager
 def compile_without_cudnn() -> Iterator[None]:
     """From JAX 0.12, XLA needs a GPU to compile a cuDNN call. Under another name it does not."""
-    if jax.__version_info__ < (0, 12) or missing_for_cudnn():
+    if jax.__version_info__ < (0, 12) or first_missing(_CUDNN, ("get_custom_call_name",)):
         yield
         return
     stock = cudnn().get_custom_call_name

@@ -24,6 +24,7 @@ class Target:
     name: str
     capability: tuple[int, int] = (0, 0)
     mode: Mode = "real"
+    cudnn_version: int | None = None  # as 92900 for 9.29.0
 
     def __str__(self) -> str:
         return self.name if self.mode == "real" else f"{self.name} ({self.mode})"
@@ -41,36 +42,51 @@ class Gpu:
     l2_mib: int
     clock_ghz: float
     bandwidth_gb: int
-    memory_gib: int
+    memory_gib: int  # what CUDA reports, rounded down, which is a little less than the name says
 
 
 GPUS = {
-    "a100": Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 108, 64, 164, 40, 1.41, 2039, 80),
-    "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 228, 50, 1.98, 3352, 80),
-    "b200": Gpu("NVIDIA B200", (10, 0), 148, 128, 228, 126, 1.965, 7672, 180),
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 108, 64, 164, 40, 1.41, 2039, 79),
+    "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 228, 50, 1.98, 3352, 79),
+    "b200": Gpu("NVIDIA B200", (10, 0), 148, 128, 228, 126, 1.965, 7672, 178),
 }
 CHIPS = (*GPUS, "v6e")
 
-_CUDNN_VERSION = (9, 19, 0)  # assumed for a GPU that is not here
+_CUDNN_VERSION = 92900  # the pinned one, assumed for a GPU that is not here
 _GPUS_PER_HOST = 8
+_JAX_SHARE_OF_A_GPU = 0.75  # the default of XLA_PYTHON_CLIENT_MEM_FRACTION
+_TPU_MEMORY_GIB = {"v6e": 31.25}
 _TPU_SLICES = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 
 # A JAX context is part of jit's cache key, so a function is traced anew for each target.
 _chosen = jax.make_user_context(None)
 
 
+def version_parts(cudnn_version: int) -> tuple[int, int, int]:
+    return cudnn_version // 10_000, cudnn_version // 100 % 100, cudnn_version % 100
+
+
 def chip_target(chip: str, mode: Mode) -> Target:
     if chip not in CHIPS:
         raise ValueError(f"Unknown target {chip!r}. Choose one of: {', '.join(CHIPS)}.")
     if chip in GPUS:
-        return Target("cuda", chip, GPUS[chip].capability, mode)
+        return Target("cuda", chip, GPUS[chip].capability, mode, _CUDNN_VERSION)
     return Target("tpu", chip, mode=mode)
 
 
+def memory_limit_gib(chip: str) -> float:
+    """How much of the chip's memory JAX will use by default."""
+    return _JAX_SHARE_OF_A_GPU * GPUS[chip].memory_gib if chip in GPUS else _TPU_MEMORY_GIB[chip]
+
+
 def current_target() -> Target:
-    if _chosen.value is not None:
-        target: Target = _chosen.value
+    target: Target = _chosen.value or _default_device()
+    if target.platform != "cuda":
         return target
+    return dataclasses.replace(target, cudnn_version=_jax.cudnn_version())
+
+
+def _default_device() -> Target:
     device = jax.config.jax_default_device
     if not isinstance(device, jax.Device):
         device = jax.local_devices(backend=device)[0]
@@ -86,8 +102,7 @@ def acting_as(target: Target) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_chosen(target))
         if target.platform == "cuda" and target.mode != "real":
-            major, minor, patch = _CUDNN_VERSION
-            version = major * 10_000 + minor * 100 + patch
+            version = target.cudnn_version or _CUDNN_VERSION
             stack.enter_context(_jax.answer_gpu_checks(target.capability, version))
         if target.platform == "cuda" and target.mode == "compiled":
             stack.enter_context(_jax.compile_without_cudnn())
@@ -152,7 +167,7 @@ def _target_config(gpu: Gpu) -> str:
     """XLA's `GpuTargetConfigProto`, as text."""
     major, minor = gpu.capability
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
-    cudnn_major, cudnn_minor, cudnn_patch = _CUDNN_VERSION
+    cudnn_major, cudnn_minor, cudnn_patch = version_parts(_CUDNN_VERSION)
     return f"""
         platform_name: "CUDA"
         device_description_str: "{gpu.product}"

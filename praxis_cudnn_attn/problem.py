@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from praxis_cudnn_attn.devices import Target
@@ -35,6 +36,14 @@ class Operands(NamedTuple):
         """Applies `function` to the queries, keys and values."""
         query, key, value = map(function, (self.query, self.key, self.value))
         return self._replace(query=query, key=key, value=value)
+
+    def without_keys(self, unseen: Array) -> "Operands":
+        """Zeroes the keys and values where `[B or 1,S]` `unseen` is True.
+
+        A weight of 0 does not cancel an infinity or a NaN, and a bias does not hide a huge key.
+        """
+        key, value = (jnp.where(unseen[..., None, None], 0, rows) for rows in self[1:3])
+        return self._replace(key=key, value=value)
 
 
 class Result(NamedTuple):
@@ -83,6 +92,7 @@ class Problem:
     dropout_rate: float = 0.0
     max_segments: int | None = None
     sequence_is_sharded: bool = False
+    on_ring: bool = False  # whether the keys arrive a share at a time
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ scalar that says whether it describes the mask exactly; a kernel branches on tha
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jax import Array, lax
 from praxis_cudnn_attn import masks
 from praxis_cudnn_attn.masks import Mask
 
-# Sorts after every id that `Mask` allows.
+# Padded keys take this id, and sort after any real key that has it too.
 _LAST_ID = jnp.iinfo(jnp.int32).max
 
 
@@ -31,31 +32,50 @@ class KeyRanges(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """Up to M runs of positions in each row, in order. Unused slots have length 0."""
+    """One run of positions for each document of the batch, in order. Spare entries are empty."""
 
-    start: Array  # [B,M]
-    length: Array  # [B,M]
+    row: Array  # [D]
+    start: Array  # [D]
+    length: Array  # [D]
 
-    def slot_of(self, size: int) -> Array:
-        """`[B,size]`: the slot that holds each position, or -1."""
-        inside = jnp.arange(size) - self.start[..., None]
-        holds = (inside >= 0) & (inside < self.length[..., None])
-        slots = jnp.arange(self.start.shape[1], dtype=jnp.int32)[:, None]
-        return jnp.max(jnp.where(holds, slots, -1), axis=1)
+    def owners(self, batch: int, size: int) -> Array:
+        """`[B,size]`: the number of the document that holds each position, or -1."""
+        number = jnp.arange(self.row.size, dtype=jnp.int32)
+        # The empty entries go to distinct places outside the array, where they are dropped.
+        first = jnp.where(self.length > 0, self.row * size + self.start, batch * size + number)
+        marks = jnp.full(batch * size, -1, jnp.int32)
+        marks = marks.at[first].set(number, mode="drop", unique_indices=True)
+        latest = lax.cummax(marks.reshape(batch, size), axis=1)
+        return jnp.where(jnp.arange(size) < (self.start + self.length)[latest], latest, -1)
 
 
 class Documents(NamedTuple):
-    """Runs of queries, each of which attends to a run of keys of its own."""
+    """Runs of queries, each of which attends to a run of keys of its own.
+
+    The list has room for B·T documents, one for each query, so no batch can overflow it.
+    """
 
     queries: Spans
     keys: Spans
     exact: Array
 
     @property
+    def total(self) -> Array:
+        return jnp.sum(self.queries.length > 0, dtype=jnp.int32)
+
+    @property
     def on_diagonal(self) -> Array:
         """Whether each document's queries and keys are the same positions."""
         q, kv = self.queries, self.keys
-        return jnp.all((q.start == kv.start) & (q.length == kv.length))
+        return jnp.all((q.length == 0) | ((q.start == kv.start) & (q.length == kv.length)))
+
+
+class RowLengths(NamedTuple):
+    """If `exact`, each row is one document that starts at position 0."""
+
+    queries: Array  # [B]
+    keys: Array  # [B]
+    exact: Array
 
 
 def key_ranges(mask: Mask, batch: int, q_len: int, kv_len: int) -> KeyRanges:
@@ -92,10 +112,19 @@ def _segment_ranges(mask: Mask, kv_len: int) -> KeyRanges:
         return _hull(~padding[:, None, :])
     if mask.kv_segment_ids is None and mask.kv_padding is None:
         return _runs(mask.segment_ids)
-    ids = jnp.where(padding, _LAST_ID, masks.key_ids(mask))
-    ids, order = lax.sort_key_val(ids, lax.broadcasted_iota(jnp.int32, ids.shape, 1))
-    wanted = jnp.stack([mask.segment_ids, mask.segment_ids + 1], axis=1)
-    first, stop = jax.vmap(jnp.searchsorted)(ids, wanted).swapaxes(0, 1)
+    q_ids, ids = mask.segment_ids, jnp.where(padding, _LAST_ID, masks.key_ids(mask))
+    padding, index = (
+        jnp.broadcast_to(padding, ids.shape),
+        lax.broadcasted_iota("int32", ids.shape, 1),
+    )
+    ids, _, order = lax.sort((ids, padding, index), num_keys=2)
+    unpadded = jnp.sum(~padding, axis=1, keepdims=True, dtype=jnp.int32)
+
+    def place(side: str) -> Array:
+        search = functools.partial(jnp.searchsorted, side=side)
+        return jnp.minimum(jax.vmap(search)(ids, q_ids), unpadded)
+
+    first, stop = place("left"), place("right")
     start = jnp.take_along_axis(order, first, axis=1, mode="clip")
     end = jnp.take_along_axis(order, jnp.maximum(stop - 1, 0), axis=1, mode="clip") + 1
     end = jnp.where(stop > first, end, start)
@@ -137,44 +166,50 @@ def _union(a: KeyRanges, b: KeyRanges) -> KeyRanges:
     return KeyRanges(start, jnp.maximum(a.end, b.end), a.exact & b.exact & jnp.all(touch | ~both))
 
 
-def documents(ranges: KeyRanges, *, causal: bool, slots: int) -> Documents:
-    """Reads key ranges as at most `slots` documents a row, all causal or all bidirectional."""
+def documents(ranges: KeyRanges, *, causal: bool) -> Documents:
+    """Reads key ranges as a list of documents, all causal or all bidirectional."""
     start, end, exact = ranges
-    live, q_len = ranges.live, start.shape[1]
+    live, size, q_len = ranges.live, start.size, start.shape[1]
     index = jnp.arange(q_len, dtype=jnp.int32)
 
     def repeats(values: Array) -> Array:
         return (values == jnp.roll(values, 1, axis=1)) & (index > 0)
 
-    continues = repeats(live) & repeats(start) & (causal | repeats(end))
-    slot = jnp.cumsum(live & ~continues, axis=1, dtype=jnp.int32) - 1
-    member = live[:, None] & (slot[:, None] == jnp.arange(slots)[:, None])  # [B,M,T]
-
-    def largest(values: Array) -> Array:
-        return jnp.max(jnp.where(member, values[:, None], 0), axis=2)
-
-    q_length = jnp.sum(member, axis=2, dtype=jnp.int32)
-    q_start = largest(index[None] + 1) - q_length
-    kv_start, kv_end = largest(start), largest(end)
-    apart = (kv_start[:, 1:] >= kv_end[:, :-1]) | (q_length[:, 1:] == 0)
-    exact = exact & jnp.all(slot < slots) & jnp.all(apart)
+    continues = live & repeats(live) & repeats(start) & (causal | repeats(end))
+    opens = live & ~continues
+    # For each query, the bounds of its document.
+    q_start = lax.cummax(jnp.where(continues, 0, index), axis=1)
+    is_last = ~jnp.roll(continues, -1, axis=1)
+    q_end = lax.cummin(jnp.where(is_last, index + 1, q_len), axis=1, reverse=True)
+    kv_end = jnp.take_along_axis(end, q_end - 1, axis=1, mode="clip")
     if causal:
-        diagonal = (kv_start - q_start)[..., None] + index + 1
-        exact &= jnp.all(~member | (end[:, None] == jnp.minimum(diagonal, kv_end[..., None])))
-    return Documents(Spans(q_start, q_length), Spans(kv_start, kv_end - kv_start), exact)
+        exact &= jnp.all(~live | (end == jnp.minimum(start + index - q_start + 1, kv_end)))
+
+    token = jnp.arange(size, dtype=jnp.int32)
+    number = jnp.where(opens.ravel(), jnp.cumsum(opens.ravel(), dtype=jnp.int32) - 1, size + token)
+    first = jnp.full(size, size, jnp.int32).at[number].set(token, mode="drop", unique_indices=True)
+    used, row = first < size, first // q_len
+
+    def listed(starts: Array, ends: Array) -> Spans:
+        starts, ends = (edge.ravel().at[first].get(mode="clip") for edge in (starts, ends))
+        return Spans(row, jnp.where(used, starts, 0), jnp.where(used, ends - starts, 0))
+
+    keys = listed(start, kv_end)
+    overlaps = used[1:] & (row[1:] == row[:-1]) & (keys.start[1:] < (keys.start + keys.length)[:-1])
+    return Documents(listed(q_start, q_end), keys, exact & ~jnp.any(overlaps))
 
 
-def right_padded(mask: Mask, batch: int, q_len: int, kv_len: int) -> Documents:
+def right_padded(mask: Mask, batch: int, q_len: int, kv_len: int) -> RowLengths:
     """Reads a mask without `dense` as one document a row, from position 0. Far cheaper."""
     exact = jnp.array(True)
     if mask.segment_ids is not None:
         first = mask.segment_ids[:, :1]
         exact = jnp.all(mask.segment_ids == first) & jnp.all(masks.key_ids(mask) == first)
-    spans = []
+    lengths = []
     for padding, size in ((mask.q_padding, q_len), (mask.kv_padding, kv_len)):
-        length = jnp.full((batch, 1), size, jnp.int32)
+        length = jnp.full(batch, size, jnp.int32)
         if padding is not None:
-            length = jnp.sum(~padding, axis=1, keepdims=True, dtype=jnp.int32)
-            exact &= jnp.all(padding == (jnp.arange(size) >= length))
-        spans.append(Spans(jnp.zeros_like(length), length))
-    return Documents(spans[0], spans[1], exact)
+            length = jnp.sum(~padding, axis=1, dtype=jnp.int32)
+            exact &= jnp.all(padding == (jnp.arange(size) >= length[:, None]))
+        lengths.append(length)
+    return RowLengths(lengths[0], lengths[1], exact)

@@ -163,11 +163,11 @@ def _trace(sizes: Sizes, options: Options) -> Any:
 
 def _forms_in(jaxpr: Any) -> Iterator[Form]:
     """Looks into every branch, since cuDNN has to accept even those that never run."""
-    cudnn = _jax.cudnn()
     for equation in jaxpr.eqns:
-        backward = equation.primitive is cudnn._dot_product_attention_bwd_p
-        if backward or equation.primitive is cudnn._dot_product_attention_fwd_p:
-            yield _form(equation, backward)
+        # The public call binds the same primitives with the suffix "_wrapper".
+        name = equation.primitive.name
+        if name.startswith(("dot_product_attention_fwd", "dot_product_attention_bwd")):
+            yield _form(equation, backward="_bwd" in name)
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
             yield from _forms_in(inner)
 

@@ -25,7 +25,9 @@ SEGMENTS = {
     "ids in any order": ids([(7, 20), (-3, 8), (2, 20)], [(5, 3), (4, 45)]),
     "a row of padding": ids([(0, 48)], [(1, 24), (2, 24)]),
     "padded on both sides": ids([(0, 5), (1, 30), (0, 13)], [(1, 40), (0, 8)]),
-    "more documents than slots": ids([(i + 1, 2) for i in range(24)], [(1, 48)]),
+    "more documents than slots": ids(
+        [(i + 1, 2) for i in range(24)], [(1, 35), *((i, 1) for i in range(2, 15))]
+    ),
 }
 PACKED = SEGMENTS["packed"]
 

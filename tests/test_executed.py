@@ -9,9 +9,10 @@ import pytest
 from praxis import layers
 from praxis.layers import checkpoint_policy
 
-from praxis_cudnn_attn import CudnnDotProductAttention, Mask, dot_product_attention, testing
+from praxis_cudnn_attn import CudnnDotProductAttention, Mask, dot_product_attention
 from praxis_cudnn_attn.testing import cudnn_emulator
 from tests import plain, samples
+from tests.backends import Backend
 from tests.parity import Pair, noise, with_gradients
 from tests.samples import LENGTH, PACKED, SEGMENTS, additive
 
@@ -34,9 +35,9 @@ def calls_of():
 
         return forward(jax.pure_callback(record, query, query, rest[3]), *rest, **settings)
 
-    def run(function, *args, gpu="h100"):
+    def run(function, *args, gpu="h100", version=None):
         calls.clear()
-        with testing.emulated_cudnn(gpu):
+        with Backend("cudnn", jnp.bfloat16, gpu, version).in_force():
             jax.block_until_ready(function(*args))
         return dict(calls)
 
@@ -65,17 +66,33 @@ def test_a_lone_layer_recognises_its_mask(calls_of):
     assert forms(additive(noise(0, 2, 1, LENGTH, LENGTH) > 0)) == ["bias"]
 
 
-def test_documents_fill_the_first_slots_and_the_rest_have_length_0(calls_of):
+def packed_attention(**options):
     x = [rows.astype(jnp.bfloat16) for rows in plain.operands(2, LENGTH, 2, 8)]
+    return jax.jit(lambda mask: dot_product_attention(*x, mask=mask, backend="cudnn", **options))
 
-    @jax.jit
-    def attend(ids):
-        return dot_product_attention(*x, mask=Mask(causal=True, segment_ids=ids), max_segments=4)
 
-    assert calls_of(attend, PACKED) == {"packed padding_causal": [[9, 1, 26, 12, 30, 18, 0, 0]]}
-    assert calls_of(attend, SEGMENTS["more documents than slots"]) == {}
-    one_by_one = {"padding_causal": [[9, 30], [1, 18], [26, 1], [12, 1]]}
-    assert calls_of(attend, PACKED, gpu="a100") == one_by_one
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_slots_are_pooled_over_the_batch(calls_of, gpu):
+    """The first row has 4 documents, and each row has 3 slots."""
+    attend, mask = packed_attention(max_segments=3), Mask(causal=True, segment_ids=PACKED)
+    assert calls_of(attend, mask, gpu=gpu) == {"packed padding_causal": [[9, 1, 26, 12, 30, 18]]}
+
+
+def test_more_documents_than_slots_take_more_calls(calls_of):
+    attend, mask = packed_attention(max_segments=2), Mask(causal=True, segment_ids=PACKED)
+    assert calls_of(attend, mask) == {"packed padding_causal": [[9, 1, 26, 12], [30, 18, 0, 0]]}
+
+
+def test_a_cudnn_too_old_to_pack_gets_no_empty_sequence(calls_of):
+    ids = samples.ids([(1, 9), (2, 1), (3, 26), (0, 12)], [(1, 48)])
+    calls = calls_of(packed_attention(), Mask(causal=True, segment_ids=ids), version=92400)
+    assert calls == {"padding_causal": [[9, 1], [26, 12], [48, 1]]}
+
+
+@pytest.mark.parametrize("ids", [None, PACKED], ids=["padded", "packed"])
+def test_a_batch_with_no_document_makes_no_call(calls_of, ids):
+    mask = Mask(segment_ids=ids, kv_padding=np.ones((2, LENGTH), bool))
+    assert calls_of(packed_attention(), mask) == {}
 
 
 def forward_calls(calls_of, stack):
@@ -108,11 +125,10 @@ def saves_context(policy):
 
 
 @pytest.mark.parametrize("policy", [policy for policy in Policy if saves_context(policy)], ids=str)
-def test_every_policy_that_saves_the_context_saves_a_forward_call(policy):
+def test_every_policy_that_saves_the_context_saves_a_forward_call(calls_of, policy):
     def attend(x):
         return dot_product_attention(*x, extra_logit=0.0, backend="cudnn") ** 2
 
     saving = jax.checkpoint(attend, policy=checkpoint_policy.custom_policy(policy))
-    with testing.emulated_cudnn():
-        program = jax.make_jaxpr(with_gradients(saving, jnp.bfloat16))(plain.operands(1, 128, 2, 8))
-    assert str(program).count("dot_product_attention_fwd[") == 1
+    calls = calls_of(with_gradients(saving, jnp.bfloat16), plain.operands(1, 128, 2, 8))
+    assert calls == {"no_mask": [[]]}

@@ -209,14 +209,8 @@ def drop_the_mask(patch):
 
 
 def widen_the_window(patch):
-    right = cudnn_call.Call._settings
-
-    def wrong(call, x):
-        settings = right(call, x)
-        window = settings["sliding_window_length"]
-        return settings | {"sliding_window_length": window and window + 1}
-
-    patch.setattr(cudnn_call.Call, "_settings", wrong)
+    right = cudnn_call.left_window
+    patch.setattr(cudnn_call, "left_window", lambda problem: right(problem) + 1)
     return lambda case: case.window and not (case.through_layer or case.bias)
 
 

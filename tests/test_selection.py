@@ -19,6 +19,7 @@ from praxis_cudnn_attn import (
 from tests import samples
 from tests.parity import noise
 
+CAPPED = "mosaic" if jax.__version_info__ >= (0, 12) else "blockwise"
 DROPOUT = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
 
 
@@ -40,9 +41,9 @@ def choose(chip, *, dtype=jnp.bfloat16, q_len=4096, head_dim=128, bias=False, **
         ("h100", {"head_dim": 256}, "cudnn", None),
         ("a100", {"extra_logit": 0.0, "bias": True}, "cudnn", None),
         ("b200", {"head_dim": 256}, "blockwise", "at most 128 on b200, not 256"),
-        ("h100", {"logit_cap": 50}, "mosaic", "no logit cap"),
-        ("b200", {"mask": Mask(window=(4, 4))}, "mosaic", "window must be causal"),
-        ("a100", {"logit_cap": 50}, "blockwise", "needs a Hopper or Blackwell GPU"),
+        ("h100", {"logit_cap": 50}, CAPPED, "no logit cap"),
+        ("b200", {"mask": Mask(window=(4, 4))}, CAPPED, "window must be causal"),
+        ("a100", {"logit_cap": 50}, CAPPED, "no logit cap"),
         ("h100", {"dtype": jnp.float32}, "blockwise", "attention_dtype"),
         ("h100", DROPOUT, "blockwise", "dropout cannot follow"),
         ("h100", {"dtype": jnp.float32, "q_len": 512}, "stock", "stock is faster"),
@@ -76,50 +77,57 @@ def test_a_named_backend_gives_the_reason_and_the_remedy(chip, case, message):
         choose(chip, **case)
 
 
-@pytest.mark.parametrize(
-    ("chip", "module", "name", "chosen"),
-    [
-        ("h100", _jax.cudnn, "_dot_product_attention_bwd_p", "mosaic"),
-        ("v6e", _jax.splash, "_splash_attention_bwd", "blockwise"),
-    ],
-)
-def test_a_private_name_that_moved_turns_off_one_backend(monkeypatch, chip, module, name, chosen):
-    monkeypatch.delattr(module(), name)
-    choice = choose(chip)
-    assert choice.backend == chosen
-    assert name in str(choice)
+def packed_form(chip="h100", q_len=4096, **options):
+    mask = Mask(causal=True, segment_ids=np.ones((1, q_len), np.int32))
+    choice = choose(chip, q_len=q_len, mask=mask, **options)
+    assert choice.backend == "cudnn"
+    return choice.form
 
 
-def test_a_primitive_with_new_arguments_turns_off_cudnn(monkeypatch):
+def test_a_private_name_that_moved_turns_off_splash(monkeypatch):
+    monkeypatch.delattr(_jax.splash(), "_splash_attention_bwd")
+    choice = choose("v6e")
+    assert choice.backend == "blockwise"
+    assert "_splash_attention_bwd" in str(choice)
+
+
+def test_a_primitive_with_new_arguments_turns_off_only_packing(monkeypatch):
     monkeypatch.setattr(_jax.cudnn(), "_dot_product_attention_bwd_cuda_lowering", lambda new: new)
-    choice = choose("h100")
-    assert choice.backend == "mosaic"
-    assert "lacks cuDNN's known arguments" in str(choice)
+    assert "one document for each row, since JAX" in packed_form()
+    assert "lacks cuDNN's known arguments" in packed_form()
+
+
+def test_a_tokamax_with_a_race_is_never_used(monkeypatch):
+    monkeypatch.setattr("tokamax.__version__", "0.0.17")
+    assert choose("h100", logit_cap=50).backend == "blockwise"
+    with pytest.raises(selection.BackendError, match=r"0.0.17 has a race.*install tokamax 0.0.18"):
+        choose("h100", backend="mosaic")
 
 
 def test_a_cudnn_with_known_faults_is_declined(monkeypatch):
-    monkeypatch.setattr(devices, "chip_target", lambda *_: devices.Target("cuda", "H100", (9, 0)))
-    monkeypatch.setattr(_jax.cudnn(), "check_cudnn_version", lambda: 91001)
+    monkeypatch.setattr(devices, "_CUDNN_VERSION", 91001)
     with pytest.raises(selection.BackendError, match="version 91001 has known faults"):
         choose("h100", backend="cudnn")
 
 
-def test_packed_offsets_past_32_bits_take_one_document_a_call():
-    def form(q_len):
-        mask = Mask(causal=True, segment_ids=np.ones((1, q_len), np.int32))
-        return choose("h100", q_len=q_len, mask=mask, max_segments=4).form
-
-    assert form(2**22).startswith("causal packed")
-    assert form(2**23).startswith("causal one document a call")
+@pytest.mark.parametrize(("version", "packs"), [(91700, False), (92400, False), (92500, True)])
+def test_packing_needs_a_cudnn_that_takes_empty_sequences(monkeypatch, version, packs):
+    monkeypatch.setattr(devices, "_CUDNN_VERSION", version)
+    assert ("causal packed" if packs else "packing needs cuDNN 9.25") in packed_form()
 
 
-def test_slots_follow_the_workspace(monkeypatch):
-    def form():
-        return choose("h100", q_len=2**15, mask=Mask(segment_ids=np.ones((1, 2**15), int))).form
+def test_offsets_past_32_bits_are_not_packed():
+    assert packed_form(q_len=2**22, max_segments=4).startswith("causal packed")
+    assert "would overflow 32 bits" in packed_form(q_len=2**23, max_segments=4)
 
-    assert form().startswith("packed, to 64 documents")
+
+def test_slots_follow_the_workspace_and_the_tokens(monkeypatch):
+    assert "in calls of 64 documents" in packed_form(q_len=2**15)
+    assert "in calls of 4096 documents" in packed_form(max_segments=10**6)
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
-    assert form().startswith("one document a call")
+    assert "only one slot for each row" in packed_form(q_len=2**15)
+    assert "causal packed" in packed_form()
+    assert "cannot pack on a100 under XLA's determinism flags" in packed_form("a100")
 
 
 def test_a_fallback_is_logged_once(log, caplog):

@@ -10,7 +10,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.random import threefry2x32_p
 
 from praxis_cudnn_attn import masks, structure
-from praxis_cudnn_attn.kernels.forms import Aligned, Form, pad_to, round_up, sum_like
+from praxis_cudnn_attn.kernels.forms import Aligned, Form, Launches, pad_to, round_up, sum_like
 from praxis_cudnn_attn.masks import Mask
 from praxis_cudnn_attn.problem import Grads, Operands, Problem, Refusal, Result, Upstream
 from praxis_cudnn_attn.structure import KeyRanges
@@ -125,6 +125,9 @@ class _Tiles:
         one_sweep = x.query.dtype == jnp.float32
         grads = self._sweep_keys(x, tile_grads, with_queries=one_sweep)
         return grads if one_sweep else grads._replace(query=self._sweep_queries(x, tile_grads))
+
+    def launches(self) -> Launches:
+        return {"blockwise": 1}
 
     def _sweep_keys(
         self, x: Operands, tile_grads: Callable[[Array, Array], Grads], *, with_queries: bool

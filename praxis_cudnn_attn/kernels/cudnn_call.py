@@ -1,17 +1,17 @@
-"""The calls that cuDNN has, through JAX's two primitives."""
+"""cuDNN's unpacked calls. Both passes go through `jax.nn.dot_product_attention`."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from praxis_cudnn_attn import _jax
-from praxis_cudnn_attn.kernels.forms import Aligned, Covering, Form, pad_to, round_up, sum_like
-from praxis_cudnn_attn.masks import Mask, extended
+from praxis_cudnn_attn import devices
+from praxis_cudnn_attn.kernels.forms import Aligned, Covering, Form, Launches, per_row, round_up
 from praxis_cudnn_attn.problem import SILENT_LSE, Grads, Operands, Problem, Result, Upstream
-from praxis_cudnn_attn.structure import Documents, Spans
 
 # On Hopper, keys that end half way through a tile of the backward pass have been reported to give
 # NaN gradients for rows of very negative logits.
@@ -19,57 +19,94 @@ _KEY_TILE = 128
 
 
 @dataclasses.dataclass
-class Call:
-    """One cuDNN call, over sizes that it accepts."""
+class PublicCall:
+    """One cuDNN call, over sizes that it accepts.
+
+    JAX's function returns the log-sum-exp only in 16 bits, and has no argument that takes one.
+    But its pullback is a pytree, whose leaves hold the output and the float32 log-sum-exp. The
+    forward pass reads them there. The backward pass puts the caller's in their place, after which
+    nothing uses its own forward kernel, and the compiler removes that.
+    """
 
     problem: Problem
     causal: bool
-    lengths: tuple[Array, Array] | None = None  # [B] each, or [B,M] if packed
-    offsets: tuple[Array, Array] | None = None  # [B,M+1] each, in elements
-    bias_needs_gradient: bool = False
+    left_window: int | None = None
+    lengths: tuple[Array, Array] | None = None  # [B] each: of the queries, and of the keys
+    allowed: Array | None = None  # [B or 1,N or 1,T,S] booleans, which cost no bias gradient
 
     def forward(self, x: Operands) -> Result:
-        out, lse = _jax.cudnn()._dot_product_attention_fwd_p.bind(
-            *self._operands(x), **self._settings(x), is_training=True
-        )
+        if not shares_statistics(self.problem.target):
+            # A finite log-sum-exp says that each query saw a key. Calls that need more are refused.
+            out = self._attend(*x[:4])
+            return Result(out, jnp.zeros_like(out[..., 0], jnp.float32).swapaxes(1, 2))
+        out, pullback = jax.vjp(self._attend, *x[:4])
+        (lse,) = (leaf for leaf in jax.tree.leaves(pullback) if _is_lse(leaf, out))
         return Result(out, lse)
 
     def backward(self, x: Operands, up: Upstream) -> Grads:
-        grads = _jax.cudnn()._dot_product_attention_bwd_p.bind(
-            *self._operands(x), up.lse, up.out, up.d_out, **self._settings(x)
+        out, pullback = jax.vjp(self._attend, *x[:4])
+        if not shares_statistics(self.problem.target):
+            return Grads(*pullback(jnp.where(per_row(up.lse == SILENT_LSE), 0, up.d_out)))
+
+        def replaced(leaf: Array) -> Array:
+            return up.out if leaf is out else up.lse if _is_lse(leaf, out) else leaf
+
+        return Grads(*jax.tree.map(replaced, pullback)(up.d_out))
+
+    def launches(self) -> Launches:
+        return {"cudnn": 1}
+
+    def _attend(self, query: Array, key: Array, value: Array, bias: Array | None) -> Array:
+        q_lengths, kv_lengths = self.lengths or (None, None)
+        return jax.nn.dot_product_attention(
+            query,
+            key,
+            value,
+            bias,
+            self.allowed,
+            scale=self.problem.scale,
+            is_causal=self.causal,
+            query_seq_lengths=q_lengths,
+            key_value_seq_lengths=kv_lengths,
+            local_window_size=None if self.left_window is None else (self.left_window, 0),
+            implementation="cudnn",
         )
-        return Grads(*grads)
 
-    def _operands(self, x: Operands) -> list[Array]:
-        cudnn = _jax.cudnn()
-        optional = [x.bias, *(self.lengths or (None, None)), *(self.offsets or (None, None))]
-        optional += [None, None]  # page tables
-        layout = cudnn.AttentionLayout.BTNH
-        cudnn.check_layout(x.query, x.key, x.value, *optional, layout)
-        cudnn.check_is_flash_attention(
-            x.query, x.key, x.value, layout.value, cudnn.check_cudnn_version(),
-            has_bias=x.bias is not None, is_training=True, is_packed=self.offsets is not None,
-        )  # fmt: skip
-        unused = jnp.zeros_like(x.query, shape=(0,))
-        return [x.query, x.key, x.value, *(unused if part is None else part for part in optional)]
 
-    def _settings(self, x: Operands) -> dict[str, Any]:
-        cudnn = _jax.cudnn()
-        if self.lengths is None:
-            mask_type = cudnn.MaskType.CAUSAL if self.causal else cudnn.MaskType.NO_MASK
-        else:
-            mask_type = cudnn.MaskType.PADDING_CAUSAL if self.causal else cudnn.MaskType.PADDING
-        # A biased call has the window in its bias.
-        left, _ = (x.bias is None and self.problem.mask.window) or (None, None)
-        return {
-            "scale": self.problem.scale,
-            "seed": 0,
-            "dropout_rate": 0.0,
-            "variadic_args": (x.bias is not None, self.bias_needs_gradient),
-            "mask_type": mask_type,
-            "layout": cudnn.AttentionLayout.BTNH.value,
-            "sliding_window_length": None if left is None else left + 1,
-        } | _jax.unused_cudnn_settings()
+def shares_statistics(target: devices.Target) -> bool:
+    """Whether the pullback holds what `PublicCall` expects. Raises if JAX cannot call cuDNN."""
+    return _probe(jax.nn.dot_product_attention, target)
+
+
+@functools.cache
+def _probe(public_call: Callable[..., Array], target: devices.Target) -> bool:
+    found = []
+
+    def trace(*inputs: Array) -> None:
+        out, pullback = jax.vjp(functools.partial(public_call, implementation="cudnn"), *inputs)
+        kept = [
+            leaf
+            for leaf in jax.tree.leaves(pullback)
+            if leaf.size and not any(leaf is one for one in inputs)
+        ]
+        # Anything else that the forward kernel had left there would not be replaced.
+        kinds = sorted((leaf is out, _is_lse(leaf, out)) for leaf in kept)
+        found.append(kinds == [(False, True), (True, False)])
+
+    # No two axes have the same size, so that the order of the statistics' axes is checked too.
+    query, key = (jax.ShapeDtypeStruct((3, size, 2, 64), jnp.bfloat16) for size in (128, 256))
+    with devices.acting_as(target):
+        jax.eval_shape(trace, query, key, key)
+    return found[0]
+
+
+def _is_lse(leaf: Any, out: Array) -> bool:
+    batch, q_len, heads, _ = out.shape
+    return bool(leaf.dtype == jnp.float32 and leaf.shape == (batch, heads, q_len))
+
+
+def left_window(problem: Problem) -> int | None:
+    return problem.mask.window[0] if problem.mask.window else None
 
 
 def aligned_sizes(x: Operands, *, whole_tiles: bool = False) -> tuple[int, int, int]:
@@ -85,7 +122,7 @@ def whole_rows(problem: Problem, x: Operands, causal: bool) -> Form:
     batch, q_len, kv_len = x.extent
     sizes = aligned_sizes(x)
     if q_len <= kv_len if causal else kv_len % _KEY_TILE == 0:  # no query looks past the last key
-        return Aligned(Call(problem, causal), *sizes)
+        return Aligned(PublicCall(problem, causal, left_window(problem)), *sizes)
     q_lengths, kv_lengths = (jnp.full(batch, size, jnp.int32) for size in x.lengths)
     return padded_rows(problem, x, causal, q_lengths, kv_lengths)
 
@@ -101,156 +138,5 @@ def padded_rows(
         used[:, None] & (jnp.arange(size) < length[:, None])
         for size, length in zip(x.lengths, lengths, strict=True)
     )
-    call = Aligned(Call(problem, causal, lengths), *aligned_sizes(x))
+    call = Aligned(PublicCall(problem, causal, left_window(problem), lengths), *aligned_sizes(x))
     return Covering(call, queries[:, None], keys)
-
-
-@dataclasses.dataclass
-class Packed:
-    """All documents in one call. Positions outside them are left unwritten.
-
-    cuDNN takes one list of B·M sequences, the used ones first, and keeps a row of statistics for
-    each: `[B·M,N,T]`, by position within the sequence. The list is made here, since JAX's helper
-    for it compiles slowly and, before 0.11.1, misplaces grouped keys.
-    """
-
-    problem: Problem
-    causal: bool
-    documents: Documents
-
-    def forward(self, x: Operands) -> Result:
-        out, by_sequence = self._call(x).forward(x)
-        queries, q_len = self.documents.queries, x.lengths[0]
-        slot = jnp.maximum(queries.slot_of(q_len), 0)
-        sequence = jnp.take_along_axis(self._ranks(), slot, axis=1, mode="clip")
-        inside = jnp.arange(q_len) - jnp.take_along_axis(queries.start, slot, axis=1, mode="clip")
-        lse = by_sequence.at[sequence, :, jnp.maximum(inside, 0)].get(mode="clip")
-        return Result(out, lse.swapaxes(1, 2))
-
-    def backward(self, x: Operands, up: Upstream) -> Grads:
-        q_len, heads = x.query.shape[1:3]
-        first, length = (
-            part[:, None, None] for part in self._listed(self.documents.queries, q_len)
-        )
-        inside = jnp.arange(q_len)
-        lse = up.lse.at[first // q_len, jnp.arange(heads)[:, None], first % q_len + inside].get(
-            mode="clip"
-        )
-        return self._call(x).backward(
-            x, up._replace(lse=jnp.where(inside < length, lse, SILENT_LSE))
-        )
-
-    def _ranks(self) -> Array:
-        """`[B,M]`: each used slot's place in the list."""
-        used = self.documents.queries.length > 0
-        return jnp.cumsum(used.ravel(), dtype=jnp.int32).reshape(used.shape) - 1
-
-    def _listed(self, spans: Spans, row_length: int) -> tuple[Array, Array]:
-        """Each listed sequence's first token, counted through the batch, and its length."""
-        batch, slots = spans.length.shape
-        chosen = (self._ranks().ravel() == jnp.arange(batch * slots)[:, None]) & (
-            spans.length > 0
-        ).ravel()
-        first = spans.start + row_length * jnp.arange(batch, dtype=jnp.int32)[:, None]
-        return (
-            jnp.min(jnp.where(chosen, first.ravel(), batch * row_length), axis=1),
-            jnp.max(jnp.where(chosen, spans.length.ravel(), 0), axis=1),
-        )
-
-    def _call(self, x: Operands) -> Call:
-        def side(spans: Spans, rows: Array) -> tuple[Array, Array]:
-            batch, row_length, heads, head_dim = rows.shape
-            first, length = self._listed(spans, row_length)
-            first = pad_to(first, {0: first.size + batch}, batch * row_length)
-            return length.reshape(batch, -1), (first * heads * head_dim).reshape(batch, -1)
-
-        q_lengths, q_offsets = side(self.documents.queries, x.query)
-        kv_lengths, kv_offsets = side(self.documents.keys, x.key)
-        return Call(self.problem, self.causal, (q_lengths, kv_lengths), (q_offsets, kv_offsets))
-
-
-@dataclasses.dataclass
-class OneByOne:
-    """Documents without the packed layout: call m rolls each row's document m to the front."""
-
-    problem: Problem
-    causal: bool
-    documents: Documents
-
-    def forward(self, x: Operands) -> Result:
-        def add(slot: Array, total: Result) -> Result:
-            form, rolled, q_start, _ = self._round(x, slot)
-            out, lse = form.forward(rolled)
-            out, lse = _roll(out, -q_start), _roll(lse, -q_start, axis=2)
-            return Result(total.out + out, jnp.maximum(total.lse, lse))
-
-        batch, q_len, heads, _ = x.query.shape
-        lse = jnp.full_like(x.query, -jnp.inf, jnp.float32, shape=(batch, heads, q_len))
-        return lax.fori_loop(0, self._rounds(), add, Result(jnp.zeros_like(x.query), lse))
-
-    def backward(self, x: Operands, up: Upstream) -> Grads:
-        def add(slot: Array, total: Grads) -> Grads:
-            form, rolled, q_start, kv_start = self._round(x, slot)
-            lse = _roll(up.lse, q_start, axis=2)
-            grads = form.backward(
-                rolled, Upstream(_roll(up.out, q_start), lse, _roll(up.d_out, q_start))
-            )
-            return Grads(
-                total.query + _roll(grads.query, -q_start),
-                total.key + _roll(grads.key, -kv_start),
-                total.value + _roll(grads.value, -kv_start),
-            )
-
-        blank = jax.tree.map(jnp.zeros_like, Grads(x.query, x.key, x.value))
-        return lax.fori_loop(0, self._rounds(), add, blank)
-
-    def _rounds(self) -> Array:
-        return jnp.sum(self.documents.queries.length > 0, axis=1).max()
-
-    def _round(self, x: Operands, slot: Array) -> tuple[Form, Operands, Array, Array]:
-        q, kv, _ = self.documents
-        q_start, kv_start = q.start[:, slot], kv.start[:, slot]
-        rolled = Operands(_roll(x.query, q_start), _roll(x.key, kv_start), _roll(x.value, kv_start))
-        form = padded_rows(self.problem, x, self.causal, q.length[:, slot], kv.length[:, slot])
-        return form, rolled, q_start, kv_start
-
-
-def _roll(array: Array, first: Array, axis: int = 1) -> Array:
-    """Rotates each row so that its position `first` comes to the front."""
-    size = array.shape[axis]
-    index = (jnp.arange(size) + first[:, None]) % size
-    return jax.vmap(lambda row, index: jnp.take(row, index, axis - 1, mode="clip"))(array, index)
-
-
-def biased(problem: Problem, mask: Mask, x: Operands) -> Form:
-    """Any mask, as a T×S bias, joined to the model's own."""
-    sizes = aligned_sizes(x, whole_tiles=True)
-    causal = mask.causal and mask.prefix is None and mask.q_offset is None
-    allowed = extended(mask, x.lengths, sizes[:2]).to_dense(*sizes[:2])
-    call = Aligned(
-        _Biased(Call(problem, causal, bias_needs_gradient=x.bias is not None), allowed), *sizes
-    )
-    return Covering(call, allowed.any(axis=-1)[..., : x.lengths[0]])
-
-
-@dataclasses.dataclass
-class _Biased:
-    call: Call
-    allowed: Array
-
-    def forward(self, x: Operands) -> Result:
-        return self.call.forward(self._with_mask(x))
-
-    def backward(self, x: Operands, up: Upstream) -> Grads:
-        grads = self.call.backward(self._with_mask(x), up)
-        if x.bias is None or grads.bias is None:
-            return grads
-        # cuDNN does not promise to write the tiles that the causal flag skips.
-        return grads._replace(bias=sum_like(jnp.where(self.allowed, grads.bias, 0), x.bias))
-
-    def _with_mask(self, x: Operands) -> Operands:
-        dtype = x.query.dtype
-        bias = jnp.zeros_like(x.query, shape=()) if x.bias is None else x.bias.astype(dtype)
-        hidden = _jax.cudnn().get_large_negative_number(dtype)
-        # The floor keeps a visible key ahead of a hidden one, however low its own bias.
-        return x._replace(bias=jnp.where(self.allowed, jnp.maximum(bias, hidden / 2), hidden))

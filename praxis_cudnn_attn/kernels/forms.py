@@ -11,11 +11,16 @@ from jax import Array, lax
 from praxis_cudnn_attn import _jax
 from praxis_cudnn_attn.problem import SILENT_LSE, Grads, Operands, Result, Upstream
 
+type Launches = dict[str, Array | int]
+
 
 class Form(Protocol):
     def forward(self, x: Operands) -> Result: ...
 
     def backward(self, x: Operands, up: Upstream) -> Grads: ...
+
+    def launches(self) -> Launches:
+        """How often a pass calls each kernel, by name, on this mask's data."""
 
 
 @dataclasses.dataclass
@@ -38,6 +43,9 @@ class Either:
             lambda: self.otherwise().backward(x, up),
         )
 
+    def launches(self) -> Launches:
+        return _combined(lambda a, b: jnp.where(self.fits, a, b), self.preferred, self.otherwise())
+
 
 @dataclasses.dataclass
 class Union:
@@ -52,6 +60,9 @@ class Union:
 
     def backward(self, x: Operands, up: Upstream) -> Grads:
         return jax.tree.map(jnp.add, self.first.backward(x, up), self.second.backward(x, up))
+
+    def launches(self) -> Launches:
+        return _combined(jnp.add, self.first, self.second)
 
 
 @dataclasses.dataclass
@@ -72,6 +83,9 @@ class Aligned:
         lse = pad_to(up.lse, {2: self.q_len}, SILENT_LSE)
         grads = self.inner.backward(self._pad(x), Upstream(out, lse, d_out))
         return jax.tree.map(_crop, grads, Grads(x.query, x.key, x.value, x.bias))
+
+    def launches(self) -> Launches:
+        return self.inner.launches()
 
     def _pad(self, x: Operands) -> Operands:
         return x._replace(
@@ -107,6 +121,9 @@ class Covering:
             key=jnp.where(keys, grads.key, 0), value=jnp.where(keys, grads.value, 0)
         )
 
+    def launches(self) -> Launches:
+        return self.inner.launches()
+
     def _keep_queries(self, rows: Array) -> Array:
         return jnp.where(per_row(self.queries), rows, 0)
 
@@ -126,13 +143,21 @@ class Pallas:
             lambda own, x, up: self.build(own).backward(x, up), self.arrays, x, up
         )
 
+    def launches(self) -> Launches:
+        return self.build(self.arrays).launches()
+
+
+def _combined(combine: Callable[[Any, Any], Array], first: Form, second: Form) -> Launches:
+    a, b = first.launches(), second.launches()
+    return {name: combine(a.get(name, 0), b.get(name, 0)) for name in a | b}
+
 
 def merge(a: Result, b: Result) -> Result:
     """Joins the results for two sets of keys. The output is float32."""
     lse = jnp.logaddexp(a.lse, b.lse)
-    total = jnp.where(jnp.isneginf(lse), 0, lse)
-    share_a, share_b = (per_row(jnp.exp(part.lse - total)) for part in (a, b))
-    return Result(share_a * a.out + share_b * b.out, lse)
+    # From the difference, so that the shares sum to 1 even where `lse` is too large to be precise.
+    lead = per_row(jnp.where(jnp.isneginf(lse), 0, a.lse - b.lse))
+    return Result(jax.nn.sigmoid(lead) * a.out + jax.nn.sigmoid(-lead) * b.out, lse)
 
 
 def per_row(statistic: Array) -> Array:

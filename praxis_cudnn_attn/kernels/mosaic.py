@@ -1,20 +1,22 @@
 """tokamax's Mosaic GPU kernels, which have a logit cap and take a range of keys for each query."""
 
 import dataclasses
-import functools
 import importlib
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from packaging.version import Version
 
-from praxis_cudnn_attn import _jax, masks, structure
+from praxis_cudnn_attn import masks, structure
 from praxis_cudnn_attn.kernels import blockwise, refusals
 from praxis_cudnn_attn.kernels.forms import (
     Aligned,
     Covering,
     Either,
     Form,
+    Launches,
     Pallas,
     pad_to,
     per_row,
@@ -34,12 +36,17 @@ from praxis_cudnn_attn.problem import (
 # tokamax's public function has no key ranges, and hides the softmax statistics.
 _OPS = "tokamax._src.ops.attention"
 _TILE = 128
+# Older backward kernels release shared memory with no fence, so gradients can be wrong at random.
+_OLDEST_TOKAMAX = Version("0.0.18")
 
 
 def why_not(problem: Problem) -> Refusal | None:
     target, dense = problem.target, problem.mask.dense
-    if target.platform != "cuda" or target.capability[0] not in (9, 10):
-        return refusals.wrong_device(problem, "a Hopper or Blackwell GPU")
+    # tokamax sizes its Ampere kernels for the A100's shared memory, which smaller chips lack.
+    if target.platform != "cuda" or not (
+        target.capability == (8, 0) or target.capability[0] in (9, 10)
+    ):
+        return refusals.wrong_device(problem, "an A100, or a Hopper or Blackwell GPU")
     if problem.dropout_rate:
         return refusals.DROPOUT
     if problem.scale <= 0:
@@ -48,19 +55,24 @@ def why_not(problem: Problem) -> Refusal | None:
         return Refusal(
             "its key ranges cannot follow a mask that differs by head", refusals.ANOTHER_BACKEND
         )
-    return refusals.not_16_bit(problem) or refusals.head_too_large(problem, 128) or _import_fault()
+    return refusals.not_16_bit(problem) or refusals.head_too_large(problem, 128) or _library_fault()
 
 
-@functools.cache
-def _import_fault() -> Refusal | None:
+def _library_fault() -> Refusal | None:
     try:
+        version = importlib.import_module("tokamax").__version__
         _ops("pallas_mosaic_gpu").PallasMosaicGpuFlashAttention  # noqa: B018
         _ops("base").DotProductAttentionVjp  # noqa: B018
     except (ImportError, AttributeError) as error:
         return Refusal(f"tokamax does not load ({error})", "install the cuda12 or cuda13 extra")
-    # tokamax accepts JAX 0.11.1, and then fails while lowering.
-    name = _jax.first_missing("jax.experimental.mosaic.gpu.utils", ("inline_ptx",))
-    return refusals.moved(name) if name else None
+    if Version(version) < _OLDEST_TOKAMAX:
+        return Refusal(
+            f"tokamax {version} has a race in its backward pass",
+            f"install tokamax {_OLDEST_TOKAMAX}, which needs JAX 0.12",
+        )
+    if jax.__version_info__ < (0, 12):
+        return Refusal(f"tokamax {version} needs JAX 0.12", refusals.SUPPORTED_VERSIONS)
+    return None
 
 
 def describe(problem: Problem) -> str:
@@ -130,6 +142,9 @@ class _Call:
 
     def backward(self, x: Operands, up: Upstream) -> Grads:
         return self._fill_unwritten(self._gradients(x, up), 0)
+
+    def launches(self) -> Launches:
+        return {"mosaic": 1}
 
     def _fill_unwritten(self, grads: Grads, fill: float) -> Grads:
         """On Blackwell, the kernels write nothing for the tiles that the causal flag skips."""

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from praxis_cudnn_attn.problem import Problem, Refusal
 
 ANOTHER_BACKEND = "use backend='auto'"
+SUPPORTED_VERSIONS = "install the versions in docs/versions.md"
 
 DROPOUT = Refusal(
     "its dropout cannot follow JAX's random keys",
@@ -46,7 +47,4 @@ def head_too_large(problem: Problem, limit: int) -> Refusal | None:
 
 
 def moved(name: str) -> Refusal:
-    return Refusal(
-        f"JAX {jax.__version__} lacks {name}",
-        "install the versions in docs/versions.md",
-    )
+    return Refusal(f"JAX {jax.__version__} lacks {name}", SUPPORTED_VERSIONS)

@@ -13,6 +13,7 @@ from praxis_cudnn_attn.kernels.forms import (
     Aligned,
     Either,
     Form,
+    Launches,
     Pallas,
     Union,
     pad_to,
@@ -23,7 +24,6 @@ from praxis_cudnn_attn.masks import Mask, Window
 from praxis_cudnn_attn.problem import Grads, Operands, Problem, Refusal, Result, Upstream
 
 _LANES = 128
-_RECOGNISED_DOCUMENTS = 256
 
 
 def why_not(problem: Problem) -> Refusal | None:
@@ -86,11 +86,9 @@ def _recognised(problem: Problem, mask: Mask, x: Operands) -> Form:
     ranges = structure.key_ranges(dataclasses.replace(mask, window=None), *x.extent)
 
     def documents_or(causal: bool, otherwise: Any) -> Form:
-        documents = structure.documents(ranges, causal=causal, slots=_RECOGNISED_DOCUMENTS)
-        q_ids, kv_ids = (
-            documents.queries.slot_of(x.lengths[0]),
-            documents.keys.slot_of(x.lengths[1]),
-        )
+        documents = structure.documents(ranges, causal=causal)
+        batch, q_len, kv_len = x.extent
+        q_ids, kv_ids = documents.queries.owners(batch, q_len), documents.keys.owners(batch, kv_len)
         simple = Mask(
             causal=causal,
             window=mask.window,
@@ -120,6 +118,9 @@ class _WithoutEmptyRows:
 
     def backward(self, x: Operands, up: Upstream) -> Grads:
         return self.inner.backward(x, up)
+
+    def launches(self) -> Launches:
+        return self.inner.launches()
 
 
 @dataclasses.dataclass
@@ -151,6 +152,9 @@ class _Call:
         )
         d_query, d_key, d_value = (grad.swapaxes(1, 2) for grad in grads)
         return Grads(d_query * self.problem.scale, d_key, d_value)
+
+    def launches(self) -> Launches:
+        return {"splash": 1}
 
     def _heads_first(self, x: Operands) -> list[Array]:
         return [rows.swapaxes(1, 2) for rows in (x.query * self.problem.scale, x.key, x.value)]

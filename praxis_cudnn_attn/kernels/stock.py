@@ -28,10 +28,12 @@ def attend(
     allowed = jnp.broadcast_to(mask.to_dense(*x.lengths), logits.shape)
     empty = ~allowed.any(axis=-1)
     logits = jnp.where(allowed, logits, jnp.finfo(wide).min)
-    lse = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
-    if problem.extra_logit is not None:
-        lse = jnp.logaddexp(lse, problem.extra_logit)
-    probs = jnp.where(allowed, jnp.exp(logits - lse), 0)
+    # Subtracting a log-sum-exp would not do: beside a logit of -1e9, the log is lost in rounding.
+    extra_logit = -jnp.inf if problem.extra_logit is None else problem.extra_logit
+    top = jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True, initial=extra_logit))
+    weights = jnp.exp(logits - top)
+    total = weights.sum(axis=-1, keepdims=True) + jnp.exp(extra_logit - top)
+    probs = jnp.where(allowed, weights / total, 0)
     if dropout_key is not None:
         keep = 1 - problem.dropout_rate
         probs *= jax.random.bernoulli(dropout_key, keep, probs.shape) / keep

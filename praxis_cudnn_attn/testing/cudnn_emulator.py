@@ -7,14 +7,14 @@ wherever it does not promise to write.
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import mlir
 
-from praxis_cudnn_attn import _jax, devices
+from praxis_cudnn_attn import _jax, cudnn_workspace, devices
 
 
 def register() -> None:
-    if name := _jax.missing_for_cudnn():
+    if name := _jax.missing_for_emulation():
         raise RuntimeError(
             f"cuDNN cannot be emulated: this JAX has no {name}. See docs/versions.md."
         )
@@ -62,6 +62,9 @@ def _logits(
         raise NotImplementedError("cuDNN does not line a bias up with packed sequences.")
     if window and query.shape[1] > key.shape[1] and not padded:
         raise NotImplementedError("cuDNN refuses a window with more queries than keys.")
+    target = devices.current_target()
+    if q_offsets.ndim == 2 and target.cudnn_version and target.cudnn_version < 92500:
+        raise NotImplementedError("Before 9.25, cuDNN does not support empty packed sequences.")
     q = _side(query, q_lengths, q_offsets, padded=padded)
     kv = _side(key, kv_lengths, kv_offsets, padded=padded)
     allowed = (q.slot[:, :, None] == kv.slot[:, None]) & (q.slot >= 0)[..., None]
@@ -107,6 +110,9 @@ def _backward(
     statistics, out, d_out = rest[6:]
     if query.shape[3] > 128 and devices.current_target().capability >= (10, 0):
         raise NotImplementedError("On Blackwell, cuDNN's backward pass takes heads up to 128.")
+    on_ampere = devices.current_target().capability[0] == 8
+    if rest[2].ndim == 2 and on_ampere and cudnn_workspace.is_deterministic():
+        raise NotImplementedError("On Ampere, cuDNN's packed backward pass is not deterministic.")
     logits, q, kv = _logits(query, key, bias, *rest[:4], **settings)
     lse = statistics[q.slot, :, q.place].swapaxes(1, 2)[..., None]
     skipped = jnp.isneginf(logits)
@@ -117,7 +123,7 @@ def _backward(
     scaled = (settings["scale"] * d_logits).astype(query.dtype)
 
     def for_keys(weights: Array, rows: Array) -> Array:
-        by_head = _product("bnts,btnh->bsnh", weights, rows)
+        by_head = _rounded(_product("bnts,btnh->bsnh", weights, rows), query.dtype)
         return kv.written(by_head.reshape(*key.shape[:3], -1, rows.shape[3]).sum(axis=3))
 
     grads = [
@@ -130,8 +136,14 @@ def _backward(
             raise NotImplementedError("cuDNN writes the bias's gradient in the queries' dtype.")
         shared = [axis for axis in (0, 1) if bias.shape[axis] == 1]
         unwritten = skipped.all(axis=shared, keepdims=True)
-        grads.append(jnp.where(unwritten, jnp.nan, d_logits.sum(axis=shared, keepdims=True)))
+        summed = _rounded(d_logits, query.dtype).sum(axis=shared, keepdims=True)
+        grads.append(jnp.where(unwritten, jnp.nan, summed))
     return [grad.astype(query.dtype) for grad in grads]
+
+
+def _rounded(terms: Array, dtype: Any) -> Array:
+    """cuDNN stores these terms in 16 bits before it sums them. XLA may drop a pair of casts."""
+    return lax.reduce_precision(terms, exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)
 
 
 def _all_heads(rows: Array, query: Array) -> Array:

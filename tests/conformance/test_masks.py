@@ -59,7 +59,7 @@ def test_key_padding(backend, subtests):
             pair().check(backend, samples.sequences(LENGTH + 3, LENGTH), mask)
 
 
-@only("cudnn", "cudnn-a100", "mosaic", "splash", "blockwise")
+@only("cudnn", "cudnn-91900", "mosaic", "splash", "blockwise")
 def test_cross_attention_at_odd_sizes(backend, subtests):
     target = samples.ids([(1, 4), (2, 9), (4, 3), (0, 5)], [(2, 11), (1, 10)])
     source = samples.ids([(1, 20), (2, 2), (3, 6), (0, 9)], [(1, 30), (2, 7)])
