@@ -18,6 +18,8 @@ from praxis_cudnn_attn.masks import Mask
 from praxis_cudnn_attn.problem import Operands, Problem, Refusal
 from praxis_cudnn_attn.selection import Choice
 
+_DTYPES = ("bfloat16", "float16", "float32", "float64")
+
 
 def dot_product_attention(
     query: Array,
@@ -36,7 +38,7 @@ def dot_product_attention(
     max_segments: int | None = None,
     sharding: NamedSharding | None = None,
 ) -> Array:
-    """`softmax(cap(scale · QKᵀ + bias), where mask) · V`, on the fastest exact backend.
+    """`softmax(cap(scale · QKᵀ + bias), where mask) · V`, on a fused backend that is exact for it.
 
     Args:
       query: `[B,T,N,H]`.
@@ -53,7 +55,7 @@ def dot_product_attention(
       dropout_key: The random key for dropout.
       backend: "auto", or one of "cudnn", "mosaic", "splash", "blockwise" and "stock", which
         runs or raises a ValueError that gives the reason and the remedy.
-      max_segments: How many documents a row may hold and stay on cuDNN. More are still exact.
+      max_segments: A cuDNN call takes this many documents for each row. More take more calls.
       sharding: How `query` lies on a mesh. Needed only to divide a sequence round a ring.
 
     Returns:
@@ -114,20 +116,24 @@ class Attention:
         where: str = "dot_product_attention",
     ) -> "Attention":
         x = _checked(x)
-        _check_settings(logit_cap, dropout_rate, max_segments)
+        # An extra logit of minus infinity adds nothing to the denominator.
+        extra_logit = None if extra_logit == -math.inf else extra_logit
+        _check_finite(scale=scale, logit_cap=logit_cap, extra_logit=extra_logit)
+        _check_settings(logit_cap, dropout_rate)
+        check_options(dtype, max_segments)
         (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, _) = x.query.shape, x.key.shape
         mask = masks.canonical(mask, batch, heads, q_len, kv_len)
         out_dtype = jnp.result_type(x.query, x.key, x.value)
         problem = Problem(
             devices.current_target(), batch, q_len, kv_len, heads, kv_heads, head_dim,
-            dtype=jnp.dtype(dtype or out_dtype),
+            dtype=jnp.dtype(out_dtype if dtype is None else dtype),
             mask=jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), mask),
             has_bias=x.bias is not None,
             scale=1 / math.sqrt(head_dim) if scale is None else float(scale),
             logit_cap=float(logit_cap) if logit_cap else None,
             extra_logit=extra_logit,
             dropout_rate=dropout_rate,
-            max_segments=max_segments,
+            max_segments=None if max_segments is None else int(max_segments),
         )  # fmt: skip
         if 0 in x.query.shape + x.key.shape:
             needs_stock = Refusal("an input is empty", "nothing needs changing")
@@ -152,6 +158,8 @@ class Attention:
         """`uniform` is what a query that sees nothing gives, if not the mean of all values."""
         problem, value = self.choice.problem, self.x.value
         x = self.x.map_rows(lambda rows: rows.astype(problem.dtype))
+        if self.mask.kv_padding is not None:
+            x = x.without_keys(self.mask.kv_padding)
         dropout_key = dropout_key if problem.dropout_rate else None
         if self.choice.backend == "stock":
             out, empty = stock.attend(problem, self.mask, x, dropout_key)
@@ -200,15 +208,33 @@ def _checked(x: Operands) -> Operands:
     return Operands(query, key, value, jnp.broadcast_to(x.bias, shape[:2] + full[2:]))
 
 
-def _check_settings(logit_cap: float | None, dropout_rate: float, max_segments: int | None) -> None:
+def _check_finite(**settings: float | None) -> None:
+    for name, number in settings.items():
+        if number is not None and not abs(float(number)) <= float(jnp.finfo(jnp.float32).max):
+            raise ValueError(
+                f"Expected {name} to be finite in float32, got {number}. Use None for the default."
+            )
+
+
+def _check_settings(logit_cap: float | None, dropout_rate: float) -> None:
     if logit_cap is not None and logit_cap < 0:
         raise ValueError(
             f"Expected a logit_cap that is positive, or 0 or None for none, got {logit_cap}."
         )
     if not 0 <= dropout_rate < 1:
         raise ValueError(f"Expected a dropout rate from 0 up to but not 1, got {dropout_rate}.")
-    if max_segments is not None and max_segments < 1:
-        raise ValueError(f"Expected max_segments to be at least 1, or None, got {max_segments}.")
+
+
+def check_options(attention_dtype: DTypeLike | None, max_segments: int | None) -> None:
+    if attention_dtype is not None and jnp.dtype(attention_dtype).name not in _DTYPES:
+        raise ValueError(
+            f"Expected attention_dtype to be None or one of {', '.join(_DTYPES)}, "
+            f"got {jnp.dtype(attention_dtype)}."
+        )
+    if max_segments is not None and not (max_segments >= 1 and max_segments % 1 == 0):
+        raise ValueError(
+            f"Expected max_segments to be an integer of at least 1, or None, got {max_segments}."
+        )
 
 
 def _one_device(problem: Problem, division: Division) -> Problem:
@@ -227,4 +253,5 @@ def _one_device(problem: Problem, division: Division) -> Problem:
         kv_heads=division.kv_heads // head_shards,
         mask=mask,
         sequence_is_sharded=bool(division.given.sequence),
+        on_ring=bool(kernel.sequence),
     )

@@ -7,9 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 type Window = tuple[int | None, int | None]
+
+_LARGEST_ID = 2**31 - 3  # the kernels mark padding with ids beyond it
+# A window's side of this size is no limit. Under it, sums of positions stay within 32 bits.
+_UNLIMITED = 2**29
 
 # The axes of each array field: batch, heads, query positions, key positions.
 AXES = {
@@ -31,7 +36,7 @@ class Mask:
     Attributes:
       causal: No query sees a later key. Query 0 lines up with key 0.
       window: `(left, right)`: how many keys a query sees before and after its own position.
-        None on a side means all of them.
+        None on a side means all of them, as does 2²⁹ or more.
       segment_ids: `[B,T]` integers, between ±(2³¹-3). A query sees only keys with its own id.
       kv_segment_ids: `[B,S]`, the keys' ids, if they are not `segment_ids`.
       q_padding: `[B,T]` booleans, True for queries that see nothing.
@@ -58,7 +63,7 @@ class Mask:
         if self.causal:
             exempt = False if self.prefix is None else self.prefix[:, None, None, :]
             allowed.append((ahead <= 0) | exempt)
-        left, right = self.window or (None, None)
+        left, right = _sides(self)
         if left is not None:
             allowed.append(ahead >= -left)
         if right is not None:
@@ -72,6 +77,13 @@ class Mask:
         if self.dense is not None:
             allowed.append(self.dense)
         return functools.reduce(jnp.logical_and, allowed)
+
+
+def _sides(mask: Mask) -> Window:
+    left, right = (
+        None if side is None or side >= _UNLIMITED else side for side in mask.window or (None, None)
+    )
+    return left, right
 
 
 def arrays(mask: Mask) -> dict[str, Array]:
@@ -189,16 +201,40 @@ def canonical(mask: Mask, batch: int, heads: int, q_len: int, kv_len: int) -> Ma
     _check(mask, sizes)
     mask = _simplify_window(mask, q_len, kv_len)
     mask = map_arrays(mask, lambda array, _: jnp.asarray(array))
+    mask = _with_int32_offset(with_int32_ids(mask), q_len, kv_len)
     if mask.dense is not None and mask.dense.shape[1:3] == (1, 1):
         hidden = jnp.broadcast_to(~mask.dense[:, 0, 0], (batch, kv_len))
         mask = hide_keys(dataclasses.replace(mask, dense=None), hidden)
+    if mask.dense is not None:
+        dense = jnp.broadcast_to(mask.dense, (*mask.dense.shape[:2], q_len, kv_len))
+        mask = dataclasses.replace(mask, dense=dense)
+    return with_batch(mask, batch)
 
-    def widen(array: Array, axes: str) -> Array:
-        if axes == AXES["dense"]:
-            return jnp.broadcast_to(array, (*array.shape[:2], q_len, kv_len))
-        return array if array.dtype == bool else array.astype(jnp.int32)
 
-    return with_batch(map_arrays(mask, widen), batch)
+def with_int32_ids(mask: Mask) -> Mask:
+    """Turns ids of any numeric dtype into int32 ones, equal exactly where they were equal."""
+    given = {name: ids for name, ids in arrays(mask).items() if name.endswith("segment_ids")}
+    sides = list(given.values())
+    if not all(np.can_cast(ids.dtype, np.int32) for ids in sides):
+        # A cast could merge two ids. Each one's rank among the ids of its row cannot.
+        batch = max(len(ids) for ids in sides)
+        rows = jnp.concatenate([jnp.broadcast_to(ids, (batch, ids.shape[1])) for ids in sides], 1)
+        ranks = jax.vmap(lambda row: jnp.searchsorted(jnp.sort(row), row, method="sort"))(rows)
+        sides = jnp.split(ranks, [ids.shape[1] for ids in sides[:-1]], axis=1)
+    changes: dict[str, Any] = {
+        name: ids.astype(jnp.int32) for name, ids in zip(given, sides, strict=True)
+    }
+    return dataclasses.replace(mask, **changes)
+
+
+def _with_int32_offset(mask: Mask, q_len: int, kv_len: int) -> Mask:
+    if (offset := mask.q_offset) is None:
+        return mask
+    # Further out than this, moving the queries changes nothing that they see.
+    left, right = (side or 0 for side in _sides(mask))
+    limits = jnp.iinfo(offset.dtype)
+    lowest, highest = max(-q_len - right, limits.min), min(kv_len + left, limits.max)
+    return dataclasses.replace(mask, q_offset=jnp.clip(offset, lowest, highest).astype(jnp.int32))
 
 
 def _check(mask: Mask, sizes: dict[str, int]) -> None:
@@ -218,6 +254,14 @@ def _check(mask: Mask, sizes: dict[str, int]) -> None:
         if not jnp.issubdtype(array.dtype, jnp.integer if integral else jnp.bool):
             kind = "integers" if integral else "booleans"
             raise ValueError(f"Expected Mask.{name} to hold {kind}, got {array.dtype}. Cast it.")
+        # JAX would cut NumPy's 64-bit integers to 32 bits without a word.
+        if integral and isinstance(array, np.ndarray) and array.dtype.itemsize > 4:
+            beyond = array[(array > _LARGEST_ID) | (array < -_LARGEST_ID)]
+            if beyond.size:
+                raise ValueError(
+                    f"Expected Mask.{name} to lie between ±(2³¹-3), got {beyond[0]}. "
+                    "Use smaller numbers: ids need only differ within a row."
+                )
     if mask.segment_ids is None and mask.kv_segment_ids is not None:
         raise ValueError("Mask.kv_segment_ids is set without segment_ids. Set both.")
     if mask.segment_ids is not None and key_ids(mask).shape[1] != sizes["s"]:
@@ -237,7 +281,7 @@ def _check(mask: Mask, sizes: dict[str, int]) -> None:
 
 
 def _simplify_window(mask: Mask, q_len: int, kv_len: int) -> Mask:
-    left, right = mask.window or (None, None)
+    left, right = _sides(mask)
     causal = mask.causal or right == 0
     prefix = mask.prefix if mask.causal and right != 0 else None
     if causal and prefix is None:

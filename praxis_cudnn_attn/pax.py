@@ -4,7 +4,7 @@ import logging
 from typing import Any
 from unittest import mock
 
-from praxis_cudnn_attn import selection
+from praxis_cudnn_attn import attention, selection
 from praxis_cudnn_attn.layers import conversion
 
 
@@ -24,13 +24,14 @@ def fuse_attention[C](
       config: A `pax_fiddle.Config`. It is not changed.
       backend: "auto", which is what a converted template gets by default, or a backend's name.
       attention_dtype: `jnp.bfloat16` lets a float32 model reach cuDNN, at lower precision.
-      max_segments: How many documents a row may hold and stay on cuDNN.
+      max_segments: A cuDNN call takes this many documents for each row. More take more calls.
 
     Raises:
       ValueError: If the config has no attention that can be fused.
     """
     if backend is not None:
         selection.check_backend(backend)
+    attention.check_options(attention_dtype, max_segments)
     options = {"backend": backend, "attention_dtype": attention_dtype, "max_segments": max_segments}
     result = conversion.fuse(
         config, {name: value for name, value in options.items() if value is not None}

@@ -1,9 +1,12 @@
 """Each error says what was expected and what came."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from praxis_cudnn_attn import Mask, compile_target, dot_product_attention, testing
+from praxis_cudnn_attn import Mask, compile_target, dot_product_attention, fuse_attention, testing
+from tests import samples
+from tests.test_selection import call_layer
 
 ROWS, IDS = np.zeros((2, 6, 4, 8), np.float32), np.zeros((2, 6), np.int32)
 
@@ -24,12 +27,31 @@ ROWS, IDS = np.zeros((2, 6, 4, 8), np.float32), np.zeros((2, 6), np.int32)
         ({"backend": "flash"}, "Unknown backend 'flash'. Choose one of: auto, cudnn"),
         ({"dropout_rate": 0.1}, "no dropout_key"),
         ({"logit_cap": -1}, "logit_cap that is positive"),
+        ({"logit_cap": np.inf}, "logit_cap to be finite in float32, got inf"),
+        ({"logit_cap": 1e39}, "logit_cap to be finite"),
+        ({"scale": np.nan}, "scale to be finite"),
+        ({"extra_logit": np.inf}, "extra_logit to be finite"),
+        (
+            {"mask": Mask(segment_ids=IDS + np.int64(2**32))},
+            "segment_ids to lie between.*4294967296",
+        ),
+        ({"mask": Mask(q_offset=np.array([-(2**32)]))}, "q_offset to lie between"),
+        ({"max_segments": 2.5}, "an integer"),
         ({"max_segments": 0}, "at least 1, or None, got 0"),
     ],
 )
 def test_arguments(changes, message):
     with pytest.raises(ValueError, match=message):
         dot_product_attention(**{"query": ROWS, "key": ROWS, "value": ROWS} | changes)
+
+
+@pytest.mark.parametrize("dtype", [jnp.int8, bool, jnp.float8_e4m3fn])
+def test_an_attention_dtype_that_cannot_hold_probabilities(dtype):
+    message = "attention_dtype to be None or one of bfloat16"
+    with pytest.raises(ValueError, match=message):
+        fuse_attention(samples.attention(), attention_dtype=dtype)
+    with pytest.raises(ValueError, match=message):
+        call_layer(attention_dtype=dtype)
 
 
 def test_an_array_for_a_mask():

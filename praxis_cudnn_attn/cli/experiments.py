@@ -3,10 +3,13 @@
 import contextlib
 import difflib
 import importlib
+import inspect
 import io
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import jax
 
 from praxis_cudnn_attn import compat, testing
 
@@ -29,6 +32,7 @@ def from_flags(flags: Sequence[str]) -> Any:
     if main.FLAGS.tfds_data_dir is not None:
         importlib.import_module("seqio").set_tfds_data_dir_override(main.FLAGS.tfds_data_dir)
     experiment = _load(main)
+    check_overrides(experiment, main.FLAGS)
     experiment.validate()
     return experiment
 
@@ -75,9 +79,7 @@ def _load(main: Any) -> Any:
         raise ValueError(
             "Name an experiment, with --exp=module.Class or --fdl_config=module.Class."
         )
-    experiment = pax_fiddle.build(config)
-    _check_overrides(experiment, main.FLAGS.fdl_set or ())
-    return experiment
+    return pax_fiddle.build(config)
 
 
 def find(name: str) -> Any:
@@ -103,12 +105,24 @@ def find(name: str) -> Any:
     raise ValueError(f"No experiment {name!r}. {hint}")
 
 
-def _check_overrides(experiment: Any, overrides: Sequence[str]) -> None:
-    """Fiddle sets any name on an experiment, so a misspelt one would be ignored."""
+def check_overrides(experiment: Any, flags: Any) -> None:
+    """Paxml ignores a misspelt override, since Fiddle sets any name, and any beside --exp."""
+    overrides = [*(flags.fdl_set or ())]
+    if overrides and flags.exp is not None:
+        raise ValueError(
+            f"Paxml ignores --fdl.{overrides[0]} beside --exp. "
+            f"Name the experiment with --fdl_config={flags.exp}."
+        )
+    commands = jax.tree.leaves(flags["fdl"].all_arguments)  # Fiddle's newer spelling
+    overrides += [one.removeprefix("set:") for one in commands if one.startswith("set:")]
+    kind = type(experiment)
     for override in overrides:
         name = override.partition("=")[0]
-        if name.isidentifier() and not hasattr(type(experiment), name):
-            raise ValueError(f"--fdl.{name} names no setting of {type(experiment).__name__}.")
+        is_setting = hasattr(kind, name) or name in inspect.signature(kind).parameters
+        if name.isidentifier() and not is_setting:
+            close = difflib.get_close_matches(name, dir(kind), n=1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            raise ValueError(f"--fdl.{name} names no setting of {kind.__name__}.{hint}")
 
 
 @contextlib.contextmanager

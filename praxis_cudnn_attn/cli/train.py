@@ -28,6 +28,7 @@ def run(options: argparse.Namespace) -> int:
 
     def launch(experiment_config: Any, **settings: Any) -> None:
         # By now Paxml has set up JAX, which in a multi-host job must come before any use of it.
+        experiments.check_overrides(experiment_config, main.FLAGS)
         if options.fuse:
             _fuse(experiment_config)
         with experiments.emulating(options.emulate):

@@ -42,8 +42,8 @@ class FusedAttention(LayerMixin):
         "mosaic", "splash", "blockwise" or "stock" runs, or raises with the reason and the remedy.
       attention_dtype: If set, queries, keys and values are cast to it for the kernel. With
         `jnp.bfloat16`, a float32 model reaches cuDNN, and loses precision in attention.
-      max_segments: How many documents a row may hold and stay on cuDNN; by default it follows
-        the length. Rows with more are still exact. Each slot costs workspace.
+      max_segments: A cuDNN call takes this many documents for each row, pooled over the batch,
+        and more take more calls. Each costs workspace. By default it follows the length.
     """
 
     backend: str = "auto"

@@ -88,12 +88,13 @@ def _bind(method: Callable[..., Any], layer: Any, args: Any, kwargs: Any) -> dic
 
 def _ids(segment_ids: Array | None, paddings: Array) -> Array:
     """Praxis makes the padding a segment of its own, whose tokens see each other."""
-    return jnp.asarray(1 - paddings if segment_ids is None else segment_ids).astype(jnp.int32)
+    return jnp.asarray(1 - paddings, jnp.int32) if segment_ids is None else jnp.asarray(segment_ids)
 
 
 def _carry(mask: Mask) -> StackMask:
     assert mask.segment_ids is not None
-    return StackMask(masks.with_batch(mask, mask.segment_ids.shape[0]))
+    # Praxis compares ids of any dtype, so fractional ones are distinct documents too.
+    return StackMask(masks.with_batch(masks.with_int32_ids(mask), mask.segment_ids.shape[0]))
 
 
 def _accepting_structure(stock: Callable[..., tuple[Any, Any]]) -> Callable[..., tuple[Any, Any]]:

@@ -88,6 +88,13 @@ def test_stack_without_a_model(backend, causal):
 
 
 @only("cudnn")
+def test_fractional_ids_are_documents_of_their_own(backend):
+    pair = language_model_pair()
+    for scale in (0.25, 2.0**32):
+        pair.check(backend, (), (PACKED * scale).astype(np.float32))
+
+
+@only("cudnn")
 def test_a_callers_own_mask_wins(backend):
     def call(apply, _, mask):
         return apply(samples.tokens(PACKED), jnp.zeros(PACKED.shape), segment_mask=mask)

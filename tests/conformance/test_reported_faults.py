@@ -101,6 +101,96 @@ def test_very_negative_logits_where_the_keys_end_inside_a_tile(backend, masked):
 
 
 @only("cudnn")
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_large_float32_bias_is_not_rounded_to_16_bits(backend, dtype):
+    """ALiBi is often written as a slope times the key's position."""
+    x, size = plain.operands(1, 1024, 1, 32), 1024
+    position = np.arange(size, dtype=np.float32)
+
+    def attend(x):
+        mask = Mask(causal=True)
+        return dot_product_attention(*x, 0.5 * position, mask, extra_logit=200.0, backend="cudnn")
+
+    def by_hand(x):
+        logits = jnp.einsum("btnh,bsnh->bnts", x[0], x[1]) / 32**0.5 + 0.5 * position
+        logits = jnp.where(np.tri(size, dtype=bool), logits, -np.inf)
+        probs = jax.nn.softmax(jnp.pad(logits, [(0, 0)] * 3 + [(0, 1)], constant_values=200))
+        return jnp.einsum("bnts,bsnh->btnh", probs[..., :-1].astype(x[2].dtype), x[2])
+
+    runs = (attend, dtype), (by_hand, jnp.float32), (by_hand, dtype)
+    plain.assert_matches(*(plain.with_gradients(*run)(x) for run in runs))
+
+
+@only("cudnn", "blockwise")
+@pytest.mark.parametrize(
+    "mask", [Mask(), Mask(causal=True, prefix=PACKED == 1)], ids=["", "prefix"]
+)
+def test_probabilities_sum_to_1_under_a_huge_bias(backend, mask):
+    query, key, _ = (rows.astype(backend.dtype) for rows in plain.operands(2, LENGTH, 2, 16))
+    bias, ones = np.full(LENGTH, -1e9, np.float32), jnp.ones_like(key)
+    for name in (backend.name, "stock"):
+        out = dot_product_attention(query, key, ones, bias, mask, backend=name)
+        np.testing.assert_allclose(out.astype(np.float32), 1, atol=2**-7)
+
+
+@only("cudnn", "mosaic", "splash", "blockwise")
+def test_what_a_padded_key_holds_never_matters(backend):
+    padding = SEGMENTS["right padded"] == 0
+    bias = None if backend.name == "splash" else (1, 1, LENGTH, LENGTH)
+    x, mask = plain.operands(2, LENGTH, 2, 16, bias=bias), Mask(kv_padding=padding)
+    run = plain.fused(backend.dtype, backend=backend.name)
+    for junk in (3e4, 1e30, np.nan):
+        dirty = [np.where(padding[..., None, None], np.float32(junk), rows) for rows in x[1:3]]
+        jax.tree.map(np.testing.assert_array_equal, run([x[0], *dirty, *x[3:]], mask), run(x, mask))
+
+
+@only("cudnn")
+@pytest.mark.parametrize("hidden_from", ["every query", "one document"])
+def test_a_huge_key_does_not_leak_through_a_float16_bias(backend, hidden_from):
+    x = plain.operands(1, LENGTH, 2, 16, bias=(1, 1, LENGTH, LENGTH))
+    x[1][:, 30:], x[3][:] = 3e4, 0
+    ids = PACKED[1:]  # the second document starts at 30
+    seen = np.broadcast_to(ids == 1, (1, 1, LENGTH, LENGTH))
+    mask = Mask(dense=seen) if hidden_from == "every query" else Mask(segment_ids=ids)
+    out = plain.fused(jnp.float16, backend="cudnn")(x, mask)["out"][:, :30]
+    alone = [rows[:, :30] for rows in x[:3]]
+    reference, stock = (
+        plain.stock(dtype)(alone, seen[..., :30, :30])["out"]
+        for dtype in (jnp.float32, jnp.float16)
+    )
+    plain.assert_matches(out, reference, stock)
+
+
+@only("mosaic", "blockwise")
+@pytest.mark.parametrize(
+    ("window", "offset"),
+    [((None, 2**31 - 1), 5), ((2**40, 3), -9), ((4, None), 2**31 - 1), ((None, 2), 2**31 - 9)],
+    ids=str,
+)
+def test_windows_and_offsets_do_not_overflow(backend, window, offset):
+    mask = Mask(window=window, q_offset=np.array([offset, 0], np.int32))
+    plain.check_backend(backend, plain.operands(2, LENGTH, 2, 16), mask)
+
+
+@only("cudnn", "blockwise")
+def test_ids_at_the_ends_of_their_dtype(backend):
+    x, padding = plain.operands(2, LENGTH, 2, 16), SEGMENTS["right padded"] == 0
+    for ids in (
+        np.int32(2**31 - 1) - PACKED % 2 * PACKED,
+        np.uint32(2**32 - 1) - PACKED.astype(np.uint32),
+    ):
+        plain.check_backend(backend, x, Mask(segment_ids=ids, kv_padding=padding))
+
+
+@only("blockwise")
+def test_traced_64_bit_ids_are_not_merged(backend):
+    x, ids = plain.operands(2, LENGTH, 2, 16), PACKED.astype(np.int64) << 32
+    with jax.enable_x64():
+        got = plain.fused(backend.dtype, backend=backend.name)(x, Mask(segment_ids=ids))
+    plain.check(got, x, Mask(segment_ids=PACKED), dtype=backend.dtype)
+
+
+@only("cudnn")
 def test_a_very_negative_bias_does_not_reveal_hidden_keys(backend):
     x = [rows.astype(backend.dtype) for rows in plain.operands(2, LENGTH, 2, 16)]
     bias, mask = jnp.where(jnp.arange(LENGTH) >= 30, -1e30, 0), Mask(segment_ids=PACKED)
