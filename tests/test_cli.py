@@ -2,16 +2,20 @@
 
 import dataclasses
 import json
+import math
 import os
 import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 from praxis_cudnn_attn import _jax, devices, selection
 from praxis_cudnn_attn.bench import peers, workloads
 from praxis_cudnn_attn.cli import arguments, install_pax, main
+
+PACKED, MISSPELT = "tests.experiments.Packed", "USE_CUDNN_FLASH_ATENTION=False"
 
 
 def test_help_imports_nothing_heavy():
@@ -40,6 +44,11 @@ def test_the_choices_are_the_package_s_own():
         (["explain"], "Name an experiment"),
         (["explain", "--require=flash"], "unknown backend 'flash'"),
         (["explain", "--fdl_config=tests.experiments.Packed", "--fdl.LAYERS=2"], "no setting"),
+        (["explain", f"--fdl=config:{PACKED}", f"--fdl=set:{MISSPELT}"], "no setting"),
+        (
+            ["explain", f"--exp={PACKED}", "--fdl.NUM_LAYERS=2"],
+            "Name the experiment with --fdl_config",
+        ),
         (["verify", "--exp=tests.experiments.Packed", "--checkpoint=missing"], "does not exist"),
         (["verify", "--exp=tests.experiments.Packed", "--checkpoint=docs"], "No checkpoint in"),
     ],
@@ -51,6 +60,16 @@ def test_a_mistake_gets_one_line(flags, cause, capsys):
     lines = capsys.readouterr().err.splitlines()
     (line,) = (line for line in lines if not line.startswith("["))  # the rest are progress
     assert cause in line
+
+
+@pytest.mark.slow
+def test_train_refuses_a_misspelt_override(tmp_path):
+    flags = f"--fdl_config={PACKED}", f"--fdl.{MISSPELT}"
+    command = [sys.executable, "-m", "praxis_cudnn_attn", "train", f"--job_log_dir={tmp_path}"]
+    done = subprocess.run([*command, *flags], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "Did you mean USE_CUDNN_FLASH_ATTENTION?" in done.stderr.splitlines()[-1]
+    assert not list(tmp_path.iterdir())
 
 
 def test_install_pax_adds_only_what_is_missing(monkeypatch, capsys):
@@ -126,3 +145,27 @@ def test_bench_without_a_gpu_compiles_and_gives_no_time(tmp_path):
     assert report["method"] == "compiled for h100, not run"
     assert row["kernels"] == {"fmhaSoftmax": 1, "fmhaSoftmaxBackward": 1}
     assert row["seconds"] is None
+
+
+@pytest.mark.parametrize(("pattern", "mean"), [("web", 430), ("chat", 150)])
+def test_real_rows_have_uneven_documents(pattern, mean):
+    (ids,) = workloads.WORKLOADS[f"kernel-{pattern}-32k"].segment_ids(2**20)
+    lengths = np.bincount(ids)[1:]
+    assert lengths.mean() == pytest.approx(mean, rel=0.1)
+    assert np.log(lengths).std() == pytest.approx(1.1, rel=0.1)
+
+
+@pytest.mark.slow
+def test_bench_reports_what_each_workload_s_data_reaches(tmp_path, capsys):
+    names = "kernel-causal-8k", "kernel-chat-8k", "kernel-bias-8k"
+    assert not main(
+        ["bench", f"--workloads={','.join(names)}", "--peers=fused", f"--out={tmp_path}", "--json"]
+    )
+    causal, chat, bias = json.loads(capsys.readouterr().out)["rows"]
+    documents = workloads.WORKLOADS["kernel-chat-8k"].segment_ids(8192).max()
+    assert documents > 32
+    assert causal["launches"] == {"cudnn": 1}
+    assert chat["launches"] == {"cudnn packed": math.ceil(documents / 32)}
+    assert bias["launches"] == {"cudnn with a dense bias": 1}
+    assert chat["temporary_bytes"] > chat["workspace_bytes"] == 32 * 16 * 8192 * 4 * (128 + 1)
+    assert bias["workspace_bytes"] > 2 * 16 * 8192**2

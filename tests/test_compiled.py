@@ -27,6 +27,7 @@ from praxis_cudnn_attn import (
 from praxis_cudnn_attn.bench import jobs
 from praxis_cudnn_attn.bench.workloads import WORKLOADS
 from tests import meshes, samples
+from tests.backends import needs_mosaic
 from tests.parity import Pair
 
 pytestmark = pytest.mark.slow
@@ -75,7 +76,8 @@ def program_for(
 
 
 def temporary(compiled):
-    return programs.memory(compiled).temporary
+    """XLA's own plan, without cuDNN's workspace."""
+    return compiled.memory_analysis().temp_size_in_bytes
 
 
 def has_square(text, size):
@@ -130,19 +132,21 @@ def mosaic_kernels(chip):
     return sum(n for name, n in programs.kernels(compiled).items() if name.startswith("mosaic"))
 
 
+@needs_mosaic
 def test_mosaic_compiles_with_a_cap():
     # Forward, then one for the queries' gradient and one for the keys'.
     assert mosaic_kernels("h100") == 3
 
 
-@pytest.mark.long
-def test_mosaic_compiles_for_blackwell():
+@needs_mosaic
+@pytest.mark.parametrize("chip", ["a100", pytest.param("b200", marks=pytest.mark.long)])
+def test_mosaic_compiles_for_other_gpus(chip):
     """In a process of its own, since jaxlib keeps the first architecture that it compiles for."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), compat.apply) as fresh:
-        assert fresh.submit(mosaic_kernels, "b200").result() == 3
+        assert fresh.submit(mosaic_kernels, chip).result() == 3
 
 
-@pytest.mark.parametrize("chip", ["h100", "v6e"])
+@pytest.mark.parametrize("chip", [pytest.param("h100", marks=needs_mosaic), "v6e"])
 def test_pallas_kernels_lower_inside_a_callers_shard_map(chip):
     rows = PartitionSpec("data")
 

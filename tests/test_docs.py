@@ -10,6 +10,7 @@ import pytest
 import praxis_cudnn_attn
 from praxis_cudnn_attn.cli import arguments
 from scripts import tables
+from tests.backends import needs_mosaic
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -55,5 +56,6 @@ def test_every_public_name_is_in_the_reference():
     assert [name for name in praxis_cudnn_attn.__all__ if f"`{name}" not in reference] == []
 
 
+@needs_mosaic
 def test_the_support_table_is_current():
     assert PAGES[ROOT / "docs" / "support.md"] == tables.support(), "Run `make tables`."

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from praxis_cudnn_attn.cli import main
+from tests.backends import needs_mosaic
 
 pytestmark = pytest.mark.slow
 
@@ -17,6 +18,7 @@ def explain(capsys, *flags):
     return status, json.loads(capsys.readouterr().out)
 
 
+@needs_mosaic
 def test_a_stock_experiment_is_told_what_keeps_it_off_cudnn(capsys):
     status, report = explain(capsys, f"--exp={STOCK}", "--require=cudnn", "--no-memory")
     (layers,) = report["layers"]
@@ -45,9 +47,11 @@ def test_every_obstacle_is_named_at_once(capsys):
 
 
 def test_memory_shows_a_step_that_fits_only_when_fused(capsys):
-    assert main(["explain", OURS, f"--seq-len={2**17}", "--batch-size=1"]) == 0
-    output = capsys.readouterr().out
-    rows = {words[0]: words for words in map(str.split, output.splitlines()) if words}
-    assert (rows["stock"][-1], rows["fused"][-1]) == ("no", "yes")
-    assert float(rows["fused"][3]) < 2
-    assert "cuDNN's workspace" in output
+    status, report = explain(capsys, OURS, f"--seq-len={2**17}", "--batch-size=1")
+    memory = report["memory"]
+    stock, fused = memory["stock"], memory["fused"]
+    assert (status, stock["fits"], fused["fits"]) == (0, False, True)
+    assert 59 < memory["capacity_gib"] < 60  # JAX takes 75% of the GPU
+    # 64 slots, of 2 heads of 16.
+    assert fused["workspace_gib"] == pytest.approx(64 * 2 * 2**17 * 4 * 17 / 2**30, abs=1e-3)
+    assert 0 < fused["total_gib"] - fused["workspace_gib"] < 2

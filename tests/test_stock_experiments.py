@@ -10,6 +10,7 @@ from praxis_cudnn_attn.layers import conversion
 from praxis_cudnn_attn.preflight import input_specs
 from scripts import stock_experiments, tables
 from tests import meshes
+from tests.backends import needs_mosaic
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +66,12 @@ def forward_pass(config):
     ("name", "changes", "chosen"),
     [
         ("lm_cloud.LmCloudTransformerAdamTest", {"NUM_LAYERS": 1}, "blockwise"),
-        ("lm_cloud.LmCloudSpmdPipelineMultislice2BCircular", CIRCULAR, "mosaic"),
+        pytest.param(
+            "lm_cloud.LmCloudSpmdPipelineMultislice2BCircular",
+            CIRCULAR,
+            "mosaic",
+            marks=needs_mosaic,
+        ),
         ("c4.C4SpmdGpt3L16AdamOrgHP", {}, "cudnn"),
         ("nvidia.Llama2_7B", {}, "cudnn"),
         ("nvidia.GLaM64B64EProxy", SMALL_GLAM, "cudnn"),

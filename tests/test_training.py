@@ -1,6 +1,8 @@
 """Real Paxml jobs."""
 
 import os
+import re
+import shlex
 import shutil
 import socket
 import subprocess
@@ -10,8 +12,9 @@ from pathlib import Path
 import pytest
 from etils import epath
 from paxml import train
+from praxis import pax_fiddle
 
-from praxis_cudnn_attn import selection
+from praxis_cudnn_attn import demo, selection
 from tests import experiments
 from tests.experiments import losses
 
@@ -19,16 +22,16 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
 
 
-def start(*flags, devices=1, errors=subprocess.PIPE):
+def start(*flags, devices=1, errors=subprocess.PIPE, folder=ROOT):
     settings = {"JAX_NUM_CPU_DEVICES": str(devices)}
     return subprocess.Popen(
         [sys.executable, "-m", "praxis_cudnn_attn", "train", *flags],
-        cwd=ROOT, env=os.environ | settings, text=True, stdout=subprocess.PIPE, stderr=errors,
+        cwd=folder, env=os.environ | settings, text=True, stdout=subprocess.PIPE, stderr=errors,
     )  # fmt: skip
 
 
-def command(*flags):
-    with start(*flags) as job:
+def command(*flags, **settings):
+    with start(*flags, **settings) as job:
         output, errors = job.communicate()
     assert job.returncode == 0, errors[-4000:]
     return output, errors
@@ -67,6 +70,7 @@ def test_the_main_job_trains_on_cudnn_follows_stock_and_resumes(tmp_path):
     settings = [
         "NUM_LAYERS=1",
         "MAX_SEQ_LEN=128",
+        "CUDNN_ATTENTION_MAX_SEGMENTS=2",
         "STEPS_PER_RUN=30",
         "CHECKPOINT_EVERY_N_STEPS=15",
     ]
@@ -74,7 +78,11 @@ def test_the_main_job_trains_on_cudnn_follows_stock_and_resumes(tmp_path):
     flags += [f"--fdl.{setting}" for setting in (*settings, "EVAL_INTERVAL_STEPS=30")]
     output, _ = command(*flags, "--emulate=h100")
     fused = losses(output)
-    assert "Attention backend: cudnn on h100 (emulated) (causal packed" in output
+    assert "cudnn on h100 (emulated) (causal packed, in calls of 8 documents" in output
+    data = pax_fiddle.instantiate(
+        type("Short", (demo.TinyLm,), {"MAX_SEQ_LEN": 128})().datasets()[0]
+    )
+    assert all(data.get_next().segment_ids.max(axis=1).sum() > 8 for _ in range(30))
     assert "held-out eval loss" in output
     assert fused[30] < fused[1] / 2
 
@@ -91,6 +99,28 @@ def test_fuse_converts_an_experiment_without_the_mixin(tmp_path):
     output, errors = command(*flags, "--fuse")
     assert "Attention backend: stock on cpu" in errors
     assert list(losses(output)) == [1, 2, 3]
+
+
+# The README's model has 2B parameters, and trains for ever.
+SHRINK = """
+Fused2B.NUM_LAYERS, Fused2B.MODEL_DIMS, Fused2B.HIDDEN_DIMS = 1, 128, 128
+Fused2B.VOCAB_SIZE, Fused2B.MAX_SEQ_LEN = 64, 320
+def task(self):
+    config = lm_cloud.LmCloudSpmd2B.task(self)
+    config.train.set(num_train_steps=2, save_interval_steps=2)
+    return config
+Fused2B.task = task
+"""
+
+
+def test_the_readme_s_example_launches(tmp_path):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    (flags,) = re.findall(r"^praxis-cudnn-attn train (.*)", readme, re.MULTILINE)
+    (tmp_path / example.splitlines()[0].removeprefix("# ")).write_text(example + SHRINK)
+    _, log = command(*shlex.split(flags, comments=True), devices=4, folder=tmp_path)
+    assert "Attention backend: blockwise on cpu" in log
+    assert list(tmp_path.glob("runs/*/checkpoints/checkpoint_*2"))
 
 
 def test_a_job_in_two_processes_is_killed_and_resumes_with_the_same_losses(tmp_path):

@@ -16,7 +16,6 @@ from praxis import base_layer, layers, pax_fiddle
 from praxis_cudnn_attn.bench import peers
 from praxis_cudnn_attn.bench.workloads import Workload
 from praxis_cudnn_attn.layers import praxis_masks
-from praxis_cudnn_attn.masks import Mask
 from praxis_cudnn_attn.pax import fuse_attention
 
 _AXES = ("data", "seq", "mdl")
@@ -76,7 +75,7 @@ def _attention(workload: Workload, peer: str, mesh: Mesh) -> Job:
     layer = base_layer.instantiate(config)
 
     def mask_of(q_ids: Array, kv_ids: Array) -> Any:
-        mask = Mask(causal=not cross, segment_ids=q_ids, kv_segment_ids=kv_ids if cross else None)
+        mask = workload.mask(q_ids, kv_ids)
         if peers.takes_structure(peer):
             return mask
         return praxis_masks.to_praxis(mask, q_ids, kv_ids)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import itertools
 import os
 import statistics
 import time
@@ -12,11 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from praxis_cudnn_attn import programs, selection
-from praxis_cudnn_attn.bench import jobs, peers
+from praxis_cudnn_attn import devices, programs, selection
+from praxis_cudnn_attn.bench import jobs, peers, reached
 from praxis_cudnn_attn.bench.workloads import Workload, short
 
-_FITS = 80 * 10**9
 _SECONDS_OF_TIMING, _FEWEST_SAMPLES, _SHORTEST_SAMPLE = 0.5, 5, 0.02
 # What a peer raises when it cannot take a workload, or runs out of memory.
 _FAILURES = (RuntimeError, ValueError, TypeError, ImportError, ExceptionGroup, MemoryError)
@@ -31,8 +31,10 @@ class Row:
     tokens: int
     problem: str | None = None  # why figures are missing
     backend: str | None = None
-    temporary_bytes: int | None = None
+    launches: dict[str, int] = dataclasses.field(default_factory=dict)  # in a pass, on its data
+    temporary_bytes: int | None = None  # with the workspace
     total_bytes: int | None = None
+    workspace_bytes: int | None = None  # cuDNN's, where no GPU is here to count it
     kernels: dict[str, int] = dataclasses.field(default_factory=dict)
     collectives: dict[str, int] = dataclasses.field(default_factory=dict)
     compile_seconds: float | None = None
@@ -65,7 +67,8 @@ class Bench:
         reference, *entries = (self._lower(workload, name) for name in (peers.REFERENCE, *names))
         self.say(f"{workload.name}: compiling")
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(_compile, (reference, *entries)))
+            capability = itertools.repeat(devices.current_target().capability)
+            list(pool.map(_compile, (reference, *entries), capability))
         wanted = self._run(workload, reference, None)
         for entry in entries:
             if wanted is None:
@@ -82,6 +85,8 @@ class Bench:
             with selection.recording() as choices:
                 entry.lowered = entry.job.lower()
             entry.row.backend = ", ".join(sorted({c.backend for c in choices.values()})) or None
+            for choice in choices.values():
+                entry.row.launches |= reached.launches(choice, workload)
         except _FAILURES as error:
             entry.row.problem = _describe(error)
         return entry
@@ -89,7 +94,7 @@ class Bench:
     def _compiled(self, workload: Workload, peer: str) -> Row:
         start = time.perf_counter()
         entry = self._lower(workload, peer)
-        _compile(entry)
+        _compile(entry, devices.current_target().capability)
         if entry.compiled:
             entry.row.compile_seconds = time.perf_counter() - start
         return entry.row
@@ -97,7 +102,7 @@ class Bench:
     def _longest(self, workload: Workload, peer: str) -> Row:
         def attempt(tokens: int) -> tuple[Row, bool]:
             row = self._compiled(dataclasses.replace(workload, tokens=tokens), peer)
-            return row, row.total_bytes is not None and row.total_bytes <= _FITS
+            return row, row.total_bytes is not None and row.total_bytes <= self._limit()
 
         # Where the search starts decides only how long it takes.
         row, fits = attempt(
@@ -111,12 +116,19 @@ class Bench:
             row, fits = attempt(row.tokens // 2)
         return row if fits else dataclasses.replace(row, problem=row.problem or "never fits")
 
+    def _limit(self) -> float:
+        """The bytes that JAX may use on one device."""
+        if not self.runs:
+            return devices.memory_limit_gib(devices.current_target().name) * programs.GIB
+        limit: int | None = (self.devices[0].memory_stats() or {}).get("bytes_limit")
+        return limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
     def _run(self, workload: Workload, entry: _Entry, wanted: Any) -> Any:
         """Returns the results. Given those that are `wanted`, it checks and times too."""
         row = entry.row
         if entry.job is None or entry.compiled is None:
             return None
-        if (row.total_bytes or 0) > _memory(self.devices[0]):
+        if (row.total_bytes or 0) > self._limit():
             row.problem = "out of memory"  # a CPU would not raise: the process would be killed
             return None
         self.say(f"{workload.name}: running {row.peer}")
@@ -138,7 +150,7 @@ class Bench:
         return got
 
 
-def _compile(entry: _Entry) -> None:
+def _compile(entry: _Entry, capability: tuple[int, int]) -> None:
     if entry.lowered is None:
         return
     row = entry.row
@@ -147,7 +159,9 @@ def _compile(entry: _Entry) -> None:
     except _FAILURES as error:
         row.problem = _describe(error)
         return
-    row.temporary_bytes, row.total_bytes = programs.memory(compiled)
+    row.temporary_bytes, row.total_bytes, row.workspace_bytes = programs.memory(
+        compiled, capability
+    )
     row.kernels, row.collectives = programs.kernels(compiled), programs.collectives(compiled)
 
 
@@ -179,11 +193,6 @@ def _median_seconds(compiled: jax.stages.Compiled, state: Any, data: Any) -> flo
     calls = max(int(_SHORTEST_SAMPLE / once), 1)
     count = max(int(_SECONDS_OF_TIMING / (once * calls)), _FEWEST_SAMPLES)
     return statistics.median(sample(calls) for _ in range(count))
-
-
-def _memory(device: Any) -> int:
-    limit: int | None = (device.memory_stats() or {}).get("bytes_limit")
-    return limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _describe(error: BaseException) -> str:

@@ -11,11 +11,11 @@ from typing import Any
 from praxis_cudnn_attn.bench import peers
 from praxis_cudnn_attn.bench.measure import Row
 from praxis_cudnn_attn.bench.workloads import WORKLOADS, short
+from praxis_cudnn_attn.programs import GIB
 
 _PACKAGES = (
     "praxis-cudnn-attn", "jax", "praxis", "tokamax", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13",
 )  # fmt: skip
-_MIB = 2**20
 
 
 @dataclasses.dataclass
@@ -48,7 +48,7 @@ class Report:
         from matplotlib.figure import Figure
 
         panels: dict[str, Callable[[Row], float]] = {
-            "temporary memory on each device, MiB": lambda row: (row.temporary_bytes or 0) / _MIB
+            "temporary memory on each device, GiB": lambda row: (row.temporary_bytes or 0) / GIB
         }
         if any(row.seconds for row in self.rows):
             panels["time, ms"] = lambda row: (row.seconds or 0) * 1000
@@ -84,19 +84,21 @@ def _label(row: Row) -> str:
 
 
 def _cells(row: Row, stock_seconds: float | None) -> dict[str, str]:
-    def counts(found: dict[str, int]) -> str:
-        return ", ".join(f"{count} {name}" for name, count in sorted(found.items()))
+    def counts(found: dict[str, int], times: str = " ") -> str:
+        return ", ".join(f"{count}{times}{name}" for name, count in sorted(found.items()))
 
     floor = not peers.computes_the_workload(row.peer, WORKLOADS[row.workload])
     speed_up = stock_seconds / row.seconds if stock_seconds and row.seconds else None
     return {
         "workload": _label(row),
         "peer": f"{row.peer} ({row.backend})" if row.backend else row.peer,
+        "its data reaches": counts(row.launches, " × "),
         "ms": _figure(row.seconds and row.seconds * 1000),
         "× stock": _figure(speed_up),
         "error": "" if row.error is None else f"{row.error:.0e}",
-        "temporary MiB": _figure(row.temporary_bytes and row.temporary_bytes / _MIB),
-        "total MiB": _figure(row.total_bytes and row.total_bytes / _MIB),
+        "temporary GiB": _figure(row.temporary_bytes and row.temporary_bytes / GIB),
+        "total GiB": _figure(row.total_bytes and row.total_bytes / GIB),
+        "of which workspace": _figure((row.workspace_bytes or 0) / GIB or None),
         "kernels": str(sum(row.kernels.values()) or ""),
         "collectives": counts(row.collectives),
         "compile s": _figure(row.compile_seconds),

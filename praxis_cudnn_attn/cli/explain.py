@@ -89,13 +89,25 @@ def _show_memory(memory: "StepMemory") -> None:
     steps = {"stock": memory.stock, "fused": memory.fused}
     display.table(
         "Training step, in GiB a device (compiled, not run)",
-        ("", "State and batch", "Temporary", "Total", f"Fits {memory.capacity_gib:g} GiB"),
+        (
+            "",
+            "State and batch",
+            "Temporary",
+            "Total",
+            "Of which cuDNN's workspace",
+            f"Fits JAX's default {memory.capacity_gib:g} GiB",
+        ),
         (
             (
                 name,
                 *(
                     "-" if size is None else f"{size:.2f}"
-                    for size in (step.state_gib, step.temporary_gib, step.total_gib)
+                    for size in (
+                        step.state_gib,
+                        step.temporary_gib,
+                        step.total_gib,
+                        step.workspace_gib,
+                    )
                 ),
                 step.error or ("yes" if step.fits else "no"),
             )

@@ -5,19 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from praxis_cudnn_attn import devices
-from praxis_cudnn_attn.kernels import cudnn
 from praxis_cudnn_attn.preflight import census, input_specs, job, train_step, variants
-from praxis_cudnn_attn.preflight.census import Census, Layers
+from praxis_cudnn_attn.preflight.census import Layers
 from praxis_cudnn_attn.preflight.train_step import Memory
-
-_TPU_MEMORY_GIB = {"v6e": 31.25}
 
 
 @dataclasses.dataclass(frozen=True)
 class StepMemory:
     """One device's memory in the training step. It is compiled, not run."""
 
-    capacity_gib: float
+    capacity_gib: float  # JAX's default limit
     stock: Memory
     fused: Memory
     leaves_out: tuple[str, ...]
@@ -62,13 +59,12 @@ def explain(
             raise ValueError(f"{config.name} has no attention layer, so nothing can be fused.")
         memory = None
         if with_memory:
-            gpu = devices.GPUS.get(target)
-            capacity = gpu.memory_gib if gpu else _TPU_MEMORY_GIB[target]
+            capacity = devices.memory_limit_gib(target)
             say("Compiling the fused step")
             fused = train_step.memory(fused_step, capacity)
             say("Compiling the stock step")
             stock = train_step.memory(train_step.lower(config, tasks.stock, specs, chips), capacity)
-            memory = StepMemory(capacity, stock, fused, tuple(_left_out(config, seen, target)))
+            memory = StepMemory(capacity, stock, fused, tuple(_left_out(config)))
     return Explanation(
         config.name,
         target,
@@ -82,19 +78,13 @@ def explain(
     )
 
 
-def _left_out(config: job.Job, seen: Census, target: str) -> Iterator[str]:
-    problems = [choice.problem for choice in seen.choices.values() if choice.backend == "cudnn"]
-    if problems:
-        workspace = max(map(cudnn.workspace_bytes, problems)) / train_step.GIB
-        yield f"cuDNN's workspace, of at least {workspace:.2f} GiB in the fused step"
+def _left_out(config: job.Job) -> Iterator[str]:
     if not config.mesh:
         yield "pmap's sum of gradients over devices"
     if config.device_count > 1 or not config.mesh:
         yield "the collective library's buffers"
     yield "the runtime's own memory and fragmentation"
     yield "the programs for initialization, evaluation and decoding"
-    if target in devices.GPUS:
-        yield "JAX's limit of 75% of a GPU, which XLA_PYTHON_CLIENT_MEM_FRACTION raises"
 
 
 def _failures(
@@ -110,6 +100,7 @@ def _failures(
         yield f"The fused step does not compile: {memory.fused.error}"
     elif memory and not memory.fused.fits:
         yield (
-            f"The fused step needs {memory.fused.total_gib:.1f} GiB of {memory.capacity_gib:g}. "
-            "Use a smaller batch, more devices, or a checkpoint policy that saves less."
+            f"The fused step needs {memory.fused.total_gib:.1f} GiB, and JAX's default limit is "
+            f"{memory.capacity_gib:g}. Use a smaller batch, more devices, or a checkpoint policy "
+            "that saves less. On a GPU, XLA_PYTHON_CLIENT_MEM_FRACTION raises the limit from 0.75."
         )

@@ -10,11 +10,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from paxml import partitioning, trainer_lib
 from praxis import pax_fiddle
 
-from praxis_cudnn_attn import programs
+from praxis_cudnn_attn import devices, programs
 from praxis_cudnn_attn.preflight import input_specs
 from praxis_cudnn_attn.preflight.job import Job
+from praxis_cudnn_attn.programs import GIB
 
-GIB = 2**30
 _KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
 
 
@@ -23,28 +23,31 @@ class Memory:
     """What XLA plans for one device. The figures are None if the step does not compile."""
 
     state_gib: float | None  # weights, optimizer state, the batch and the outputs
-    temporary_gib: float | None
+    temporary_gib: float | None  # with the workspace
     total_gib: float | None
     fits: bool
     error: str = ""
+    workspace_gib: float | None = None  # cuDNN's, which is counted from its calls' sizes
 
 
-def lower(job: Job, task_config: Any, specs: Any, devices: Sequence[Any]) -> Any:
+def lower(job: Job, task_config: Any, specs: Any, chips: Sequence[Any]) -> Any:
     task = pax_fiddle.instantiate(task_config)
     if job.mesh:
-        return _under_pjit(task, specs, job.arrange(devices))
-    return _on_one_device(task, specs, devices[0])
+        return _under_pjit(task, specs, job.arrange(chips))
+    return _on_one_device(task, specs, chips[0])
 
 
 def memory(lowered: Any, capacity_gib: float) -> Memory:
     try:
-        temporary, total = programs.memory(lowered.compile())
+        sizes = programs.memory(lowered.compile(), devices.current_target().capability)
     except jax.errors.JaxRuntimeError as error:
         # XLA refuses some programs that it can see will not fit.
         return Memory(None, None, None, fits=False, error=str(error).splitlines()[0])
-    figures = (round(size / GIB, 4) for size in (total - temporary, temporary, total))
-    state_gib, temporary_gib, total_gib = figures
-    return Memory(state_gib, temporary_gib, total_gib, fits=total <= capacity_gib * GIB)
+    state, temporary, total, workspace = (
+        round(size / GIB, 4) for size in (sizes.total - sizes.temporary, *sizes)
+    )
+    fits = sizes.total <= capacity_gib * GIB
+    return Memory(state, temporary, total, fits, workspace_gib=workspace)
 
 
 def _under_pjit(task: Any, specs: Any, mesh: jax.sharding.Mesh) -> Any:
