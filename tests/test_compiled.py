@@ -84,17 +84,18 @@ def has_square(text, size):
     return re.search(rf"\b(\d+x)*{size}x{size}x|[\[,]{size},{size}[,\]]", text) is not None
 
 
-def test_a_packed_layer_needs_little_more_than_the_unmasked_call():
-    ours, floor = (benchmark("layer-packed-32k", peer) for peer in ("fused", "cudnn-causal"))
-    assert temporary(ours) <= 1.15 * temporary(floor)
+def test_a_packed_layer_needs_only_the_loop_s_results_more_than_the_unmasked_call():
+    ours, floor = (benchmark("layer-web-32k", peer) for peer in ("fused", "cudnn-causal"))
+    results = 4 * 2**15 * 16 * 128 * 2  # the output and three gradients, collected over the calls
+    assert temporary(ours) - results <= 1.15 * temporary(floor)
     # One pair for rows of one document, and one for packed rows. Neither takes a bias.
     assert programs.kernels(ours) == {"fmhaSoftmax": 2, "fmhaSoftmaxBackward": 2}
     assert not has_square(ours.as_text(), 32 * 1024)
 
 
 def test_a_sharded_sequence_divides_the_memory_and_gathers_nothing():
-    sharded = benchmark("layer-packed-32k-x8")
-    assert temporary(sharded) <= 1.3 / 8 * temporary(benchmark("layer-packed-32k", "fused"))
+    sharded = benchmark("layer-web-32k-x8")
+    assert temporary(sharded) <= 1.3 / 8 * temporary(benchmark("layer-web-32k", "fused"))
     assert "all-to-all" in programs.collectives(sharded)
     gathered = re.findall(r"= (.*) all-gather(?:-start)?\(", sharded.as_text())
     assert not [shapes for shapes in gathered if "bf16" in shapes]  # only the segment ids
@@ -219,5 +220,5 @@ def test_a_stock_model_has_a_square_array():
 
 @pytest.mark.long
 def test_a_whole_model_s_memory_is_linear():
-    short, long = (benchmark(f"step-packed-{size}", layers=2, vocab=256) for size in ("8k", "32k"))
+    short, long = (benchmark(f"step-web-{size}", layers=2, vocab=256) for size in ("8k", "32k"))
     assert temporary(long) <= 4.5 * temporary(short)

@@ -46,6 +46,7 @@ class Row:
 class _Entry:
     row: Row
     job: jobs.Job | None = None
+    choices: tuple[selection.Choice, ...] = ()
     lowered: jax.stages.Lowered | None = None
     compiled: jax.stages.Compiled | None = None
 
@@ -75,7 +76,7 @@ class Bench:
                 entry.row.problem = f"not run: the reference failed ({reference.row.problem})"
             else:
                 self._run(workload, entry, wanted)
-        return [entry.row for entry in entries]
+        return [_with_launches(entry, workload) for entry in entries]
 
     def _lower(self, workload: Workload, peer: str) -> _Entry:
         self.say(f"{workload.name}: tracing {peer} at {short(workload.tokens)} tokens")
@@ -85,8 +86,7 @@ class Bench:
             with selection.recording() as choices:
                 entry.lowered = entry.job.lower()
             entry.row.backend = ", ".join(sorted({c.backend for c in choices.values()})) or None
-            for choice in choices.values():
-                entry.row.launches |= reached.launches(choice, workload)
+            entry.choices = tuple(choices.values())
         except _FAILURES as error:
             entry.row.problem = _describe(error)
         return entry
@@ -97,7 +97,7 @@ class Bench:
         _compile(entry, devices.current_target().capability)
         if entry.compiled:
             entry.row.compile_seconds = time.perf_counter() - start
-        return entry.row
+        return _with_launches(entry, workload)
 
     def _longest(self, workload: Workload, peer: str) -> Row:
         def attempt(tokens: int) -> tuple[Row, bool]:
@@ -148,6 +148,12 @@ class Bench:
             row.problem = _describe(error)
             return None
         return got
+
+
+def _with_launches(entry: _Entry, workload: Workload) -> Row:
+    for choice in entry.choices:
+        entry.row.launches |= reached.launches(choice, workload)
+    return entry.row
 
 
 def _compile(entry: _Entry, capability: tuple[int, int]) -> None:
