@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from praxis_cudnn_attn import testing
-    from praxis_cudnn_attn.attention import dot_product_attention
-    from praxis_cudnn_attn.devices import compile_target
+    from praxis_cudnn_attn.attention.api import dot_product_attention
+    from praxis_cudnn_attn.attention.masks.mask import Mask
     from praxis_cudnn_attn.flax import attention_fn
     from praxis_cudnn_attn.layers.dot_product import (
         CudnnDotProductAttention,
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
         CudnnMultiQueryDotProductAttention,
         CudnnMultiQueryDotProductAttentionLPB,
     )
-    from praxis_cudnn_attn.masks import Mask
     from praxis_cudnn_attn.pax import CudnnAttentionMixin, fuse_attention
+    from praxis_cudnn_attn.simulation.compile_only import compile_target
 
 __version__ = "0.1.0"
 
@@ -36,10 +36,10 @@ _MODULES = {
     "CudnnLocalSelfAttention": "layers.dot_product",
     "CudnnMultiQueryDotProductAttention": "layers.multi_query",
     "CudnnMultiQueryDotProductAttentionLPB": "layers.multi_query",
-    "Mask": "masks",
+    "Mask": "attention.masks.mask",
     "attention_fn": "flax",
-    "compile_target": "devices",
-    "dot_product_attention": "attention",
+    "compile_target": "simulation.compile_only",
+    "dot_product_attention": "attention.api",
     "fuse_attention": "pax",
 }
 

@@ -1,5 +1,5 @@
 import sys
 
-from praxis_cudnn_attn.cli import main
+from praxis_cudnn_attn.tools.cli import main
 
 sys.exit(main())

@@ -4,7 +4,8 @@ import logging
 from typing import Any
 from unittest import mock
 
-from praxis_cudnn_attn import attention, selection
+from praxis_cudnn_attn.attention import api as attention
+from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.layers import conversion
 
 

@@ -21,8 +21,8 @@ from typing import Any
 import cudnn
 import jax
 
-from praxis_cudnn_attn.cli import display
-from praxis_cudnn_attn.devices import GPUS, Gpu
+from praxis_cudnn_attn.simulation.compile_only import GPUS, Gpu
+from praxis_cudnn_attn.tools.cli import display
 from scripts.cudnn_forms import OPTIONS, SIZES, Form, Sizes, collect
 
 # If cuDNN accepts this, its answers mean nothing.

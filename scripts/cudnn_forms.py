@@ -10,9 +10,12 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 
-from praxis_cudnn_attn import _jax, devices, masks, selection
-from praxis_cudnn_attn.attention import dot_product_attention
-from praxis_cudnn_attn.masks import Mask
+from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention.api import dot_product_attention
+from praxis_cudnn_attn.attention.masks import mask as masks
+from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.compat import private as _jax
+from praxis_cudnn_attn.simulation import compile_only as devices
 
 
 class Sizes(NamedTuple):

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from praxis_cudnn_attn.cli import install_pax
+from praxis_cudnn_attn.tools.cli import install_pax
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 BUNDLE = CHECKOUT / "offline-bundle"

@@ -21,7 +21,7 @@ import jax
 from absl import flags, logging
 from praxis import pax_fiddle
 
-from praxis_cudnn_attn import selection
+from praxis_cudnn_attn.attention import selection
 
 MODULES = (
     "attentions_test",

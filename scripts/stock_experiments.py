@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from praxis import pax_fiddle
 
-from praxis_cudnn_attn import devices
-from praxis_cudnn_attn.preflight import census, input_specs, job
+from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.tools.preflight import census, input_specs, job
 
 TOKENS = 8192
 _MODULES = ("lm_cloud", "c4", "nvidia")

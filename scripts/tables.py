@@ -10,11 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from praxis_cudnn_attn import devices, selection
-from praxis_cudnn_attn.cli import display
-from praxis_cudnn_attn.kernels import KERNELS
-from praxis_cudnn_attn.masks import Mask
-from praxis_cudnn_attn.problem import Problem
+from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention.backends import KERNELS
+from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.types import Problem
+from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.tools.cli import display
 from scripts import stock_experiments
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"

@@ -49,7 +49,7 @@ def pytest_collection_finish():
 
 
 def pytest_generate_tests(metafunc):
-    from tests import backends
+    from tests.support import backends
 
     if "backend" in metafunc.fixturenames:
         wanted = getattr(metafunc.function, "backends", None)
@@ -87,7 +87,7 @@ def fresh_traces():
 @pytest.fixture
 def log(caplog):
     """The package's log, with nothing counted as already said."""
-    from praxis_cudnn_attn import selection
+    from praxis_cudnn_attn.attention import selection
 
     selection.log_once.cache_clear()
     caplog.set_level("INFO", "praxis_cudnn_attn")

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import praxis_cudnn_attn
-from praxis_cudnn_attn.cli import arguments
+from praxis_cudnn_attn.tools.cli import arguments
 from scripts import tables
-from tests.backends import needs_mosaic
+from tests.support.backends import needs_mosaic
 
 ROOT = Path(__file__).parent.parent
 PAGES = {

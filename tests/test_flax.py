@@ -10,9 +10,9 @@ from flax import linen as nn
 from flax import nnx
 
 from praxis_cudnn_attn import Mask, attention_fn
-from tests.backends import only
-from tests.parity import assert_matches, noise, with_gradients
-from tests.samples import LENGTH, PACKED, WIDTH
+from tests.support.backends import only
+from tests.support.parity import assert_matches, noise, with_gradients
+from tests.support.samples import LENGTH, PACKED, WIDTH
 
 DENSE = nn.combine_masks(
     nn.make_causal_mask(PACKED), nn.make_attention_mask(PACKED, PACKED, jnp.equal)

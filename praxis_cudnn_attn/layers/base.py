@@ -11,11 +11,11 @@ from praxis.layers import (
     stochastics,
 )
 
-from praxis_cudnn_attn import _jax
-from praxis_cudnn_attn.attention import Attention
+from praxis_cudnn_attn.attention.api import Attention
+from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.types import Operands, Refusal
+from praxis_cudnn_attn.compat import private as _jax
 from praxis_cudnn_attn.layers import praxis_masks
-from praxis_cudnn_attn.masks import Mask
-from praxis_cudnn_attn.problem import Operands, Refusal
 
 # A mixin that was itself a Praxis layer would reset the sharding fields of the other base.
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ from jax import Array
 from praxis import base_layer
 from praxis.layers import attentions, conformers
 
-from praxis_cudnn_attn import masks
+from praxis_cudnn_attn.attention.masks import mask as masks
+from praxis_cudnn_attn.attention.masks.mask import Mask, Window
+from praxis_cudnn_attn.attention.types import Operands, Refusal
 from praxis_cudnn_attn.layers import praxis_masks
 from praxis_cudnn_attn.layers.base import FusedEinsumAttention
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
-from praxis_cudnn_attn.masks import Mask, Window
-from praxis_cudnn_attn.problem import Operands, Refusal
 
 _LOGIT_SUMMARY_VERBOSITY = 4
 

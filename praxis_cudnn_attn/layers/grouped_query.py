@@ -6,10 +6,10 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from praxis.layers import grouped_query_attention, sharding
 
+from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.types import Operands
 from praxis_cudnn_attn.layers.base import FusedAttention
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
-from praxis_cudnn_attn.masks import Mask
-from praxis_cudnn_attn.problem import Operands
 
 
 class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.GroupedQueryAttention):

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from praxis.layers import transformer_models, transformers
 
-from praxis_cudnn_attn import masks
+from praxis_cudnn_attn.attention.masks import mask as masks
+from praxis_cudnn_attn.attention.masks.mask import Mask
 from praxis_cudnn_attn.layers.base import LayerMixin
 from praxis_cudnn_attn.layers.praxis_masks import StackMask
-from praxis_cudnn_attn.masks import Mask
 
 
 class FusedTransformerLm(transformer_models.TransformerLm):

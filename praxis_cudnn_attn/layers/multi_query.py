@@ -12,12 +12,12 @@ from jax.custom_batching import custom_vmap
 from jax.sharding import NamedSharding
 from praxis.layers import multi_query_attention
 
-from praxis_cudnn_attn import masks
+from praxis_cudnn_attn.attention.masks import mask as masks
+from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.types import Operands, Refusal
 from praxis_cudnn_attn.layers import praxis_masks
 from praxis_cudnn_attn.layers.base import FusedEinsumAttention
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
-from praxis_cudnn_attn.masks import Mask
-from praxis_cudnn_attn.problem import Operands, Refusal
 
 
 @dataclasses.dataclass

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from praxis import py_utils
 
-from praxis_cudnn_attn.masks import Mask
+from praxis_cudnn_attn.attention.masks.mask import Mask
 
 
 @jax.tree_util.register_dataclass

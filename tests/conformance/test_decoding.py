@@ -7,10 +7,11 @@ import pytest
 from praxis import base_layer, decoder_hparams, layers, pax_fiddle, py_utils
 from praxis.layers import attentions, grouped_query_attention, multi_query_attention
 
-from praxis_cudnn_attn import fuse_attention, selection
-from tests import samples
-from tests.backends import only
-from tests.parity import noise, precision
+from praxis_cudnn_attn import fuse_attention
+from praxis_cudnn_attn.attention import selection
+from tests.support import samples
+from tests.support.backends import only
+from tests.support.parity import noise, precision
 
 PROMPT, STEPS = 9, 4
 _LENGTHS = {"seqlen": PROMPT + STEPS, "max_decode_steps": STEPS, "fprop_for_prefix": True}

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from praxis.layers import attentions, transformers
 
-from tests import samples
-from tests.backends import only
-from tests.parity import assert_matches
-from tests.samples import LENGTH, PACKED, SEGMENTS, additive
+from tests.support import samples
+from tests.support.backends import only
+from tests.support.parity import assert_matches
+from tests.support.samples import LENGTH, PACKED, SEGMENTS, additive
 
 
 def stack_mask(segment_ids, *, causal, packed):

@@ -7,10 +7,10 @@ from praxis import layers, pax_fiddle
 from praxis.layers import multi_query_attention
 from praxis.layers.transformer_models import LanguageModelType
 
-from tests import samples
-from tests.backends import only
-from tests.parity import Pair
-from tests.samples import PACKED, SEGMENTS
+from tests.support import samples
+from tests.support.backends import only
+from tests.support.parity import Pair
+from tests.support.samples import PACKED, SEGMENTS
 
 
 def language_model_pair(*args, **fields):

@@ -6,9 +6,9 @@ import pytest
 from praxis import layers, pax_fiddle
 from praxis.layers import attentions, conformers, grouped_query_attention, multi_query_attention
 
-from tests import samples
-from tests.backends import only
-from tests.samples import LENGTH, PACKED, additive
+from tests.support import samples
+from tests.support.backends import only
+from tests.support.samples import LENGTH, PACKED, additive
 
 BIAS = {"relative_bias_tpl": pax_fiddle.Config(layers.RelativeBias)}
 MultiQuery = multi_query_attention.MultiQueryDotProductAttention

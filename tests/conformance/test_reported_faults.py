@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from praxis_cudnn_attn import Mask, dot_product_attention
-from tests import plain
-from tests.backends import only
-from tests.parity import noise
-from tests.samples import LENGTH, PACKED, SEGMENTS
+from tests.support import plain
+from tests.support.backends import only
+from tests.support.parity import noise
+from tests.support.samples import LENGTH, PACKED, SEGMENTS
 
 
 def test_documents_and_the_future_have_no_effect_at_all(backend):

@@ -1,0 +1,176 @@
+"""cuDNN's flash attention: whether it can run, and which of its forms a mask takes."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+
+from praxis_cudnn_attn.attention.backends import blockwise, refusals
+from praxis_cudnn_attn.attention.backends.cudnn import bias as cudnn_bias
+from praxis_cudnn_attn.attention.backends.cudnn import documents as cudnn_documents
+from praxis_cudnn_attn.attention.backends.cudnn import public_call as cudnn_call
+from praxis_cudnn_attn.attention.kernels import Either, Form, Union
+from praxis_cudnn_attn.attention.masks import analysis as structure
+from praxis_cudnn_attn.attention.masks import mask as masks
+from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
+
+_AMPERE, _HOPPER = (8, 0), (9, 0)
+_OLDEST_VERSION = 91002  # cuDNN's own frontend refuses attention on 9.10.0 and 9.10.1
+_NO_STATISTICS = "this JAX does not share cuDNN's softmax statistics"
+
+
+def why_not(problem: Problem) -> Refusal | None:
+    target, mask = problem.target, problem.mask
+    if target.platform != "cuda" or target.capability < _AMPERE:
+        return refusals.wrong_device(problem, "an NVIDIA GPU, Ampere or newer")
+    if problem.logit_cap:
+        return Refusal(
+            f"it has no logit cap, and the model's is {problem.logit_cap:g}",
+            "set atten_logit_cap=0",
+            changes_maths=True,
+        )
+    if problem.dropout_rate:
+        return refusals.DROPOUT
+    if not problem.has_bias and mask.dense is None and not _positions_are_native(problem, mask):
+        if mask.q_offset is not None:
+            return refusals.QUERY_OFFSET
+        return Refusal(
+            "its window must be causal, over at least as many keys as queries",
+            "set right_context=0",
+            changes_maths=True,
+        )
+    head_limit = 256 if target.capability[0] == _HOPPER[0] else 128
+    return (
+        refusals.not_16_bit(problem)
+        or refusals.head_too_large(problem, head_limit)
+        or _library_fault(problem)
+    )
+
+
+def _library_fault(problem: Problem) -> Refusal | None:
+    version = problem.target.cudnn_version
+    if version is not None and version < _OLDEST_VERSION:
+        return Refusal(f"version {version} has known faults", "install cuDNN 9.10.2 or newer")
+    try:
+        shares_statistics = cudnn_call.shares_statistics(problem.target)
+    except RuntimeError as error:
+        return Refusal(f"JAX cannot load it ({error})", "install the cuda12 or cuda13 extra")
+    if not shares_statistics and (feature := _feature_that_needs_statistics(problem)):
+        return Refusal(f"{_NO_STATISTICS}, which {feature} needs", refusals.SUPPORTED_VERSIONS)
+    return None
+
+
+def _feature_that_needs_statistics(problem: Problem) -> str | None:
+    mask = problem.mask
+    if problem.extra_logit is not None:
+        return "the extra logit"
+    if problem.on_ring:
+        return "a ring of devices"
+    if mask.prefix is not None and mask.dense is None and not _needs_bias(problem, mask):
+        return "a prefix"
+    return None
+
+
+def describe(problem: Problem) -> str:
+    form = _describe_mask(problem)
+    if cudnn_call.shares_statistics(problem.target):
+        return form
+    return f"{form}; the backward pass repeats the forward kernel, since {_NO_STATISTICS}"
+
+
+def _describe_mask(problem: Problem) -> str:
+    mask = problem.mask
+    if _needs_bias(problem, mask):
+        return "dense bias"
+    native = ["window" if mask.window else "causal"] if mask.causal else []
+    if not masks.arrays(mask):
+        return " ".join(native) or "no mask"
+    documents = " ".join([*native, cudnn_documents.describe(problem)])
+    if mask.dense is not None:
+        return f"{documents}; a dense bias if the mask is not made of documents"
+    return f"{documents}; blockwise if a document is in several pieces"
+
+
+def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
+    # A vmap lengthens the batch after the backend is chosen, and the compiler may divide it.
+    batch, _, heads, _ = x.query.shape
+    problem = dataclasses.replace(problem, batch=batch, heads=heads, kv_heads=x.key.shape[2])
+    if _needs_bias(problem, mask):
+        return cudnn_bias.biased(problem, mask, x)
+    if mask.dense is not None:
+        return _recognised(problem, mask, x)
+    if mask.prefix is not None:
+        return Union(*(prepare(problem, part, x) for part in masks.split_prefix(mask)))
+
+    def several_documents() -> Form:
+        ranges = _ranges_without_window(mask, x)
+
+        def fallback() -> Form:
+            windowed = structure.clipped(ranges, mask, x.lengths[0]) if mask.window else ranges
+            return blockwise.as_fallback(problem, mask, x, windowed)
+
+        return _documents_or(problem, mask, x, ranges, mask.causal, fallback)
+
+    row = structure.right_padded(mask, *x.extent)
+    q_lengths, kv_lengths = row.queries, row.keys
+    if mask.q_padding is None and mask.kv_padding is None:
+        one_document = cudnn_call.whole_rows(problem, x, mask.causal)
+    else:
+        one_document = cudnn_call.padded_rows(problem, x, mask.causal, q_lengths, kv_lengths)
+    if not masks.arrays(mask):
+        return one_document
+    # A batch with no document, as a ring's step can be, is left to make no call at all.
+    fits = row.exact & jnp.any((q_lengths > 0) & (kv_lengths > 0))
+    if mask.window:  # past the last key, it could leave a query with nothing to see
+        fits &= jnp.all(q_lengths <= kv_lengths)
+    return Either(fits, one_document, several_documents)
+
+
+def _positions_are_native(problem: Problem, mask: Mask) -> bool:
+    """Whether cuDNN's causal flag and window can say what the mask says about positions."""
+    window_fits = mask.causal and mask.prefix is None and problem.q_len <= problem.kv_len
+    return mask.q_offset is None and (mask.window is None or window_fits)
+
+
+def _needs_bias(problem: Problem, mask: Mask) -> bool:
+    by_head = mask.dense is not None and mask.dense.shape[1] > 1
+    return problem.has_bias or by_head or not _positions_are_native(problem, mask)
+
+
+def _ranges_without_window(mask: Mask, x: Operands) -> structure.KeyRanges:
+    return structure.key_ranges(dataclasses.replace(mask, window=None), *x.extent)
+
+
+def _recognised(problem: Problem, mask: Mask, x: Operands) -> Form:
+    """A dense mask takes the first of these that it equals, on each device and at each step."""
+    ranges = _ranges_without_window(mask, x)
+    diagonal = jnp.minimum(jnp.arange(x.lengths[0]) + 1, x.lengths[1])
+    only_causal = ranges.exact & jnp.all((ranges.start == 0) & (ranges.end == diagonal))
+
+    def anything() -> Form:
+        return cudnn_bias.biased(problem, mask, x)
+
+    def bidirectional() -> Form:
+        return (
+            anything() if mask.window else _documents_or(problem, mask, x, ranges, False, anything)
+        )
+
+    return Either(
+        only_causal,
+        cudnn_call.whole_rows(problem, x, causal=True),
+        lambda: _documents_or(problem, mask, x, ranges, True, bidirectional),
+    )
+
+
+def _documents_or(
+    problem: Problem,
+    mask: Mask,
+    x: Operands,
+    ranges: structure.KeyRanges,
+    causal: bool,
+    otherwise: Callable[[], Form],
+) -> Form:
+    documents = structure.documents(ranges, causal=causal)
+    fits = documents.exact & documents.on_diagonal if mask.window else documents.exact
+    return Either(fits, cudnn_documents.DocumentCalls(problem, causal, documents), otherwise)

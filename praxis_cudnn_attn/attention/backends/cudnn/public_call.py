@@ -1,0 +1,142 @@
+"""cuDNN's unpacked calls. Both passes go through `jax.nn.dot_product_attention`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from praxis_cudnn_attn.attention.kernels import Aligned, Covering, Form, Launches, per_row, round_up
+from praxis_cudnn_attn.attention.types import SILENT_LSE, Grads, Operands, Problem, Result, Upstream
+from praxis_cudnn_attn.simulation import compile_only as devices
+
+# On Hopper, keys that end half way through a tile of the backward pass have been reported to give
+# NaN gradients for rows of very negative logits.
+_KEY_TILE = 128
+
+
+@dataclasses.dataclass
+class PublicCall:
+    """One cuDNN call, over sizes that it accepts.
+
+    JAX's function returns the log-sum-exp only in 16 bits, and has no argument that takes one.
+    But its pullback is a pytree, whose leaves hold the output and the float32 log-sum-exp. The
+    forward pass reads them there. The backward pass puts the caller's in their place, after which
+    nothing uses its own forward kernel, and the compiler removes that.
+    """
+
+    problem: Problem
+    causal: bool
+    left_window: int | None = None
+    lengths: tuple[Array, Array] | None = None  # [B] each: of the queries, and of the keys
+    allowed: Array | None = None  # [B or 1,N or 1,T,S] booleans, which cost no bias gradient
+
+    def forward(self, x: Operands) -> Result:
+        if not shares_statistics(self.problem.target):
+            # A finite log-sum-exp says that each query saw a key. Calls that need more are refused.
+            out = self._attend(*x[:4])
+            return Result(out, jnp.zeros_like(out[..., 0], jnp.float32).swapaxes(1, 2))
+        out, pullback = jax.vjp(self._attend, *x[:4])
+        (lse,) = (leaf for leaf in jax.tree.leaves(pullback) if _is_lse(leaf, out))
+        return Result(out, lse)
+
+    def backward(self, x: Operands, up: Upstream) -> Grads:
+        out, pullback = jax.vjp(self._attend, *x[:4])
+        if not shares_statistics(self.problem.target):
+            return Grads(*pullback(jnp.where(per_row(up.lse == SILENT_LSE), 0, up.d_out)))
+
+        def replaced(leaf: Array) -> Array:
+            return up.out if leaf is out else up.lse if _is_lse(leaf, out) else leaf
+
+        return Grads(*jax.tree.map(replaced, pullback)(up.d_out))
+
+    def launches(self) -> Launches:
+        return {"cudnn": 1}
+
+    def _attend(self, query: Array, key: Array, value: Array, bias: Array | None) -> Array:
+        q_lengths, kv_lengths = self.lengths or (None, None)
+        return jax.nn.dot_product_attention(
+            query,
+            key,
+            value,
+            bias,
+            self.allowed,
+            scale=self.problem.scale,
+            is_causal=self.causal,
+            query_seq_lengths=q_lengths,
+            key_value_seq_lengths=kv_lengths,
+            local_window_size=None if self.left_window is None else (self.left_window, 0),
+            implementation="cudnn",
+        )
+
+
+def shares_statistics(target: devices.Target) -> bool:
+    """Whether the pullback holds what `PublicCall` expects. Raises if JAX cannot call cuDNN."""
+    return _probe(jax.nn.dot_product_attention, target)
+
+
+@functools.cache
+def _probe(public_call: Callable[..., Array], target: devices.Target) -> bool:
+    found = []
+
+    def trace(*inputs: Array) -> None:
+        out, pullback = jax.vjp(functools.partial(public_call, implementation="cudnn"), *inputs)
+        kept = [
+            leaf
+            for leaf in jax.tree.leaves(pullback)
+            if leaf.size and not any(leaf is one for one in inputs)
+        ]
+        # Anything else that the forward kernel had left there would not be replaced.
+        kinds = sorted((leaf is out, _is_lse(leaf, out)) for leaf in kept)
+        found.append(kinds == [(False, True), (True, False)])
+
+    # No two axes have the same size, so that the order of the statistics' axes is checked too.
+    query, key = (jax.ShapeDtypeStruct((3, size, 2, 64), jnp.bfloat16) for size in (128, 256))
+    with devices.acting_as(target):
+        jax.eval_shape(trace, query, key, key)
+    return found[0]
+
+
+def _is_lse(leaf: Any, out: Array) -> bool:
+    batch, q_len, heads, _ = out.shape
+    return bool(leaf.dtype == jnp.float32 and leaf.shape == (batch, heads, q_len))
+
+
+def left_window(problem: Problem) -> int | None:
+    return problem.mask.window[0] if problem.mask.window else None
+
+
+def aligned_sizes(x: Operands, *, whole_tiles: bool = False) -> tuple[int, int, int]:
+    """T, S and H, rounded up to what JAX lets through and cuDNN gets right."""
+    q_len, kv_len = (round_up(size, 2) for size in x.lengths)
+    if whole_tiles or kv_len % _KEY_TILE == _KEY_TILE // 2:
+        kv_len = round_up(kv_len, _KEY_TILE)
+    return q_len, kv_len, round_up(x.query.shape[3], 8)
+
+
+def whole_rows(problem: Problem, x: Operands, causal: bool) -> Form:
+    """Every row is one document with no padding."""
+    batch, q_len, kv_len = x.extent
+    sizes = aligned_sizes(x)
+    if q_len <= kv_len if causal else kv_len % _KEY_TILE == 0:  # no query looks past the last key
+        return Aligned(PublicCall(problem, causal, left_window(problem)), *sizes)
+    q_lengths, kv_lengths = (jnp.full(batch, size, jnp.int32) for size in x.lengths)
+    return padded_rows(problem, x, causal, q_lengths, kv_lengths)
+
+
+def padded_rows(
+    problem: Problem, x: Operands, causal: bool, q_lengths: Array, kv_lengths: Array
+) -> Form:
+    """Every row is one document, from position 0."""
+    used = (q_lengths > 0) & (kv_lengths > 0)
+    # An unused row runs as one token, which spares cuDNN the case of length 0.
+    lengths = jnp.where(used, q_lengths, 1), jnp.where(used, kv_lengths, 1)
+    queries, keys = (
+        used[:, None] & (jnp.arange(size) < length[:, None])
+        for size, length in zip(x.lengths, lengths, strict=True)
+    )
+    call = Aligned(PublicCall(problem, causal, left_window(problem), lengths), *aligned_sizes(x))
+    return Covering(call, queries[:, None], keys)

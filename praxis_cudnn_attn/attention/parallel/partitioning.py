@@ -1,0 +1,170 @@
+"""Runs a pass on each device's share, so that the compiler never gathers the arrays for it."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from praxis_cudnn_attn.attention.masks import mask as masks
+from praxis_cudnn_attn.attention.parallel import per_device
+from praxis_cudnn_attn.attention.parallel.per_device import Outcome, Work
+from praxis_cudnn_attn.attention.parallel.plan import Layout
+from praxis_cudnn_attn.attention.selection import Choice, log_once
+from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Upstream
+from praxis_cudnn_attn.compat import private as _jax
+
+# Axis letters, as `Layout.spec` reads them. On a ring the keys lie as the queries do, hence their
+# "t", while masks and biases keep all of their "s".
+_QUERIES, _KEYS, _BIAS, _STATISTIC = "btnh", "btkh", "bnts", "bnt"
+
+
+def run(choice: Choice, layout: Layout | None, work: Work) -> Outcome:
+    """Runs a pass where `layout` says, or if that is None, wherever the arrays turn out to be."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.empty and mesh.are_all_axes_manual:
+        return per_device.folding_vmap(functools.partial(per_device.run, choice, ()))(work)
+    if layout is None and mesh.manual_axes:
+        # Inside a `shard_map` over some of the axes, the compiler cannot be asked.
+        others = NamedSharding(mesh, PartitionSpec(mesh.auto_axes))
+        layout = _whole_rows(others, work.x)
+    if layout is None:
+        return per_device.folding_vmap(_placed_by_compiler(choice))(work)
+    in_specs, out_specs = _specs(layout, work)
+    on_device = per_device.folding_vmap(functools.partial(_on_device, choice, layout, out_specs))
+    outcome: Outcome = _shard_map(on_device, layout, (in_specs,), out_specs, check_vma=False)(work)
+    return _jax.vary(outcome, _jax.varying_axes(work.x.query))
+
+
+def exchange(rows: Array, layout: Layout, *, back: bool = False) -> Array:
+    """Trades the sequence shards of a `[B,T,N,H]` array for head shards, or back."""
+    specs = [side.spec(_QUERIES, rows.shape) for side in (layout, layout.exchanged())]
+    source, destination = reversed(specs) if back else specs
+    split, join = (1, 2) if back else (2, 1)
+
+    def trade(share: Array) -> Array:
+        return lax.all_to_all(share, layout.sequence, split, join, tiled=True)
+
+    traded: Array = _shard_map(trade, layout, source, destination, check_vma=True)(rows)
+    return traded
+
+
+def _shard_map(
+    function: Any, layout: Layout, in_specs: Any, out_specs: Any, *, check_vma: bool
+) -> Any:
+    context = jax.sharding.get_abstract_mesh()
+    return jax.shard_map(
+        function,
+        mesh=layout.mesh if context.empty else context,
+        axis_names=set(layout.mesh.axis_names) - set(context.manual_axes),
+        in_specs=in_specs,
+        out_specs=out_specs,
+        check_vma=check_vma,
+    )
+
+
+def _on_device(choice: Choice, layout: Layout, out_specs: Any, work: Work) -> Outcome:
+    outcome = per_device.run(choice, layout.sequence, work)
+    if isinstance(outcome, Result):
+        return outcome
+
+    def sum_over_copies(grad: Array, spec: PartitionSpec) -> Array:
+        divided = jax.tree.leaves(tuple(spec))
+        copies = tuple(axis for axis in layout.batch + layout.heads if axis not in divided)
+        return lax.psum(grad, copies) if copies else grad
+
+    summed: Grads = jax.tree.map(sum_over_copies, outcome, out_specs)
+    return summed
+
+
+def _by_axes(work: Work, function: Callable[[str, tuple[int, ...]], Any]) -> tuple[Any, Any]:
+    """`function(axis letters, shape)` for each array of a pass's arguments, and of its outcome."""
+
+    def each(kind: Any, arrays: Any, *letters: str) -> Any:
+        pairs = zip(arrays, letters, strict=True)
+        return kind(
+            *(None if array is None else function(axes, array.shape) for array, axes in pairs)
+        )
+
+    x = each(Operands, work.x, _QUERIES, _KEYS, _KEYS, _BIAS, "bnw")
+    mask = masks.map_arrays(work.mask, lambda array, axes: function(axes, array.shape))
+    if work.up is None:
+        batch, q_len, heads, _ = work.x.query.shape
+        return Work(x, mask), Result(x.query, function(_STATISTIC, (batch, heads, q_len)))
+    return Work(x, mask, each(Upstream, work.up, _QUERIES, _STATISTIC, _QUERIES)), Grads(*x[:4])
+
+
+def _specs(layout: Layout, work: Work) -> tuple[Any, Any]:
+    return _by_axes(work, layout.spec)
+
+
+def _placed_by_compiler(choice: Choice) -> Callable[[Work], Outcome]:
+    def partition(mesh: Any, arguments: tuple[Work], _: Any) -> Any:
+        (work,) = arguments
+        layout = _whole_rows(work.x.query.sharding, work.x)
+        in_specs, out_specs = _specs(layout, work)
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (out_specs, (in_specs,)))
+        return mesh, functools.partial(_on_device, choice, layout, out_specs), *shardings
+
+    def call(work: Work) -> Outcome:
+        # A new function for each call, since the rule depends on which arrays there are.
+        function = custom_partitioning(lambda work: per_device.run(choice, (), work))
+        function.def_partition(
+            partition,
+            infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
+            sharding_rule=_propagation_rule(work),
+        )
+        outcome: Outcome = function(work)
+        return outcome
+
+    return call
+
+
+def _propagation_rule(work: Work) -> str:
+    """Tells Shardy which axes belong together. Axes of size 1 are broadcast, so they differ."""
+    same_heads = work.x.query.shape[2] == work.x.key.shape[2]
+
+    def factors(letters: str, shape: tuple[int, ...]) -> str:
+        letters = letters.replace("tk", "sn" if same_heads else "sk")
+        return " ".join(
+            letter if size > 1 else f"{letter}1"
+            for letter, size in zip(letters, shape, strict=True)
+        )
+
+    return " -> ".join(", ".join(jax.tree.leaves(side)) for side in _by_axes(work, factors))
+
+
+def _whole_rows(sharding: Any, x: Operands) -> Layout:
+    """The layout nearest to `sharding` in which each device holds whole rows."""
+    if not isinstance(sharding, NamedSharding):
+        raise ValueError(
+            f"Attention on several devices needs a NamedSharding on its inputs, got {sharding}."
+        )
+    found = Layout.of(sharding)
+    batch, _, heads, _ = x.query.shape
+    kv_heads = x.key.shape[2]
+    layout = Layout(found.mesh)
+    for axis in found.batch + found.heads + found.sequence:
+        by_batch = dataclasses.replace(layout, batch=(*layout.batch, axis))
+        by_heads = dataclasses.replace(layout, heads=(*layout.heads, axis))
+        fitting = [
+            option
+            for option in ((by_batch, by_heads) if axis in found.batch else (by_heads, by_batch))
+            if batch % option.size(option.batch) == 0
+            and (heads if kv_heads == 1 else kv_heads) % option.size(option.heads) == 0
+        ]
+        if fitting:
+            layout = fitting[0]
+        else:
+            log_once(
+                logging.WARNING,
+                f"Attention is repeated along mesh axis {found.describe((axis,))}, which divides "
+                f"neither {batch} rows nor {kv_heads} heads. To divide the work, state the "
+                "sharding: `blnh` on a layer, or `sharding=` on the function.",
+            )
+    return layout

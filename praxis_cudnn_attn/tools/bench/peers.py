@@ -1,0 +1,98 @@
+"""The implementations that are compared. Each is an attention template, so it fits every scope."""
+
+import importlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from praxis import layers, pax_fiddle
+
+from praxis_cudnn_attn.layers import praxis_masks
+from praxis_cudnn_attn.layers.dot_product import CudnnDotProductAttention
+from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.tools.bench.workloads import Workload
+
+PEERS = {
+    "stock": "Praxis's DotProductAttention",
+    "fused": "this package, after fuse_attention",
+    "drop-in": "this package, with only tr_atten_tpl set",
+    "cudnn-dense": "JAX's cuDNN call with a T×S mask",
+    "cudnn-causal": "JAX's cuDNN call with the causal flag alone, whatever the mask: the floor",
+    "tokamax": "its public function: Mosaic on a GPU, xla_chunked on a CPU",
+}
+OURS = ("fused", "drop-in")
+REFERENCE = "reference"  # the blockwise backend, which is tested against stock and fits any length
+
+
+def usual_peers(workload: Workload) -> list[str]:
+    if workload.scope in ("step", "longest") or workload.devices > 1:
+        return ["stock", "fused"]
+    on_gpu = devices.current_target().platform == "cuda"
+    return [peer for peer in PEERS if on_gpu or not peer.startswith("cudnn")]
+
+
+def computes_the_workload(peer: str, workload: Workload) -> bool:
+    return peer != "cudnn-causal" or workload.pattern == "causal"
+
+
+def takes_structure(peer: str) -> bool:
+    return peer in ("fused", REFERENCE)
+
+
+def template(peer: str, workload: Workload) -> Any:
+    config = {
+        "stock": pax_fiddle.Config(layers.DotProductAttention),
+        "fused": pax_fiddle.Config(CudnnDotProductAttention),
+        "drop-in": pax_fiddle.Config(CudnnDotProductAttention),
+        "cudnn-dense": pax_fiddle.Config(_CudnnDense),
+        "cudnn-causal": pax_fiddle.Config(_CudnnCausal),
+        "tokamax": pax_fiddle.Config(_Tokamax, only_causal=workload.only_causal),
+        REFERENCE: pax_fiddle.Config(CudnnDotProductAttention, backend="blockwise"),
+    }[peer]
+    if workload.pattern == "bias":
+        config.relative_bias_tpl = pax_fiddle.Config(layers.RelativeBias)
+    return config.set(
+        atten_logit_cap=workload.logit_cap, internal_enable_per_dim_scale=False, use_bias=False
+    )
+
+
+class _Peer(layers.DotProductAttention):
+    def _dot_atten(
+        self, query: Array, key: Array, value: Array, atten_mask: Array, bias: Array | None = None
+    ) -> tuple[Array, None]:
+        allowed = praxis_masks.from_praxis(atten_mask, query, key).dense
+        bias = None if bias is None else bias.astype(query.dtype)
+        return self._attend(self._scale_query(query), key, value, bias, allowed), None
+
+
+class _CudnnDense(_Peer):
+    def _attend(self, query: Array, key: Array, value: Array, bias: Any, allowed: Any) -> Array:
+        if self.atten_logit_cap:
+            raise NotImplementedError("cuDNN has no logit cap")
+        return jax.nn.dot_product_attention(
+            query, key, value, bias, allowed, scale=1.0, implementation="cudnn"
+        )
+
+
+class _CudnnCausal(_Peer):
+    def _attend(self, query: Array, key: Array, value: Array, bias: Any, allowed: Any) -> Array:
+        return jax.nn.dot_product_attention(
+            query, key, value, scale=1.0, is_causal=True, implementation="cudnn"
+        )
+
+
+class _Tokamax(_Peer):
+    only_causal: bool = False
+
+    def _attend(self, query: Array, key: Array, value: Array, bias: Any, allowed: Any) -> Array:
+        on_cpu = devices.current_target().platform == "cpu"
+        out = importlib.import_module("tokamax").dot_product_attention(
+            query, key, value, bias,
+            mask=None if self.only_causal else allowed,
+            is_causal=self.only_causal,
+            scale=1.0,
+            logits_soft_cap=self.atten_logit_cap or None,
+            implementation="xla_chunked" if on_cpu else "mosaic",
+        )  # fmt: skip
+        return jnp.asarray(out, query.dtype)

@@ -1,0 +1,140 @@
+"""The named workloads: `scope-pattern-tokens`, with `-xN` for one on N devices."""
+
+import dataclasses
+import fnmatch
+import itertools
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+from numpy.typing import NDArray
+
+from praxis_cudnn_attn.attention.masks.mask import Mask
+
+SCOPES = {
+    "forward": "attention alone, forward",
+    "kernel": "attention alone, forward and backward",
+    "layer": "one Praxis layer with its projections, forward and backward",
+    "step": "a training step of a 1.3B model, with Adam",
+    "longest": "the longest power of two at which that step fits JAX's default memory limit",
+}
+PATTERNS = {
+    "causal": "one document a row",
+    "padded": "causal, and the last quarter or more of each row is padding",
+    "web": "causal documents of uneven, log-normal lengths, 430 tokens on average",
+    "chat": "the same, 150 tokens on average",
+    "cappedweb": "web, with Pax's logit cap of 50",
+    "packed": "causal documents of nearly equal lengths, about 1k tokens: tidier than real rows",
+    "bias": "web, with a learned relative bias",
+    "cross": "packed and bidirectional, with half as many queries as keys",
+    "capped": "causal, with Pax's logit cap of 50",
+}
+_MEAN_DOCUMENT = {"web": 430, "cappedweb": 430, "bias": 430, "chat": 150}
+_LOG_SIGMA = 1.1  # of the documents' lengths
+_TOKENS_A_BATCH = 8 * 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    scope: str
+    pattern: str
+    tokens: int
+    batch: int = 1
+    heads: int = 16
+    head_dim: int = 128
+    dtype: DTypeLike = jnp.bfloat16
+    logit_cap: float = 0.0
+    layers: int = 24
+    vocab: int = 32_000
+    row_shards: int = 1
+    sequence_shards: int = 1
+
+    @property
+    def devices(self) -> int:
+        return self.row_shards * self.sequence_shards
+
+    @property
+    def q_len(self) -> int:
+        return self.tokens // 2 if self.pattern == "cross" else self.tokens
+
+    @property
+    def only_causal(self) -> bool:
+        return self.pattern in ("causal", "capped")
+
+    def mask(self, q_ids: Array, kv_ids: Array) -> Mask:
+        cross = self.pattern == "cross"
+        return Mask(causal=not cross, segment_ids=q_ids, kv_segment_ids=kv_ids if cross else None)
+
+    def segment_ids(self, length: int) -> NDArray[np.int32]:
+        """`[B,length]`, with 0 for padding. No document ends on a round number."""
+        rng, place = np.random.default_rng(0), np.arange(length) / length
+        if self.only_causal:
+            return np.ones((self.batch, length), np.int32)
+        if self.pattern == "padded":
+            return (place < rng.uniform(0.5, 0.75, (self.batch, 1))).astype(np.int32)
+        if mean := _MEAN_DOCUMENT.get(self.pattern):
+            lengths = rng.lognormal(
+                np.log(mean) - _LOG_SIGMA**2 / 2, _LOG_SIGMA, (self.batch, length)
+            )
+            rows = np.cumsum(np.ceil(lengths), axis=1)  # the row's end cuts its last document
+            ids = [np.searchsorted(ends, np.arange(length), side="right") + 1 for ends in rows]
+            return np.array(ids, np.int32)
+        count = min(max(self.tokens // 1024, 8), 32)
+        ends = (np.arange(1, count) + rng.uniform(-0.3, 0.3, (self.batch, count - 1))) / count
+        return np.sum(place >= ends[..., None], axis=1, dtype=np.int32) + np.int32(1)
+
+
+def short(tokens: int) -> str:
+    return f"{tokens // 2**20}M" if tokens >= 2**20 else f"{tokens // 1024}k"
+
+
+def _catalogue() -> Iterator[Workload]:
+    lengths = [1024 << doublings for doublings in range(6)]
+    for scope, pattern, tokens in itertools.product(list(SCOPES)[:-1], PATTERNS, lengths):
+        if (scope, pattern) != ("step", "cross"):
+            yield Workload(
+                f"{scope}-{pattern}-{short(tokens)}",
+                scope,
+                pattern,
+                tokens,
+                batch=max(_TOKENS_A_BATCH // tokens, 1),
+                logit_cap=50.0 if pattern.startswith("capped") else 0.0,
+            )
+    for pattern in ("web", "packed"):
+        for n in (2, 4, 8):
+            yield Workload(f"layer-{pattern}-32k-x{n}", "layer", pattern, 2**15, sequence_shards=n)
+        for n in (1, 8):
+            name = f"longest-{pattern}-x{n}"
+            yield Workload(name, "longest", pattern, 2**17 * n, sequence_shards=n)
+        yield Workload(
+            f"step-{pattern}-1M-x64", "step", pattern, 2**20,
+            batch=8, row_shards=8, sequence_shards=8,
+        )  # fmt: skip
+        yield Workload(
+            f"cpu-{pattern}-4k", "kernel", pattern, 4096,
+            heads=4, head_dim=64, dtype=jnp.float32, logit_cap=50.0,
+        )  # fmt: skip
+
+
+WORKLOADS = {workload.name: workload for workload in _catalogue()}
+SETS = {
+    "default": "kernel-*-8k,layer-web-8k,layer-web-32k,step-web-2k,step-web-8k",
+    "lengths": "layer-web-*k",
+    "long": "layer-web-32k*,longest-web-*,step-web-*-x64",
+    "cpu": "cpu-web-*",
+}
+
+
+def select(wanted: str) -> list[Workload]:
+    """The workloads that a list of names, shell patterns and sets stands for."""
+    found: dict[str, Workload] = {}
+    for item in wanted.split(","):
+        for pattern in SETS.get(item, item).split(","):
+            names = fnmatch.filter(WORKLOADS, pattern)
+            if not names:
+                raise ValueError(f"No workload or set matches {item!r}. `bench --list` names them.")
+            found |= {name: WORKLOADS[name] for name in names}
+    return list(found.values())

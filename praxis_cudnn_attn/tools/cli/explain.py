@@ -1,0 +1,117 @@
+"""Prints each layer's backend, and the training step's memory, for a chip that is not here."""
+
+import argparse
+import dataclasses
+import os
+from typing import TYPE_CHECKING
+
+from praxis_cudnn_attn.tools.cli import display
+from praxis_cudnn_attn.tools.preflight import logs
+
+if TYPE_CHECKING:
+    from praxis_cudnn_attn.tools.preflight.explain import Explanation, StepMemory
+
+
+def run(options: argparse.Namespace) -> int:
+    # Before JAX loads: claim no accelerator, and keep the CUDA plugin from looking for one.
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    with display.progress() as say, logs.quiet():
+        say("Loading Paxml and the experiment")
+        from praxis_cudnn_attn.tools.cli import experiments
+
+        experiment = experiments.from_flags(options.pax_flags)
+        from praxis_cudnn_attn.tools.preflight.explain import explain
+
+        report = explain(
+            experiment,
+            options.target,
+            backend=options.backend,
+            require=options.require,
+            batch_size=options.batch_size,
+            seq_len=options.seq_len,
+            with_memory=not options.no_memory,
+            say=say,
+        )
+    if options.json:
+        display.print_json({"passed": not report.failures, **dataclasses.asdict(report)})
+    else:
+        _show(report)
+        if options.require and not report.failures:
+            print(f"PASS: every layer gets {' or '.join(options.require)}.")
+    return 1 if report.failures else 0
+
+
+def _show(report: "Explanation") -> None:
+    mesh = " × ".join(f"{axis} {size}" for axis, size in report.mesh.items())
+    where = f"mesh {mesh}, global batch" if mesh else "one device of a pmap, batch"
+    print(
+        f"{report.experiment} on {report.target}: {where} of {report.batch_size} rows "
+        f"of {report.seq_len} tokens\n"
+    )
+    display.table(
+        "Attention",
+        ("Layers", "Class", "On each device", "Backend", "Mask form"),
+        (
+            (
+                _names(group.paths),
+                group.layer_class,
+                group.shape,
+                group.backend,
+                "; ".join(filter(None, (group.form, group.route))),
+            )
+            for group in report.layers
+        ),
+    )
+    declined = [
+        (
+            _names(group.paths),
+            obstacle.backend,
+            obstacle.reason,
+            obstacle.remedy + (" (CHANGES THE MATHS)" if obstacle.changes_maths else ""),
+        )
+        for group in report.layers
+        for obstacle in group.declined
+    ]
+    if declined:
+        display.table("Faster backends", ("Layers", "Not", "Because", "To unlock it"), declined)
+    if report.memory:
+        _show_memory(report.memory)
+    for label, lines in (("Note", report.notes), ("FAIL", report.failures)):
+        for line in lines:
+            print(f"{label}: {line}")
+
+
+def _names(paths: tuple[str, ...]) -> str:
+    return paths[0] + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+
+
+def _show_memory(memory: "StepMemory") -> None:
+    steps = {"stock": memory.stock, "fused": memory.fused}
+    display.table(
+        "Training step, in GiB a device (compiled, not run)",
+        (
+            "",
+            "State and batch",
+            "Temporary",
+            "Total",
+            "Of which cuDNN's workspace",
+            f"Fits JAX's default {memory.capacity_gib:g} GiB",
+        ),
+        (
+            (
+                name,
+                *(
+                    "-" if size is None else f"{size:.2f}"
+                    for size in (
+                        step.state_gib,
+                        step.temporary_gib,
+                        step.total_gib,
+                        step.workspace_gib,
+                    )
+                ),
+                step.error or ("yes" if step.fits else "no"),
+            )
+            for name, step in steps.items()
+        ),
+    )
+    print("These figures leave out:", *memory.leaves_out, sep="\n  - ")

@@ -1,0 +1,71 @@
+"""`paxml.main`, with the fixes in place."""
+
+import argparse
+import logging
+import sys
+from typing import Any
+from unittest import mock
+
+import jax
+
+from praxis_cudnn_attn.tools.cli import experiments
+
+_DEMO = "praxis_cudnn_attn.demo.TinyLm"
+_DEMO_FLAGS = ("--job_log_dir=runs/demo", "--eval_on_test")
+
+
+def run(options: argparse.Namespace) -> int:
+    main = experiments.import_paxml()
+    from absl import app
+    from fiddle import absl_flags
+
+    flags = options.pax_flags
+    if not experiments.names_experiment(flags):
+        flags = [f"--exp={_DEMO}", *flags]
+    demo = any(_DEMO in flag for flag in flags)
+    if demo:
+        flags = [*_DEMO_FLAGS, *flags]  # the user's come later, and win
+
+    def launch(experiment_config: Any, **settings: Any) -> None:
+        # By now Paxml has set up JAX, which in a multi-host job must come before any use of it.
+        experiments.check_overrides(experiment_config, main.FLAGS)
+        if options.fuse:
+            _fuse(experiment_config)
+        with experiments.emulating(options.emulate):
+            stock_run(experiment_config=experiment_config, **settings)
+
+    def start(argv: list[str]) -> None:
+        if main.FLAGS.job_log_dir is None:
+            raise ValueError("Set --job_log_dir to the folder for checkpoints and summaries.")
+        if demo and not main.FLAGS["verbosity"].present:
+            _show_only_our_log()
+        main.main(argv)
+
+    logging.getLogger("praxis_cudnn_attn").setLevel(logging.INFO)  # says which backend runs
+    stock_run = main.run
+    jax.config.config_with_absl()
+    sys.argv[1:] = flags  # JAX reads its flags from here
+    with mock.patch.multiple(main, run=launch, get_experiment=experiments.find):
+        app.run(start, flags_parser=absl_flags.flags_parser)
+    return 0
+
+
+def _fuse(experiment: Any) -> None:
+    from praxis_cudnn_attn.pax import CudnnAttentionMixin
+
+    stock = type(experiment)
+    if not isinstance(experiment, CudnnAttentionMixin):
+        experiment.__class__ = type(
+            stock.__name__, (stock, CudnnAttentionMixin), {"__module__": stock.__module__}
+        )
+    # On the class too, since Paxml's tuning builds experiments anew from it.
+    experiment.USE_CUDNN_FLASH_ATTENTION = type(experiment).USE_CUDNN_FLASH_ATTENTION = True
+
+
+def _show_only_our_log() -> None:
+    """Paxml logs thousands of lines, among which the demo's few would be lost."""
+    for handler in (*logging.getLogger().handlers, *logging.getLogger("jax").handlers):
+        handler.addFilter(lambda record: record.levelno >= logging.ERROR)
+    ours = logging.getLogger("praxis_cudnn_attn")
+    ours.addHandler(logging.StreamHandler(sys.stdout))
+    ours.propagate = False

@@ -1,0 +1,127 @@
+"""Watches a model being traced, and reports what each attention layer runs on."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from flax import linen as nn
+
+from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention.backends import KERNELS
+from praxis_cudnn_attn.attention.selection import Choice
+from praxis_cudnn_attn.attention.types import Problem, Refusal
+from praxis_cudnn_attn.layers import conversion
+from praxis_cudnn_attn.layers.base import FusedAttention
+from praxis_cudnn_attn.tools.preflight import logs
+
+# What following each remedy does to a problem.
+_REMEDIES: tuple[dict[str, Any], ...] = (
+    {"logit_cap": None},
+    {"dropout_rate": 0.0},
+    {"has_bias": False},
+    {"dtype": jnp.dtype(jnp.bfloat16)},
+    {"head_dim": 64},
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Obstacle:
+    backend: str
+    reason: str
+    remedy: str
+    changes_maths: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Layers:
+    """Attention layers that are alike in all but their place in the model."""
+
+    paths: tuple[str, ...]  # a repeated or pipelined block has one path for all of its copies
+    layer_class: str
+    backend: str
+    form: str
+    shape: str  # of one device's share
+    route: str
+    declined: tuple[Obstacle, ...]
+
+
+@dataclasses.dataclass
+class Census:
+    choices: dict[str, Choice]
+    classes: dict[str, type]
+    warnings: list[str]
+
+    def layers(self) -> tuple[Layers, ...]:
+        groups: dict[Layers, list[str]] = {}
+        for path in self.classes | self.choices:
+            kind = self.classes.get(path)
+            choice = self.choices.get(path)
+            described = _fused(kind, choice) if choice else _left_stock(self.classes[path])
+            groups.setdefault(described, []).append(path)
+        return tuple(dataclasses.replace(key, paths=tuple(paths)) for key, paths in groups.items())
+
+
+@contextlib.contextmanager
+def taking() -> Iterator[Census]:
+    # Templates alone would mislead: configs hold some that no layer is built from.
+    classes: dict[str, type] = {}
+
+    def notice(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        layer = context.module
+        if context.method_name == "__call__" and conversion.is_attention(type(layer)):
+            classes["/".join(layer.path)] = type(layer)
+        return method(*args, **kwargs)
+
+    selection.log_once.cache_clear()
+    with (
+        logs.collecting("praxis_cudnn_attn", logging.WARNING) as warnings,
+        selection.recording() as choices,
+        nn.intercept_methods(notice),
+    ):
+        yield Census(choices, classes, warnings)
+
+
+def _fused(kind: type | None, choice: Choice) -> Layers:
+    p = choice.problem
+    heads = f"{p.heads}" if p.heads == p.kv_heads else f"{p.heads}/{p.kv_heads}"
+    shape = f"B={p.batch} T={p.q_len} S={p.kv_len} N={heads} H={p.head_dim} {p.dtype}"
+    declined = tuple(
+        Obstacle(backend, **dataclasses.asdict(refusal))
+        for backend, first in choice.declined
+        for refusal in _all_refusals(backend, first, p)
+    )
+    name = kind.__name__ if kind else "dot_product_attention"
+    return Layers((), name, choice.backend, choice.form, shape, choice.route, declined)
+
+
+def _all_refusals(backend: str, refusal: Refusal | None, problem: Problem) -> Iterator[Refusal]:
+    """A backend names only its first objection, so follow each remedy and ask again."""
+    while refusal:
+        yield refusal
+        if backend not in KERNELS or KERNELS[backend].why_not(problem) != refusal:
+            return
+        mended = (dataclasses.replace(problem, **remedy) for remedy in _REMEDIES)
+        why_not = KERNELS[backend].why_not
+        problem = next((other for other in mended if why_not(other) != refusal), problem)
+        refusal = None if why_not(problem) == refusal else why_not(problem)
+
+
+def _left_stock(kind: type) -> Layers:
+    name = kind.__name__
+    if issubclass(kind, FusedAttention):
+        refusal = Refusal(f"{name} bypasses the fused call", "call super() from its override")
+    elif conversion.has_praxis_kernel(kind):
+        refusal = Refusal(
+            f"{name} has a kernel of Praxis's own, which may ignore padding and packing",
+            "use the class that it derives from, and fuse that; `verify` compares them",
+        )
+    else:
+        refusal = Refusal(
+            f"{name} was left stock",
+            "call fuse_attention last; it converts only the exact classes in docs/reference.md",
+        )
+    obstacle = Obstacle("fused", **dataclasses.asdict(refusal))
+    return Layers((), name, "stock", "the class's own", "", "", (obstacle,))

@@ -1,0 +1,203 @@
+"""Checks an installation. Anything may be broken, so each check imports what it needs."""
+
+import dataclasses
+import importlib
+import importlib.metadata
+import logging
+import os
+import platform
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from praxis_cudnn_attn import __version__
+from praxis_cudnn_attn.tools.preflight import logs
+
+_OLDEST_JAX = (0, 11, 1)
+_CUDA_EXTRAS = ("cuda12", "cuda13")
+_INSTALL_PAX = (
+    'Run `pip install "praxis-cudnn-attn[pax]"`, then `praxis-cudnn-attn install-pax`. '
+    "If that changes nothing, uninstall the package named here and run both again."
+)
+_DO_NOT_TRAIN = "Do not train on it. Install the versions in docs/versions.md, or change backend."
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """A warning is something absent that this machine may not need."""
+
+    name: str
+    status: Literal["ok", "warning", "failed", "skipped"]
+    detail: str
+    remedy: str = ""
+
+
+def examine(say: Callable[[str], None] = lambda _: None) -> list[Check]:
+    checks = [
+        Check("praxis-cudnn-attn", "ok", f"{__version__} on Python {platform.python_version()}")
+    ]
+
+    def run(name: str, check: Callable[[], Iterator[Check]], remedy: str, needs: str = "") -> None:
+        if needs and not any(c.name == needs and c.status in ("ok", "warning") for c in checks):
+            checks.append(Check(name, "skipped", f"needs {needs}"))
+            return
+        say(f"Checking {name}")
+        try:
+            for found in check():
+                checks.append(found)
+        except Exception as error:  # a broken package can raise anything
+            checks.append(Check(name, "failed", _summary(error), remedy))
+
+    gpus = _nvidia_gpus()
+    # JAX logs a plugin that fails to load, and carries on without it.
+    with logs.collecting("jax._src.xla_bridge", logging.ERROR) as plugin_errors:
+        run("JAX", _jax, "Run `pip install --upgrade --force-reinstall jax jaxlib`.")
+        run(
+            "devices",
+            lambda: _devices(gpus),
+            "Unset JAX_PLATFORMS, or install the extra for the platform that it names.",
+            needs="JAX",
+        )
+    run("CUDA plugin", lambda: _cuda_plugin(gpus, plugin_errors), _reinstall_cuda(), needs="JAX")
+    run("backends", _backends, "Install the versions in docs/versions.md.", needs="devices")
+    run("Praxis", _praxis, _INSTALL_PAX, needs="JAX")
+    run("Praxis layer", _layer, _DO_NOT_TRAIN, needs="Praxis")
+    run("Paxml", _paxml, _INSTALL_PAX, needs="Praxis")
+    return checks
+
+
+def _jax() -> Iterator[Check]:
+    jax, jaxlib = (importlib.import_module(name) for name in ("jax", "jaxlib.version"))
+    versions = f"jax {jax.__version__}, jaxlib {jaxlib.__version__}"
+    if jax.__version_info__ >= _OLDEST_JAX:
+        yield Check("JAX", "ok", versions)
+        return
+    oldest = ".".join(map(str, _OLDEST_JAX))
+    remedy = (
+        f'Run `pip install --upgrade "jax>={oldest}"`. Installing Praxis with its dependencies '
+        "downgrades JAX; `praxis-cudnn-attn install-pax` does not."
+    )
+    yield Check("JAX", "failed", f"{versions}; this package needs {oldest} or newer", remedy)
+
+
+def _devices(gpus: list[str]) -> Iterator[Check]:
+    devices = importlib.import_module("jax").local_devices()
+    found = f"{len(devices)} × {devices[0].device_kind}"
+    if not gpus or devices[0].platform != "cpu":
+        yield Check("devices", "ok", found)
+        return
+    unused = f"{found}; JAX is not using the {gpus[0]}"
+    if _cpu_only():
+        yield Check("devices", "warning", unused, "Unset JAX_PLATFORMS.")
+    else:
+        remedy = "Mend the CUDA plugin if it fails below; else check CUDA_VISIBLE_DEVICES."
+        yield Check("devices", "failed", unused, remedy)
+
+
+def _cuda_plugin(gpus: list[str], errors: list[str]) -> Iterator[Check]:
+    name, jaxlib = "CUDA plugin", _version("jaxlib")
+    found = {extra: v for extra in _CUDA_EXTRAS if (v := _version(f"jax-{extra}-plugin"))}
+    detail = ", ".join(f"jax-{extra}-plugin {version}" for extra, version in found.items())
+    remedy = _reinstall_cuda(next(iter(found), _CUDA_EXTRAS[0]))
+    errors = [error for error in errors if "cuda" in error.lower()]
+    if not found and gpus:
+        yield Check(name, "failed", "not installed", remedy)
+    elif not found:
+        yield Check(name, "warning", "not installed; `explain` needs it for a GPU target", remedy)
+    elif len(found) > 1:
+        yield Check(name, "failed", f"{detail}; they conflict", "Uninstall one of the two.")
+    elif jaxlib not in found.values():
+        yield Check(name, "failed", f"{detail} does not match jaxlib {jaxlib}", remedy)
+    elif errors and (gpus or _cpu_only()):  # otherwise it only failed to find a GPU
+        yield Check(name, "failed", f"{detail}: {errors[0].splitlines()[0]}", remedy)
+    else:
+        yield Check(name, "ok", detail)
+
+
+def _reinstall_cuda(extra: str = _CUDA_EXTRAS[0]) -> str:
+    return (
+        f'Run `pip install "praxis-cudnn-attn[{extra}]"`. If that changes nothing, '
+        "update the driver, and unset LD_LIBRARY_PATH, which can hide pip's libraries."
+    )
+
+
+def _backends() -> Iterator[Check]:
+    from praxis_cudnn_attn.tools.preflight import parity
+
+    for backend, refusal, error in parity.of_backends():
+        name = f"backend {backend}"
+        if refusal is None:
+            yield _parity(name, error, "agrees with float32 attention")
+        elif refusal.remedy.startswith("install"):  # the device would serve
+            remedy = f"{refusal.remedy[0].upper()}{refusal.remedy[1:]}."
+            yield Check(name, "failed", refusal.reason, remedy)
+        else:
+            yield Check(name, "skipped", refusal.reason)
+
+
+def _praxis() -> Iterator[Check]:
+    from praxis_cudnn_attn import compat
+
+    fixes = compat.apply()
+    importlib.import_module("praxis_cudnn_attn.pax")
+    yield Check("Praxis", "ok", _versions("praxis", "flax", "fiddle", "lingvo"))
+    yield Check("compatibility fixes", "ok", ", ".join(fixes) or "none needed")
+
+
+def _layer() -> Iterator[Check]:
+    from praxis_cudnn_attn.tools.preflight import parity
+
+    backend, error = parity.of_layer()
+    yield _parity("Praxis layer", error, f"on {backend}, agrees with stock Praxis")
+
+
+def _paxml() -> Iterator[Check]:
+    try:
+        importlib.import_module("paxml.main")
+    except ModuleNotFoundError as error:
+        # The layers work without the trainer.
+        detail = f"{error}, which `train`, `explain` and `verify` need"
+        yield Check("Paxml", "warning", detail, _INSTALL_PAX)
+        return
+    yield Check("Paxml", "ok", _versions("paxml", "orbax-checkpoint", "tensorflow-cpu"))
+
+
+def _parity(name: str, error: float | Exception, claim: str) -> Check:
+    from praxis_cudnn_attn.tools.preflight import parity
+
+    if isinstance(error, Exception):
+        return Check(name, "failed", _summary(error), _DO_NOT_TRAIN)
+    if error <= parity.LIMIT:
+        return Check(name, "ok", f"{claim} to {error:.1e} in bfloat16, gradients included")
+    return Check(name, "failed", f"wrong results, with relative error {error:.1e}", _DO_NOT_TRAIN)
+
+
+def _nvidia_gpus() -> list[str]:
+    if not (program := shutil.which("nvidia-smi")):
+        return []
+    query = [program, "--query-gpu=name", "--format=csv,noheader"]
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return listed.stdout.splitlines()
+
+
+def _cpu_only() -> bool:
+    return os.environ.get("JAX_PLATFORMS") == "cpu"
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _versions(*distributions: str) -> str:
+    return ", ".join(f"{name} {found}" for name in distributions if (found := _version(name)))
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"

@@ -1,0 +1,106 @@
+"""Will this model get a fast kernel on that chip, and will it fit?"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.tools.preflight import census, input_specs, job, train_step, variants
+from praxis_cudnn_attn.tools.preflight.census import Layers
+from praxis_cudnn_attn.tools.preflight.train_step import Memory
+
+
+@dataclasses.dataclass(frozen=True)
+class StepMemory:
+    """One device's memory in the training step. It is compiled, not run."""
+
+    capacity_gib: float  # JAX's default limit
+    stock: Memory
+    fused: Memory
+    leaves_out: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    experiment: str
+    target: str
+    mesh: dict[str, int]  # empty under pmap, where all figures are one device's
+    batch_size: int
+    seq_len: int
+    converted: bool
+    layers: tuple[Layers, ...]
+    memory: StepMemory | None
+    notes: tuple[str, ...]
+    failures: tuple[str, ...]
+
+
+def explain(
+    experiment: Any,
+    target: str,
+    *,
+    backend: str | None = None,
+    require: Sequence[str] | None = None,
+    batch_size: int | None = None,
+    seq_len: int | None = None,
+    with_memory: bool = True,
+    say: Callable[[str], None] = lambda _: None,
+) -> Explanation:
+    """Traces, and for its memory compiles, the experiment's training step for its own mesh."""
+    config = job.read(experiment)
+    with devices.compile_target(target, config.device_count) as chips:
+        with census.taking() as seen:
+            tasks = variants.of(config, backend)
+            specs = input_specs.of(config, batch_size=batch_size, seq_len=seq_len)
+            say(f"Tracing the training step for {len(chips)} × {target}")
+            with input_specs.explaining_missing_fields():
+                fused_step = train_step.lower(config, tasks.fused, specs, chips)
+        layers = seen.layers()
+        if not layers:
+            raise ValueError(f"{config.name} has no attention layer, so nothing can be fused.")
+        memory = None
+        if with_memory:
+            capacity = devices.memory_limit_gib(target)
+            say("Compiling the fused step")
+            fused = train_step.memory(fused_step, capacity)
+            say("Compiling the stock step")
+            stock = train_step.memory(train_step.lower(config, tasks.stock, specs, chips), capacity)
+            memory = StepMemory(capacity, stock, fused, tuple(_left_out(config)))
+    return Explanation(
+        config.name,
+        target,
+        config.mesh,
+        *input_specs.extent(specs),
+        converted=tasks.converted,
+        layers=layers,
+        memory=memory,
+        notes=(*tasks.notes, *seen.warnings),
+        failures=tuple(_failures(layers, require, memory)),
+    )
+
+
+def _left_out(config: job.Job) -> Iterator[str]:
+    if not config.mesh:
+        yield "pmap's sum of gradients over devices"
+    if config.device_count > 1 or not config.mesh:
+        yield "the collective library's buffers"
+    yield "the runtime's own memory and fragmentation"
+    yield "the programs for initialization, evaluation and decoding"
+
+
+def _failures(
+    layers: Sequence[Layers], require: Sequence[str] | None, memory: StepMemory | None
+) -> Iterator[str]:
+    for group in layers:
+        if require and group.backend not in require:
+            yield (
+                f"{group.paths[0]} ({group.layer_class}) gets {group.backend}, "
+                f"not {' or '.join(require)}."
+            )
+    if memory and memory.fused.error:
+        yield f"The fused step does not compile: {memory.fused.error}"
+    elif memory and not memory.fused.fits:
+        yield (
+            f"The fused step needs {memory.fused.total_gib:.1f} GiB, and JAX's default limit is "
+            f"{memory.capacity_gib:g}. Use a smaller batch, more devices, or a checkpoint policy "
+            "that saves less. On a GPU, XLA_PYTHON_CLIENT_MEM_FRACTION raises the limit from 0.75."
+        )

@@ -1,0 +1,102 @@
+"""A task's loss and gradients, as Paxml's training step computes them."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from paxml import trainer_lib
+from praxis import base_layer, pax_fiddle, py_utils
+
+from praxis_cudnn_attn.tools.preflight.agreement import LOSS
+
+
+class Model:
+    """Build and call it inside the mesh, if it is to be sharded."""
+
+    def __init__(self, task_config: Any, batch: Any, *, do_eval: bool, exact: bool) -> None:
+        """`exact` stops accelerators from multiplying float32 at a lower precision."""
+        self._task = pax_fiddle.instantiate(task_config)
+        self._specs = jax.eval_shape(lambda batch: batch, batch)
+        self._weights = self._task.model.abstract_init_with_metadata(self._specs)
+        self._do_eval, self._precision = do_eval, "highest" if exact else None
+        self.loss_and_gradients = jax.jit(self._loss_and_gradients)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(one.full_shape) for name, one in _by_name(self._weights).items()}
+
+    @functools.cached_property
+    def metadata(self) -> Any:
+        return trainer_lib.create_train_state_metadata(self._task, self._specs)
+
+    def trace(self) -> None:
+        """Makes the layers choose their backends. The first call reuses the trace."""
+        shapes = jax.tree.map(
+            lambda one: jax.ShapeDtypeStruct(one.full_shape, one.dtype), self._weights
+        )
+        self.loss_and_gradients.trace(shapes, self._specs)
+
+    def new_variables(self) -> Any:
+        def initialize(key: jax.Array) -> Any:
+            state, _ = trainer_lib.initialize_model_state(
+                self._task,
+                key,
+                self._specs,
+                discard_opt_states=True,
+                do_init_checkpoint_rules=False,
+                var_weight_hparams=self._weights,
+            )
+            return self._placed(state.mdl_vars)
+
+        return jax.jit(initialize)(jax.random.PRNGKey(self._task.train.random_seed))
+
+    def unpadded(self, variables: Any) -> Any:
+        """Undoes the padding with which Paxml makes a mesh divide its variables."""
+
+        def cut(array: jax.Array, spec: Any) -> jax.Array:
+            return array[tuple(map(slice, spec.shape))]
+
+        shapes = self.metadata.unpadded_global_shapes.mdl_vars
+        return jax.jit(lambda given: self._placed(jax.tree.map(cut, given, shapes)))(variables)
+
+    def _placed(self, variables: Any) -> Any:
+        if not py_utils.global_mesh_defined():
+            return variables
+        specs = self.metadata.partition_specs.mdl_vars
+        return jax.tree.map(py_utils.with_sharding_constraint, variables, specs)
+
+    def _loss_and_gradients(self, variables: Any, batch: Any) -> dict[str, jax.Array]:
+        task = self._task
+        context = base_layer.JaxContext.HParams(
+            do_eval=self._do_eval, summary_verbosity=task.summary_verbosity
+        )
+        # Paxml has no public way to the gradients, and this casts the weights as training does.
+        loss_of = trainer_lib._get_default_loss_fn(
+            jax_task=task,
+            context_p=context,
+            fprop_dtype=task.model.fprop_dtype,
+            var_weight_hparams=self._weights,
+        )
+        if py_utils.global_mesh_defined():
+            mapping, axes = task.train.inputs_split_mapping, task.model.mesh_axis_names
+            shard = functools.partial(trainer_lib.reshard_input_based_on_rank_fn, mapping, axes)
+            batch = jax.tree.map(shard, batch)
+
+        def loss(params: Any) -> Any:
+            merged = type(variables)({**variables, base_layer.PARAMS: params})
+            return loss_of(merged, batch, jax.random.PRNGKey(0))[0]
+
+        with jax.default_matmul_precision(self._precision):
+            value, gradients = jax.value_and_grad(loss, allow_int=True)(
+                variables[base_layer.PARAMS]
+            )
+        named = _by_name(gradients).items()
+        return {LOSS: value} | {n: g for n, g in named if jnp.issubdtype(g.dtype, jnp.floating)}
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }

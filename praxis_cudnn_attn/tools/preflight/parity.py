@@ -1,0 +1,95 @@
+"""A quick run of a packed causal batch, in bfloat16, against plain attention in float32."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from praxis_cudnn_attn.attention.api import dot_product_attention
+from praxis_cudnn_attn.attention.backends import KERNELS
+from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.types import Problem, Refusal
+from praxis_cudnn_attn.simulation import compile_only as devices
+
+LIMIT = 0.03  # rounding gives under 0.01, and a dropped mask about 1
+
+_BATCH, _LENGTH, _HEADS, _HEAD_DIM = 2, 256, 2, 64
+_SEGMENT_IDS = np.repeat([[1, 2, 2, 3], [1, 1, 1, 0]], _LENGTH // 4, axis=1)
+_MASK = Mask(causal=True, segment_ids=_SEGMENT_IDS)  # type: ignore[arg-type]
+
+
+def of_backends() -> Iterator[tuple[str, Refusal | None, float | Exception]]:
+    """Each backend, why it cannot run here, and otherwise its error or what it raised."""
+    inputs = _normal(3, _BATCH, _LENGTH, _HEADS, _HEAD_DIM)
+
+    def attend(backend: str, dtype: Any, rows: jax.Array) -> jax.Array:
+        query, key, value = rows.astype(dtype)
+        return dot_product_attention(query, key, value, mask=_MASK, backend=backend)
+
+    with jax.default_matmul_precision("highest"):
+        expected = _both_passes(functools.partial(attend, "stock", jnp.float32), inputs)
+    for name, kernel in KERNELS.items():
+        if refusal := kernel.why_not(_problem()):
+            yield name, refusal, np.nan
+            continue
+        try:
+            actual = _both_passes(functools.partial(attend, name, jnp.bfloat16), inputs)
+        except Exception as error:  # one broken backend must not hide the others
+            yield name, None, error
+        else:
+            yield name, None, _error(actual, expected)
+
+
+def of_layer() -> tuple[str, float]:
+    """The backend that the Praxis layer takes here, and its error against the stock layer."""
+    from praxis import base_layer, pax_fiddle
+    from praxis.layers import attentions
+
+    from praxis_cudnn_attn.layers.dot_product import CudnnDotProductAttention
+
+    width = _HEADS * _HEAD_DIM
+    inputs = _normal(_BATCH, _LENGTH, width)
+
+    def attend(kind: type, settings: dict[str, Any], rows: jax.Array) -> jax.Array:
+        sizes = {"input_dim": width, "hidden_dim": width, "num_heads": _HEADS}
+        layer = pax_fiddle.instantiate(pax_fiddle.Config(kind, name="layer", **sizes, **settings))
+        mask = attentions.causal_segment_mask(jnp.asarray(_SEGMENT_IDS))
+        rows = rows.astype(layer.fprop_dtype)
+        with base_layer.JaxContext.new_context():
+            (out, _), _ = layer.init_with_output(jax.random.key(0), rows, rows, rows, mask)
+        return out
+
+    with jax.default_matmul_precision("highest"):
+        expected = _both_passes(
+            functools.partial(attend, attentions.DotProductAttention, {}), inputs
+        )
+    # At this length, `auto` may prefer stock, which would check nothing.
+    backend = next(name for name, kernel in KERNELS.items() if not kernel.why_not(_problem()))
+    settings = {"backend": backend, "fprop_dtype": jnp.bfloat16}
+    actual = _both_passes(functools.partial(attend, CudnnDotProductAttention, settings), inputs)
+    return backend, _error(actual, expected)
+
+
+def _problem() -> Problem:
+    sizes = _BATCH, _LENGTH, _LENGTH, _HEADS, _HEADS, _HEAD_DIM
+    return Problem(devices.current_target(), *sizes, jnp.dtype(jnp.bfloat16), _MASK)
+
+
+def _normal(*shape: int) -> Any:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def _both_passes(function: Callable[[jax.Array], jax.Array], inputs: Any) -> list[Any]:
+    def run(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        out, backward = jax.vjp(lambda rows: function(rows).astype(jnp.float32), rows)
+        return out, backward(_normal(*out.shape))[0]
+
+    return [np.asarray(array) for array in jax.jit(run)(inputs)]
+
+
+def _error(actual: list[Any], expected: list[Any]) -> float:
+    pairs = zip(actual, expected, strict=True)
+    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))

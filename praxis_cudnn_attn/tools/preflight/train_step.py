@@ -1,0 +1,82 @@
+"""Paxml's own training step, lowered for devices that need not be here."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from paxml import partitioning, trainer_lib
+from praxis import pax_fiddle
+
+from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.tools import hlo as programs
+from praxis_cudnn_attn.tools.hlo import GIB
+from praxis_cudnn_attn.tools.preflight import input_specs
+from praxis_cudnn_attn.tools.preflight.job import Job
+
+_KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """What XLA plans for one device. The figures are None if the step does not compile."""
+
+    state_gib: float | None  # weights, optimizer state, the batch and the outputs
+    temporary_gib: float | None  # with the workspace
+    total_gib: float | None
+    fits: bool
+    error: str = ""
+    workspace_gib: float | None = None  # cuDNN's, which is counted from its calls' sizes
+
+
+def lower(job: Job, task_config: Any, specs: Any, chips: Sequence[Any]) -> Any:
+    task = pax_fiddle.instantiate(task_config)
+    if job.mesh:
+        return _under_pjit(task, specs, job.arrange(chips))
+    return _on_one_device(task, specs, chips[0])
+
+
+def memory(lowered: Any, capacity_gib: float) -> Memory:
+    try:
+        sizes = programs.memory(lowered.compile(), devices.current_target().capability)
+    except jax.errors.JaxRuntimeError as error:
+        # XLA refuses some programs that it can see will not fit.
+        return Memory(None, None, None, fits=False, error=str(error).splitlines()[0])
+    state, temporary, total, workspace = (
+        round(size / GIB, 4) for size in (sizes.total - sizes.temporary, *sizes)
+    )
+    fits = sizes.total <= capacity_gib * GIB
+    return Memory(state, temporary, total, fits, workspace_gib=workspace)
+
+
+def _under_pjit(task: Any, specs: Any, mesh: jax.sharding.Mesh) -> Any:
+    # Paxml pads the batch until the devices divide it, and cuts it again inside the step.
+    rows = input_specs.extent(specs)[0]
+    padded = jax.tree.map(
+        lambda spec: jax.ShapeDtypeStruct((rows + -rows % mesh.size, *spec.shape[1:]), spec.dtype),
+        specs,
+    )
+    partitioner = partitioning.PjitPartitioner(
+        init_is_eval=False, reshard_inputs=False, task=task, device_mesh=mesh.devices
+    )
+    with mesh:
+        partitioner.setup(task, _KEY, specs)
+        state = partitioner.get_train_state_metadata().padded_global_shapes
+    step, _ = partitioner.partition(trainer_lib.train_step_single_learner, padded, is_eval=False)
+    unpadded = trainer_lib.BaseStepFnStaticArgs(unpadded_global_batch_size=rows)
+    return step.lower(state, _KEY, padded, unpadded)
+
+
+def _on_one_device(task: Any, specs: Any, device: Any) -> Any:
+    metadata = trainer_lib.create_train_state_metadata(task, specs)
+
+    def step(state: Any, key: Any, batch: Any) -> Any:
+        return trainer_lib.train_step_single_learner(
+            task, state, key, batch, task.model.fprop_dtype, metadata.var_weight_hparams
+        )
+
+    placed = NamedSharding(Mesh([device], ("only",)), PartitionSpec())
+    jitted = jax.jit(step, in_shardings=placed, donate_argnums=0)
+    return jitted.lower(metadata.padded_global_shapes, _KEY, specs)

@@ -1,0 +1,134 @@
+"""Which cuDNN calls really run, counted in the emulator."""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from praxis import layers
+from praxis.layers import checkpoint_policy
+
+from praxis_cudnn_attn import CudnnDotProductAttention, Mask, dot_product_attention
+from praxis_cudnn_attn.simulation import cudnn as cudnn_emulator
+from tests.support import plain, samples
+from tests.support.backends import Backend
+from tests.support.parity import Pair, noise, with_gradients
+from tests.support.samples import LENGTH, PACKED, SEGMENTS, additive
+
+Policy = layers.AutodiffCheckpointType
+
+
+@pytest.fixture(scope="module")
+def calls_of():
+    """Runs a function, and returns the lengths of each forward call, by its form."""
+    calls = collections.defaultdict(list)
+    forward = cudnn_emulator._forward
+
+    def recording(query, *rest, **settings):
+        packed, biased = rest[5].ndim == 2, settings["variadic_args"][0]
+        form = "bias" if biased else "packed " * packed + settings["mask_type"].name.lower()
+
+        def record(query, lengths):
+            calls[form].append(np.ravel(lengths).tolist())
+            return query
+
+        return forward(jax.pure_callback(record, query, query, rest[3]), *rest, **settings)
+
+    def run(function, *args, gpu="h100", version=None):
+        calls.clear()
+        with Backend("cudnn", jnp.bfloat16, gpu, version).in_force():
+            jax.block_until_ready(function(*args))
+        return dict(calls)
+
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cudnn_emulator, "_forward", recording)
+        yield run
+    cudnn_emulator.register()
+    jax.clear_caches()
+
+
+def test_a_lone_layer_recognises_its_mask(calls_of):
+    pair = Pair(
+        samples.attention(),
+        samples.call_attention,
+        fuse=lambda config, _: config.set(cls=CudnnDotProductAttention),
+    )
+
+    def forms(mask):
+        return list(calls_of(pair.run, "auto", jnp.bfloat16, samples.sequences(), mask))
+
+    assert forms(samples.packed_mask(SEGMENTS["one document"])) == ["causal"]
+    for name in ("right padded", "left padded", "packed"):
+        assert forms(samples.packed_mask(SEGMENTS[name])) == ["packed padding_causal"]
+    assert forms(additive(PACKED[:, None, :, None] == PACKED[:, None, None])) == ["packed padding"]
+    assert forms(additive(noise(0, 2, 1, LENGTH, LENGTH) > 0)) == ["bias"]
+
+
+def packed_attention(**options):
+    x = [rows.astype(jnp.bfloat16) for rows in plain.operands(2, LENGTH, 2, 8)]
+    return jax.jit(lambda mask: dot_product_attention(*x, mask=mask, backend="cudnn", **options))
+
+
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_slots_are_pooled_over_the_batch(calls_of, gpu):
+    """The first row has 4 documents, and each row has 3 slots."""
+    attend, mask = packed_attention(max_segments=3), Mask(causal=True, segment_ids=PACKED)
+    assert calls_of(attend, mask, gpu=gpu) == {"packed padding_causal": [[9, 1, 26, 12, 30, 18]]}
+
+
+def test_more_documents_than_slots_take_more_calls(calls_of):
+    attend, mask = packed_attention(max_segments=2), Mask(causal=True, segment_ids=PACKED)
+    assert calls_of(attend, mask) == {"packed padding_causal": [[9, 1, 26, 12], [30, 18, 0, 0]]}
+
+
+def test_a_cudnn_too_old_to_pack_gets_no_empty_sequence(calls_of):
+    ids = samples.ids([(1, 9), (2, 1), (3, 26), (0, 12)], [(1, 48)])
+    calls = calls_of(packed_attention(), Mask(causal=True, segment_ids=ids), version=92400)
+    assert calls == {"padding_causal": [[9, 1], [26, 12], [48, 1]]}
+
+
+@pytest.mark.parametrize("ids", [None, PACKED], ids=["padded", "packed"])
+def test_a_batch_with_no_document_makes_no_call(calls_of, ids):
+    mask = Mask(segment_ids=ids, kv_padding=np.ones((2, LENGTH), bool))
+    assert calls_of(packed_attention(), mask) == {}
+
+
+def forward_calls(calls_of, stack):
+    pair = Pair(samples.language_model(stack), samples.call_language_model)
+    calls = calls_of(pair.run, "cudnn", jnp.bfloat16, (), PACKED)
+    return {form: len(lengths) for form, lengths in calls.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("policy", "count"), [(Policy.SAVE_CONTEXT, 2), (Policy.SAVE_NOTHING, 4)])
+def test_forward_calls_of_two_scanned_layers(calls_of, policy, count):
+    stack = samples.stack("repeated", policy=policy)
+    assert forward_calls(calls_of, stack) == {"packed padding_causal": count}
+
+
+@pytest.mark.slow
+def test_a_pipeline_runs_one_form_in_each_of_its_three_steps(calls_of):
+    stack = samples.stack("pipelined", policy=Policy.SAVE_CONTEXT)
+    assert sum(forward_calls(calls_of, stack).values()) == 3
+
+
+def saves_context(policy):
+    from jax._src.ad_checkpoint import name_p
+
+    try:
+        decision = checkpoint_policy.custom_policy(policy)(name_p, name="context")
+    except AssertionError:  # only a pipeline takes it
+        return False
+    return decision is True or isinstance(decision, jax.ad_checkpoint.Offloadable)
+
+
+@pytest.mark.parametrize("policy", [policy for policy in Policy if saves_context(policy)], ids=str)
+def test_every_policy_that_saves_the_context_saves_a_forward_call(calls_of, policy):
+    def attend(x):
+        return dot_product_attention(*x, extra_logit=0.0, backend="cudnn") ** 2
+
+    saving = jax.checkpoint(attend, policy=checkpoint_policy.custom_policy(policy))
+    calls = calls_of(with_gradients(saving, jnp.bfloat16), plain.operands(1, 128, 2, 8))
+    assert calls == {"no_mask": [[]]}

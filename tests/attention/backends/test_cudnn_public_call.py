@@ -1,0 +1,91 @@
+"""cuDNN is reached through `jax.nn.dot_product_attention`, and survives changes behind it."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from praxis_cudnn_attn import Mask, dot_product_attention, testing
+from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.compat import private as _jax
+from tests.support import meshes, plain
+from tests.support.parity import noise
+from tests.support.samples import LENGTH, PACKED, SEGMENTS
+
+PUBLIC = jax.nn.dot_product_attention
+CAUSAL_PACKED = Mask(causal=True, segment_ids=PACKED)
+PADDED = Mask(causal=True, kv_padding=SEGMENTS["right padded"] == 0)
+
+
+@pytest.fixture(autouse=True)
+def _emulated(fresh_traces):
+    with testing.emulated_cudnn():
+        yield
+
+
+@pytest.mark.parametrize(
+    ("mask", "bias"),
+    [
+        (Mask(), None),
+        (Mask(causal=True), None),
+        (PADDED, None),
+        (Mask(window=(5, 0)), None),
+        (CAUSAL_PACKED, (1, 2, LENGTH, LENGTH)),
+    ],
+    ids=["plain", "causal", "padded", "window", "bias"],
+)
+def test_both_passes_are_the_public_function_s(monkeypatch, mask, bias):
+    """A change to that function shows in the output, and in every gradient."""
+    x = plain.operands(2, LENGTH, 2, 16, bias=bias)
+
+    def sharper(query, *rest, scale=None, **options):
+        return PUBLIC(query, *rest, scale=scale and 2 * scale, **options)
+
+    wanted = plain.fused(jnp.bfloat16, backend="cudnn", extra_logit=0.0, scale=0.5)(x, mask)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", sharper)
+    got = plain.fused(jnp.bfloat16, backend="cudnn", extra_logit=0.0, scale=0.25)(x, mask)
+    assert jax.tree.all(jax.tree.map(jnp.array_equal, got, wanted))
+
+
+@pytest.fixture
+def opaque_pullback(monkeypatch):
+    """A JAX whose pullback keeps only its inputs."""
+
+    def public(*arrays, **options):
+        return jax.checkpoint(lambda *arrays: PUBLIC(*arrays, **options))(*arrays)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", public)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [PADDED, CAUSAL_PACKED, Mask(dense=noise(0, 2, 1, LENGTH, LENGTH) > 1.8)],
+    ids=["padded", "packed", "dense, with empty rows"],
+)
+def test_an_unexpected_pullback_leaves_cudnn_in_use(opaque_pullback, log, mask):
+    x = plain.operands(2, LENGTH, 2, 16)
+    plain.check(plain.fused(jnp.bfloat16)(x, mask), x, mask, dtype=jnp.bfloat16)
+    (line,) = log()
+    assert line.startswith("Attention backend: cudnn")
+    assert "the backward pass repeats the forward kernel" in line
+
+
+@pytest.mark.parametrize("feature", ["the extra logit", "a ring of devices", "a prefix"])
+def test_only_what_needs_the_statistics_goes_elsewhere(opaque_pullback, feature):
+    options = {
+        "the extra logit": {"extra_logit": 0.0},
+        "a ring of devices": {"sharding": meshes.rows_on(seq=4)},
+        "a prefix": {"mask": Mask(causal=True, prefix=PACKED == 1)},
+    }[feature]
+    x = [rows.astype(jnp.bfloat16) for rows in plain.operands(2, LENGTH, 2, 16)]
+    with pytest.raises(selection.BackendError, match=f"statistics, which {feature} needs"):
+        dot_product_attention(*x, backend="cudnn", **options)
+
+
+def test_packed_rows_stay_on_cudnn_when_a_private_name_moves(monkeypatch, log):
+    monkeypatch.delattr(_jax.cudnn(), "_dot_product_attention_bwd_cuda_lowering")
+    x = plain.operands(2, LENGTH, 2, 16)
+    got = plain.fused(jnp.bfloat16, extra_logit=0.0)(x, CAUSAL_PACKED)
+    plain.check(got, x, CAUSAL_PACKED, dtype=jnp.bfloat16, extra_logit=0.0)
+    (line,) = log()
+    assert line.startswith("Attention backend: cudnn")
+    assert "_dot_product_attention_bwd_cuda_lowering" in line

@@ -1,0 +1,99 @@
+"""Dropout on the blockwise backend."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from praxis import base_layer
+
+from praxis_cudnn_attn import Mask, dot_product_attention, fuse_attention
+from praxis_cudnn_attn.attention.backends import blockwise
+from tests.support import meshes, plain, samples
+from tests.support.parity import assert_matches, noise, with_gradients
+
+RATE, SIZE = 0.25, 64
+
+
+def attend(x, seed=0, **options):
+    key = jax.random.key(seed)
+    return dot_product_attention(
+        *x, dropout_rate=RATE, dropout_key=key, backend="blockwise", **options
+    )
+
+
+def kept(seed=0, *, heads=4, size=SIZE, **options):
+    """`[B,N,T,S]`: which probabilities survive, read off with equal logits and one-hot values."""
+    zeros = jnp.zeros((2, size, heads, size))
+    out = attend([zeros, zeros, zeros + jnp.eye(size)[:, None]], seed, **options)
+    factors = np.asarray(out).swapaxes(1, 2) * size
+    np.testing.assert_allclose(factors[factors > 0], 1 / (1 - RATE), rtol=1e-5)
+    return factors > 0
+
+
+def assert_independent(a, b):
+    assert np.mean(~a & ~b) == pytest.approx(RATE**2, abs=0.015)
+
+
+def test_each_key_row_head_and_position_draws_anew():
+    first = kept()
+    assert np.mean(~first) == pytest.approx(RATE, abs=0.01)
+    np.testing.assert_array_equal(first, kept())
+    assert_independent(first, kept(1))
+    for axis in range(4):
+        assert_independent(first, np.roll(first, 1, axis))
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_the_backward_pass_drops_what_the_forward_pass_did(remat):
+    x, keep, causal = plain.operands(2, SIZE, 4, 8), kept(), np.tri(SIZE, dtype=bool)
+
+    def by_hand(x):
+        logits = jnp.einsum("btnh,bsnh->bnts", x[0], x[1]) / 8**0.5
+        probs = jax.nn.softmax(logits, where=causal) * keep / (1 - RATE)
+        return jnp.einsum("bnts,bsnh->btnh", probs, x[2])
+
+    def fused(x):
+        return attend(x, mask=Mask(causal=True))
+
+    got = with_gradients(jax.checkpoint(fused) if remat else fused, jnp.float32)(x)
+    assert_matches(got, with_gradients(by_hand, jnp.float32)(x))
+
+
+def test_tiles_do_not_repeat_each_other(fresh_traces, monkeypatch):
+    monkeypatch.setattr(blockwise, "_CPU_TILE", 1)
+    keep = kept(heads=1, size=256)
+    assert_independent(keep[..., :128, :], keep[..., 128:, :])
+    assert_independent(keep[..., :128], keep[..., 128:])
+
+
+def test_a_mesh_of_rows_and_heads_changes_nothing():
+    np.testing.assert_array_equal(kept(sharding=meshes.rows_on(data=2, seq=2, model=2)), kept())
+
+
+def test_each_step_of_a_ring_draws_anew():
+    keep = kept(heads=1, size=128, sharding=meshes.rows_on(seq=2))
+    assert_independent(keep[..., :64, :], keep[..., 64:, :])
+    assert_independent(keep[..., :64], keep[..., 64:])
+
+
+def test_layers_follow_pax_s_keys_and_stop_in_eval():
+    """Two calls get the same weights and input, so only dropout tells them apart."""
+    config = samples.attention(atten_dropout_prob=RATE)
+    layer = base_layer.instantiate(fuse_attention(config, "blockwise"))
+    x, mask = noise(0, 2, samples.LENGTH, samples.WIDTH), samples.packed_mask()
+
+    def twice(layer):
+        return layer(x, x, x, mask)[0], layer(x, x, x, mask)[0]
+
+    def run(seed, do_eval=False):
+        with base_layer.JaxContext.new_context(
+            hparams=base_layer.JaxContext.HParams(do_eval=do_eval)
+        ):
+            keys = {"params": jax.random.key(0), "random": jax.random.key(seed)}
+            return np.array(layer.init_with_output(keys, method=twice)[0])
+
+    first = run(1)
+    np.testing.assert_array_equal(first, run(1))
+    assert not np.allclose(first, run(2))
+    assert not np.allclose(*first)
+    np.testing.assert_array_equal(*run(1, do_eval=True))

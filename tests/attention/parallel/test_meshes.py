@@ -1,0 +1,190 @@
+"""On 4 and 8 CPU devices, outputs and gradients equal those of stock Praxis on one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from praxis import pax_fiddle
+from praxis.layers import multi_query_attention
+
+from praxis_cudnn_attn import Mask, dot_product_attention
+from praxis_cudnn_attn.attention import selection
+from tests.support import meshes, plain, samples
+from tests.support.backends import only
+from tests.support.parity import Pair, noise, with_gradients
+from tests.support.samples import LENGTH, PACKED, SEGMENTS
+
+CAUSAL_PACKED = Mask(causal=True, segment_ids=PACKED)
+PREFIX = Mask(causal=True, prefix=samples.positions(SEGMENTS["one document"]) < 17)
+WINDOW = Mask(window=(15, 0), kv_padding=SEGMENTS["left padded"] == 0)
+ARBITRARY = Mask(dense=noise(5, 2, 1, LENGTH, LENGTH) > 0)
+
+
+def check(backend, sharding, x, mask, **options):
+    """Returns the route that the sequence took."""
+    with selection.recording() as choices:
+        got = plain.fused(backend.dtype, backend=backend.name, sharding=sharding, **options)(
+            x, mask
+        )
+    plain.check(got, x, mask, dtype=backend.dtype, **options)
+    (choice,) = choices.values()
+    return choice.route
+
+
+@only("cudnn", "splash")
+def test_rows_and_heads_with_fewer_key_heads_than_shards(backend):
+    x = plain.operands(2, LENGTH, 8, 8, kv_heads=2)
+    assert check(backend, meshes.rows_on(data=2, model=4), x, CAUSAL_PACKED) == ""
+
+
+@only("blockwise")
+@pytest.mark.parametrize(("batch", "heads", "kv_heads"), [(3, 6, 3), (1, 1, 1)])
+def test_sizes_that_the_mesh_does_not_divide(backend, batch, heads, kv_heads):
+    x = plain.operands(batch, LENGTH, heads, 8, kv_heads=kv_heads, bias=(1, heads, LENGTH, LENGTH))
+    check(backend, meshes.rows_on(data=2, model=4), x, Mask(causal=True))
+
+
+@only("cudnn", "blockwise")
+@pytest.mark.parametrize("stated", [False, True], ids=["placed by the compiler", "stated"])
+def test_a_shared_bias_with_sharded_rows(backend, stated):
+    sharding = meshes.rows_on(data=2, model=2)
+    x = plain.operands(2, LENGTH, 4, 8, bias=(1, 1 if stated else 4, LENGTH, LENGTH))
+    run = plain.fused(backend.dtype, backend=backend.name, sharding=sharding if stated else None)
+    got = run([*jax.device_put(x[:3], sharding), x[3]], CAUSAL_PACKED)
+    plain.check(got, x, CAUSAL_PACKED, dtype=backend.dtype)
+
+
+@only("blockwise")
+def test_an_unstated_sequence_sharding_is_divided_by_heads_or_reported(backend, log):
+    sharding = meshes.rows_on(seq=4)
+    for heads, reported in ((4, False), (3, True)):
+        x = plain.operands(2, LENGTH, heads, 8)
+        got = plain.fused(backend.dtype, backend=backend.name)(jax.device_put(x, sharding), PREFIX)
+        plain.check(got, x, PREFIX, dtype=backend.dtype)
+        assert any("repeated along mesh axis 'seq'" in line for line in log()) == reported
+
+
+@only("cudnn", "mosaic", "splash", "blockwise")
+def test_all_to_all_beside_data_and_tensor_parallelism(backend):
+    x, sharding = (
+        plain.operands(2, LENGTH, 8, 8, kv_heads=2),
+        meshes.rows_on(data=2, seq=2, model=2),
+    )
+    cap = None if backend.name == "cudnn" else 2.0
+    assert check(backend, sharding, x, CAUSAL_PACKED, logit_cap=cap).startswith("all-to-all")
+
+
+@only("cudnn", "mosaic", "splash", "blockwise")
+def test_ring_where_the_heads_do_not_divide(backend):
+    x, sharding = plain.operands(2, LENGTH, 2, 8, kv_heads=1), meshes.rows_on(data=2, seq=4)
+    assert check(backend, sharding, x, CAUSAL_PACKED, extra_logit=0.0).startswith("ring")
+
+
+@only("blockwise")
+@pytest.mark.parametrize(("heads", "route"), [(4, "all-to-all"), (3, "ring")])
+@pytest.mark.parametrize("mask", [PREFIX, WINDOW, ARBITRARY], ids=["prefix", "window", "arbitrary"])
+def test_masks_with_a_bias_on_each_route(backend, heads, route, mask):
+    x = plain.operands(2, LENGTH, heads, 8, bias=(1, heads, LENGTH, LENGTH))
+    assert check(backend, meshes.rows_on(seq=4), x, mask).startswith(route)
+
+
+@only("blockwise")
+def test_cross_attention_on_a_ring_of_two_axes(backend):
+    sharding = NamedSharding(meshes.mesh(a=2, b=4), P(None, ("b", "a")))
+    x = plain.operands(2, 16, 2, 8, kv_len=LENGTH)
+    check(backend, sharding, x, Mask(causal=True, kv_padding=SEGMENTS["left padded"] == 0))
+
+
+def test_a_mesh_that_cannot_work_is_named():
+    x = plain.operands(2, 50, 4, 8)
+    with pytest.raises(ValueError, match=r"'seq' of size 4, which does not divide 50 queries"):
+        jax.eval_shape(lambda: dot_product_attention(*x, sharding=meshes.rows_on(seq=4)))
+
+
+@only("cudnn", "mosaic", "splash", "blockwise")
+@pytest.mark.parametrize("gradient", ["inside", "outside"])
+def test_inside_a_callers_shard_map(backend, gradient):
+    x = plain.operands(2, LENGTH, 4, 8)
+    d_out = jnp.asarray(noise(99, *x[0].shape), backend.dtype)
+    rows = P("data", None, "model")
+
+    def attend(x, ids):
+        mask = Mask(causal=True, segment_ids=ids)
+        return dot_product_attention(*x, mask=mask, backend=backend.name)
+
+    def both_passes(x, ids, d_out):
+        out, pull_back = jax.vjp(lambda x: attend([a.astype(backend.dtype) for a in x], ids), x)
+        return {"out": out, "grad": pull_back(d_out)[0]}
+
+    on_mesh = {"mesh": meshes.mesh(data=2, model=2), "out_specs": rows}
+    if gradient == "inside":
+        run = jax.shard_map(both_passes, in_specs=(rows, P("data"), rows), **on_mesh)
+        got = jax.jit(run)(x, PACKED, d_out)
+    else:
+        run = jax.shard_map(attend, in_specs=(rows, P("data")), **on_mesh)
+        got = with_gradients(run, backend.dtype)(x, PACKED)
+    plain.check(got, x, CAUSAL_PACKED, dtype=backend.dtype)
+
+
+@only("blockwise")
+def test_a_bias_that_a_callers_shard_map_shares(backend):
+    x = plain.operands(2, LENGTH, 4, 8, bias=(1, 4, LENGTH, LENGTH))
+    run = jax.shard_map(
+        lambda x: dot_product_attention(*x, backend=backend.name),
+        mesh=meshes.mesh(data=2, model=2),
+        axis_names={"data"},
+        in_specs=([P("data")] * 3 + [P()],),
+        out_specs=P("data"),
+    )
+    plain.check(with_gradients(run, backend.dtype)(x), x, dtype=backend.dtype)
+
+
+@only("blockwise")
+def test_a_mesh_with_explicit_axes(backend):
+    grid = jax.make_mesh((2, 2), ("data", "seq"), (AxisType.Explicit,) * 2)
+    x = plain.operands(2, LENGTH, 4, 8)
+    rows = NamedSharding(grid, P("data", "seq"))
+
+    @jax.jit
+    def run(x, d_out):
+        out, pull_back = jax.vjp(
+            lambda x: dot_product_attention(*x, mask=CAUSAL_PACKED, backend=backend.name), x
+        )
+        return {"out": out, "grad": pull_back(d_out)[0]}
+
+    got = run(*jax.device_put((x, noise(99, *x[0].shape)), rows))
+    assert got["out"].sharding.is_equivalent_to(rows, 4)
+    plain.check(got, x, CAUSAL_PACKED, dtype=backend.dtype)
+
+
+@pytest.mark.slow
+@only("cudnn")
+@pytest.mark.parametrize(
+    ("kind", "sizes", "atten", "route"),
+    [
+        ("repeated", {"stage": 1, "data": 2, "seq": 2, "mdl": 2}, None, "all-to-all"),
+        ("pipelined", {"stage": 2, "data": 1, "seq": 2, "mdl": 2}, None, "all-to-all"),
+        pytest.param(
+            "repeated",
+            {"stage": 1, "data": 1, "seq": 8, "mdl": 1},
+            "multi-query",
+            "ring",
+            marks=pytest.mark.long,
+        ),
+    ],
+    ids=["scan and remat", "pipeline", "multi-query"],
+)
+def test_a_model_with_praxis_s_own_seq_axis(backend, kind, sizes, atten, route):
+    if atten:
+        atten = pax_fiddle.Config(
+            multi_query_attention.MultiQueryDotProductAttention, num_kv_heads=2
+        )
+    config = samples.sharded(samples.language_model(samples.stack(kind, atten=atten)), sizes)
+    pair = Pair(config, samples.call_language_model)
+    segment_ids = np.concatenate([PACKED, SEGMENTS["left padded"]])
+    with meshes.mesh(**sizes), selection.recording() as choices:
+        pair.check(backend, (), segment_ids)
+    assert all(choice.route.startswith(route) for choice in choices.values())
+    assert choices

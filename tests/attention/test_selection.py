@@ -1,0 +1,242 @@
+"""Which backend runs, and what the user is told."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from praxis import base_layer, layers, pax_fiddle
+from praxis.layers import base_ops, conformers
+
+from praxis_cudnn_attn import CudnnDotProductAttention, Mask, dot_product_attention, testing
+from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.compat import private as _jax
+from praxis_cudnn_attn.simulation import compile_only as devices
+from tests.support import samples
+from tests.support.parity import noise
+
+CAPPED = "mosaic" if jax.__version_info__ >= (0, 12) else "blockwise"
+DROPOUT = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
+
+
+def choose(chip, *, dtype=jnp.bfloat16, q_len=4096, head_dim=128, bias=False, **options):
+    target = devices.chip_target(chip, "emulated") if chip != "cpu" else devices.current_target()
+    shapes = [(1, size, 2, head_dim) for size in (q_len, max(q_len, 128), max(q_len, 128))]
+    shapes += [(1, 1, q_len, q_len)] * bias
+    with devices.acting_as(target), selection.recording() as choices:
+        x = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+        jax.eval_shape(lambda x: dot_product_attention(*x, **options), x)
+    return choices["dot_product_attention"]
+
+
+@pytest.mark.parametrize(
+    ("chip", "case", "chosen", "reason"),
+    [
+        ("h100", {}, "cudnn", None),
+        ("h100", {"q_len": 333, "head_dim": 20}, "cudnn", None),
+        ("h100", {"head_dim": 256}, "cudnn", None),
+        ("a100", {"extra_logit": 0.0, "bias": True}, "cudnn", None),
+        ("b200", {"head_dim": 256}, "blockwise", "at most 128 on b200, not 256"),
+        ("h100", {"logit_cap": 50}, CAPPED, "no logit cap"),
+        ("b200", {"mask": Mask(window=(4, 4))}, CAPPED, "window must be causal"),
+        ("a100", {"logit_cap": 50}, CAPPED, "no logit cap"),
+        ("h100", {"dtype": jnp.float32}, "blockwise", "attention_dtype"),
+        ("h100", DROPOUT, "blockwise", "dropout cannot follow"),
+        ("h100", {"dtype": jnp.float32, "q_len": 512}, "stock", "stock is faster"),
+        ("h100", {"q_len": 1}, "stock", "one query"),
+        ("v6e", {"logit_cap": 50}, "splash", None),
+        ("v6e", {"bias": True}, "blockwise", "takes no bias"),
+        ("cpu", {}, "blockwise", "needs an NVIDIA GPU"),
+    ],
+)
+def test_auto(chip, case, chosen, reason):
+    choice = choose(chip, **case)
+    assert choice.backend == chosen
+    assert reason in str(choice) if reason else not choice.declined
+
+
+@pytest.mark.parametrize(
+    ("chip", "case", "message"),
+    [
+        ("cpu", {"backend": "cudnn"}, "needs an NVIDIA GPU.*use backend='auto'"),
+        (
+            "h100",
+            {"backend": "cudnn", "logit_cap": 50},
+            "atten_logit_cap=0 .this changes the model",
+        ),
+        ("h100", {"backend": "mosaic", **DROPOUT}, "set atten_dropout_prob to 0"),
+        ("h100", {"backend": "splash"}, "needs a TPU, and the device is h100"),
+    ],
+)
+def test_a_named_backend_gives_the_reason_and_the_remedy(chip, case, message):
+    with pytest.raises(selection.BackendError, match=message):
+        choose(chip, **case)
+
+
+def packed_form(chip="h100", q_len=4096, **options):
+    mask = Mask(causal=True, segment_ids=np.ones((1, q_len), np.int32))
+    choice = choose(chip, q_len=q_len, mask=mask, **options)
+    assert choice.backend == "cudnn"
+    return choice.form
+
+
+def test_a_private_name_that_moved_turns_off_splash(monkeypatch):
+    monkeypatch.delattr(_jax.splash(), "_splash_attention_bwd")
+    choice = choose("v6e")
+    assert choice.backend == "blockwise"
+    assert "_splash_attention_bwd" in str(choice)
+
+
+def test_a_primitive_with_new_arguments_turns_off_only_packing(monkeypatch):
+    monkeypatch.setattr(_jax.cudnn(), "_dot_product_attention_bwd_cuda_lowering", lambda new: new)
+    assert "one document for each row, since JAX" in packed_form()
+    assert "lacks cuDNN's known arguments" in packed_form()
+
+
+def test_a_tokamax_with_a_race_is_never_used(monkeypatch):
+    monkeypatch.setattr("tokamax.__version__", "0.0.17")
+    assert choose("h100", logit_cap=50).backend == "blockwise"
+    with pytest.raises(selection.BackendError, match=r"0.0.17 has a race.*install tokamax 0.0.18"):
+        choose("h100", backend="mosaic")
+
+
+def test_a_cudnn_with_known_faults_is_declined(monkeypatch):
+    monkeypatch.setattr(devices, "_CUDNN_VERSION", 91001)
+    with pytest.raises(selection.BackendError, match="version 91001 has known faults"):
+        choose("h100", backend="cudnn")
+
+
+@pytest.mark.parametrize(("version", "packs"), [(91700, False), (92400, False), (92500, True)])
+def test_packing_needs_a_cudnn_that_takes_empty_sequences(monkeypatch, version, packs):
+    monkeypatch.setattr(devices, "_CUDNN_VERSION", version)
+    assert ("causal packed" if packs else "packing needs cuDNN 9.25") in packed_form()
+
+
+def test_offsets_past_32_bits_are_not_packed():
+    assert packed_form(q_len=2**22, max_segments=4).startswith("causal packed")
+    assert "would overflow 32 bits" in packed_form(q_len=2**23, max_segments=4)
+
+
+def test_slots_follow_the_workspace_and_the_tokens(monkeypatch):
+    assert "in calls of 64 documents" in packed_form(q_len=2**15)
+    assert "in calls of 4096 documents" in packed_form(max_segments=10**6)
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    assert "only one slot for each row" in packed_form(q_len=2**15)
+    assert "causal packed" in packed_form()
+    assert "cannot pack on a100 under XLA's determinism flags" in packed_form("a100")
+
+
+def test_a_fallback_is_logged_once(log, caplog):
+    x = jnp.ones((1, 8, 2, 8))
+    for _ in range(2):
+        dot_product_attention(x, x, x)
+    (line,) = log()
+    assert line.startswith("Attention backend: stock on cpu")
+    assert "Not cudnn: it needs an NVIDIA GPU" in line
+    assert caplog.records[-1].levelname == "WARNING"
+
+
+def test_a_jitted_function_is_traced_anew_for_each_target(log):
+    attend = jax.jit(lambda x: dot_product_attention(x, x, x))
+    x = jnp.ones((1, 8, 2, 8), jnp.bfloat16)
+    attend.trace(x)
+    with testing.emulated_cudnn():
+        attend.trace(x)
+    assert [line.split()[2] for line in log()] == ["stock", "cudnn"]
+
+
+def call_layer(cls=CudnnDotProductAttention, *, mask=None, verbosity=3, **fields):
+    layer = base_layer.instantiate(samples.attention(cls, **fields))
+    x = noise(0, 2, samples.LENGTH, samples.WIDTH)
+    mask = samples.packed_mask() if mask is None else mask
+    context = base_layer.JaxContext.HParams(summary_verbosity=verbosity)
+    with base_layer.JaxContext.new_context(hparams=context):
+        keys = {"params": jax.random.key(0), "random": jax.random.key(1)}
+        return jax.eval_shape(lambda: layer.init_with_output(keys, x, x, x, mask)[0])
+
+
+class OwnEinsum(base_ops.EinsumOp):
+    pass
+
+
+class OwnLogits(CudnnDotProductAttention):
+    def _atten_logits(self, query, key):
+        return 2 * super()._atten_logits(query, key)
+
+
+class FusedBeforeAWindow(CudnnDotProductAttention, conformers.DotProductAttentionWithContext):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype int64")  # by Praxis's ngrammer
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        ({"qk_einsum_tpl": pax_fiddle.Config(OwnEinsum)}, "qk_einsum_tpl is OwnEinsum"),
+        ({"cls": OwnLogits}, "OwnLogits overrides _atten_logits"),
+        ({"cls": FusedBeforeAWindow, "left_context": 3}, "WithContext overrides _dot_atten"),
+        ({"verbosity": 4}, "summaries at verbosity 4"),
+        (
+            {
+                "atten_dropout_prob": 0.1,
+                "dropout_tpl": pax_fiddle.Config(layers.Dropout, noise_shape_broadcast_dims=[1]),
+            },
+            "not plain dropout",
+        ),
+        (
+            {
+                "ngrammer_tpl": pax_fiddle.Config(
+                    layers.VQNgrammer,
+                    num_heads=samples.HEADS,
+                    dim_per_head=samples.HEAD_DIM,
+                    num_clusters=2,
+                    ngram_vocab_size=64,
+                    ngram_emb_dim=samples.HEAD_DIM,
+                    concat_ngrams=False,
+                    ngram_using_attention_scores=True,
+                )
+            },
+            "ngrammer reads the attention probabilities",
+        ),
+    ],
+    ids=["einsum", "override", "later override", "summaries", "dropout", "ngrammer"],
+)
+def test_what_a_kernel_would_skip_stays_stock(case, reason, log):
+    with testing.emulated_cudnn():
+        _, probs = call_layer(fprop_dtype=jnp.bfloat16, **case)
+    assert probs.shape == (2, samples.HEADS, samples.LENGTH, samples.LENGTH)
+    assert reason in log()[0]
+    with pytest.raises(selection.BackendError, match=reason):
+        call_layer(backend="blockwise", **case)
+
+
+@pytest.mark.parametrize(
+    "use", [jnp.mean, np.asarray, lambda p: p[0], lambda p: 2 * p, lambda p: p.shape]
+)
+def test_using_the_probabilities_gives_a_clear_error(use):
+    _, probs = call_layer(backend="blockwise")
+    with pytest.raises(
+        (RuntimeError, TypeError), match=r"Set backend='stock'|UnavailableProbabilities"
+    ):
+        use(probs)
+
+
+def test_a_float32_model_can_opt_in_to_cudnn():
+    with testing.emulated_cudnn():
+        out, _ = call_layer(backend="cudnn", attention_dtype=jnp.bfloat16)
+    assert out.dtype == jnp.float32
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (
+            np.zeros((2, samples.LENGTH), np.float32),
+            r"shape \[1 or B, 1, 1 or T, S\].*got \(2, 48\)",
+        ),
+        (np.zeros((2, 1, 1, samples.LENGTH), bool), "got booleans"),
+    ],
+    ids=["shape", "booleans"],
+)
+def test_a_bad_atten_mask(mask, message):
+    with pytest.raises(ValueError, match=message):
+        call_layer(mask=mask)

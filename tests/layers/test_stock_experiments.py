@@ -1,0 +1,90 @@
+"""The experiments that ship in Paxml. Their data is never opened."""
+
+import jax
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+from praxis import base_layer
+
+from praxis_cudnn_attn import fuse_attention
+from praxis_cudnn_attn.layers import conversion
+from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.tools import hlo as programs
+from praxis_cudnn_attn.tools.preflight import input_specs
+from scripts import stock_experiments, tables
+from tests.support import meshes
+from tests.support.backends import needs_mosaic
+
+pytestmark = pytest.mark.slow
+
+SMALL = {"NUM_LAYERS": 2, "VOCAB_SIZE": 256}
+
+CIRCULAR = {"NUM_LAYERS": 4, "CIRCULAR_REPEAT": 2}
+
+SMALL_GLAM = {
+    "MAX_SEQ_LEN": 1024,
+    "NUM_EXPERTS": 2,
+    "NUM_GROUPS": 2,
+    "ICI_MESH_SHAPE": [1, 2, 1],
+    "DCN_MESH_SHAPE": None,
+}
+
+
+@pytest.fixture(scope="module")
+def classes():
+    return stock_experiments.classes()
+
+
+def test_all_convert_with_no_dense_mask_left(classes):
+    page = (tables.DOCS / "experiments.md").read_text(encoding="utf-8")
+    assert len(classes) == 56
+    for name, experiment in classes.items():
+        result = conversion.fuse(stock_experiments.read(experiment).task, {})
+        assert (len(result.fused), result.left_stock, result.dense_masks) == (1, (), ()), name
+        assert f"`{name}`" in page
+
+
+def forward_pass(config):
+    """Compiled for the experiment's mesh. The whole step takes minutes; test_explain.py has one."""
+    model = base_layer.instantiate(fuse_attention(config.task)).model
+    specs = input_specs.of(config)
+    with devices.compile_target("h100", config.device_count) as chips:
+        mesh = config.arrange(chips) if config.mesh else meshes.mesh(chips, only=1)
+        with mesh, base_layer.JaxContext.new_context():
+            weights = model.abstract_init_with_metadata(specs)
+            shapes = jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.full_shape, w.dtype), weights)
+
+            def loss(variables, batch):
+                batch.paddings = batch.paddings.astype(model.fprop_dtype)
+                keys = {"random": jax.random.key(0)}
+                return model.apply(
+                    variables, batch, method="compute_predictions", rngs=keys
+                ).avg_xent
+
+            anywhere = NamedSharding(mesh, PartitionSpec())
+            return jax.jit(loss, in_shardings=anywhere).lower(shapes, specs).compile()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "chosen"),
+    [
+        ("lm_cloud.LmCloudTransformerAdamTest", {"NUM_LAYERS": 1}, "blockwise"),
+        pytest.param(
+            "lm_cloud.LmCloudSpmdPipelineMultislice2BCircular",
+            CIRCULAR,
+            "mosaic",
+            marks=needs_mosaic,
+        ),
+        ("c4.C4SpmdGpt3L16AdamOrgHP", {}, "cudnn"),
+        ("nvidia.Llama2_7B", {}, "cudnn"),
+        ("nvidia.GLaM64B64EProxy", SMALL_GLAM, "cudnn"),
+    ],
+    ids=["float32 under pmap", "capped, in a circular pipeline", "GPT-3", "Llama", "GLaM"],
+)
+def test_one_of_each_family_keeps_its_variables_and_compiles(classes, name, changes, chosen):
+    config = stock_experiments.read(classes[name], **SMALL | changes)
+    found = stock_experiments.survey(config)
+    assert found.same_variables
+    assert {group.backend for group in found.layers} == {chosen}
+    kernels = programs.kernels(forward_pass(config))
+    prefix = {"cudnn": ["fmha"], "mosaic": ["mosa"], "blockwise": []}[chosen]
+    assert list({kernel[:4] for kernel in kernels}) == prefix

@@ -1,0 +1,218 @@
+"""Reads the programs that XLA compiles for real chips. Nothing here runs."""
+
+import dataclasses
+import functools
+import math
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.ad_checkpoint import checkpoint_policies
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from praxis import layers
+from praxis.layers import checkpoint_policy
+
+from praxis_cudnn_attn import Mask, compat, compile_target, dot_product_attention, fuse_attention
+from praxis_cudnn_attn.tools import hlo as programs
+from praxis_cudnn_attn.tools.bench import jobs
+from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
+from tests.support import meshes, samples
+from tests.support.backends import needs_mosaic
+from tests.support.parity import Pair
+
+pytestmark = pytest.mark.slow
+Policy = layers.AutodiffCheckpointType
+ONE_CUDNN_CALL = {"fmhaSoftmax": 1, "fmhaSoftmaxBackward": 1}
+
+
+@functools.cache
+def benchmark(name, peer="fused", **changes):
+    workload = dataclasses.replace(WORKLOADS[name], **changes)
+    with compile_target("h100", workload.devices) as devices:
+        return jobs.build(workload, peer, devices).lower().compile()
+
+
+def program_for(
+    chip,
+    shape,
+    *,
+    compiled=True,
+    packed=True,
+    around=lambda f: f,
+    stated=True,
+    mesh=None,
+    **options,
+):
+    """Both passes of causal attention. The loss is a plain sum, which once failed to compile."""
+    mesh = mesh or {}
+    with compile_target(chip, math.prod(mesh.values())) as devices:
+        rows = meshes.rows_on(devices, **mesh)
+        ids = NamedSharding(rows.mesh, PartitionSpec(*rows.spec[:2]))
+
+        def attend(x, ids):
+            mask = Mask(causal=True, segment_ids=ids if packed else None)
+            return dot_product_attention(
+                *x, mask=mask, sharding=rows if stated else None, **options
+            )
+
+        def both_passes(x, ids):
+            out, pull_back = jax.vjp(lambda x: around(attend)(x, ids), x)
+            return out, pull_back(jnp.ones_like(out))
+
+        x = [jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=rows)] * 3
+        ids = jax.ShapeDtypeStruct(shape[:2], jnp.int32, sharding=ids)
+        lowered = jax.jit(both_passes).lower(x, ids)
+        return lowered.compile() if compiled else lowered
+
+
+def temporary(compiled):
+    """XLA's own plan, without cuDNN's workspace."""
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+def has_square(text, size):
+    return re.search(rf"\b(\d+x)*{size}x{size}x|[\[,]{size},{size}[,\]]", text) is not None
+
+
+def test_a_packed_layer_needs_only_the_loop_s_results_more_than_the_unmasked_call():
+    ours, floor = (benchmark("layer-web-32k", peer) for peer in ("fused", "cudnn-causal"))
+    results = 4 * 2**15 * 16 * 128 * 2  # the output and three gradients, collected over the calls
+    assert temporary(ours) - results <= 1.15 * temporary(floor)
+    # One pair for rows of one document, and one for packed rows. Neither takes a bias.
+    assert programs.kernels(ours) == {"fmhaSoftmax": 2, "fmhaSoftmaxBackward": 2}
+    assert not has_square(ours.as_text(), 32 * 1024)
+
+
+def test_a_sharded_sequence_divides_the_memory_and_gathers_nothing():
+    sharded = benchmark("layer-web-32k-x8")
+    assert temporary(sharded) <= 1.3 / 8 * temporary(benchmark("layer-web-32k", "fused"))
+    assert "all-to-all" in programs.collectives(sharded)
+    gathered = re.findall(r"= (.*) all-gather(?:-start)?\(", sharded.as_text())
+    assert not [shapes for shapes in gathered if "bf16" in shapes]  # only the segment ids
+
+
+@pytest.mark.long
+def test_a_ring_holds_no_whole_sequence():
+    compiled = program_for("h100", (1, 3 * 2**14, 2, 128), mesh={"seq": 8})
+    assert "collective-permute" in programs.collectives(compiled)
+    assert not re.search(rf"bf16\[[\d,]*{3 * 2**14}", compiled.as_text())
+
+
+@pytest.mark.parametrize("stated", [False, True])
+def test_sharded_rows_and_heads_add_no_collective(stated):
+    mesh = {"data": 4, "model": 2} if stated else {"data": 8}
+    compiled = program_for("h100", (8, 2048, 40, 128), mesh=mesh, stated=stated)
+    assert programs.collectives(compiled) == {}
+    assert set(programs.kernels(compiled)) == set(ONE_CUDNN_CALL)
+
+
+@pytest.mark.parametrize("chip", ["a100", "b200"])
+def test_other_gpus_take_packed_rows_with_no_bias(chip):
+    compiled = program_for(chip, (1, 2**14, 4, 128))
+    assert set(programs.kernels(compiled)) == set(ONE_CUDNN_CALL)
+    assert not has_square(compiled.as_text(), 2**14)
+
+
+def saving(policy):
+    return functools.partial(jax.checkpoint, policy=policy)
+
+
+def mosaic_kernels(chip):
+    around = saving(checkpoint_policy.custom_policy(Policy.SAVE_CONTEXT))
+    compiled = program_for(chip, (2, 2048, 4, 128), logit_cap=50, around=around, mesh={"data": 2})
+    return sum(n for name, n in programs.kernels(compiled).items() if name.startswith("mosaic"))
+
+
+@needs_mosaic
+def test_mosaic_compiles_with_a_cap():
+    # Forward, then one for the queries' gradient and one for the keys'.
+    assert mosaic_kernels("h100") == 3
+
+
+@needs_mosaic
+@pytest.mark.parametrize("chip", ["a100", pytest.param("b200", marks=pytest.mark.long)])
+def test_mosaic_compiles_for_other_gpus(chip):
+    """In a process of its own, since jaxlib keeps the first architecture that it compiles for."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), compat.apply) as fresh:
+        assert fresh.submit(mosaic_kernels, chip).result() == 3
+
+
+@pytest.mark.parametrize("chip", [pytest.param("h100", marks=needs_mosaic), "v6e"])
+def test_pallas_kernels_lower_inside_a_callers_shard_map(chip):
+    rows = PartitionSpec("data")
+
+    def around(attend):
+        mesh = jax.sharding.AbstractMesh((2, 1, 1), ("data", "seq", "model"), (AxisType.Auto,) * 3)
+        return jax.shard_map(attend, mesh=mesh, in_specs=rows, out_specs=rows)
+
+    shape, mesh = (2, 256, 2, 128), {"data": 2}
+    program = program_for(
+        chip, shape, compiled=False, logit_cap=50, around=around, stated=False, mesh=mesh
+    )
+    assert re.search("@(mosaic_gpu|tpu_custom_call)", program.as_text())
+
+
+def test_splash_compiles_sharded_with_no_second_forward_kernel():
+    around = saving(checkpoint_policy.custom_policy(Policy.SAVE_CONTEXT))
+    mesh = {"data": 2, "model": 2}
+    compiled = program_for("v6e", (2, 512, 4, 128), logit_cap=50, around=around, mesh=mesh)
+    assert programs.kernels(compiled) == {"tpu_custom_call": 3}
+    assert programs.collectives(compiled) == {}
+
+
+def test_the_saved_values_can_be_offloaded():
+    policy = checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=["context"],
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+    compiled = program_for("h100", (1, 1024, 4, 128), packed=False, around=saving(policy))
+    assert programs.kernels(compiled) == ONE_CUDNN_CALL
+    assert re.search(r"f32\[1,4,1024\]\{[^}]*S\(5\)", compiled.as_text())  # statistics on the host
+
+
+def lowered_model(config, call, *data, fuse=fuse_attention):
+    """The text that XLA is given for both passes."""
+    with compile_target("h100") as (device,):
+        pair = Pair(config, call, fuse=fuse)
+        arguments = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(
+                x.shape, x.dtype, sharding=jax.sharding.SingleDeviceSharding(device)
+            ),
+            ((pair.shapes(None, (), *data), ()), *data),
+        )
+        return pair.runner("cudnn", jnp.bfloat16).lower(*arguments)
+
+
+LONG = np.ones((2, 328), np.int32)  # a length that no other axis has
+
+
+@pytest.mark.parametrize("kind", ["plain", "repeated", "pipelined", "encoder-decoder"])
+def test_a_fused_model_has_no_square_array_and_no_bias(kind):
+    if kind == "encoder-decoder":
+        program = lowered_model(samples.encoder_decoder(), samples.call_encoder_decoder, LONG, LONG)
+    else:
+        program = lowered_model(
+            samples.language_model(samples.stack(kind)), samples.call_language_model, LONG
+        )
+    assert not has_square(program.as_text(), LONG.shape[1])
+    assert "fmhaSoftmaxBackward" in program.as_text()
+    assert "fmhaScaleBias" not in program.as_text()
+
+
+def test_a_stock_model_has_a_square_array():
+    program = lowered_model(
+        samples.language_model(), samples.call_language_model, LONG, fuse=lambda c, _: c
+    )
+    assert has_square(program.as_text(), LONG.shape[1])
+
+
+@pytest.mark.long
+def test_a_whole_model_s_memory_is_linear():
+    short, long = (benchmark(f"step-web-{size}", layers=2, vocab=256) for size in ("8k", "32k"))
+    assert temporary(long) <= 4.5 * temporary(short)

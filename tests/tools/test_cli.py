@@ -1,0 +1,185 @@
+"""The command line itself, `install-pax` and `bench`."""
+
+import dataclasses
+import json
+import math
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.compat import private as _jax
+from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.tools.bench import peers, workloads
+from praxis_cudnn_attn.tools.cli import arguments, install_pax, main
+
+PACKED, MISSPELT = "tests.support.experiments.Packed", "USE_CUDNN_FLASH_ATENTION=False"
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "praxis_cudnn_attn", "explain", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--require" in done.stdout
+    assert " jax" not in done.stderr
+
+
+def test_the_choices_are_the_package_s_own():
+    assert (arguments.CHIPS, arguments.BACKENDS) == (devices.CHIPS, selection.BACKENDS)
+    assert tuple(devices.GPUS) == arguments.GPUS
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["bench", "--workloads=huge"], "No workload or set matches 'huge'"),
+        (["bench", "--peers=torch"], "Unknown peer 'torch'"),
+        (["bench", f"--out={__file__}"], "Cannot write to --out"),
+        (["bench", "--target=v100"], "invalid choice: 'v100'"),
+        (["bench", "--fast"], "unknown flag --fast"),
+        (["train", "--emulate=v100"], "invalid choice: 'v100'"),
+        (
+            ["explain", "--exp=tests.support.experiments.Paked"],
+            "Did you mean tests.support.experiments.Packed?",
+        ),
+        (["explain", "--exp=nowhere.Lm"], "importing nowhere failed"),
+        (["explain"], "Name an experiment"),
+        (["explain", "--require=flash"], "unknown backend 'flash'"),
+        (
+            ["explain", "--fdl_config=tests.support.experiments.Packed", "--fdl.LAYERS=2"],
+            "no setting",
+        ),
+        (["explain", f"--fdl=config:{PACKED}", f"--fdl=set:{MISSPELT}"], "no setting"),
+        (
+            ["explain", f"--exp={PACKED}", "--fdl.NUM_LAYERS=2"],
+            "Name the experiment with --fdl_config",
+        ),
+        (
+            ["verify", "--exp=tests.support.experiments.Packed", "--checkpoint=missing"],
+            "does not exist",
+        ),
+        (
+            ["verify", "--exp=tests.support.experiments.Packed", "--checkpoint=docs"],
+            "No checkpoint in",
+        ),
+    ],
+)
+def test_a_mistake_gets_one_line(flags, cause, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        sys.exit(main(flags))
+    assert stopped.value.code
+    lines = capsys.readouterr().err.splitlines()
+    (line,) = (line for line in lines if not line.startswith("["))  # the rest are progress
+    assert cause in line
+
+
+@pytest.mark.slow
+def test_train_refuses_a_misspelt_override(tmp_path):
+    flags = f"--fdl_config={PACKED}", f"--fdl.{MISSPELT}"
+    command = [sys.executable, "-m", "praxis_cudnn_attn", "train", f"--job_log_dir={tmp_path}"]
+    done = subprocess.run([*command, *flags], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "Did you mean USE_CUDNN_FLASH_ATTENTION?" in done.stderr.splitlines()[-1]
+    assert not list(tmp_path.iterdir())
+
+
+def test_install_pax_adds_only_what_is_missing(monkeypatch, capsys):
+    commands = []
+
+    def record(command):
+        commands.append(command)
+        return subprocess.CompletedProcess(command, 0)
+
+    monkeypatch.setattr(install_pax.subprocess, "run", record)
+    monkeypatch.setitem(install_pax.PACKAGES, "not_installed", "not-installed==1")
+    assert main(["install-pax"]) == 0
+    assert [command[-2:] for command in commands] == [["--no-deps", "not-installed==1"]]
+    assert "left alone: praxis, paxml" in capsys.readouterr().out
+
+
+def bench(monkeypatch, folder, base, *flags, **changes):
+    tiny = dataclasses.replace(
+        workloads.WORKLOADS[base], name="tiny", batch=1, tokens=512, heads=2, head_dim=16, **changes
+    )
+    monkeypatch.setitem(workloads.WORKLOADS, "tiny", tiny)
+    status = main(["bench", "--workloads=tiny", f"--out={folder}", *flags])
+    return status, {
+        row["peer"]: row for row in json.loads((folder / "results.json").read_text())["rows"]
+    }
+
+
+@pytest.mark.slow
+def test_bench_checks_and_times_and_survives_a_lack_of_memory(monkeypatch, tmp_path):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 TiB")
+
+    monkeypatch.setattr(peers._Tokamax, "_attend", exhausted)
+    status, rows = bench(
+        monkeypatch, tmp_path, "layer-bias-1k", "--target=cpu", "--peers=tokamax,stock,fused"
+    )
+    assert status == 0
+    assert (rows["tokamax"]["problem"], rows["tokamax"]["seconds"]) == ("out of memory", None)
+    for peer in ("stock", "fused"):
+        assert 0 < rows[peer]["error"] < 0.02
+        assert rows[peer]["seconds"] > 0
+    assert "Every figure was run on" in (tmp_path / "results.md").read_text()
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_bench_does_not_time_a_step_that_drops_its_mask(monkeypatch, tmp_path):
+    def only_causal(layer, query, key, value, *_):
+        return jax.nn.dot_product_attention(query, key, value, scale=1.0, is_causal=True)
+
+    monkeypatch.setattr(peers._Tokamax, "_attend", only_causal)
+    flags = "--target=cpu", "--peers=tokamax,stock"
+    _, rows = bench(monkeypatch, tmp_path, "step-packed-1k", *flags, layers=2, vocab=64)
+    assert (rows["tokamax"]["problem"], rows["tokamax"]["seconds"]) == ("wrong result", None)
+    assert rows["stock"]["problem"] is None
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(_jax.may_have_gpu(), reason="it would run on the GPU")
+def test_bench_without_a_gpu_compiles_and_gives_no_time(tmp_path):
+    """With JAX_PLATFORMS unset, as a user has it."""
+    flags = "--workloads=kernel-causal-1k", "--peers=cudnn-causal", f"--out={tmp_path}", "--json"
+    settings = os.environ | {"TPU_SKIP_MDS_QUERY": "1"}  # should libtpu start, it stays offline
+    del settings["JAX_PLATFORMS"]
+    done = subprocess.run(
+        [sys.executable, "-m", "praxis_cudnn_attn", "bench", *flags],
+        env=settings, capture_output=True, text=True,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    (row,) = report["rows"]
+    assert report["method"] == "compiled for h100, not run"
+    assert row["kernels"] == {"fmhaSoftmax": 1, "fmhaSoftmaxBackward": 1}
+    assert row["seconds"] is None
+
+
+@pytest.mark.parametrize(("pattern", "mean"), [("web", 430), ("chat", 150)])
+def test_real_rows_have_uneven_documents(pattern, mean):
+    (ids,) = workloads.WORKLOADS[f"kernel-{pattern}-32k"].segment_ids(2**20)
+    lengths = np.bincount(ids)[1:]
+    assert lengths.mean() == pytest.approx(mean, rel=0.1)
+    assert np.log(lengths).std() == pytest.approx(1.1, rel=0.1)
+
+
+@pytest.mark.slow
+def test_bench_reports_what_each_workload_s_data_reaches(tmp_path, capsys):
+    names = "kernel-causal-8k", "kernel-chat-8k", "kernel-bias-8k"
+    assert not main(
+        ["bench", f"--workloads={','.join(names)}", "--peers=fused", f"--out={tmp_path}", "--json"]
+    )
+    causal, chat, bias = json.loads(capsys.readouterr().out)["rows"]
+    documents = workloads.WORKLOADS["kernel-chat-8k"].segment_ids(8192).max()
+    assert documents > 32
+    assert causal["launches"] == {"cudnn": 1}
+    assert chat["launches"] == {"cudnn packed": math.ceil(documents / 32)}
+    assert bias["launches"] == {"cudnn with a dense bias": 1}
+    assert chat["temporary_bytes"] > chat["workspace_bytes"] == 32 * 16 * 8192 * 4 * (128 + 1)
+    assert bias["workspace_bytes"] > 2 * 16 * 8192**2

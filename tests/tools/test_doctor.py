@@ -1,0 +1,58 @@
+"""`praxis-cudnn-attn doctor`."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from praxis_cudnn_attn import Mask
+from praxis_cudnn_attn.attention.masks import mask as masks
+from praxis_cudnn_attn.tools.cli import main
+from praxis_cudnn_attn.tools.preflight import doctor
+
+pytestmark = pytest.mark.slow
+
+
+def checks(text):
+    return {check["name"]: check for check in json.loads(text)["checks"]}
+
+
+def test_a_sound_installation_passes(capsys):
+    assert main(["doctor", "--json"]) == 0
+    found = checks(capsys.readouterr().out)
+    assert [found[name]["status"] for name in ("backend blockwise", "Praxis layer")] == ["ok"] * 2
+    assert "needs an NVIDIA GPU" in found["backend cudnn"]["detail"]
+    assert found["compatibility fixes"]["status"] == "ok"
+
+
+def test_a_wrong_backend_fails(monkeypatch, fresh_traces):
+    monkeypatch.setattr(masks, "tile", lambda *_: Mask())
+    (check,) = (check for check in doctor._backends() if check.name == "backend blockwise")
+    assert check.status == "failed"
+    assert "wrong results" in check.detail
+
+
+def test_a_gpu_with_no_cuda_plugin_fails(monkeypatch):
+    monkeypatch.setattr(doctor, "_version", lambda name: "1" if name == "jaxlib" else None)
+    (check,) = doctor._cuda_plugin(["NVIDIA H100"], [])
+    assert check.status == "failed"
+    assert "praxis-cudnn-attn[cuda12]" in check.remedy
+
+
+@pytest.mark.parametrize(
+    ("package", "name", "remedy"),
+    [("jax", "JAX", "reinstall"), ("praxis", "Praxis", "install-pax")],
+)
+def test_a_broken_package_gets_its_remedy(tmp_path, package, name, remedy):
+    (tmp_path / package).mkdir()
+    (tmp_path / package / "__init__.py").write_text("raise OSError('a file is damaged')")
+    done = subprocess.run(
+        [sys.executable, "-m", "praxis_cudnn_attn", "doctor", "--json"],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True,
+    )  # fmt: skip
+    check = checks(done.stdout)[name]
+    assert (done.returncode, check["detail"]) == (1, "OSError: a file is damaged")
+    assert remedy in check["remedy"]
+    assert "Traceback" not in done.stderr

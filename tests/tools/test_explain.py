@@ -1,0 +1,57 @@
+"""`praxis-cudnn-attn explain`."""
+
+import json
+
+import pytest
+
+from praxis_cudnn_attn.tools.cli import main
+from tests.support.backends import needs_mosaic
+
+pytestmark = pytest.mark.slow
+
+STOCK = "paxml.tasks.lm.params.lm_cloud.LmCloudSpmd2B"
+OURS = "--fdl_config=tests.support.experiments.Packed"
+
+
+def explain(capsys, *flags):
+    status = main(["explain", "--json", *flags])
+    return status, json.loads(capsys.readouterr().out)
+
+
+@needs_mosaic
+def test_a_stock_experiment_is_told_what_keeps_it_off_cudnn(capsys):
+    status, report = explain(capsys, f"--exp={STOCK}", "--require=cudnn", "--no-memory")
+    (layers,) = report["layers"]
+    (obstacle,) = layers["declined"]
+    assert (status, layers["backend"], report["converted"]) == (1, "mosaic", True)
+    assert (obstacle["remedy"], obstacle["changes_maths"]) == ("set atten_logit_cap=0", True)
+    assert report["mesh"] == {"replica": 1, "data": 4, "mdl": 1}
+    assert "gets mosaic, not cudnn" in report["failures"][0]
+
+
+def test_the_remedy_opens_the_gate(capsys):
+    flags = f"--fdl_config={STOCK}", "--fdl.ATTEN_LOGIT_CAP=0.0", "--require=cudnn", "--no-memory"
+    assert main(["explain", *flags]) == 0
+    assert "PASS: every layer gets cudnn" in capsys.readouterr().out
+
+
+def test_every_obstacle_is_named_at_once(capsys):
+    flags = OURS, "--fdl.ATTEN_LOGIT_CAP=50.0", "--fdl.DIMS_PER_HEAD=256", "--fdl.MODEL_DIMS=256"
+    _, report = explain(capsys, *flags, "--target=a100", "--no-memory")
+    reasons = [
+        one["reason"] for one in report["layers"][0]["declined"] if one["backend"] == "cudnn"
+    ]
+    assert len(reasons) == 2
+    assert "no logit cap" in reasons[0]
+    assert "at most 128" in reasons[1]
+
+
+def test_memory_shows_a_step_that_fits_only_when_fused(capsys):
+    status, report = explain(capsys, OURS, f"--seq-len={2**17}", "--batch-size=1")
+    memory = report["memory"]
+    stock, fused = memory["stock"], memory["fused"]
+    assert (status, stock["fits"], fused["fits"]) == (0, False, True)
+    assert 59 < memory["capacity_gib"] < 60  # JAX takes 75% of the GPU
+    # 64 slots, of 2 heads of 16.
+    assert fused["workspace_gib"] == pytest.approx(64 * 2 * 2**17 * 4 * 17 / 2**30, abs=1e-3)
+    assert 0 < fused["total_gib"] - fused["workspace_gib"] < 2

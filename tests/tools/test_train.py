@@ -1,0 +1,150 @@
+"""Real Paxml jobs."""
+
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from etils import epath
+from paxml import train
+from praxis import pax_fiddle
+
+from praxis_cudnn_attn import demo
+from praxis_cudnn_attn.attention import selection
+from tests.support import experiments
+from tests.support.experiments import losses
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+
+
+def start(*flags, devices=1, errors=subprocess.PIPE, folder=ROOT):
+    settings = {"JAX_NUM_CPU_DEVICES": str(devices)}
+    return subprocess.Popen(
+        [sys.executable, "-m", "praxis_cudnn_attn", "train", *flags],
+        cwd=folder, env=os.environ | settings, text=True, stdout=subprocess.PIPE, stderr=errors,
+    )  # fmt: skip
+
+
+def command(*flags, **settings):
+    with start(*flags, **settings) as job:
+        output, errors = job.communicate()
+    assert job.returncode == 0, errors[-4000:]
+    return output, errors
+
+
+@pytest.fixture
+def run(capsys):
+    def run(experiment, folder, **settings):
+        train.train_and_evaluate(
+            type("Variant", (experiment,), settings)(),
+            epath.Path(folder),
+            maybe_use_persistence_checkpointing=False,
+            eval_on_test=False,
+            enable_summary_writer=False,
+        )
+        return losses(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.parametrize("experiment", [experiments.Dense, experiments.Glam])
+def test_checkpoints_pass_from_stock_to_fused_and_back(experiment, run, tmp_path):
+    stock = run(experiment, tmp_path, USE_CUDNN_FLASH_ATTENTION=False, STEPS_PER_RUN=9)
+    for later in sorted(tmp_path.glob("checkpoints/checkpoint_*"))[-2:]:
+        shutil.rmtree(later)
+    with selection.recording() as choices:
+        fused = run(experiment, tmp_path)
+    back = run(experiment, tmp_path, USE_CUDNN_FLASH_ATTENTION=False)
+
+    assert {choice.backend for choice in choices.values()} == {"blockwise"}
+    assert (list(fused), list(back)) == ([4, 5, 6], [7, 8, 9])
+    assert fused | back == pytest.approx({step: stock[step] for step in range(4, 10)}, abs=3e-4)
+
+
+def test_the_main_job_trains_on_cudnn_follows_stock_and_resumes(tmp_path):
+    settings = [
+        "NUM_LAYERS=1",
+        "MAX_SEQ_LEN=128",
+        "CUDNN_ATTENTION_MAX_SEGMENTS=2",
+        "STEPS_PER_RUN=30",
+        "CHECKPOINT_EVERY_N_STEPS=15",
+    ]
+    flags = ["--fdl_config=praxis_cudnn_attn.demo.TinyLm", f"--job_log_dir={tmp_path}"]
+    flags += [f"--fdl.{setting}" for setting in (*settings, "EVAL_INTERVAL_STEPS=30")]
+    output, _ = command(*flags, "--emulate=h100")
+    fused = losses(output)
+    assert "cudnn on h100 (emulated) (causal packed, in calls of 8 documents" in output
+    data = pax_fiddle.instantiate(
+        type("Short", (demo.TinyLm,), {"MAX_SEQ_LEN": 128})().datasets()[0]
+    )
+    assert all(data.get_next().segment_ids.max(axis=1).sum() > 8 for _ in range(30))
+    assert "held-out eval loss" in output
+    assert fused[30] < fused[1] / 2
+
+    shutil.rmtree(tmp_path / "checkpoints" / "checkpoint_30")
+    output, _ = command(*flags, "--fdl.USE_CUDNN_FLASH_ATTENTION=False")
+    stock = losses(output)
+    assert "Resuming from step 15" in output
+    assert "Attention backend" not in output
+    assert [fused[20], fused[30]] == pytest.approx([stock[20], stock[30]], rel=0.01)
+
+
+def test_fuse_converts_an_experiment_without_the_mixin(tmp_path):
+    flags = "--exp=tests.support.experiments.WithoutMixin", f"--job_log_dir={tmp_path}"
+    output, errors = command(*flags, "--fuse")
+    assert "Attention backend: stock on cpu" in errors
+    assert list(losses(output)) == [1, 2, 3]
+
+
+# The README's model has 2B parameters, and trains for ever.
+SHRINK = """
+Fused2B.NUM_LAYERS, Fused2B.MODEL_DIMS, Fused2B.HIDDEN_DIMS = 1, 128, 128
+Fused2B.VOCAB_SIZE, Fused2B.MAX_SEQ_LEN = 64, 320
+def task(self):
+    config = lm_cloud.LmCloudSpmd2B.task(self)
+    config.train.set(num_train_steps=2, save_interval_steps=2)
+    return config
+Fused2B.task = task
+"""
+
+
+def test_the_readme_s_example_launches(tmp_path):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    (flags,) = re.findall(r"^praxis-cudnn-attn train (.*)", readme, re.MULTILINE)
+    (tmp_path / example.splitlines()[0].removeprefix("# ")).write_text(example + SHRINK)
+    _, log = command(*shlex.split(flags, comments=True), devices=4, folder=tmp_path)
+    assert "Attention backend: blockwise on cpu" in log
+    assert list(tmp_path.glob("runs/*/checkpoints/checkpoint_*2"))
+
+
+def test_a_job_in_two_processes_is_killed_and_resumes_with_the_same_losses(tmp_path):
+    def until_step(last):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        flags = ["--exp=tests.support.experiments.LongContext", f"--job_log_dir={tmp_path}"]
+        flags += ["--multiprocess_gpu", f"--server_addr={address}", "--num_hosts=2"]
+        output, log = "", tmp_path / "log"
+        with (
+            log.open("a") as errors,
+            start(*flags, "--host_idx=0", devices=2, errors=errors) as first,
+            start(*flags, "--host_idx=1", devices=2, errors=errors) as second,
+        ):
+            try:
+                while max(losses(output), default=0) < last:
+                    output += (line := first.stdout.readline())
+                    assert line, log.read_text()[-4000:]
+            finally:
+                first.kill()
+                second.kill()
+        assert "all-to-all over 'seq' of size 2" in log.read_text()
+        return losses(output)
+
+    killed = until_step(26)
+    assert until_step(26) == {step: killed[step] for step in range(21, 27)}

@@ -1,0 +1,45 @@
+"""`praxis-cudnn-attn verify`."""
+
+import json
+import os
+
+import pytest
+from etils import epath
+from paxml import train
+
+from praxis_cudnn_attn.tools.cli import main
+from tests.support import experiments
+
+pytestmark = pytest.mark.slow
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_a_checkpoint_passes_on_cudnn_and_is_left_as_it_was(tmp_path, capsys):
+    train.train_and_evaluate(
+        experiments.WithoutMixin(),
+        epath.Path(tmp_path),
+        maybe_use_persistence_checkpointing=False,
+        eval_on_test=False,
+        enable_summary_writer=False,
+    )
+    before, trained = contents(tmp_path), experiments.losses(capsys.readouterr().out)
+    relative = os.path.relpath(tmp_path)
+    flags = "--exp=tests.support.experiments.Packed", f"--checkpoint={relative}", "--emulate=h100"
+    assert main(["verify", "--json", *flags]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["weights"].endswith("checkpoint_3")
+    assert report["losses"]["float32"] < trained[2]  # so these are the trained weights
+    assert [group["backend"] for group in report["layers"]] == ["cudnn"]
+    assert contents(tmp_path) == before
+
+
+def test_a_layer_that_drops_the_mask_is_caught(capsys):
+    assert (
+        main(["verify", "--exp=tests.support.experiments.DropsTheMask", "--backend=blockwise"]) == 1
+    )
+    verdict = capsys.readouterr().out.splitlines()[-1]
+    assert verdict.startswith("FAIL")
+    assert "The worst variable is lm/" in verdict
