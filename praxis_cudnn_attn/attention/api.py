@@ -18,7 +18,7 @@ from praxis_cudnn_attn.attention.masks import mask as masks
 from praxis_cudnn_attn.attention.masks.mask import Mask
 from praxis_cudnn_attn.attention.parallel import plan as layout
 from praxis_cudnn_attn.attention.parallel import ring
-from praxis_cudnn_attn.attention.parallel.plan import Division, Layout
+from praxis_cudnn_attn.attention.parallel.plan import Layout, ShardingPlan
 from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
 from praxis_cudnn_attn.simulation import compile_only as devices
@@ -71,7 +71,7 @@ def dot_product_attention(
     explicit = jax.typeof(query).sharding
     if explicit.mesh.explicit_axes:
         sharding = sharding or explicit
-    call = Attention.plan(
+    call = AttentionPlan.plan(
         Operands(query, key, value, bias),
         Mask() if mask is None else mask,
         scale=scale,
@@ -83,7 +83,7 @@ def dot_product_attention(
         placement=sharding,
     )
 
-    def attend(call: Attention, dropout_key: Array | None) -> Array:
+    def attend(call: AttentionPlan, dropout_key: Array | None) -> Array:
         return call.run(dropout_key, zero_fully_masked=zero_fully_masked)
 
     if explicit.mesh.explicit_axes:
@@ -94,19 +94,19 @@ def dot_product_attention(
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Attention:
+class AttentionPlan:
     """A call whose backend has been chosen. The layers look at the choice before they run it."""
 
-    x: Operands
+    operands: Operands
     mask: Mask
     choice: Choice = dataclasses.field(metadata={"static": True})
-    division: Division | None = dataclasses.field(metadata={"static": True})
+    sharding_plan: ShardingPlan | None = dataclasses.field(metadata={"static": True})
     out_dtype: DTypeLike = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def plan(
         cls,
-        x: Operands,
+        operands: Operands,
         mask: Mask,
         *,
         scale: float | None,
@@ -119,63 +119,70 @@ class Attention:
         dtype: DTypeLike | None = None,
         needs_stock: Refusal | None = None,
         where: str = "dot_product_attention",
-    ) -> "Attention":
-        x = _checked(x)
+    ) -> "AttentionPlan":
+        operands = _checked(operands)
         # An extra logit of minus infinity adds nothing to the denominator.
         extra_logit = None if extra_logit == -math.inf else extra_logit
         _check_finite(scale=scale, logit_cap=logit_cap, extra_logit=extra_logit)
         _check_settings(logit_cap, dropout_rate)
         check_options(dtype, max_segments)
-        (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, _) = x.query.shape, x.key.shape
+        (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, _) = (
+            operands.query.shape,
+            operands.key.shape,
+        )
         mask = masks.canonical(mask, batch, heads, q_len, kv_len)
-        out_dtype = jnp.result_type(x.query, x.key, x.value)
+        out_dtype = jnp.result_type(operands.query, operands.key, operands.value)
         problem = Problem(
             devices.current_target(), batch, q_len, kv_len, heads, kv_heads, head_dim,
             dtype=jnp.dtype(out_dtype if dtype is None else dtype),
             mask=jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), mask),
-            has_bias=x.bias is not None,
+            has_bias=operands.bias is not None,
             scale=1 / math.sqrt(head_dim) if scale is None else float(scale),
             logit_cap=float(logit_cap) if logit_cap else None,
             extra_logit=extra_logit,
             dropout_rate=dropout_rate,
             max_segments=None if max_segments is None else int(max_segments),
         )  # fmt: skip
-        if 0 in x.query.shape + x.key.shape:
+        if 0 in operands.query.shape + operands.key.shape:
             needs_stock = Refusal("an input is empty", "nothing needs changing")
-        division = None
+        sharding_plan = None
         if (
             placement is not None
             and placement.mesh.size > 1
             and backend != "stock"
             and not needs_stock
         ):
-            division = layout.divide(Layout.of(placement), x.query.shape, x.key.shape)
-            problem = _one_device(problem, division)
+            sharding_plan = layout.divide(
+                Layout.of(placement), operands.query.shape, operands.key.shape
+            )
+            problem = _one_device(problem, sharding_plan)
         choice = selection.choose(problem, backend, needs_stock)
-        if division and choice.backend != "stock":
-            choice = dataclasses.replace(choice, route=division.route)
+        if sharding_plan and choice.backend != "stock":
+            choice = dataclasses.replace(choice, route=sharding_plan.route)
         selection.report(choice, where)
-        return cls(x, mask, choice, division, out_dtype)
+        return cls(operands, mask, choice, sharding_plan, out_dtype)
 
     def run(
         self, dropout_key: Array | None, *, zero_fully_masked: bool, uniform: Array | None = None
     ) -> Array:
         """`uniform` is what a query that sees nothing gives, if not the mean of all values."""
-        problem, value = self.choice.problem, self.x.value
-        x = self.x.map_rows(lambda rows: rows.astype(problem.dtype))
+        problem, value = self.choice.problem, self.operands.value
+        operands = self.operands.map_rows(lambda rows: rows.astype(problem.dtype))
         if self.mask.kv_padding is not None:
-            x = x.without_keys(self.mask.kv_padding)
+            operands = operands.without_keys(self.mask.kv_padding)
         dropout_key = dropout_key if problem.dropout_rate else None
         if self.choice.backend == "stock":
-            out, empty = stock.attend(problem, self.mask, x, dropout_key)
+            out, empty = stock.attend(problem, self.mask, operands, dropout_key)
         else:
-            out, empty = fused.attend(self.choice, self.division, x, self.mask, dropout_key)
+            out, empty = fused.attend(
+                self.choice, self.sharding_plan, operands, self.mask, dropout_key
+            )
         out = out.astype(self.out_dtype)
         # The extra logit takes all of the weight of a query that sees nothing.
         if (
             zero_fully_masked
             or problem.extra_logit is not None
-            or masks.sees_itself(self.mask, *x.lengths)
+            or masks.sees_itself(self.mask, *operands.lengths)
         ):
             return out
         # The gradient sums over queries, which is too coarse in 16 bits.
@@ -186,8 +193,8 @@ class Attention:
         return jnp.where(per_row(empty), uniform.astype(wide), out).astype(out.dtype)
 
 
-def _checked(x: Operands) -> Operands:
-    query, key, value = (jnp.asarray(rows) for rows in x[:3])
+def _checked(operands: Operands) -> Operands:
+    query, key, value = (jnp.asarray(rows) for rows in operands[:3])
     shapes = f"got query {query.shape}, key {key.shape} and value {value.shape}"
     if not (
         query.ndim == key.ndim == 4
@@ -197,20 +204,20 @@ def _checked(x: Operands) -> Operands:
         raise ValueError(f"Expected query [B,T,N,H], and key and value [B,S,K,H]; {shapes}.")
     if query.shape[2] % key.shape[2]:
         raise ValueError(f"Expected the key heads K to divide the query heads N; {shapes}.")
-    for name, rows in zip(x._fields, x[:4], strict=False):
+    for name, rows in zip(operands._fields, operands[:4], strict=False):
         if rows is not None and not jnp.issubdtype(rows.dtype, jnp.floating):
             raise ValueError(f"Expected a floating-point {name}, got {rows.dtype}. Cast it.")
-    if x.bias is None:
+    if operands.bias is None:
         return Operands(query, key, value)
     full = query.shape[0], query.shape[2], query.shape[1], key.shape[1]
-    shape = (1,) * (4 - x.bias.ndim) + x.bias.shape
+    shape = (1,) * (4 - operands.bias.ndim) + operands.bias.shape
     if len(shape) > 4 or any(
         size not in (1, wanted) for size, wanted in zip(shape, full, strict=True)
     ):
         raise ValueError(
-            f"Expected a bias that broadcasts to [B,N,T,S] = {full}, got {x.bias.shape}."
+            f"Expected a bias that broadcasts to [B,N,T,S] = {full}, got {operands.bias.shape}."
         )
-    return Operands(query, key, value, jnp.broadcast_to(x.bias, shape[:2] + full[2:]))
+    return Operands(query, key, value, jnp.broadcast_to(operands.bias, shape[:2] + full[2:]))
 
 
 def _check_finite(**settings: float | None) -> None:
@@ -242,8 +249,8 @@ def check_options(attention_dtype: DTypeLike | None, max_segments: int | None) -
         )
 
 
-def _one_device(problem: Problem, division: Division) -> Problem:
-    kernel = division.kernel
+def _one_device(problem: Problem, sharding_plan: ShardingPlan) -> Problem:
+    kernel = sharding_plan.kernel
     head_shards, ring_size = kernel.size(kernel.heads), kernel.size(kernel.sequence)
     mask = problem.mask
     if kernel.sequence and ring.needs_offsets(mask, problem.q_len, problem.kv_len):
@@ -251,12 +258,12 @@ def _one_device(problem: Problem, division: Division) -> Problem:
         mask = dataclasses.replace(mask, q_offset=offset)
     return dataclasses.replace(
         problem,
-        batch=division.batch // kernel.size(kernel.batch),
+        batch=sharding_plan.batch // kernel.size(kernel.batch),
         q_len=problem.q_len // ring_size,
         kv_len=problem.kv_len // ring_size,
-        heads=division.heads // head_shards,
-        kv_heads=division.kv_heads // head_shards,
+        heads=sharding_plan.heads // head_shards,
+        kv_heads=sharding_plan.kv_heads // head_shards,
         mask=mask,
-        sequence_is_sharded=bool(division.given.sequence),
+        sequence_is_sharded=bool(sharding_plan.given.sequence),
         on_ring=bool(kernel.sequence),
     )

@@ -8,39 +8,41 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from praxis_cudnn_attn.attention.types import SILENT_LSE, Grads, Operands, Result, Upstream
+from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Grads, Operands, Result, Saved
 from praxis_cudnn_attn.compat import private as _jax
 
 type Launches = dict[str, Array | int]
 
 
-class Form(Protocol):
-    def forward(self, x: Operands) -> Result: ...
+class Kernel(Protocol):
+    def forward(self, operands: Operands) -> Result: ...
 
-    def backward(self, x: Operands, up: Upstream) -> Grads: ...
+    def backward(self, operands: Operands, saved: Saved) -> Grads: ...
 
     def launches(self) -> Launches:
         """How often a pass calls each kernel, by name, on this mask's data."""
 
 
 @dataclasses.dataclass
-class Either:
+class RuntimeBranch:
     """Runs `preferred` if the data fits it. The other form is worked out only if it is needed."""
 
     fits: Array
-    preferred: Form
-    otherwise: Callable[[], Form]
+    preferred: Kernel
+    otherwise: Callable[[], Kernel]
 
-    def forward(self, x: Operands) -> Result:
-        return lax.cond(
-            self.fits, lambda: self.preferred.forward(x), lambda: self.otherwise().forward(x)
-        )
-
-    def backward(self, x: Operands, up: Upstream) -> Grads:
+    def forward(self, operands: Operands) -> Result:
         return lax.cond(
             self.fits,
-            lambda: self.preferred.backward(x, up),
-            lambda: self.otherwise().backward(x, up),
+            lambda: self.preferred.forward(operands),
+            lambda: self.otherwise().forward(operands),
+        )
+
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        return lax.cond(
+            self.fits,
+            lambda: self.preferred.backward(operands, saved),
+            lambda: self.otherwise().backward(operands, saved),
         )
 
     def launches(self) -> Launches:
@@ -48,51 +50,57 @@ class Either:
 
 
 @dataclasses.dataclass
-class Union:
+class MergeKeySets:
     """One softmax over two sets of keys that have none in common."""
 
-    first: Form
-    second: Form
+    first: Kernel
+    second: Kernel
 
-    def forward(self, x: Operands) -> Result:
-        out, lse = merge(self.first.forward(x), self.second.forward(x))
-        return Result(out.astype(x.query.dtype), lse)
+    def forward(self, operands: Operands) -> Result:
+        out, lse = merge(self.first.forward(operands), self.second.forward(operands))
+        return Result(out.astype(operands.query.dtype), lse)
 
-    def backward(self, x: Operands, up: Upstream) -> Grads:
-        return jax.tree.map(jnp.add, self.first.backward(x, up), self.second.backward(x, up))
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        return jax.tree.map(
+            jnp.add, self.first.backward(operands, saved), self.second.backward(operands, saved)
+        )
 
     def launches(self) -> Launches:
         return _combined(jnp.add, self.first, self.second)
 
 
 @dataclasses.dataclass
-class Aligned:
+class PadToTiles:
     """Pads with zeros to the sizes that `inner` needs. `inner` must hide the added keys."""
 
-    inner: Form
+    inner: Kernel
     q_len: int
     kv_len: int
     head_dim: int
 
-    def forward(self, x: Operands) -> Result:
-        out, lse = self.inner.forward(self._pad(x))
-        return Result(_crop(out, x.query), lse[..., : x.lengths[0]])
+    def forward(self, operands: Operands) -> Result:
+        out, lse = self.inner.forward(self._pad(operands))
+        return Result(_crop(out, operands.query), lse[..., : operands.lengths[0]])
 
-    def backward(self, x: Operands, up: Upstream) -> Grads:
-        out, d_out = (self._pad_rows(rows, self.q_len) for rows in (up.out, up.d_out))
-        lse = pad_to(up.lse, {2: self.q_len}, SILENT_LSE)
-        grads = self.inner.backward(self._pad(x), Upstream(out, lse, d_out))
-        return jax.tree.map(_crop, grads, Grads(x.query, x.key, x.value, x.bias))
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        out, d_out = (self._pad_rows(rows, self.q_len) for rows in (saved.out, saved.d_out))
+        lse = pad_to(saved.lse, {2: self.q_len}, EMPTY_ROW_LSE)
+        grads = self.inner.backward(self._pad(operands), Saved(out, lse, d_out))
+        return jax.tree.map(
+            _crop, grads, Grads(operands.query, operands.key, operands.value, operands.bias)
+        )
 
     def launches(self) -> Launches:
         return self.inner.launches()
 
-    def _pad(self, x: Operands) -> Operands:
-        return x._replace(
-            query=self._pad_rows(x.query, self.q_len),
-            key=self._pad_rows(x.key, self.kv_len),
-            value=self._pad_rows(x.value, self.kv_len),
-            bias=None if x.bias is None else pad_to(x.bias, {2: self.q_len, 3: self.kv_len}),
+    def _pad(self, operands: Operands) -> Operands:
+        return operands._replace(
+            query=self._pad_rows(operands.query, self.q_len),
+            key=self._pad_rows(operands.key, self.kv_len),
+            value=self._pad_rows(operands.value, self.kv_len),
+            bias=None
+            if operands.bias is None
+            else pad_to(operands.bias, {2: self.q_len, 3: self.kv_len}),
         )
 
     def _pad_rows(self, rows: Array, length: int) -> Array:
@@ -100,19 +108,21 @@ class Aligned:
 
 
 @dataclasses.dataclass
-class Covering:
+class ZeroUnused:
     """Discards what `inner` leaves, written or not, for queries and keys that take no part."""
 
-    inner: Form
+    inner: Kernel
     queries: Array  # [B or 1,N or 1,T] booleans
     keys: Array | None = None  # [B,S] booleans
 
-    def forward(self, x: Operands) -> Result:
-        out, lse = self.inner.forward(x)
+    def forward(self, operands: Operands) -> Result:
+        out, lse = self.inner.forward(operands)
         return Result(self._keep_queries(out), jnp.where(self.queries, lse, -jnp.inf))
 
-    def backward(self, x: Operands, up: Upstream) -> Grads:
-        grads = self.inner.backward(x, up._replace(lse=jnp.where(self.queries, up.lse, SILENT_LSE)))
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        grads = self.inner.backward(
+            operands, saved._replace(lse=jnp.where(self.queries, saved.lse, EMPTY_ROW_LSE))
+        )
         grads = grads._replace(query=self._keep_queries(grads.query))
         if self.keys is None:
             return grads
@@ -132,22 +142,27 @@ class Covering:
 class Pallas:
     """Lets a Pallas kernel run inside a caller's `shard_map`."""
 
-    build: Callable[[Any], Form]
+    build: Callable[[Any], Kernel]
     arrays: Any  # all that `build` needs
 
-    def forward(self, x: Operands) -> Result:
-        return _jax.without_variance(lambda own, x: self.build(own).forward(x), self.arrays, x)
-
-    def backward(self, x: Operands, up: Upstream) -> Grads:
+    def forward(self, operands: Operands) -> Result:
         return _jax.without_variance(
-            lambda own, x, up: self.build(own).backward(x, up), self.arrays, x, up
+            lambda own, operands: self.build(own).forward(operands), self.arrays, operands
+        )
+
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        return _jax.without_variance(
+            lambda own, operands, saved: self.build(own).backward(operands, saved),
+            self.arrays,
+            operands,
+            saved,
         )
 
     def launches(self) -> Launches:
         return self.build(self.arrays).launches()
 
 
-def _combined(combine: Callable[[Any, Any], Array], first: Form, second: Form) -> Launches:
+def _combined(combine: Callable[[Any, Any], Array], first: Kernel, second: Kernel) -> Launches:
     a, b = first.launches(), second.launches()
     return {name: combine(a.get(name, 0), b.get(name, 0)) for name in a | b}
 

@@ -13,7 +13,7 @@ from praxis_cudnn_attn.simulation.compile_only import Target
 
 # The log-sum-exp that a backward pass gets for a query that sees nothing. Large enough that every
 # probability is 0, and small enough to stay finite when a kernel rescales it.
-SILENT_LSE = 1e30
+EMPTY_ROW_LSE = 1e30
 
 
 class Operands(NamedTuple):
@@ -53,7 +53,7 @@ class Result(NamedTuple):
     lse: Array  # [B,N,T] float32: the log of the softmax's denominator
 
 
-class Upstream(NamedTuple):
+class Saved(NamedTuple):
     """What a backward pass starts from.
 
     `out` and `lse` may cover more keys than the pass is given. It then returns those keys' share

@@ -11,7 +11,7 @@ from praxis.layers import (
     stochastics,
 )
 
-from praxis_cudnn_attn.attention.api import Attention
+from praxis_cudnn_attn.attention.api import AttentionPlan
 from praxis_cudnn_attn.attention.masks.mask import Mask
 from praxis_cudnn_attn.attention.types import Operands, Refusal
 from praxis_cudnn_attn.compat import private as _jax
@@ -52,16 +52,16 @@ class FusedAttention(LayerMixin):
 
     def _plan(
         self,
-        x: Operands,
+        operands: Operands,
         mask: Mask,
         *,
         scale: float,
         dropout_rate: float,
         placement: NamedSharding | None,
         needs_stock: Refusal | None = None,
-    ) -> Attention:
-        return Attention.plan(
-            x,
+    ) -> AttentionPlan:
+        return AttentionPlan.plan(
+            operands,
             mask,
             scale=scale,
             logit_cap=max(self.atten_logit_cap or 0, 0),
@@ -124,7 +124,7 @@ class FusedEinsumAttention(FusedAttention):
         active = not self.do_eval or getattr(self.dropout_tpl, "dropout_at_eval", False)
         return float(self.atten_dropout_prob) if active else 0.0
 
-    def _dropout_key(self, call: Attention) -> Array | None:
+    def _dropout_key(self, call: AttentionPlan) -> Array | None:
         return self.atten_dropout.next_prng_key() if call.choice.problem.dropout_rate else None
 
     def _customisation(self) -> Refusal | None:

@@ -54,10 +54,12 @@ class CudnnMultiQueryDotProductAttention(
     ) -> tuple[Array, Array | None]:
         """With several key heads, Praxis maps this over them, and it sees one group."""
         mask = praxis_masks.from_praxis(atten_mask.mask, query, key)
-        x = Operands(self._scale_query(query), key[:, :, None], value[:, :, None], relative_bias)
+        operands = Operands(
+            self._scale_query(query), key[:, :, None], value[:, :, None], relative_bias
+        )
         groups = self.num_kv_heads
         call = self._plan(
-            x if groups == 1 else _all_groups(x, groups),
+            operands if groups == 1 else _all_groups(operands, groups),
             masks.within(mask, getattr(self, "local_window_size", None)),
             scale=1.0,
             dropout_rate=self._dropout_rate(),
@@ -95,20 +97,24 @@ class CudnnMultiQueryDotProductAttentionLPB(
 def _all_groups(group: Operands, count: int) -> Operands:
     """Undoes Praxis's `vmap` over groups: the result holds every head, and is not mapped."""
 
-    def join(x: Operands, stacked: Callable[[Array], Array]) -> Operands:
+    def join(operands: Operands, stacked: Callable[[Array], Array]) -> Operands:
         query, key, value = (
-            jax.lax.collapse(jnp.moveaxis(stacked(rows), 0, 2), 2, 4) for rows in x[:3]
+            jax.lax.collapse(jnp.moveaxis(stacked(rows), 0, 2), 2, 4) for rows in operands[:3]
         )
         bias = (
-            None if x.bias is None else jax.lax.collapse(jnp.moveaxis(stacked(x.bias), 0, 1), 1, 3)
+            None
+            if operands.bias is None
+            else jax.lax.collapse(jnp.moveaxis(stacked(operands.bias), 0, 1), 1, 3)
         )
         return Operands(query, key, value, bias)
 
-    gather = custom_vmap(lambda x: join(x, lambda array: jax.lax.broadcast(array, (count,))))
+    gather = custom_vmap(
+        lambda operands: join(operands, lambda array: jax.lax.broadcast(array, (count,)))
+    )
 
     @gather.def_vmap
-    def rule(_: int, __: Any, x: Operands) -> tuple[Operands, Operands]:
-        joined = join(x, lambda array: array)
+    def rule(_: int, __: Any, operands: Operands) -> tuple[Operands, Operands]:
+        joined = join(operands, lambda array: array)
         return joined, jax.tree.map(lambda _: False, joined)
 
     joined: Operands = gather(group)

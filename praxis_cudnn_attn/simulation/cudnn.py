@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import mlir
 
-from praxis_cudnn_attn.attention.backends.cudnn import workspace as cudnn_workspace
+from praxis_cudnn_attn.attention.backends.cudnn import workspace
 from praxis_cudnn_attn.compat import private as _jax
 from praxis_cudnn_attn.simulation import compile_only as devices
 
@@ -113,7 +113,7 @@ def _backward(
     if query.shape[3] > 128 and devices.current_target().capability >= (10, 0):
         raise NotImplementedError("On Blackwell, cuDNN's backward pass takes heads up to 128.")
     on_ampere = devices.current_target().capability[0] == 8
-    if rest[2].ndim == 2 and on_ampere and cudnn_workspace.is_deterministic():
+    if rest[2].ndim == 2 and on_ampere and workspace.is_deterministic():
         raise NotImplementedError("On Ampere, cuDNN's packed backward pass is not deterministic.")
     logits, q, kv = _logits(query, key, bias, *rest[:4], **settings)
     lse = statistics[q.slot, :, q.place].swapaxes(1, 2)[..., None]

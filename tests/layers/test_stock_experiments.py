@@ -8,7 +8,7 @@ from praxis import base_layer
 from praxis_cudnn_attn import fuse_attention
 from praxis_cudnn_attn.layers import conversion
 from praxis_cudnn_attn.simulation import compile_only as devices
-from praxis_cudnn_attn.tools import hlo as programs
+from praxis_cudnn_attn.tools import hlo
 from praxis_cudnn_attn.tools.preflight import input_specs
 from scripts import stock_experiments, tables
 from tests.support import meshes
@@ -85,6 +85,6 @@ def test_one_of_each_family_keeps_its_variables_and_compiles(classes, name, chan
     found = stock_experiments.survey(config)
     assert found.same_variables
     assert {group.backend for group in found.layers} == {chosen}
-    kernels = programs.kernels(forward_pass(config))
+    kernels = hlo.kernels(forward_pass(config))
     prefix = {"cudnn": ["fmha"], "mosaic": ["mosa"], "blockwise": []}[chosen]
     assert list({kernel[:4] for kernel in kernels}) == prefix

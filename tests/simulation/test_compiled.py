@@ -17,7 +17,7 @@ from praxis import layers
 from praxis.layers import checkpoint_policy
 
 from praxis_cudnn_attn import Mask, compat, compile_target, dot_product_attention, fuse_attention
-from praxis_cudnn_attn.tools import hlo as programs
+from praxis_cudnn_attn.tools import hlo
 from praxis_cudnn_attn.tools.bench import jobs
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from tests.support import meshes, samples
@@ -83,14 +83,14 @@ def test_a_packed_layer_needs_only_the_loop_s_results_more_than_the_unmasked_cal
     results = 4 * 2**15 * 16 * 128 * 2  # the output and three gradients, collected over the calls
     assert temporary(ours) - results <= 1.15 * temporary(floor)
     # One pair for rows of one document, and one for packed rows. Neither takes a bias.
-    assert programs.kernels(ours) == {"fmhaSoftmax": 2, "fmhaSoftmaxBackward": 2}
+    assert hlo.kernels(ours) == {"fmhaSoftmax": 2, "fmhaSoftmaxBackward": 2}
     assert not has_square(ours.as_text(), 32 * 1024)
 
 
 def test_a_sharded_sequence_divides_the_memory_and_gathers_nothing():
     sharded = benchmark("layer-web-32k-x8")
     assert temporary(sharded) <= 1.3 / 8 * temporary(benchmark("layer-web-32k", "fused"))
-    assert "all-to-all" in programs.collectives(sharded)
+    assert "all-to-all" in hlo.collectives(sharded)
     gathered = re.findall(r"= (.*) all-gather(?:-start)?\(", sharded.as_text())
     assert not [shapes for shapes in gathered if "bf16" in shapes]  # only the segment ids
 
@@ -98,7 +98,7 @@ def test_a_sharded_sequence_divides_the_memory_and_gathers_nothing():
 @pytest.mark.long
 def test_a_ring_holds_no_whole_sequence():
     compiled = program_for("h100", (1, 3 * 2**14, 2, 128), mesh={"seq": 8})
-    assert "collective-permute" in programs.collectives(compiled)
+    assert "collective-permute" in hlo.collectives(compiled)
     assert not re.search(rf"bf16\[[\d,]*{3 * 2**14}", compiled.as_text())
 
 
@@ -106,14 +106,14 @@ def test_a_ring_holds_no_whole_sequence():
 def test_sharded_rows_and_heads_add_no_collective(stated):
     mesh = {"data": 4, "model": 2} if stated else {"data": 8}
     compiled = program_for("h100", (8, 2048, 40, 128), mesh=mesh, stated=stated)
-    assert programs.collectives(compiled) == {}
-    assert set(programs.kernels(compiled)) == set(ONE_CUDNN_CALL)
+    assert hlo.collectives(compiled) == {}
+    assert set(hlo.kernels(compiled)) == set(ONE_CUDNN_CALL)
 
 
 @pytest.mark.parametrize("chip", ["a100", "b200"])
 def test_other_gpus_take_packed_rows_with_no_bias(chip):
     compiled = program_for(chip, (1, 2**14, 4, 128))
-    assert set(programs.kernels(compiled)) == set(ONE_CUDNN_CALL)
+    assert set(hlo.kernels(compiled)) == set(ONE_CUDNN_CALL)
     assert not has_square(compiled.as_text(), 2**14)
 
 
@@ -124,7 +124,7 @@ def saving(policy):
 def mosaic_kernels(chip):
     around = saving(checkpoint_policy.custom_policy(Policy.SAVE_CONTEXT))
     compiled = program_for(chip, (2, 2048, 4, 128), logit_cap=50, around=around, mesh={"data": 2})
-    return sum(n for name, n in programs.kernels(compiled).items() if name.startswith("mosaic"))
+    return sum(n for name, n in hlo.kernels(compiled).items() if name.startswith("mosaic"))
 
 
 @needs_mosaic
@@ -160,8 +160,8 @@ def test_splash_compiles_sharded_with_no_second_forward_kernel():
     around = saving(checkpoint_policy.custom_policy(Policy.SAVE_CONTEXT))
     mesh = {"data": 2, "model": 2}
     compiled = program_for("v6e", (2, 512, 4, 128), logit_cap=50, around=around, mesh=mesh)
-    assert programs.kernels(compiled) == {"tpu_custom_call": 3}
-    assert programs.collectives(compiled) == {}
+    assert hlo.kernels(compiled) == {"tpu_custom_call": 3}
+    assert hlo.collectives(compiled) == {}
 
 
 def test_the_saved_values_can_be_offloaded():
@@ -172,7 +172,7 @@ def test_the_saved_values_can_be_offloaded():
         offload_dst="pinned_host",
     )
     compiled = program_for("h100", (1, 1024, 4, 128), packed=False, around=saving(policy))
-    assert programs.kernels(compiled) == ONE_CUDNN_CALL
+    assert hlo.kernels(compiled) == ONE_CUDNN_CALL
     assert re.search(r"f32\[1,4,1024\]\{[^}]*S\(5\)", compiled.as_text())  # statistics on the host
 
 

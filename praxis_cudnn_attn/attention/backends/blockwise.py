@@ -9,12 +9,19 @@ from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.random import threefry2x32_p
 
-from praxis_cudnn_attn.attention.kernels import Aligned, Form, Launches, pad_to, round_up, sum_like
-from praxis_cudnn_attn.attention.masks import analysis as structure
+from praxis_cudnn_attn.attention.kernels import (
+    Kernel,
+    Launches,
+    PadToTiles,
+    pad_to,
+    round_up,
+    sum_like,
+)
+from praxis_cudnn_attn.attention.masks import analysis
 from praxis_cudnn_attn.attention.masks import mask as masks
 from praxis_cudnn_attn.attention.masks.analysis import KeyRanges
 from praxis_cudnn_attn.attention.masks.mask import Mask
-from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Refusal, Result, Upstream
+from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Refusal, Result, Saved
 
 # Logits in one tile, over all rows and heads. A CPU wants them in cache; an accelerator wants
 # enough work to hide the loop's launches.
@@ -34,31 +41,33 @@ def describe(problem: Problem) -> str:
     return "tiles, skipping the empty ones"
 
 
-def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
+def prepare(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     budget = _CPU_TILE if problem.target.platform == "cpu" else _ACCELERATOR_TILE
-    return _tiled(problem, mask, x, None, budget)
+    return _tiled(problem, mask, operands, None, budget)
 
 
-def as_fallback(problem: Problem, mask: Mask, x: Operands, ranges: KeyRanges) -> Form:
+def as_fallback(problem: Problem, mask: Mask, operands: Operands, ranges: KeyRanges) -> Kernel:
     """For another backend's rare cases. Its buffers count even if it never runs, so are small."""
-    return _tiled(problem, mask, x, ranges, min(_ACCELERATOR_TILE, x.query.size // 16))
+    return _tiled(
+        problem, mask, operands, ranges, min(_ACCELERATOR_TILE, operands.query.size // 16)
+    )
 
 
 def _tiled(
-    problem: Problem, mask: Mask, x: Operands, ranges: KeyRanges | None, budget: int
-) -> Form:
-    batch, _, heads, head_dim = x.query.shape
+    problem: Problem, mask: Mask, operands: Operands, ranges: KeyRanges | None, budget: int
+) -> Kernel:
+    batch, _, heads, head_dim = operands.query.shape
     side = next((side for side in (1024, 512, 256) if batch * heads * side**2 <= budget), 128)
-    q_tile, kv_tile = (round_up(-(-size // -(-size // side)), 8) for size in x.lengths)
-    lengths = round_up(x.lengths[0], q_tile), round_up(x.lengths[1], kv_tile)
-    live = _live_tiles(mask, x, ranges, lengths, q_tile, kv_tile)
-    tiles = _Tiles(problem, masks.extended(mask, x.lengths, lengths), live, q_tile, kv_tile)
-    return Aligned(tiles, *lengths, head_dim)
+    q_tile, kv_tile = (round_up(-(-size // -(-size // side)), 8) for size in operands.lengths)
+    lengths = round_up(operands.lengths[0], q_tile), round_up(operands.lengths[1], kv_tile)
+    live = _live_tiles(mask, operands, ranges, lengths, q_tile, kv_tile)
+    tiles = _Tiles(problem, masks.extended(mask, operands.lengths, lengths), live, q_tile, kv_tile)
+    return PadToTiles(tiles, *lengths, head_dim)
 
 
 def _live_tiles(
     mask: Mask,
-    x: Operands,
+    operands: Operands,
     ranges: KeyRanges | None,
     lengths: tuple[int, int],
     q_tile: int,
@@ -66,10 +75,10 @@ def _live_tiles(
 ) -> Array:
     """`[T/q_tile, S/kv_tile]` booleans, False where no row of the batch sees anything."""
     if mask.dense is not None:
-        allowed = mask.to_dense(*x.lengths).any(axis=(0, 1))
+        allowed = mask.to_dense(*operands.lengths).any(axis=(0, 1))
         allowed = pad_to(allowed, dict(enumerate(lengths)))
         return allowed.reshape(-1, q_tile, lengths[1] // kv_tile, kv_tile).any(axis=(1, 3))
-    ranges = ranges or structure.key_ranges(mask, *x.extent)
+    ranges = ranges or analysis.key_ranges(mask, *operands.extent)
     start = jnp.where(ranges.live, ranges.start, lengths[1]).min(axis=0)
     start = pad_to(start, {0: lengths[0]}, lengths[1]).reshape(-1, q_tile).min(axis=1)
     end = pad_to(ranges.end.max(axis=0), {0: lengths[0]}).reshape(-1, q_tile).max(axis=1)
@@ -87,24 +96,26 @@ class _Tiles:
     q_tile: int
     kv_tile: int
 
-    def forward(self, x: Operands) -> Result:
-        batch, q_len, heads, head_dim = x.query.shape
+    def forward(self, operands: Operands) -> Result:
+        batch, q_len, heads, head_dim = operands.query.shape
 
         def fill_queries(i: Array, result: Result) -> Result:
-            query = self._queries(x.query, i)
+            query = self._queries(operands.query, i)
 
             def add_keys(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
                 out, top, total = state
-                logits = jnp.where(self._allowed(i, j), self._logits(x, query, i, j), -jnp.inf)
+                logits = jnp.where(
+                    self._allowed(i, j), self._logits(operands, query, i, j), -jnp.inf
+                )
                 new_top = jnp.maximum(top, logits.max(axis=-1))
                 shift = jnp.where(jnp.isneginf(new_top), 0, new_top)
                 weights, decay = jnp.exp(logits - shift[..., None]), jnp.exp(top - shift)
-                kept = weights * self._dropout(x, i, j)
-                out = decay[..., None] * out + _times_keys(kept, self._keys(x.value, j))
+                kept = weights * self._dropout(operands, i, j)
+                out = decay[..., None] * out + _times_keys(kept, self._keys(operands.value, j))
                 return out, new_top, decay * total + weights.sum(axis=-1)
 
-            zeros = _zeros(x, batch, heads, self.q_tile)
-            empty = _zeros(x, batch, heads, self.q_tile, head_dim), zeros - jnp.inf, zeros
+            zeros = _zeros(operands, batch, heads, self.q_tile)
+            empty = _zeros(operands, batch, heads, self.q_tile, head_dim), zeros - jnp.inf, zeros
             out, top, total = _for_live(self.live[i], add_keys, empty)
             out /= jnp.where(total == 0, 1, total)[..., None]
             lse = lax.dynamic_update_slice_in_dim(
@@ -112,28 +123,30 @@ class _Tiles:
             )
             return Result(_put(result.out, out, i), lse)
 
-        blank = Result(jnp.zeros_like(x.query), _zeros(x, batch, heads, q_len))
+        blank = Result(jnp.zeros_like(operands.query), _zeros(operands, batch, heads, q_len))
         return lax.fori_loop(0, self.live.shape[0], fill_queries, blank)
 
-    def backward(self, x: Operands, up: Upstream) -> Grads:
-        delta = jnp.sum(up.out.astype(jnp.float32) * up.d_out, axis=-1).swapaxes(1, 2)
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        delta = jnp.sum(saved.out.astype(jnp.float32) * saved.d_out, axis=-1).swapaxes(1, 2)
 
         def tile_grads(i: Array, j: Array) -> Grads:
-            return self._tile_grads(x, up, delta, i, j)
+            return self._tile_grads(operands, saved, delta, i, j)
 
         # Summing into a 16-bit query gradient would lose precision, and a float32 copy of it would
         # be the largest buffer here. So 16-bit inputs get a second sweep, by queries.
-        one_sweep = x.query.dtype == jnp.float32
-        grads = self._sweep_keys(x, tile_grads, with_queries=one_sweep)
-        return grads if one_sweep else grads._replace(query=self._sweep_queries(x, tile_grads))
+        one_sweep = operands.query.dtype == jnp.float32
+        grads = self._sweep_keys(operands, tile_grads, with_queries=one_sweep)
+        return (
+            grads if one_sweep else grads._replace(query=self._sweep_queries(operands, tile_grads))
+        )
 
     def launches(self) -> Launches:
         return {"blockwise": 1}
 
     def _sweep_keys(
-        self, x: Operands, tile_grads: Callable[[Array, Array], Grads], *, with_queries: bool
+        self, operands: Operands, tile_grads: Callable[[Array, Array], Grads], *, with_queries: bool
     ) -> Grads:
-        batch, _, kv_heads, head_dim = x.key.shape
+        batch, _, kv_heads, head_dim = operands.key.shape
 
         def fill_keys(j: Array, grads: Grads) -> Grads:
             def add_queries(i: Array, sums: Grads) -> Grads:
@@ -146,50 +159,58 @@ class _Tiles:
                     d_bias = lax.dynamic_update_slice(d_bias, sum_like(part.bias, d_bias), corner)
                 return Grads(d_query, sums.key + part.key, sums.value + part.value, d_bias)
 
-            zeros = _zeros(x, batch, kv_heads, self.kv_tile, head_dim)
+            zeros = _zeros(operands, batch, kv_heads, self.kv_tile, head_dim)
             sums = _for_live(self.live[:, j], add_queries, grads._replace(key=zeros, value=zeros))
             return sums._replace(
                 key=_put(grads.key, sums.key, j), value=_put(grads.value, sums.value, j)
             )
 
-        blank = jax.tree.map(jnp.zeros_like, Grads(x.query, x.key, x.value, x.bias))
+        blank = jax.tree.map(
+            jnp.zeros_like, Grads(operands.query, operands.key, operands.value, operands.bias)
+        )
         return lax.fori_loop(0, self.live.shape[1], fill_keys, blank)
 
-    def _sweep_queries(self, x: Operands, tile_grads: Callable[[Array, Array], Grads]) -> Array:
-        batch, _, heads, head_dim = x.query.shape
+    def _sweep_queries(
+        self, operands: Operands, tile_grads: Callable[[Array, Array], Grads]
+    ) -> Array:
+        batch, _, heads, head_dim = operands.query.shape
 
         def fill_queries(i: Array, d_query: Array) -> Array:
-            zeros = _zeros(x, batch, heads, self.q_tile, head_dim)
+            zeros = _zeros(operands, batch, heads, self.q_tile, head_dim)
             total = _for_live(self.live[i], lambda j, total: total + tile_grads(i, j).query, zeros)
             return _put(d_query, total, i)
 
-        return lax.fori_loop(0, self.live.shape[0], fill_queries, jnp.zeros_like(x.query))
+        return lax.fori_loop(0, self.live.shape[0], fill_queries, jnp.zeros_like(operands.query))
 
-    def _tile_grads(self, x: Operands, up: Upstream, delta: Array, i: Array, j: Array) -> Grads:
+    def _tile_grads(
+        self, operands: Operands, saved: Saved, delta: Array, i: Array, j: Array
+    ) -> Grads:
         """One tile's terms of each gradient, in float32, heads before positions."""
-        query, d_out = self._queries(x.query, i), self._queries(up.d_out, i)
+        query, d_out = self._queries(operands.query, i), self._queries(saved.d_out, i)
         lse, delta = (
             lax.dynamic_slice_in_dim(statistic, i * self.q_tile, self.q_tile, 2)[..., None]
-            for statistic in (up.lse, delta)
+            for statistic in (saved.lse, delta)
         )
-        logits, kept = self._logits(x, query, i, j), self._dropout(x, i, j)
+        logits, kept = self._logits(operands, query, i, j), self._dropout(operands, i, j)
         probs = jnp.where(self._allowed(i, j), jnp.exp(logits - lse), 0)
-        d_logits = probs * (kept * _dot_keys(d_out, self._keys(x.value, j)) - delta)
+        d_logits = probs * (kept * _dot_keys(d_out, self._keys(operands.value, j)) - delta)
         if cap := self.problem.logit_cap:
             d_logits *= 1 - jnp.square(logits / cap)
-        kv_heads, scale = x.key.shape[2], self.problem.scale
+        kv_heads, scale = operands.key.shape[2], self.problem.scale
         return Grads(
-            query=scale * _times_keys(d_logits, self._keys(x.key, j)),
+            query=scale * _times_keys(d_logits, self._keys(operands.key, j)),
             key=scale * _times_queries(d_logits, query, kv_heads),
             value=_times_queries(probs * kept, d_out, kv_heads),
             bias=d_logits,
         )
 
-    def _logits(self, x: Operands, query: Array, i: Array, j: Array) -> Array:
-        logits = self.problem.scale * _dot_keys(query, self._keys(x.key, j))
-        if x.bias is not None:
+    def _logits(self, operands: Operands, query: Array, i: Array, j: Array) -> Array:
+        logits = self.problem.scale * _dot_keys(query, self._keys(operands.key, j))
+        if operands.bias is not None:
             corner = 0, 0, i * self.q_tile, j * self.kv_tile
-            logits += lax.dynamic_slice(x.bias, corner, (*x.bias.shape[:2], *logits.shape[2:]))
+            logits += lax.dynamic_slice(
+                operands.bias, corner, (*operands.bias.shape[:2], *logits.shape[2:])
+            )
         if cap := self.problem.logit_cap:
             logits = cap * jnp.tanh(logits / cap)
         return logits
@@ -198,13 +219,13 @@ class _Tiles:
         tile = masks.tile(self.mask, i * self.q_tile, self.q_tile, j * self.kv_tile, self.kv_tile)
         return tile.to_dense(self.q_tile, self.kv_tile)
 
-    def _dropout(self, x: Operands, i: Array, j: Array) -> Array | float:
+    def _dropout(self, operands: Operands, i: Array, j: Array) -> Array | float:
         """Each probability's factor. It hashes the positions, so any tiling gives the same."""
-        if x.seeds is None:
+        if operands.seeds is None:
             return 1.0
         rows = (i * self.q_tile + jnp.arange(self.q_tile)).astype(jnp.uint32)[:, None]
         columns = (j * self.kv_tile + jnp.arange(self.kv_tile)).astype(jnp.uint32)
-        seeds = x.seeds[:, :, None, None]
+        seeds = operands.seeds[:, :, None, None]
         origin = jnp.zeros_like(seeds[..., 0])
         inputs = jnp.broadcast_arrays(seeds[..., 0], seeds[..., 1], origin + rows, origin + columns)
         bits, _ = threefry2x32_p.bind(*inputs)
@@ -247,9 +268,9 @@ def _row_major(tile: Array) -> Array:
     return with_layout_constraint(tile, Layout((0, 1, 2, 3)))
 
 
-def _zeros(x: Operands, *shape: int) -> Array:
+def _zeros(operands: Operands, *shape: int) -> Array:
     # `zeros_like` keeps the variance that `shard_map` checks a loop's carry for.
-    return jnp.zeros_like(x.query, jnp.float32, shape=shape)
+    return jnp.zeros_like(operands.query, jnp.float32, shape=shape)
 
 
 def _grouped(tile: Array, kv_heads: int) -> Array:

@@ -11,27 +11,27 @@ from packaging.version import Version
 
 from praxis_cudnn_attn.attention.backends import blockwise, refusals
 from praxis_cudnn_attn.attention.kernels import (
-    Aligned,
-    Covering,
-    Either,
-    Form,
+    Kernel,
     Launches,
+    PadToTiles,
     Pallas,
+    RuntimeBranch,
+    ZeroUnused,
     pad_to,
     per_row,
     round_up,
 )
-from praxis_cudnn_attn.attention.masks import analysis as structure
+from praxis_cudnn_attn.attention.masks import analysis
 from praxis_cudnn_attn.attention.masks import mask as masks
 from praxis_cudnn_attn.attention.masks.mask import Mask
 from praxis_cudnn_attn.attention.types import (
-    SILENT_LSE,
+    EMPTY_ROW_LSE,
     Grads,
     Operands,
     Problem,
     Refusal,
     Result,
-    Upstream,
+    Saved,
 )
 
 # tokamax's public function has no key ranges, and hides the softmax statistics.
@@ -82,38 +82,42 @@ def describe(problem: Problem) -> str:
     return "key ranges if each query's keys are consecutive, else blockwise"
 
 
-def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
-    q_len, kv_len = x.lengths
-    sizes = round_up(q_len, _TILE), round_up(kv_len, _TILE), round_up(x.query.shape[3], 64)
+def prepare(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+    q_len, kv_len = operands.lengths
+    sizes = round_up(q_len, _TILE), round_up(kv_len, _TILE), round_up(operands.query.shape[3], 64)
     plain = not masks.arrays(mask) and mask.window is None
     # On Blackwell, tokamax may split unmasked keys in a way that its own kernel refuses.
     whole_rows = kv_len == sizes[1] and not _on_blackwell(problem)
     if plain and (q_len <= kv_len if mask.causal else whole_rows):
-        return Aligned(_call(problem, mask.causal), *sizes)
+        return PadToTiles(_call(problem, mask.causal), *sizes)
 
-    ranges = structure.key_ranges(mask, *x.extent)
+    ranges = analysis.key_ranges(mask, *operands.extent)
     index = jnp.arange(q_len, dtype=jnp.int32)
 
-    def call(causal: bool) -> Form:
+    def call(causal: bool) -> Kernel:
         # A query that sees nothing is given one key, so that no tile's range is empty.
         stand_in = jnp.minimum(index, kv_len - 1)
         start = pad_to(jnp.where(ranges.live, ranges.start, stand_in), {1: sizes[0]})
         end = pad_to(jnp.where(ranges.live, ranges.end, stand_in + 1), {1: sizes[0]}, 1)
-        form = Aligned(_call(problem, causal, start, None if causal else end), *sizes)
-        return form if masks.sees_itself(mask, *x.lengths) else Covering(form, ranges.live[:, None])
+        kernel = PadToTiles(_call(problem, causal, start, None if causal else end), *sizes)
+        return (
+            kernel
+            if masks.sees_itself(mask, *operands.lengths)
+            else ZeroUnused(kernel, ranges.live[:, None])
+        )
 
-    def fallback() -> Form:
-        return blockwise.as_fallback(problem, mask, x, ranges)
+    def fallback() -> Kernel:
+        return blockwise.as_fallback(problem, mask, operands, ranges)
 
-    def any_ranges() -> Form:
-        return Either(ranges.exact, call(causal=False), fallback)
+    def any_ranges() -> Kernel:
+        return RuntimeBranch(ranges.exact, call(causal=False), fallback)
 
     # The backward kernels skip tiles by the causal flag, which tokamax drops if it is given ends.
-    if mask.causal and mask.prefix is None and masks.sees_itself(mask, *x.lengths):
-        return Either(ranges.exact, call(causal=True), fallback)
+    if mask.causal and mask.prefix is None and masks.sees_itself(mask, *operands.lengths):
+        return RuntimeBranch(ranges.exact, call(causal=True), fallback)
     if q_len == kv_len and (mask.causal or mask.dense is not None):
         ends_at_itself = jnp.all((ranges.end == index + 1) | ~ranges.live)
-        return Either(ranges.exact & ends_at_itself, call(causal=True), any_ranges)
+        return RuntimeBranch(ranges.exact & ends_at_itself, call(causal=True), any_ranges)
     return any_ranges()
 
 
@@ -121,7 +125,7 @@ def _on_blackwell(problem: Problem) -> bool:
     return problem.target.capability[0] == 10
 
 
-def _call(problem: Problem, causal: bool, *edges: Array | None) -> Form:
+def _call(problem: Problem, causal: bool, *edges: Array | None) -> Kernel:
     if problem.target.mode == "emulated":
         return _StandIn(problem, causal, *edges)
     return Pallas(lambda edges: _Call(problem, causal, *edges), edges)
@@ -134,15 +138,19 @@ class _Call:
     start: Array | None = None
     end: Array | None = None
 
-    def forward(self, x: Operands) -> Result:
+    def forward(self, operands: Operands) -> Result:
         forward, _ = self._passes()
         out, (top, total) = forward(
-            x.query, x.key, x.value, **self._settings(x), return_residuals=True
+            operands.query,
+            operands.key,
+            operands.value,
+            **self._settings(operands),
+            return_residuals=True,
         )
         return Result(out, top + jnp.log(total))
 
-    def backward(self, x: Operands, up: Upstream) -> Grads:
-        return self._fill_unwritten(self._gradients(x, up), 0)
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        return self._fill_unwritten(self._gradients(operands, saved), 0)
 
     def launches(self) -> Launches:
         return {"mosaic": 1}
@@ -159,11 +167,21 @@ class _Call:
             return grads
         return grads._replace(bias=jnp.where(jnp.tri(q_len, kv_len, dtype=bool), grads.bias, fill))
 
-    def _gradients(self, x: Operands, up: Upstream) -> Grads:
+    def _gradients(self, operands: Operands, saved: Saved) -> Grads:
         forward, backward = self._passes()
-        residuals = up.lse, jnp.ones_like(up.lse)
-        settings = forward.bind(x.query, x.key, x.value, **self._settings(x)).kwargs
-        grads = backward(residuals, up.out, up.d_out, x.query, x.key, x.value, **settings)
+        residuals = saved.lse, jnp.ones_like(saved.lse)
+        settings = forward.bind(
+            operands.query, operands.key, operands.value, **self._settings(operands)
+        ).kwargs
+        grads = backward(
+            residuals,
+            saved.out,
+            saved.d_out,
+            operands.query,
+            operands.key,
+            operands.value,
+            **settings,
+        )
         return Grads(grads["q"], grads["k"], grads["v"], grads["bias"])
 
     def _passes(self) -> tuple[Any, Any]:
@@ -172,10 +190,10 @@ class _Call:
         forward = _ops("pallas_mosaic_gpu").PallasMosaicGpuFlashAttention(use_stable_softmax=stable)
         return forward, forward.vjp
 
-    def _settings(self, x: Operands) -> dict[str, Any]:
+    def _settings(self, operands: Operands) -> dict[str, Any]:
         start, end = (None if edge is None else edge[:, None] for edge in (self.start, self.end))
         return {
-            "bias": x.bias,
+            "bias": operands.bias,
             "mask": _ops("base").Mask(is_causal=self.causal, k_start=start, k_end=end),
             "logits_scale": float(self.problem.scale),
             "logits_soft_cap": self.problem.logit_cap,
@@ -185,24 +203,28 @@ class _Call:
 class _StandIn(_Call):
     """The same call on tokamax's XLA implementation, for a CPU."""
 
-    def _gradients(self, x: Operands, up: Upstream) -> Grads:
+    def _gradients(self, operands: Operands, saved: Saved) -> Grads:
         # The kernels start from `up.lse`. The XLA implementation works the softmax out again.
         if self.problem.extra_logit is None and not self.problem.sequence_is_sharded:
-            up = up._replace(d_out=jnp.where(per_row(up.lse == SILENT_LSE), 0, up.d_out))
-            return self._fill_unwritten(super()._gradients(x, up), jnp.nan)
+            saved = saved._replace(
+                d_out=jnp.where(per_row(saved.lse == EMPTY_ROW_LSE), 0, saved.d_out)
+            )
+            return self._fill_unwritten(super()._gradients(operands, saved), jnp.nan)
         # The softmax covers more than these keys, so it can check no more than the mask.
-        allowed = self._settings(x)["mask"].as_array(*x.lengths)
+        allowed = self._settings(operands)["mask"].as_array(*operands.lengths)
         dense = None if allowed is None else allowed[(None,) * (4 - allowed.ndim)]
-        return blockwise.prepare(self.problem, Mask(dense=dense), x).backward(x, up)
+        return blockwise.prepare(self.problem, Mask(dense=dense), operands).backward(
+            operands, saved
+        )
 
     def _passes(self) -> tuple[Any, Any]:
         return _ops("base").DotProductAttention(), _ops("base").DotProductAttentionVjp()
 
-    def _settings(self, x: Operands) -> dict[str, Any]:
+    def _settings(self, operands: Operands) -> dict[str, Any]:
         if self.problem.dtype != jnp.float16:
-            return super()._settings(x)
+            return super()._settings(operands)
         # XLA has no float16 product on a CPU.
-        return super()._settings(x) | {"precision": lax.DotAlgorithmPreset.F32_F32_F32}
+        return super()._settings(operands) | {"precision": lax.DotAlgorithmPreset.F32_F32_F32}
 
 
 def _ops(name: str) -> Any:

@@ -9,20 +9,20 @@ from jax import Array
 
 from praxis_cudnn_attn.attention.backends import blockwise, refusals
 from praxis_cudnn_attn.attention.kernels import (
-    Aligned,
-    Either,
-    Form,
+    Kernel,
     Launches,
+    MergeKeySets,
+    PadToTiles,
     Pallas,
-    Union,
+    RuntimeBranch,
     pad_to,
     per_row,
     round_up,
 )
-from praxis_cudnn_attn.attention.masks import analysis as structure
+from praxis_cudnn_attn.attention.masks import analysis
 from praxis_cudnn_attn.attention.masks import mask as masks
 from praxis_cudnn_attn.attention.masks.mask import Mask, Window
-from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Refusal, Result, Upstream
+from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Refusal, Result, Saved
 from praxis_cudnn_attn.compat import private as _jax
 
 _LANES = 128
@@ -56,23 +56,29 @@ def describe(problem: Problem) -> str:
     return f"{shape} with segments" if masks.arrays(mask) else shape
 
 
-def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
+def prepare(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     if mask.dense is not None:
-        return _recognised(problem, mask, x)
+        return _recognised(problem, mask, operands)
     if mask.prefix is not None:
-        return Union(*(prepare(problem, part, x) for part in masks.split_prefix(mask)))
-    q_len, kv_len = x.lengths
-    sizes = round_up(q_len, _LANES), round_up(kv_len, _LANES), x.query.shape[3]
+        return MergeKeySets(
+            *(prepare(problem, part, operands) for part in masks.split_prefix(mask))
+        )
+    q_len, kv_len = operands.lengths
+    sizes = round_up(q_len, _LANES), round_up(kv_len, _LANES), operands.query.shape[3]
     ids = None
     if masks.arrays(mask) or sizes[1] != kv_len:
-        ids = _segment_ids(mask, x, sizes)
-    form = Aligned(Pallas(lambda ids: _Call(problem, mask.causal, mask.window, ids), ids), *sizes)
-    return form if masks.sees_itself(mask, q_len, kv_len) else _WithoutEmptyRows(form)
+        ids = _segment_ids(mask, operands, sizes)
+    kernel = PadToTiles(
+        Pallas(lambda ids: _Call(problem, mask.causal, mask.window, ids), ids), *sizes
+    )
+    return kernel if masks.sees_itself(mask, q_len, kv_len) else _WithoutEmptyRows(kernel)
 
 
-def _segment_ids(mask: Mask, x: Operands, sizes: tuple[int, int, int]) -> tuple[Array, Array]:
+def _segment_ids(
+    mask: Mask, operands: Operands, sizes: tuple[int, int, int]
+) -> tuple[Array, Array]:
     """Ids that also carry the padding: a padded key gets one that no query has."""
-    batch, q_len, kv_len = x.extent
+    batch, q_len, kv_len = operands.extent
     q_ids, kv_ids = jnp.zeros((batch, q_len), jnp.int32), jnp.zeros((batch, kv_len), jnp.int32)
     if mask.segment_ids is not None:
         q_ids, kv_ids = mask.segment_ids, masks.key_ids(mask)
@@ -84,12 +90,12 @@ def _segment_ids(mask: Mask, x: Operands, sizes: tuple[int, int, int]) -> tuple[
     return pad_to(q_ids, {1: sizes[0]}, lowest), pad_to(kv_ids, {1: sizes[1]}, lowest + 1)
 
 
-def _recognised(problem: Problem, mask: Mask, x: Operands) -> Form:
-    ranges = structure.key_ranges(dataclasses.replace(mask, window=None), *x.extent)
+def _recognised(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+    ranges = analysis.key_ranges(dataclasses.replace(mask, window=None), *operands.extent)
 
-    def documents_or(causal: bool, otherwise: Any) -> Form:
-        documents = structure.documents(ranges, causal=causal)
-        batch, q_len, kv_len = x.extent
+    def documents_or(causal: bool, otherwise: Any) -> Kernel:
+        documents = analysis.documents(ranges, causal=causal)
+        batch, q_len, kv_len = operands.extent
         q_ids, kv_ids = documents.queries.owners(batch, q_len), documents.keys.owners(batch, kv_len)
         simple = Mask(
             causal=causal,
@@ -99,10 +105,10 @@ def _recognised(problem: Problem, mask: Mask, x: Operands) -> Form:
             kv_padding=kv_ids < 0,
         )
         fits = documents.exact & documents.on_diagonal if causal else documents.exact
-        return Either(fits, prepare(problem, simple, x), otherwise)
+        return RuntimeBranch(fits, prepare(problem, simple, operands), otherwise)
 
-    def fallback() -> Form:
-        return blockwise.as_fallback(problem, mask, x, ranges)
+    def fallback() -> Kernel:
+        return blockwise.as_fallback(problem, mask, operands, ranges)
 
     return documents_or(True, lambda: documents_or(False, fallback))
 
@@ -111,15 +117,15 @@ def _recognised(problem: Problem, mask: Mask, x: Operands) -> Form:
 class _WithoutEmptyRows:
     """Splash leaves a query that sees nothing undefined, with its mask value for a statistic."""
 
-    inner: Form
+    inner: Kernel
 
-    def forward(self, x: Operands) -> Result:
-        out, lse = self.inner.forward(x)
+    def forward(self, operands: Operands) -> Result:
+        out, lse = self.inner.forward(operands)
         live = lse > _jax.splash().DEFAULT_MASK_VALUE / 2
         return Result(jnp.where(per_row(live), out, 0), jnp.where(live, lse, -jnp.inf))
 
-    def backward(self, x: Operands, up: Upstream) -> Grads:
-        return self.inner.backward(x, up)
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        return self.inner.backward(operands, saved)
 
     def launches(self) -> Launches:
         return self.inner.launches()
@@ -132,13 +138,13 @@ class _Call:
     window: Window | None
     ids: tuple[Array, Array] | None
 
-    def forward(self, x: Operands) -> Result:
-        kernel = self._kernel(x)
-        out, (lse,) = jax.vmap(kernel)(*self._heads_first(x), self._ids())
+    def forward(self, operands: Operands) -> Result:
+        kernel = self._kernel(operands)
+        out, (lse,) = jax.vmap(kernel)(*self._heads_first(operands), self._ids())
         return Result(out.swapaxes(1, 2), lse)
 
-    def backward(self, x: Operands, up: Upstream) -> Grads:
-        kernel = self._kernel(x)
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        kernel = self._kernel(operands)
         settings = kernel.kwargs | {"save_residuals": False}
 
         def one_row(rows: list[Array], ids: Any, out: Array, lse: Array, d_out: Array) -> Any:
@@ -146,11 +152,11 @@ class _Call:
             return _jax.splash()._splash_attention_bwd(**settings, res=saved, do=d_out)[3:6]
 
         grads = jax.vmap(one_row)(
-            self._heads_first(x),
+            self._heads_first(operands),
             self._ids(),
-            up.out.swapaxes(1, 2),
-            up.lse,
-            up.d_out.swapaxes(1, 2),
+            saved.out.swapaxes(1, 2),
+            saved.lse,
+            saved.d_out.swapaxes(1, 2),
         )
         d_query, d_key, d_value = (grad.swapaxes(1, 2) for grad in grads)
         return Grads(d_query * self.problem.scale, d_key, d_value)
@@ -158,23 +164,27 @@ class _Call:
     def launches(self) -> Launches:
         return {"splash": 1}
 
-    def _heads_first(self, x: Operands) -> list[Array]:
-        return [rows.swapaxes(1, 2) for rows in (x.query * self.problem.scale, x.key, x.value)]
+    def _heads_first(self, operands: Operands) -> list[Array]:
+        return [
+            rows.swapaxes(1, 2)
+            for rows in (operands.query * self.problem.scale, operands.key, operands.value)
+        ]
 
     def _ids(self) -> Any:
         return None if self.ids is None else _jax.splash().SegmentIds(*self.ids)
 
-    def _kernel(self, x: Operands) -> Any:
+    def _kernel(self, operands: Operands) -> Any:
         splash = _jax.splash()
         q_tile, kv_tile = (
-            next(tile for tile in (512, 256, _LANES) if size % tile == 0) for size in x.lengths
+            next(tile for tile in (512, 256, _LANES) if size % tile == 0)
+            for size in operands.lengths
         )
         tiles = splash.BlockSizes(
             block_q=q_tile, block_q_dq=q_tile, block_q_dkv=q_tile,
             block_kv=kv_tile, block_kv_dq=kv_tile, block_kv_dkv=kv_tile,
         )  # fmt: skip
         return splash.make_splash_mha(
-            self._static_mask(x),
+            self._static_mask(operands),
             block_sizes=tiles,
             head_shards=1,
             q_seq_shards=1,
@@ -183,15 +193,17 @@ class _Call:
             interpret=self.problem.target.mode == "emulated",
         )
 
-    def _static_mask(self, x: Operands) -> Any:
+    def _static_mask(self, operands: Operands) -> Any:
         from jax.experimental.pallas.ops.tpu import splash_attention as library
 
         left, right = self.window or (None, None)
         mask: library.Mask
         if self.window:
-            mask = library.LocalMask(x.lengths, (left, 0 if self.causal else right), offset=0)
+            mask = library.LocalMask(
+                operands.lengths, (left, 0 if self.causal else right), offset=0
+            )
         elif self.causal:
-            mask = library.CausalMask(x.lengths)
+            mask = library.CausalMask(operands.lengths)
         else:
-            mask = library.FullMask(x.lengths)
-        return library.MultiHeadMask([mask] * x.query.shape[2])
+            mask = library.FullMask(operands.lengths)
+        return library.MultiHeadMask([mask] * operands.query.shape[2])

@@ -12,20 +12,20 @@ from praxis_cudnn_attn.attention.types import Operands, Problem
 
 
 def attend(
-    problem: Problem, mask: Mask, x: Operands, dropout_key: Array | None
+    problem: Problem, mask: Mask, operands: Operands, dropout_key: Array | None
 ) -> tuple[Array, Array]:
     """The output, and `[B,N,T]` booleans for the queries that see nothing."""
-    groups = x.query.shape[2] // x.key.shape[2]
-    key, value = (jnp.repeat(rows, groups, axis=2) for rows in (x.key, x.value))
+    groups = operands.query.shape[2] // operands.key.shape[2]
+    key, value = (jnp.repeat(rows, groups, axis=2) for rows in (operands.key, operands.value))
     wide = jnp.promote_types(problem.dtype, jnp.float32)
     logits = problem.scale * jnp.einsum(
-        "btnh,bsnh->bnts", x.query, key, preferred_element_type=wide
+        "btnh,bsnh->bnts", operands.query, key, preferred_element_type=wide
     )
-    if x.bias is not None:
-        logits += x.bias
+    if operands.bias is not None:
+        logits += operands.bias
     if problem.logit_cap:
         logits = problem.logit_cap * jnp.tanh(logits / problem.logit_cap)
-    allowed = jnp.broadcast_to(mask.to_dense(*x.lengths), logits.shape)
+    allowed = jnp.broadcast_to(mask.to_dense(*operands.lengths), logits.shape)
     empty = ~allowed.any(axis=-1)
     logits = jnp.where(allowed, logits, jnp.finfo(wide).min)
     # Subtracting a log-sum-exp would not do: beside a logit of -1e9, the log is lost in rounding.

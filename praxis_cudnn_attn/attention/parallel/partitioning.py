@@ -13,10 +13,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from praxis_cudnn_attn.attention.masks import mask as masks
 from praxis_cudnn_attn.attention.parallel import per_device
-from praxis_cudnn_attn.attention.parallel.per_device import Outcome, Work
+from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
 from praxis_cudnn_attn.attention.parallel.plan import Layout
 from praxis_cudnn_attn.attention.selection import Choice, log_once
-from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Upstream
+from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
 from praxis_cudnn_attn.compat import private as _jax
 
 # Axis letters, as `Layout.spec` reads them. On a ring the keys lie as the queries do, hence their
@@ -24,21 +24,23 @@ from praxis_cudnn_attn.compat import private as _jax
 _QUERIES, _KEYS, _BIAS, _STATISTIC = "btnh", "btkh", "bnts", "bnt"
 
 
-def run(choice: Choice, layout: Layout | None, work: Work) -> Outcome:
+def run(choice: Choice, layout: Layout | None, inputs: PassInputs) -> Outcome:
     """Runs a pass where `layout` says, or if that is None, wherever the arrays turn out to be."""
     mesh = jax.sharding.get_abstract_mesh()
     if not mesh.empty and mesh.are_all_axes_manual:
-        return per_device.folding_vmap(functools.partial(per_device.run, choice, ()))(work)
+        return per_device.folding_vmap(functools.partial(per_device.run, choice, ()))(inputs)
     if layout is None and mesh.manual_axes:
         # Inside a `shard_map` over some of the axes, the compiler cannot be asked.
         others = NamedSharding(mesh, PartitionSpec(mesh.auto_axes))
-        layout = _whole_rows(others, work.x)
+        layout = _whole_rows(others, inputs.operands)
     if layout is None:
-        return per_device.folding_vmap(_placed_by_compiler(choice))(work)
-    in_specs, out_specs = _specs(layout, work)
+        return per_device.folding_vmap(_placed_by_compiler(choice))(inputs)
+    in_specs, out_specs = _specs(layout, inputs)
     on_device = per_device.folding_vmap(functools.partial(_on_device, choice, layout, out_specs))
-    outcome: Outcome = _shard_map(on_device, layout, (in_specs,), out_specs, check_vma=False)(work)
-    return _jax.vary(outcome, _jax.varying_axes(work.x.query))
+    outcome: Outcome = _shard_map(on_device, layout, (in_specs,), out_specs, check_vma=False)(
+        inputs
+    )
+    return _jax.vary(outcome, _jax.varying_axes(inputs.operands.query))
 
 
 def exchange(rows: Array, layout: Layout, *, back: bool = False) -> Array:
@@ -68,8 +70,8 @@ def _shard_map(
     )
 
 
-def _on_device(choice: Choice, layout: Layout, out_specs: Any, work: Work) -> Outcome:
-    outcome = per_device.run(choice, layout.sequence, work)
+def _on_device(choice: Choice, layout: Layout, out_specs: Any, inputs: PassInputs) -> Outcome:
+    outcome = per_device.run(choice, layout.sequence, inputs)
     if isinstance(outcome, Result):
         return outcome
 
@@ -82,7 +84,9 @@ def _on_device(choice: Choice, layout: Layout, out_specs: Any, work: Work) -> Ou
     return summed
 
 
-def _by_axes(work: Work, function: Callable[[str, tuple[int, ...]], Any]) -> tuple[Any, Any]:
+def _by_axes(
+    inputs: PassInputs, function: Callable[[str, tuple[int, ...]], Any]
+) -> tuple[Any, Any]:
     """`function(axis letters, shape)` for each array of a pass's arguments, and of its outcome."""
 
     def each(kind: Any, arrays: Any, *letters: str) -> Any:
@@ -91,43 +95,47 @@ def _by_axes(work: Work, function: Callable[[str, tuple[int, ...]], Any]) -> tup
             *(None if array is None else function(axes, array.shape) for array, axes in pairs)
         )
 
-    x = each(Operands, work.x, _QUERIES, _KEYS, _KEYS, _BIAS, "bnw")
-    mask = masks.map_arrays(work.mask, lambda array, axes: function(axes, array.shape))
-    if work.up is None:
-        batch, q_len, heads, _ = work.x.query.shape
-        return Work(x, mask), Result(x.query, function(_STATISTIC, (batch, heads, q_len)))
-    return Work(x, mask, each(Upstream, work.up, _QUERIES, _STATISTIC, _QUERIES)), Grads(*x[:4])
+    operands = each(Operands, inputs.operands, _QUERIES, _KEYS, _KEYS, _BIAS, "bnw")
+    mask = masks.map_arrays(inputs.mask, lambda array, axes: function(axes, array.shape))
+    if inputs.saved is None:
+        batch, q_len, heads, _ = inputs.operands.query.shape
+        return PassInputs(operands, mask), Result(
+            operands.query, function(_STATISTIC, (batch, heads, q_len))
+        )
+    return PassInputs(
+        operands, mask, each(Saved, inputs.saved, _QUERIES, _STATISTIC, _QUERIES)
+    ), Grads(*operands[:4])
 
 
-def _specs(layout: Layout, work: Work) -> tuple[Any, Any]:
-    return _by_axes(work, layout.spec)
+def _specs(layout: Layout, inputs: PassInputs) -> tuple[Any, Any]:
+    return _by_axes(inputs, layout.spec)
 
 
-def _placed_by_compiler(choice: Choice) -> Callable[[Work], Outcome]:
-    def partition(mesh: Any, arguments: tuple[Work], _: Any) -> Any:
-        (work,) = arguments
-        layout = _whole_rows(work.x.query.sharding, work.x)
-        in_specs, out_specs = _specs(layout, work)
+def _placed_by_compiler(choice: Choice) -> Callable[[PassInputs], Outcome]:
+    def partition(mesh: Any, arguments: tuple[PassInputs], _: Any) -> Any:
+        (inputs,) = arguments
+        layout = _whole_rows(inputs.operands.query.sharding, inputs.operands)
+        in_specs, out_specs = _specs(layout, inputs)
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (out_specs, (in_specs,)))
         return mesh, functools.partial(_on_device, choice, layout, out_specs), *shardings
 
-    def call(work: Work) -> Outcome:
+    def call(inputs: PassInputs) -> Outcome:
         # A new function for each call, since the rule depends on which arrays there are.
-        function = custom_partitioning(lambda work: per_device.run(choice, (), work))
+        function = custom_partitioning(lambda inputs: per_device.run(choice, (), inputs))
         function.def_partition(
             partition,
             infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
-            sharding_rule=_propagation_rule(work),
+            sharding_rule=_propagation_rule(inputs),
         )
-        outcome: Outcome = function(work)
+        outcome: Outcome = function(inputs)
         return outcome
 
     return call
 
 
-def _propagation_rule(work: Work) -> str:
+def _propagation_rule(inputs: PassInputs) -> str:
     """Tells Shardy which axes belong together. Axes of size 1 are broadcast, so they differ."""
-    same_heads = work.x.query.shape[2] == work.x.key.shape[2]
+    same_heads = inputs.operands.query.shape[2] == inputs.operands.key.shape[2]
 
     def factors(letters: str, shape: tuple[int, ...]) -> str:
         letters = letters.replace("tk", "sn" if same_heads else "sk")
@@ -136,18 +144,18 @@ def _propagation_rule(work: Work) -> str:
             for letter, size in zip(letters, shape, strict=True)
         )
 
-    return " -> ".join(", ".join(jax.tree.leaves(side)) for side in _by_axes(work, factors))
+    return " -> ".join(", ".join(jax.tree.leaves(side)) for side in _by_axes(inputs, factors))
 
 
-def _whole_rows(sharding: Any, x: Operands) -> Layout:
+def _whole_rows(sharding: Any, operands: Operands) -> Layout:
     """The layout nearest to `sharding` in which each device holds whole rows."""
     if not isinstance(sharding, NamedSharding):
         raise ValueError(
             f"Attention on several devices needs a NamedSharding on its inputs, got {sharding}."
         )
     found = Layout.of(sharding)
-    batch, _, heads, _ = x.query.shape
-    kv_heads = x.key.shape[2]
+    batch, _, heads, _ = operands.query.shape
+    kv_heads = operands.key.shape[2]
     layout = Layout(found.mesh)
     for axis in found.batch + found.heads + found.sequence:
         by_batch = dataclasses.replace(layout, batch=(*layout.batch, axis))

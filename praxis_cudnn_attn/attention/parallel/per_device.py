@@ -14,31 +14,39 @@ from praxis_cudnn_attn.attention.kernels import sum_like
 from praxis_cudnn_attn.attention.masks.mask import Mask
 from praxis_cudnn_attn.attention.parallel import ring
 from praxis_cudnn_attn.attention.selection import Choice
-from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Upstream
+from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
 from praxis_cudnn_attn.simulation import compile_only as devices
 
 
-class Work(NamedTuple):
+class PassInputs(NamedTuple):
     """A pass's arguments. With `up` it is the backward pass."""
 
-    x: Operands
+    operands: Operands
     mask: Mask
-    up: Upstream | None = None
+    saved: Saved | None = None
 
 
 type Outcome = Result | Grads
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def run(choice: Choice, ring_axes: tuple[str, ...], work: Work) -> Outcome:
+def run(choice: Choice, ring_axes: tuple[str, ...], inputs: PassInputs) -> Outcome:
     prepare = functools.partial(KERNELS[choice.backend].prepare, choice.problem)
     # The compiler may ask for this trace long after the backend was chosen.
     with devices.acting_as(choice.problem.target):
-        form = ring.Ring(ring_axes, work.mask, prepare) if ring_axes else prepare(work.mask, work.x)
-        return form.forward(work.x) if work.up is None else form.backward(work.x, work.up)
+        kernel = (
+            ring.Ring(ring_axes, inputs.mask, prepare)
+            if ring_axes
+            else prepare(inputs.mask, inputs.operands)
+        )
+        return (
+            kernel.forward(inputs.operands)
+            if inputs.saved is None
+            else kernel.backward(inputs.operands, inputs.saved)
+        )
 
 
-def folding_vmap(function: Callable[[Work], Outcome]) -> Callable[[Work], Outcome]:
+def folding_vmap(function: Callable[[PassInputs], Outcome]) -> Callable[[PassInputs], Outcome]:
     """Makes `vmap` lengthen the batch.
 
     Left to JAX, it would run every branch of the kernels' conditionals, and cuDNN's batching rule
@@ -47,9 +55,9 @@ def folding_vmap(function: Callable[[Work], Outcome]) -> Callable[[Work], Outcom
     wrapped = custom_vmap(function)
 
     @wrapped.def_vmap
-    def fold(count: int, is_mapped: list[Any], work: Work) -> tuple[Outcome, Any]:
+    def fold(count: int, is_mapped: list[Any], inputs: PassInputs) -> tuple[Outcome, Any]:
         (mapped,) = is_mapped
-        batch = work.x.query.shape[int(mapped.x.query)]
+        batch = inputs.operands.query.shape[int(mapped.operands.query)]
 
         def spread(array: Array, has_axis: bool) -> Array:
             array = array if has_axis else array[None]
@@ -59,14 +67,18 @@ def folding_vmap(function: Callable[[Work], Outcome]) -> Callable[[Work], Outcom
 
         if count == 1:  # one stage a device: whatever the batch shares can stay shared
             outcome = wrapped(
-                jax.tree.map(lambda array, axis: array[0] if axis else array, work, mapped)
+                jax.tree.map(lambda array, axis: array[0] if axis else array, inputs, mapped)
             )
         else:
-            outcome = wrapped(jax.tree.map(spread, work, mapped))
+            outcome = wrapped(jax.tree.map(spread, inputs, mapped))
         outcome = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), outcome)
-        if isinstance(outcome, Grads) and outcome.bias is not None and work.x.bias is not None:
-            summed = jax.vmap(sum_like, (0, 0 if mapped.x.bias else None))(
-                outcome.bias, work.x.bias
+        if (
+            isinstance(outcome, Grads)
+            and outcome.bias is not None
+            and inputs.operands.bias is not None
+        ):
+            summed = jax.vmap(sum_like, (0, 0 if mapped.operands.bias else None))(
+                outcome.bias, inputs.operands.bias
             )
             outcome = outcome._replace(bias=summed)
         return outcome, jax.tree.map(lambda _: True, outcome)

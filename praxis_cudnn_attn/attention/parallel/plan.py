@@ -58,7 +58,7 @@ class Layout:
 
 
 @dataclasses.dataclass(frozen=True)
-class Division:
+class ShardingPlan:
     """What the arrays must be grown to, and where they must lie, for the kernel."""
 
     given: Layout
@@ -77,7 +77,9 @@ class Division:
         return f"all-to-all over {over}"
 
 
-def divide(layout: Layout, query_shape: tuple[int, ...], key_shape: tuple[int, ...]) -> Division:
+def divide(
+    layout: Layout, query_shape: tuple[int, ...], key_shape: tuple[int, ...]
+) -> ShardingPlan:
     (batch, q_len, heads, _), (_, kv_len, kv_heads, _) = query_shape, key_shape
     sequence_shards, head_shards = layout.size(layout.sequence), layout.size(layout.heads)
     if q_len % sequence_shards or kv_len % sequence_shards:
@@ -91,4 +93,4 @@ def divide(layout: Layout, query_shape: tuple[int, ...], key_shape: tuple[int, .
     if heads % head_shards:
         heads = kv_heads = heads + -heads % head_shards
     kernel = layout if heads % (head_shards * sequence_shards) else layout.exchanged()
-    return Division(layout, kernel, batch, heads, math.lcm(kv_heads, kernel.size(kernel.heads)))
+    return ShardingPlan(layout, kernel, batch, heads, math.lcm(kv_heads, kernel.size(kernel.heads)))

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from praxis_cudnn_attn.attention.kernels import Form, merge
+from praxis_cudnn_attn.attention.kernels import Kernel, merge
 from praxis_cudnn_attn.attention.masks import mask as masks
 from praxis_cudnn_attn.attention.masks.mask import Mask
-from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Upstream
+from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
 
 type _Keys = tuple[Array, Array]  # and values
 
@@ -26,28 +26,28 @@ class Ring:
 
     axes: tuple[str, ...]
     mask: Mask
-    prepare: Callable[[Mask, Operands], Form]
+    prepare: Callable[[Mask, Operands], Kernel]
 
-    def forward(self, x: Operands) -> Result:
+    def forward(self, operands: Operands) -> Result:
         def step(hop: Array, state: tuple[_Keys, Result]) -> tuple[_Keys, Result]:
             keys = self._pass_on(state[0])
-            form, operands = self._step(x, keys, hop)
-            return keys, merge(state[1], form.forward(operands))
+            kernel, share = self._step(operands, keys, hop)
+            return keys, merge(state[1], kernel.forward(share))
 
-        form, operands = self._step(x, (x.key, x.value), 0)
-        out, lse = form.forward(operands)
-        start = (x.key, x.value), Result(out.astype(jnp.float32), lse)
+        kernel, share = self._step(operands, (operands.key, operands.value), 0)
+        out, lse = kernel.forward(share)
+        start = (operands.key, operands.value), Result(out.astype(jnp.float32), lse)
         _, (out, lse) = lax.fori_loop(1, lax.axis_size(self.axes), step, start)
-        return Result(out.astype(x.query.dtype), lse)
+        return Result(out.astype(operands.query.dtype), lse)
 
-    def backward(self, x: Operands, up: Upstream) -> Grads:
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
         def add(total: Grads, keys: _Keys, hop: Array | int) -> Grads:
-            form, operands = self._step(x, keys, hop)
-            part = form.backward(operands, up)
+            kernel, share = self._step(operands, keys, hop)
+            part = kernel.backward(share, saved)
             d_bias = total.bias
             if d_bias is not None and part.bias is not None:
                 d_bias = lax.dynamic_update_slice_in_dim(
-                    d_bias, part.bias, self._first_key(x, hop), 3
+                    d_bias, part.bias, self._first_key(operands, hop), 3
                 )
             # The key gradients travel with their keys, and the last hop takes them home.
             d_key, d_value = self._pass_on((total.key + part.key, total.value + part.value))
@@ -57,10 +57,12 @@ class Ring:
             keys = self._pass_on(state[0])
             return keys, add(state[1], keys, hop)
 
-        own = x.key, x.value
-        given = Grads(x.query, x.key, x.value, x.bias)
+        own = operands.key, operands.value
+        given = Grads(operands.query, operands.key, operands.value, operands.bias)
         blank = Grads(*(jnp.zeros_like(rows, jnp.float32) for rows in given[:3]))
-        blank = blank._replace(bias=None if x.bias is None else jnp.zeros_like(x.bias))
+        blank = blank._replace(
+            bias=None if operands.bias is None else jnp.zeros_like(operands.bias)
+        )
         _, total = lax.fori_loop(1, lax.axis_size(self.axes), step, (own, add(blank, own, 0)))
         return jax.tree.map(lambda grad, like: grad.astype(like.dtype), total, given)
 
@@ -68,13 +70,13 @@ class Ring:
         size = lax.axis_size(self.axes)
         return lax.ppermute(arrays, self.axes, [(i, (i + 1) % size) for i in range(size)])
 
-    def _first_key(self, x: Operands, hop: Array | int) -> Array:
-        return (lax.axis_index(self.axes) - hop) % lax.axis_size(self.axes) * x.lengths[1]
+    def _first_key(self, operands: Operands, hop: Array | int) -> Array:
+        return (lax.axis_index(self.axes) - hop) % lax.axis_size(self.axes) * operands.lengths[1]
 
-    def _step(self, x: Operands, keys: _Keys, hop: Array | int) -> tuple[Form, Operands]:
+    def _step(self, operands: Operands, keys: _Keys, hop: Array | int) -> tuple[Kernel, Operands]:
         """The form and operands for the keys that have made `hop` hops."""
-        q_len, kv_len = x.lengths
-        first_query, first_key = lax.axis_index(self.axes) * q_len, self._first_key(x, hop)
+        q_len, kv_len = operands.lengths
+        first_query, first_key = lax.axis_index(self.axes) * q_len, self._first_key(operands, hop)
         mask = masks.shifted(masks.tile(self.mask, 0, q_len, first_key, kv_len), first_query)
         if not needs_offsets(self.mask, q_len, kv_len):
             mask = dataclasses.replace(mask, q_offset=None)
@@ -82,11 +84,11 @@ class Ring:
                 exempt = jnp.zeros((1, kv_len), bool) if mask.prefix is None else mask.prefix
                 mask = masks.hide_keys(mask, (first_key > first_query) & ~exempt)
                 mask = dataclasses.replace(mask, causal=False, prefix=None)
-        bias, seeds = x.bias, x.seeds
+        bias, seeds = operands.bias, operands.seeds
         if bias is not None:
             bias = lax.dynamic_slice_in_dim(bias, first_key, kv_len, 3)
         if seeds is not None:
             seeds += jnp.stack([first_query, first_key]).astype(seeds.dtype)
-        operands = Operands(x.query, *keys, bias, seeds)
-        mask = masks.with_batch(mask, x.query.shape[0])
-        return self.prepare(mask, operands), operands
+        share = Operands(operands.query, *keys, bias, seeds)
+        mask = masks.with_batch(mask, operands.query.shape[0])
+        return self.prepare(mask, share), share

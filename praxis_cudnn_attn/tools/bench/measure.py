@@ -15,7 +15,7 @@ import numpy as np
 
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.simulation import compile_only as devices
-from praxis_cudnn_attn.tools import hlo as programs
+from praxis_cudnn_attn.tools import hlo
 from praxis_cudnn_attn.tools.bench import jobs, peers, reached
 from praxis_cudnn_attn.tools.bench.workloads import Workload, short
 
@@ -121,7 +121,7 @@ class Bench:
     def _limit(self) -> float:
         """The bytes that JAX may use on one device."""
         if not self.runs:
-            return devices.memory_limit_gib(devices.current_target().name) * programs.GIB
+            return devices.memory_limit_gib(devices.current_target().name) * hlo.GIB
         limit: int | None = (self.devices[0].memory_stats() or {}).get("bytes_limit")
         return limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
@@ -167,10 +167,8 @@ def _compile(entry: _Entry, capability: tuple[int, int]) -> None:
     except _FAILURES as error:
         row.problem = _describe(error)
         return
-    row.temporary_bytes, row.total_bytes, row.workspace_bytes = programs.memory(
-        compiled, capability
-    )
-    row.kernels, row.collectives = programs.kernels(compiled), programs.collectives(compiled)
+    row.temporary_bytes, row.total_bytes, row.workspace_bytes = hlo.memory(compiled, capability)
+    row.kernels, row.collectives = hlo.kernels(compiled), hlo.collectives(compiled)
 
 
 def _errors(got: Any, wanted: Any) -> Iterator[float]:

@@ -32,8 +32,8 @@ def launches(choice: Choice, workload: Workload) -> dict[str, int]:
             for size, heads in ((problem.q_len, problem.heads), (problem.kv_len, problem.kv_heads))
         )
         bias = jnp.zeros((1, 1, problem.q_len, problem.kv_len)) if problem.has_bias else None
-        x = Operands(query, key, key, bias)
-        return KERNELS[choice.backend].prepare(problem, mask, x).launches()
+        operands = Operands(query, key, key, bias)
+        return KERNELS[choice.backend].prepare(problem, mask, operands).launches()
 
     ids = (workload.segment_ids(size) for size in (workload.q_len, workload.tokens))
     shares = zip(*(np.split(side, workload.row_shards) for side in ids), strict=True)

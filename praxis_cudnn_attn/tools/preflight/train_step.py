@@ -11,7 +11,7 @@ from paxml import partitioning, trainer_lib
 from praxis import pax_fiddle
 
 from praxis_cudnn_attn.simulation import compile_only as devices
-from praxis_cudnn_attn.tools import hlo as programs
+from praxis_cudnn_attn.tools import hlo
 from praxis_cudnn_attn.tools.hlo import GIB
 from praxis_cudnn_attn.tools.preflight import input_specs
 from praxis_cudnn_attn.tools.preflight.job import Job
@@ -40,7 +40,7 @@ def lower(job: Job, task_config: Any, specs: Any, chips: Sequence[Any]) -> Any:
 
 def memory(lowered: Any, capacity_gib: float) -> Memory:
     try:
-        sizes = programs.memory(lowered.compile(), devices.current_target().capability)
+        sizes = hlo.memory(lowered.compile(), devices.current_target().capability)
     except jax.errors.JaxRuntimeError as error:
         # XLA refuses some programs that it can see will not fit.
         return Memory(None, None, None, fits=False, error=str(error).splitlines()[0])

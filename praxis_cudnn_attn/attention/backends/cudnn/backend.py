@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from praxis_cudnn_attn.attention.backends import blockwise, refusals
 from praxis_cudnn_attn.attention.backends.cudnn import bias as cudnn_bias
 from praxis_cudnn_attn.attention.backends.cudnn import documents as cudnn_documents
-from praxis_cudnn_attn.attention.backends.cudnn import public_call as cudnn_call
-from praxis_cudnn_attn.attention.kernels import Either, Form, Union
-from praxis_cudnn_attn.attention.masks import analysis as structure
+from praxis_cudnn_attn.attention.backends.cudnn import public_call
+from praxis_cudnn_attn.attention.kernels import Kernel, MergeKeySets, RuntimeBranch
+from praxis_cudnn_attn.attention.masks import analysis
 from praxis_cudnn_attn.attention.masks import mask as masks
 from praxis_cudnn_attn.attention.masks.mask import Mask
 from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
@@ -53,7 +53,7 @@ def _library_fault(problem: Problem) -> Refusal | None:
     if version is not None and version < _OLDEST_VERSION:
         return Refusal(f"version {version} has known faults", "install cuDNN 9.10.2 or newer")
     try:
-        shares_statistics = cudnn_call.shares_statistics(problem.target)
+        shares_statistics = public_call.shares_statistics(problem.target)
     except RuntimeError as error:
         return Refusal(f"JAX cannot load it ({error})", "install the cuda12 or cuda13 extra")
     if not shares_statistics and (feature := _feature_that_needs_statistics(problem)):
@@ -73,10 +73,10 @@ def _feature_that_needs_statistics(problem: Problem) -> str | None:
 
 
 def describe(problem: Problem) -> str:
-    form = _describe_mask(problem)
-    if cudnn_call.shares_statistics(problem.target):
-        return form
-    return f"{form}; the backward pass repeats the forward kernel, since {_NO_STATISTICS}"
+    kernel = _describe_mask(problem)
+    if public_call.shares_statistics(problem.target):
+        return kernel
+    return f"{kernel}; the backward pass repeats the forward kernel, since {_NO_STATISTICS}"
 
 
 def _describe_mask(problem: Problem) -> str:
@@ -92,39 +92,45 @@ def _describe_mask(problem: Problem) -> str:
     return f"{documents}; blockwise if a document is in several pieces"
 
 
-def prepare(problem: Problem, mask: Mask, x: Operands) -> Form:
+def prepare(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     # A vmap lengthens the batch after the backend is chosen, and the compiler may divide it.
-    batch, _, heads, _ = x.query.shape
-    problem = dataclasses.replace(problem, batch=batch, heads=heads, kv_heads=x.key.shape[2])
+    batch, _, heads, _ = operands.query.shape
+    problem = dataclasses.replace(problem, batch=batch, heads=heads, kv_heads=operands.key.shape[2])
     if _needs_bias(problem, mask):
-        return cudnn_bias.biased(problem, mask, x)
+        return cudnn_bias.biased(problem, mask, operands)
     if mask.dense is not None:
-        return _recognised(problem, mask, x)
+        return _recognised(problem, mask, operands)
     if mask.prefix is not None:
-        return Union(*(prepare(problem, part, x) for part in masks.split_prefix(mask)))
+        return MergeKeySets(
+            *(prepare(problem, part, operands) for part in masks.split_prefix(mask))
+        )
 
-    def several_documents() -> Form:
-        ranges = _ranges_without_window(mask, x)
+    def several_documents() -> Kernel:
+        ranges = _ranges_without_window(mask, operands)
 
-        def fallback() -> Form:
-            windowed = structure.clipped(ranges, mask, x.lengths[0]) if mask.window else ranges
-            return blockwise.as_fallback(problem, mask, x, windowed)
+        def fallback() -> Kernel:
+            windowed = (
+                analysis.clipped(ranges, mask, operands.lengths[0]) if mask.window else ranges
+            )
+            return blockwise.as_fallback(problem, mask, operands, windowed)
 
-        return _documents_or(problem, mask, x, ranges, mask.causal, fallback)
+        return _documents_or(problem, mask, operands, ranges, mask.causal, fallback)
 
-    row = structure.right_padded(mask, *x.extent)
+    row = analysis.right_padded(mask, *operands.extent)
     q_lengths, kv_lengths = row.queries, row.keys
     if mask.q_padding is None and mask.kv_padding is None:
-        one_document = cudnn_call.whole_rows(problem, x, mask.causal)
+        one_document = public_call.whole_rows(problem, operands, mask.causal)
     else:
-        one_document = cudnn_call.padded_rows(problem, x, mask.causal, q_lengths, kv_lengths)
+        one_document = public_call.padded_rows(
+            problem, operands, mask.causal, q_lengths, kv_lengths
+        )
     if not masks.arrays(mask):
         return one_document
     # A batch with no document, as a ring's step can be, is left to make no call at all.
     fits = row.exact & jnp.any((q_lengths > 0) & (kv_lengths > 0))
     if mask.window:  # past the last key, it could leave a query with nothing to see
         fits &= jnp.all(q_lengths <= kv_lengths)
-    return Either(fits, one_document, several_documents)
+    return RuntimeBranch(fits, one_document, several_documents)
 
 
 def _positions_are_native(problem: Problem, mask: Mask) -> bool:
@@ -138,39 +144,41 @@ def _needs_bias(problem: Problem, mask: Mask) -> bool:
     return problem.has_bias or by_head or not _positions_are_native(problem, mask)
 
 
-def _ranges_without_window(mask: Mask, x: Operands) -> structure.KeyRanges:
-    return structure.key_ranges(dataclasses.replace(mask, window=None), *x.extent)
+def _ranges_without_window(mask: Mask, operands: Operands) -> analysis.KeyRanges:
+    return analysis.key_ranges(dataclasses.replace(mask, window=None), *operands.extent)
 
 
-def _recognised(problem: Problem, mask: Mask, x: Operands) -> Form:
+def _recognised(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     """A dense mask takes the first of these that it equals, on each device and at each step."""
-    ranges = _ranges_without_window(mask, x)
-    diagonal = jnp.minimum(jnp.arange(x.lengths[0]) + 1, x.lengths[1])
+    ranges = _ranges_without_window(mask, operands)
+    diagonal = jnp.minimum(jnp.arange(operands.lengths[0]) + 1, operands.lengths[1])
     only_causal = ranges.exact & jnp.all((ranges.start == 0) & (ranges.end == diagonal))
 
-    def anything() -> Form:
-        return cudnn_bias.biased(problem, mask, x)
+    def anything() -> Kernel:
+        return cudnn_bias.biased(problem, mask, operands)
 
-    def bidirectional() -> Form:
+    def bidirectional() -> Kernel:
         return (
-            anything() if mask.window else _documents_or(problem, mask, x, ranges, False, anything)
+            anything()
+            if mask.window
+            else _documents_or(problem, mask, operands, ranges, False, anything)
         )
 
-    return Either(
+    return RuntimeBranch(
         only_causal,
-        cudnn_call.whole_rows(problem, x, causal=True),
-        lambda: _documents_or(problem, mask, x, ranges, True, bidirectional),
+        public_call.whole_rows(problem, operands, causal=True),
+        lambda: _documents_or(problem, mask, operands, ranges, True, bidirectional),
     )
 
 
 def _documents_or(
     problem: Problem,
     mask: Mask,
-    x: Operands,
-    ranges: structure.KeyRanges,
+    operands: Operands,
+    ranges: analysis.KeyRanges,
     causal: bool,
-    otherwise: Callable[[], Form],
-) -> Form:
-    documents = structure.documents(ranges, causal=causal)
+    otherwise: Callable[[], Kernel],
+) -> Kernel:
+    documents = analysis.documents(ranges, causal=causal)
     fits = documents.exact & documents.on_diagonal if mask.window else documents.exact
-    return Either(fits, cudnn_documents.DocumentCalls(problem, causal, documents), otherwise)
+    return RuntimeBranch(fits, cudnn_documents.DocumentCalls(problem, causal, documents), otherwise)

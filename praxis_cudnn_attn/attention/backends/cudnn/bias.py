@@ -11,11 +11,18 @@ from jax import Array
 
 from praxis_cudnn_attn.attention.backends import blockwise
 from praxis_cudnn_attn.attention.backends.cudnn.public_call import PublicCall, aligned_sizes
-from praxis_cudnn_attn.attention.kernels import Aligned, Covering, Either, Form, Launches, sum_like
-from praxis_cudnn_attn.attention.masks import analysis as structure
+from praxis_cudnn_attn.attention.kernels import (
+    Kernel,
+    Launches,
+    PadToTiles,
+    RuntimeBranch,
+    ZeroUnused,
+    sum_like,
+)
+from praxis_cudnn_attn.attention.masks import analysis
 from praxis_cudnn_attn.attention.masks import mask as masks
 from praxis_cudnn_attn.attention.masks.mask import Mask
-from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Upstream
+from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
 
 # The bias of a hidden key. JAX gives a boolean mask the same, since cuDNN mishandles larger ones.
 _HIDDEN = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}
@@ -24,20 +31,22 @@ _HIDDEN = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}
 _SWAMPS_THE_LOGITS = 2.0**24
 
 
-def biased(problem: Problem, mask: Mask, x: Operands) -> Form:
-    q_len, kv_len = x.lengths
-    sizes = aligned_sizes(x, whole_tiles=True)
+def biased(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+    q_len, kv_len = operands.lengths
+    sizes = aligned_sizes(operands, whole_tiles=True)
     causal = mask.causal and mask.prefix is None and mask.q_offset is None
-    padded = masks.extended(mask, x.lengths, sizes[:2]).to_dense(*sizes[:2])
+    padded = masks.extended(mask, operands.lengths, sizes[:2]).to_dense(*sizes[:2])
     allowed = padded[..., :q_len, :kv_len]
-    form = Covering(Aligned(_Biased(problem, causal, padded), *sizes), allowed.any(axis=-1))
-    if x.query.dtype != jnp.float16:
-        return form
+    kernel = ZeroUnused(PadToTiles(_Biased(problem, causal, padded), *sizes), allowed.any(axis=-1))
+    if operands.query.dtype != jnp.float16:
+        return kernel
 
-    def fallback() -> Form:
-        return blockwise.as_fallback(problem, mask, x, structure.key_ranges(mask, *x.extent))
+    def fallback() -> Kernel:
+        return blockwise.as_fallback(
+            problem, mask, operands, analysis.key_ranges(mask, *operands.extent)
+        )
 
-    return Either(_hides_in_float16(problem, x, allowed), form, fallback)
+    return RuntimeBranch(_hides_in_float16(problem, operands, allowed), kernel, fallback)
 
 
 @dataclasses.dataclass
@@ -46,33 +55,33 @@ class _Biased:
     causal: bool
     allowed: Array  # [B or 1,N or 1,T,S] booleans
 
-    def forward(self, x: Operands) -> Result:
-        call, operands, level = self._prepared(x)
+    def forward(self, operands: Operands) -> Result:
+        call, operands, level = self._prepared(operands)
         out, lse = call.forward(operands)
         return Result(out, lse + level)
 
-    def backward(self, x: Operands, up: Upstream) -> Grads:
-        call, operands, level = self._prepared(x)
-        grads = call.backward(operands, up._replace(lse=up.lse - level))
-        if x.bias is None or grads.bias is None:
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        call, operands, level = self._prepared(operands)
+        grads = call.backward(operands, saved._replace(lse=saved.lse - level))
+        if operands.bias is None or grads.bias is None:
             return grads
         # cuDNN does not promise to write the tiles that the causal flag skips.
-        return grads._replace(bias=sum_like(jnp.where(self.allowed, grads.bias, 0), x.bias))
+        return grads._replace(bias=sum_like(jnp.where(self.allowed, grads.bias, 0), operands.bias))
 
     def launches(self) -> Launches:
         return {"cudnn with a dense bias": 1}
 
-    def _prepared(self, x: Operands) -> tuple[Form, Operands, Array | float]:
+    def _prepared(self, operands: Operands) -> tuple[Kernel, Operands, Array | float]:
         """The call, its operands, and what has been taken off each query's bias."""
-        x = x.without_keys(~self.allowed.any(axis=(1, 2)))
-        if x.bias is None:
-            return PublicCall(self.problem, self.causal, allowed=self.allowed), x, 0.0
-        dtype = x.query.dtype
-        hidden, level = _HIDDEN[dtype.name], _level(x.bias, self.allowed, dtype)
+        operands = operands.without_keys(~self.allowed.any(axis=(1, 2)))
+        if operands.bias is None:
+            return PublicCall(self.problem, self.causal, allowed=self.allowed), operands, 0.0
+        dtype = operands.query.dtype
+        hidden, level = _HIDDEN[dtype.name], _level(operands.bias, self.allowed, dtype)
         # The floor keeps a visible key ahead of a hidden one, however low its own bias.
-        visible = jnp.maximum(x.bias.astype(jnp.float32) - level[..., None], hidden / 2)
+        visible = jnp.maximum(operands.bias.astype(jnp.float32) - level[..., None], hidden / 2)
         bias = jnp.where(self.allowed, visible, hidden).astype(dtype)
-        return PublicCall(self.problem, self.causal), x._replace(bias=bias), level
+        return PublicCall(self.problem, self.causal), operands._replace(bias=bias), level
 
 
 def _largest_visible(bias: Array, allowed: Array) -> Array:
@@ -91,15 +100,17 @@ def _level(bias: Array, allowed: Array, dtype: jnp.dtype) -> Array:
     return jnp.where(jnp.abs(largest) < _SWAMPS_THE_LOGITS, largest, 0)
 
 
-def _hides_in_float16(problem: Problem, x: Operands, allowed: Array) -> Array:
+def _hides_in_float16(problem: Problem, operands: Operands, allowed: Array) -> Array:
     """Whether no logit is large enough to outweigh float16's modest bias for a hidden key."""
-    key = x.without_keys(~allowed.any(axis=(1, 2))).key
+    key = operands.without_keys(~allowed.any(axis=(1, 2))).key
     longest_query, longest_key = (
-        jnp.linalg.norm(rows.astype(jnp.float32), axis=-1).max() for rows in (x.query, key)
+        jnp.linalg.norm(rows.astype(jnp.float32), axis=-1).max() for rows in (operands.query, key)
     )
     reach = abs(problem.scale) * longest_query * longest_key
-    if x.bias is not None:
-        largest = _largest_visible(x.bias, allowed) - _level(x.bias, allowed, x.query.dtype)
+    if operands.bias is not None:
+        largest = _largest_visible(operands.bias, allowed) - _level(
+            operands.bias, allowed, operands.query.dtype
+        )
         reach += jnp.max(jnp.where(allowed.any(axis=-1), jnp.abs(largest), 0))
     # Two logits differ by at most twice that, and the floor is at half the hidden bias.
     return reach < -_HIDDEN["float16"] / 8

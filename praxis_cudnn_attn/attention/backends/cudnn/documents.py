@@ -11,11 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from praxis_cudnn_attn.attention.backends.cudnn import public_call as cudnn_call
-from praxis_cudnn_attn.attention.backends.cudnn import workspace as cudnn_workspace
-from praxis_cudnn_attn.attention.kernels import Aligned, Form, Launches, round_up
+from praxis_cudnn_attn.attention.backends.cudnn import public_call, workspace
+from praxis_cudnn_attn.attention.kernels import Kernel, Launches, PadToTiles, round_up
 from praxis_cudnn_attn.attention.masks.analysis import Documents, Spans
-from praxis_cudnn_attn.attention.types import SILENT_LSE, Grads, Operands, Problem, Result, Upstream
+from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Grads, Operands, Problem, Result, Saved
 from praxis_cudnn_attn.compat import private as _jax
 
 # Spare slots have length 0, which cuDNN supports from 9.25. That also clears the older limits:
@@ -39,7 +38,7 @@ def _why_not_packed(problem: Problem) -> str | None:
         return f"JAX {jax.__version__} lacks {name}"
     if (target.cudnn_version or 0) < _OLDEST_VERSION_THAT_PACKS:
         return "packing needs cuDNN 9.25 or newer"
-    if target.capability[0] not in (9, 10) and cudnn_workspace.is_deterministic():
+    if target.capability[0] not in (9, 10) and workspace.is_deterministic():
         return f"cuDNN cannot pack on {target.name} under XLA's determinism flags"
     # `aligned_sizes` adds at most 64 positions.
     tokens = problem.batch * (max(problem.q_len, problem.kv_len) + 64)
@@ -53,7 +52,7 @@ def _why_not_packed(problem: Problem) -> str | None:
 def _slots_a_row(problem: Problem) -> int:
     if problem.max_segments is not None:
         return min(problem.max_segments, problem.q_len)
-    each_slot = cudnn_workspace.bytes_for_each_sequence(
+    each_slot = workspace.bytes_for_each_sequence(
         problem.target.capability,
         q_len=problem.q_len,
         kv_len=problem.kv_len,
@@ -73,27 +72,29 @@ class DocumentCalls:
     causal: bool
     documents: Documents
 
-    def forward(self, x: Operands) -> Result:
+    def forward(self, operands: Operands) -> Result:
         def add(number: Array, total: Result) -> Result:
-            call, queries, _ = self._call(x, number)
-            out, lse = call.forward(x)
+            call, queries, _ = self._call(operands, number)
+            out, lse = call.forward(operands)
             lse = jnp.where(queries.holds[:, None], lse, total.lse)
             return Result(queries.overwrite(total.out, out), lse)
 
-        lse = jnp.full_like(x.query[..., 0], -jnp.inf, jnp.float32).swapaxes(1, 2)
-        return lax.fori_loop(0, self._call_count(), add, Result(jnp.zeros_like(x.query), lse))
+        lse = jnp.full_like(operands.query[..., 0], -jnp.inf, jnp.float32).swapaxes(1, 2)
+        return lax.fori_loop(
+            0, self._call_count(), add, Result(jnp.zeros_like(operands.query), lse)
+        )
 
-    def backward(self, x: Operands, up: Upstream) -> Grads:
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
         def add(number: Array, total: Grads) -> Grads:
-            call, queries, keys = self._call(x, number)
-            grads = call.backward(x, up)
+            call, queries, keys = self._call(operands, number)
+            grads = call.backward(operands, saved)
             return Grads(
                 queries.overwrite(total.query, grads.query),
                 keys.overwrite(total.key, grads.key),
                 keys.overwrite(total.value, grads.value),
             )
 
-        blank = jax.tree.map(jnp.zeros_like, Grads(x.query, x.key, x.value))
+        blank = jax.tree.map(jnp.zeros_like, Grads(operands.query, operands.key, operands.value))
         return lax.fori_loop(0, self._call_count(), add, blank)
 
     def launches(self) -> Launches:
@@ -106,7 +107,7 @@ class DocumentCalls:
     def _call_count(self) -> Array:
         return -(-self.documents.total // self._slot_count())
 
-    def _call(self, x: Operands, number: Array) -> tuple[Form, "_Slots", "_Slots"]:
+    def _call(self, operands: Operands, number: Array) -> tuple[Kernel, "_Slots", "_Slots"]:
         count = self._slot_count()
         chosen = number * count + jnp.arange(count, dtype=jnp.int32)
 
@@ -114,13 +115,13 @@ class DocumentCalls:
             return values.at[chosen].get(mode="fill", fill_value=0)
 
         queries, keys = (
-            _Slots(jax.tree.map(take, spans), x.query.shape[0], size)
-            for spans, size in zip(self.documents[:2], x.lengths, strict=True)
+            _Slots(jax.tree.map(take, spans), operands.query.shape[0], size)
+            for spans, size in zip(self.documents[:2], operands.lengths, strict=True)
         )
         if _why_not_packed(self.problem):
             return _PaddedCall(self.problem, self.causal, queries, keys), queries, keys
         packed = _PackedCall(self.problem, self.causal, queries.spans, keys.spans)
-        return Aligned(packed, *cudnn_call.aligned_sizes(x)), queries, keys
+        return PadToTiles(packed, *public_call.aligned_sizes(operands)), queries, keys
 
 
 @dataclasses.dataclass
@@ -152,7 +153,7 @@ class _Slots:
 
     def lse_by_slot(self, lse: Array) -> Array:
         inside = jnp.arange(self.size) < self.spans.length[:, None, None]
-        return jnp.where(inside, self.by_slot(lse.swapaxes(1, 2)).swapaxes(1, 2), SILENT_LSE)
+        return jnp.where(inside, self.by_slot(lse.swapaxes(1, 2)).swapaxes(1, 2), EMPTY_ROW_LSE)
 
     def lse_by_row(self, lse: Array) -> Array:
         return self.by_row(lse.swapaxes(1, 2)).swapaxes(1, 2)
@@ -167,28 +168,28 @@ class _PaddedCall:
     queries: _Slots
     keys: _Slots
 
-    def forward(self, x: Operands) -> Result:
-        out, lse = self._rows(x).forward(self._by_slot(x))
+    def forward(self, operands: Operands) -> Result:
+        out, lse = self._rows(operands).forward(self._by_slot(operands))
         return Result(self.queries.by_row(out), self.queries.lse_by_row(lse))
 
-    def backward(self, x: Operands, up: Upstream) -> Grads:
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
         queries, keys = self.queries, self.keys
-        up = Upstream(
-            queries.by_slot(up.out), queries.lse_by_slot(up.lse), queries.by_slot(up.d_out)
+        saved = Saved(
+            queries.by_slot(saved.out), queries.lse_by_slot(saved.lse), queries.by_slot(saved.d_out)
         )
-        grads = self._rows(x).backward(self._by_slot(x), up)
+        grads = self._rows(operands).backward(self._by_slot(operands), saved)
         return Grads(queries.by_row(grads.query), keys.by_row(grads.key), keys.by_row(grads.value))
 
     def launches(self) -> Launches:
         return {"cudnn": 1}
 
-    def _rows(self, x: Operands) -> Form:
+    def _rows(self, operands: Operands) -> Kernel:
         lengths = self.queries.spans.length, self.keys.spans.length
-        return cudnn_call.padded_rows(self.problem, x, self.causal, *lengths)
+        return public_call.padded_rows(self.problem, operands, self.causal, *lengths)
 
-    def _by_slot(self, x: Operands) -> Operands:
-        key, value = self.keys.by_slot(x.key), self.keys.by_slot(x.value)
-        return Operands(self.queries.by_slot(x.query), key, value)
+    def _by_slot(self, operands: Operands) -> Operands:
+        key, value = self.keys.by_slot(operands.key), self.keys.by_slot(operands.value)
+        return Operands(self.queries.by_slot(operands.query), key, value)
 
 
 @dataclasses.dataclass
@@ -204,24 +205,24 @@ class _PackedCall:
     queries: Spans
     keys: Spans
 
-    def forward(self, x: Operands) -> Result:
+    def forward(self, operands: Operands) -> Result:
         out, lse = _jax.cudnn()._dot_product_attention_fwd_p.bind(
-            *self._operands(x), **self._settings(), is_training=True
+            *self._operands(operands), **self._settings(), is_training=True
         )
-        return Result(out, _Slots(self.queries, *x.extent[:2]).lse_by_row(lse))
+        return Result(out, _Slots(self.queries, *operands.extent[:2]).lse_by_row(lse))
 
-    def backward(self, x: Operands, up: Upstream) -> Grads:
-        lse = _Slots(self.queries, *x.extent[:2]).lse_by_slot(up.lse)
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        lse = _Slots(self.queries, *operands.extent[:2]).lse_by_slot(saved.lse)
         grads = _jax.cudnn()._dot_product_attention_bwd_p.bind(
-            *self._operands(x), lse, up.out, up.d_out, **self._settings()
+            *self._operands(operands), lse, saved.out, saved.d_out, **self._settings()
         )
         return Grads(*grads)
 
     def launches(self) -> Launches:
         return {"cudnn packed": 1}
 
-    def _operands(self, x: Operands) -> list[Array]:
-        batch = x.query.shape[0]
+    def _operands(self, operands: Operands) -> list[Array]:
+        batch = operands.query.shape[0]
 
         def offsets(spans: Spans, rows: Array) -> Array:
             """cuDNN reads a flat list, counted in elements, that JAX shapes as `[B,slots/B+1]`."""
@@ -231,12 +232,21 @@ class _PackedCall:
             return (first * heads * head_dim).reshape(batch, -1)
 
         lengths = [spans.length.reshape(batch, -1) for spans in (self.queries, self.keys)]
-        starts = [offsets(self.queries, x.query), offsets(self.keys, x.key)]
-        absent = jnp.zeros_like(x.query, shape=(0,))  # the bias, and the two page tables
-        return [x.query, x.key, x.value, absent, *lengths, *starts, absent, absent]
+        starts = [offsets(self.queries, operands.query), offsets(self.keys, operands.key)]
+        absent = jnp.zeros_like(operands.query, shape=(0,))  # the bias, and the two page tables
+        return [
+            operands.query,
+            operands.key,
+            operands.value,
+            absent,
+            *lengths,
+            *starts,
+            absent,
+            absent,
+        ]
 
     def _settings(self) -> dict[str, Any]:
-        cudnn, left = _jax.cudnn(), cudnn_call.left_window(self.problem)
+        cudnn, left = _jax.cudnn(), public_call.left_window(self.problem)
         return {
             "scale": self.problem.scale,
             "seed": 0,

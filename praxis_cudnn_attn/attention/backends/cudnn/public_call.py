@@ -9,8 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from praxis_cudnn_attn.attention.kernels import Aligned, Covering, Form, Launches, per_row, round_up
-from praxis_cudnn_attn.attention.types import SILENT_LSE, Grads, Operands, Problem, Result, Upstream
+from praxis_cudnn_attn.attention.kernels import (
+    Kernel,
+    Launches,
+    PadToTiles,
+    ZeroUnused,
+    per_row,
+    round_up,
+)
+from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Grads, Operands, Problem, Result, Saved
 from praxis_cudnn_attn.simulation import compile_only as devices
 
 # On Hopper, keys that end half way through a tile of the backward pass have been reported to give
@@ -34,24 +41,24 @@ class PublicCall:
     lengths: tuple[Array, Array] | None = None  # [B] each: of the queries, and of the keys
     allowed: Array | None = None  # [B or 1,N or 1,T,S] booleans, which cost no bias gradient
 
-    def forward(self, x: Operands) -> Result:
+    def forward(self, operands: Operands) -> Result:
         if not shares_statistics(self.problem.target):
             # A finite log-sum-exp says that each query saw a key. Calls that need more are refused.
-            out = self._attend(*x[:4])
+            out = self._attend(*operands[:4])
             return Result(out, jnp.zeros_like(out[..., 0], jnp.float32).swapaxes(1, 2))
-        out, pullback = jax.vjp(self._attend, *x[:4])
+        out, pullback = jax.vjp(self._attend, *operands[:4])
         (lse,) = (leaf for leaf in jax.tree.leaves(pullback) if _is_lse(leaf, out))
         return Result(out, lse)
 
-    def backward(self, x: Operands, up: Upstream) -> Grads:
-        out, pullback = jax.vjp(self._attend, *x[:4])
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        out, pullback = jax.vjp(self._attend, *operands[:4])
         if not shares_statistics(self.problem.target):
-            return Grads(*pullback(jnp.where(per_row(up.lse == SILENT_LSE), 0, up.d_out)))
+            return Grads(*pullback(jnp.where(per_row(saved.lse == EMPTY_ROW_LSE), 0, saved.d_out)))
 
         def replaced(leaf: Array) -> Array:
-            return up.out if leaf is out else up.lse if _is_lse(leaf, out) else leaf
+            return saved.out if leaf is out else saved.lse if _is_lse(leaf, out) else leaf
 
-        return Grads(*jax.tree.map(replaced, pullback)(up.d_out))
+        return Grads(*jax.tree.map(replaced, pullback)(saved.d_out))
 
     def launches(self) -> Launches:
         return {"cudnn": 1}
@@ -109,34 +116,36 @@ def left_window(problem: Problem) -> int | None:
     return problem.mask.window[0] if problem.mask.window else None
 
 
-def aligned_sizes(x: Operands, *, whole_tiles: bool = False) -> tuple[int, int, int]:
+def aligned_sizes(operands: Operands, *, whole_tiles: bool = False) -> tuple[int, int, int]:
     """T, S and H, rounded up to what JAX lets through and cuDNN gets right."""
-    q_len, kv_len = (round_up(size, 2) for size in x.lengths)
+    q_len, kv_len = (round_up(size, 2) for size in operands.lengths)
     if whole_tiles or kv_len % _KEY_TILE == _KEY_TILE // 2:
         kv_len = round_up(kv_len, _KEY_TILE)
-    return q_len, kv_len, round_up(x.query.shape[3], 8)
+    return q_len, kv_len, round_up(operands.query.shape[3], 8)
 
 
-def whole_rows(problem: Problem, x: Operands, causal: bool) -> Form:
+def whole_rows(problem: Problem, operands: Operands, causal: bool) -> Kernel:
     """Every row is one document with no padding."""
-    batch, q_len, kv_len = x.extent
-    sizes = aligned_sizes(x)
+    batch, q_len, kv_len = operands.extent
+    sizes = aligned_sizes(operands)
     if q_len <= kv_len if causal else kv_len % _KEY_TILE == 0:  # no query looks past the last key
-        return Aligned(PublicCall(problem, causal, left_window(problem)), *sizes)
-    q_lengths, kv_lengths = (jnp.full(batch, size, jnp.int32) for size in x.lengths)
-    return padded_rows(problem, x, causal, q_lengths, kv_lengths)
+        return PadToTiles(PublicCall(problem, causal, left_window(problem)), *sizes)
+    q_lengths, kv_lengths = (jnp.full(batch, size, jnp.int32) for size in operands.lengths)
+    return padded_rows(problem, operands, causal, q_lengths, kv_lengths)
 
 
 def padded_rows(
-    problem: Problem, x: Operands, causal: bool, q_lengths: Array, kv_lengths: Array
-) -> Form:
+    problem: Problem, operands: Operands, causal: bool, q_lengths: Array, kv_lengths: Array
+) -> Kernel:
     """Every row is one document, from position 0."""
     used = (q_lengths > 0) & (kv_lengths > 0)
     # An unused row runs as one token, which spares cuDNN the case of length 0.
     lengths = jnp.where(used, q_lengths, 1), jnp.where(used, kv_lengths, 1)
     queries, keys = (
         used[:, None] & (jnp.arange(size) < length[:, None])
-        for size, length in zip(x.lengths, lengths, strict=True)
+        for size, length in zip(operands.lengths, lengths, strict=True)
     )
-    call = Aligned(PublicCall(problem, causal, left_window(problem), lengths), *aligned_sizes(x))
-    return Covering(call, queries[:, None], keys)
+    call = PadToTiles(
+        PublicCall(problem, causal, left_window(problem), lengths), *aligned_sizes(operands)
+    )
+    return ZeroUnused(call, queries[:, None], keys)
