@@ -1,12 +1,12 @@
 """A mixture of experts, with GLaM's extra logit and relative bias."""
 
-from configs import gpt3  # isort: skip  (makes Paxml importable)
-
 from typing import Any
 
 from paxml import experiment_registry
 from paxml.tasks.lm import model_params
 from praxis.layers import glam
+
+from configs import gpt3
 
 
 @experiment_registry.register

@@ -1,13 +1,12 @@
 """Dense models with GPT-3's sizes."""
 
-from praxis_cudnn_attn import CudnnAttentionMixin  # isort: skip  (makes Paxml importable)
-
 from typing import Any
 
 from paxml import experiment_registry
 from paxml.tasks.lm import model_params
 from praxis import layers
 
+from praxis_cudnn_attn import CudnnAttentionMixin
 from praxis_cudnn_attn.demo import HelpTextData
 
 

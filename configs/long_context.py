@@ -1,11 +1,11 @@
 """Rows too long for one GPU. docs/long-context.md says how to choose the mesh."""
 
-from configs import gpt3  # isort: skip  (makes Paxml importable)
-
 from typing import Any
 
 from paxml import experiment_registry
 from praxis import layers, py_utils
+
+from configs import gpt3
 
 
 @experiment_registry.register

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from praxis_cudnn_attn import testing
     from praxis_cudnn_attn.attention.api import dot_product_attention
-    from praxis_cudnn_attn.attention.masks.mask import Mask
+    from praxis_cudnn_attn.attention.masks import Mask
+    from praxis_cudnn_attn.compat import make_pax_importable
     from praxis_cudnn_attn.flax import attention_fn
     from praxis_cudnn_attn.layers.dot_product import (
         CudnnDotProductAttention,
@@ -36,11 +37,12 @@ _MODULES = {
     "CudnnLocalSelfAttention": "layers.dot_product",
     "CudnnMultiQueryDotProductAttention": "layers.multi_query",
     "CudnnMultiQueryDotProductAttentionLPB": "layers.multi_query",
-    "Mask": "attention.masks.mask",
+    "Mask": "attention.masks",
     "attention_fn": "flax",
     "compile_target": "simulation.compile_only",
     "dot_product_attention": "attention.api",
     "fuse_attention": "pax",
+    "make_pax_importable": "compat",
 }
 
 __all__ = [
@@ -57,6 +59,7 @@ __all__ = [
     "compile_target",
     "dot_product_attention",
     "fuse_attention",
+    "make_pax_importable",
     "testing",
 ]
 

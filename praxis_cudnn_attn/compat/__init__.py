@@ -1,14 +1,18 @@
-"""Praxis and Paxml 1.4.0 on current JAX. Each fix applies only where something is missing."""
+"""All that reaches into other people's code: what we change there, and its private names."""
 
 import functools
 import importlib.util
 
-from praxis_cudnn_attn.compat import lingvo_ops, praxis_code, removed_names
+from praxis_cudnn_attn.compat import lingvo_ops, praxis_code, removed_names, triton_library
 
 
 @functools.cache
-def apply() -> tuple[str, ...]:
-    """Makes Praxis and Paxml importable, and returns the names of the fixes that were needed."""
+def make_pax_importable() -> None:
+    """Mends what Praxis and Paxml 1.4.0 need of an older JAX. Call it before importing either.
+
+    Each fix applies only where something is missing, and a second call does nothing. Importing one
+    of this package's layers calls it too, as does every command.
+    """
     for package in ("praxis", "lingvo"):
         if importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(
@@ -16,4 +20,7 @@ def apply() -> tuple[str, ...]:
                 "Install this package's `pax` extra, then run `praxis-cudnn-attn install-pax`.",
                 name=package,
             )
-    return (*removed_names.restore(), *lingvo_ops.defer(), *praxis_code.mend())
+    triton_library.load()
+    removed_names.restore()
+    lingvo_ops.defer()
+    praxis_code.mend()

@@ -4,9 +4,11 @@ import functools
 import importlib.util
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from praxis_cudnn_attn.compat import changes
 
 # Lingvo tries this module first, and loads its library only if there is none.
 _STATIC_OPS = "lingvo.core.ops.gen_x_ops"
@@ -41,10 +43,10 @@ def _load(library: Path) -> Any:
         ) from error
 
 
-def defer() -> Iterator[str]:
+def defer() -> None:
     spec = importlib.util.find_spec("lingvo")
     assert spec is not None and spec.submodule_search_locations
     folder = Path(spec.submodule_search_locations[0], "core", "ops")
     if "lingvo.core.ops" not in sys.modules and not (folder / "gen_x_ops.py").exists():
         sys.modules[_STATIC_OPS] = _DeferredOps(folder / "x_ops.so")
-        yield _STATIC_OPS
+        changes.record(_STATIC_OPS)

@@ -2,13 +2,13 @@
 
 import importlib
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from praxis_cudnn_attn.compat import changes
 from praxis_cudnn_attn.compat.removed_names import device_put_replicated
 
 
@@ -60,19 +60,16 @@ class _LinenForPipelines:
         return self._linen.vmap(function, **options)
 
 
-def mend() -> Iterator[str]:
+def mend() -> None:
     py_utils: Any = importlib.import_module("praxis.py_utils")
     uses_it = "PmapSharding.default" in inspect.getsource(py_utils)
     if uses_it and not hasattr(jax.sharding, "PmapSharding"):
-        py_utils._unreplicate = _unreplicate
-        py_utils.convert_fully_replicated_array_to_pmap_array = _to_pmap_array
-        yield "praxis.py_utils (pmap)"
+        changes.put("praxis.py_utils._unreplicate", _unreplicate)
+        changes.put("praxis.py_utils.convert_fully_replicated_array_to_pmap_array", _to_pmap_array)
     decoder_utils: Any = importlib.import_module("praxis.decoder_utils")
     uses_it = "newshape=" in inspect.getsource(decoder_utils)
     if uses_it and "newshape" not in inspect.signature(jnp.reshape).parameters:
-        decoder_utils.jnp = _NumpyWithNewshape()
-        yield "praxis.decoder_utils (beam search)"
+        changes.put("praxis.decoder_utils.jnp", _NumpyWithNewshape())
     pipeline: Any = importlib.import_module("praxis.layers.pipeline")
     if inspect.getsource(pipeline).count("spmd_axis_name=self.weight_split_dims_mapping") > 1:
-        pipeline.nn = _LinenForPipelines(pipeline.nn)
-        yield "praxis.layers.pipeline (circular pipelines)"
+        changes.put("praxis.layers.pipeline.nn", _LinenForPipelines(pipeline.nn))

@@ -3,14 +3,15 @@
 import contextlib
 import importlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from praxis_cudnn_attn.compat import private as _jax
+from praxis_cudnn_attn.compat import changes
+from praxis_cudnn_attn.compat.private import Private
 
 
 def _tree_map(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: Any = None) -> Any:
@@ -50,8 +51,8 @@ _NAMES: dict[str, Callable[[], Any]] = {
     "jax.core.InconclusiveDimensionOperation": lambda: jax.errors.InconclusiveDimensionOperation,
     "jax.device_put_replicated": lambda: device_put_replicated,
     "jax.experimental.pjit.AUTO": lambda: _AutoSharding,
-    "jax.lib.xla_client": lambda: _jax.removed_from_public_api("xla_client"),
-    "jax.sharding.GSPMDSharding": lambda: _jax.removed_from_public_api("GSPMDSharding"),
+    "jax.lib.xla_client": Private("jax._src.lib", "xla_client").get,
+    "jax.sharding.GSPMDSharding": Private("jax._src.sharding_impls", "GSPMDSharding").get,
     "jax.spmd_mode": lambda: contextlib.nullcontext,  # what it allowed is now always allowed
     "jax.tree_flatten": lambda: jax.tree.flatten,
     "jax.tree_map": lambda: _tree_map,
@@ -61,12 +62,11 @@ _NAMES: dict[str, Callable[[], Any]] = {
 }
 
 
-def restore() -> Iterator[str]:
+def restore() -> None:
     for path, replacement in _NAMES.items():
         module_name, _, name = path.rpartition(".")
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             module = importlib.import_module(module_name)
             missing = not hasattr(module, name)
         if missing:
-            setattr(module, name, replacement())
-            yield path
+            changes.put(path, replacement())

@@ -1,0 +1,162 @@
+"""Every change that this package makes to other people's code. `doctor` prints this list.
+
+`put` and `replaced` are the only ways to make one, and they refuse a name that is not listed.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from praxis_cudnn_attn.compat.private import Private
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    when: str
+    why: str
+    names: tuple[str, ...]  # each is `module.attribute`
+
+
+_IF_NEEDED = "from make_pax_importable() on, if needed"
+_SIMULATING = "while a GPU is emulated or compiled for"
+_EMULATING = "while a GPU is emulated"
+
+CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
+MOSAIC_KERNELS = tuple(
+    f"tokamax._src.ops.attention.pallas_mosaic_gpu{part}_kernel_{chip}.flash_attention{part}_kernel"
+    for part in ("", "_vjp")
+    for chip in ("sm80", "sm90", "sm100")
+)
+
+CHANGES = (
+    Change(
+        _IF_NEEDED,
+        "Restores names that Praxis and Paxml 1.4.0 use, and that JAX and NumPy have dropped.",
+        (
+            "jax.core.InconclusiveDimensionOperation",
+            "jax.device_put_replicated",
+            "jax.experimental.pjit.AUTO",
+            "jax.lib.xla_client",
+            "jax.sharding.GSPMDSharding",
+            "jax.spmd_mode",
+            "jax.tree_flatten",
+            "jax.tree_map",
+            "jax.tree_unflatten",
+            "numpy.issctype",
+            "numpy.unicode_",
+        ),
+    ),
+    Change(
+        _IF_NEEDED,
+        "Lets pmap experiments run, now that pmap's arrays keep a leading axis.",
+        (
+            "praxis.py_utils._unreplicate",
+            "praxis.py_utils.convert_fully_replicated_array_to_pmap_array",
+        ),
+    ),
+    Change(
+        _IF_NEEDED,
+        "Lets beam search call jnp.reshape with its old argument, newshape.",
+        ("praxis.decoder_utils.jnp",),
+    ),
+    Change(
+        _IF_NEEDED,
+        "Lets a circular pipeline make its variables on a mesh, without naming an axis twice.",
+        ("praxis.layers.pipeline.nn",),
+    ),
+    Change(
+        _IF_NEEDED,
+        "Loads Lingvo's compiled ops on first use, since they need glibc 2.38.",
+        ("lingvo.core.ops.gen_x_ops",),
+    ),
+    Change(
+        "once fuse_attention is imported",
+        "Lets a stack hand on a Mask. Arrays still go to Praxis's own function.",
+        ("praxis.layers.transformers.compute_attention_masks_for_fprop",),
+    ),
+    Change(
+        "while `train` runs",
+        "Checks the overrides, applies --fuse and --emulate, and shortens an error.",
+        ("paxml.main.run", "paxml.main.get_experiment"),
+    ),
+    Change(
+        "while `explain` or `verify` reads an experiment",
+        "Gives the experiment the device count of its own mesh.",
+        ("jax.device_count", "jax.local_device_count"),
+    ),
+    Change(
+        _SIMULATING,
+        "Answers the questions that JAX, Mosaic and tokamax put to the GPU.",
+        (
+            f"{CUDNN}.check_cudnn_version",
+            f"{CUDNN}.check_compute_capability",
+            f"{CUDNN}.is_cuda_compute_capability_equal",
+            "jax.extend.backend.get_default_device",
+        ),
+    ),
+    Change(
+        "while a GPU is compiled for",
+        "Renames cuDNN's calls, which from JAX 0.12 XLA compiles only beside a real GPU.",
+        (f"{CUDNN}.get_custom_call_name",),
+    ),
+    Change(
+        "from the first emulation of a GPU on",
+        "Gives cuDNN's two primitives a lowering for the CPU, where they have none.",
+        (f"{CUDNN}._dot_product_attention_fwd_p", f"{CUDNN}._dot_product_attention_bwd_p"),
+    ),
+    Change(_EMULATING, "Runs dense stand-ins in the place of tokamax's kernels.", MOSAIC_KERNELS),
+)
+
+_made: set[str] = set()
+# For each name that is being replaced: its original, and then each replacement in force.
+_stacks: dict[str, list[list[Any]]] = {}
+_lock = threading.Lock()
+
+
+def made() -> list[str]:
+    """The names that have been changed for good in this process, in the list's order."""
+    return [name for change in CHANGES for name in change.names if name in _made]
+
+
+def record(name: str) -> None:
+    """Notes a lasting change that is not an assignment."""
+    _locate(name)
+    _made.add(name)
+
+
+def put(name: str, value: Any) -> None:
+    place = _locate(name)
+    setattr(importlib.import_module(place.module), place.name, value)
+    _made.add(name)
+
+
+@contextlib.contextmanager
+def replaced(name: str, value: Any) -> Iterator[None]:
+    """Replaces a name, if it exists, for a while. Threads may enter and leave in any order."""
+    place = _locate(name)
+    if not place.exists():
+        yield
+        return
+    module, entry = importlib.import_module(place.module), [value]
+    with _lock:
+        stack = _stacks.setdefault(name, [[place.get()]])
+        stack.append(entry)
+        setattr(module, place.name, value)
+    try:
+        yield
+    finally:
+        with _lock:
+            stack[:] = [other for other in stack if other is not entry]
+            setattr(module, place.name, stack[-1][0])
+            if len(stack) == 1:
+                del _stacks[name]
+
+
+def _locate(name: str) -> Private:
+    if not any(name in change.names for change in CHANGES):
+        raise KeyError(f"{name} is not in CHANGES. List it there, so that `doctor` shows it.")
+    module, _, attribute = name.rpartition(".")
+    return Private(module, attribute)

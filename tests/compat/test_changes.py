@@ -1,0 +1,48 @@
+"""The list of changes to other people's code."""
+
+import jax
+import numpy as np
+import pytest
+from praxis.layers import attentions, transformers
+
+from praxis_cudnn_attn import Mask
+from praxis_cudnn_attn.compat import changes
+from praxis_cudnn_attn.layers.stack_masks import StackMask, accepting_stack_masks
+from tests.support.samples import PACKED
+
+STOCK = transformers.compute_attention_masks_for_fprop.__wrapped__
+
+
+def test_a_change_that_is_not_listed_is_refused():
+    with pytest.raises(KeyError, match=r"jax.jit is not in CHANGES"):
+        changes.put("jax.jit", None)
+
+
+def test_overlapping_replacements_end_with_the_original():
+    """As when two threads emulate, and the first to start is the first to finish."""
+    original = jax.device_count
+    first, second = (changes.replaced("jax.device_count", value) for value in (1, 2))
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert jax.device_count == 2
+    second.__exit__(None, None, None)
+    assert jax.device_count is original
+
+
+@pytest.mark.parametrize("carried", [False, True], ids=["array", "Mask"])
+def test_the_stack_s_wrapper_passes_on_an_argument_that_it_does_not_know(carried, log):
+    def newer(*args, transposed=None, **kwargs):
+        mask, cross = STOCK(*args, **kwargs)
+        return mask.swapaxes(2, 3) if transposed else mask, cross
+
+    array = attentions.segment_mask(PACKED)
+    segments = StackMask(Mask(segment_ids=PACKED)) if carried else array
+    inputs, paddings = np.zeros((*PACKED.shape, 1), np.float32), (PACKED == 0).astype(np.float32)
+    combine = accepting_stack_masks(newer)
+    got, _ = combine(inputs, paddings, True, segments, transposed=True)
+    np.testing.assert_array_equal(got, newer(inputs, paddings, True, array, transposed=True)[0])
+    assert len(log()) == carried
+    assert (
+        isinstance(combine(inputs, paddings, True, segments, transposed=None)[0], Mask) == carried
+    )
