@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from praxis_cudnn_attn.attention.masks import mask as masks
+from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.masks.mask import Mask
 
 # Padded keys take this id, and sort after any real key that has it too.

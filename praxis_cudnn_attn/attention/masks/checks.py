@@ -1,0 +1,127 @@
+"""Checks a caller's mask, and rewrites it in the one form that backends expect."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from praxis_cudnn_attn.attention.masks.edits import hide_keys, with_batch
+from praxis_cudnn_attn.attention.masks.mask import (
+    Mask,
+    arrays,
+    axes,
+    key_ids,
+    map_arrays,
+    window_sides,
+)
+
+_LARGEST_ID = 2**31 - 3  # the kernels mark padding with ids beyond it
+
+
+def canonical(mask: Mask, batch: int, heads: int, q_len: int, kv_len: int) -> Mask:
+    """The same mask in canonical form. Raises if it does not fit these sizes.
+
+    Afterwards every array has a full batch axis, and integers are int32. `dense` is full along T
+    and S, and may keep size 1 along B and N. A window holds only the sides that can hide a key.
+    """
+    if not isinstance(mask, Mask):
+        raise TypeError(
+            f"Expected a Mask, got {type(mask).__name__}. "
+            "Wrap a boolean array as Mask(dense=array), with True where a query may see a key."
+        )
+    sizes = {"b": batch, "n": heads, "t": q_len, "s": kv_len}
+    _check(mask, sizes)
+    mask = _simplify_window(mask, q_len, kv_len)
+    mask = map_arrays(mask, lambda array, _: jnp.asarray(array))
+    mask = _with_int32_offset(with_int32_ids(mask), q_len, kv_len)
+    if mask.dense is not None and mask.dense.shape[1:3] == (1, 1):
+        hidden = jnp.broadcast_to(~mask.dense[:, 0, 0], (batch, kv_len))
+        mask = hide_keys(dataclasses.replace(mask, dense=None), hidden)
+    if mask.dense is not None:
+        dense = jnp.broadcast_to(mask.dense, (*mask.dense.shape[:2], q_len, kv_len))
+        mask = dataclasses.replace(mask, dense=dense)
+    return with_batch(mask, batch)
+
+
+def with_int32_ids(mask: Mask) -> Mask:
+    """Turns ids of any numeric dtype into int32 ones, equal exactly where they were equal."""
+    given = {name: ids for name, ids in arrays(mask).items() if name.endswith("segment_ids")}
+    sides = list(given.values())
+    if not all(np.can_cast(ids.dtype, np.int32) for ids in sides):
+        # A cast could merge two ids. Each one's rank among the ids of its row cannot.
+        batch = max(len(ids) for ids in sides)
+        rows = jnp.concatenate([jnp.broadcast_to(ids, (batch, ids.shape[1])) for ids in sides], 1)
+        ranks = jax.vmap(lambda row: jnp.searchsorted(jnp.sort(row), row, method="sort"))(rows)
+        sides = jnp.split(ranks, [ids.shape[1] for ids in sides[:-1]], axis=1)
+    changes: dict[str, Any] = {
+        name: ids.astype(jnp.int32) for name, ids in zip(given, sides, strict=True)
+    }
+    return dataclasses.replace(mask, **changes)
+
+
+def _with_int32_offset(mask: Mask, q_len: int, kv_len: int) -> Mask:
+    if (offset := mask.q_offset) is None:
+        return mask
+    # Further out than this, moving the queries changes nothing that they see.
+    left, right = (side or 0 for side in window_sides(mask))
+    limits = jnp.iinfo(offset.dtype)
+    lowest, highest = max(-q_len - right, limits.min), min(kv_len + left, limits.max)
+    return dataclasses.replace(mask, q_offset=jnp.clip(offset, lowest, highest).astype(jnp.int32))
+
+
+def _check(mask: Mask, sizes: dict[str, int]) -> None:
+    for name, array in arrays(mask).items():
+        letters = axes(mask)[name]
+        expected = tuple(sizes[letter] for letter in letters)
+        may_be_one = letters if name == "dense" else "b"
+        if len(array.shape) != len(letters) or not all(
+            size == sizes[letter] or (size == 1 and letter in may_be_one)
+            for size, letter in zip(array.shape, letters, strict=True)
+        ):
+            raise ValueError(
+                f"Expected Mask.{name} of shape [{','.join(letters.upper())}] = {expected}, "
+                f"got {array.shape}."
+            )
+        integral = name in ("segment_ids", "kv_segment_ids", "q_offset")
+        if not jnp.issubdtype(array.dtype, jnp.integer if integral else jnp.bool):
+            kind = "integers" if integral else "booleans"
+            raise ValueError(f"Expected Mask.{name} to hold {kind}, got {array.dtype}. Cast it.")
+        # JAX would cut NumPy's 64-bit integers to 32 bits without a word.
+        if integral and isinstance(array, np.ndarray) and array.dtype.itemsize > 4:
+            beyond = array[(array > _LARGEST_ID) | (array < -_LARGEST_ID)]
+            if beyond.size:
+                raise ValueError(
+                    f"Expected Mask.{name} to lie between ±(2³¹-3), got {beyond[0]}. "
+                    "Use smaller numbers: ids need only differ within a row."
+                )
+    if mask.segment_ids is None and mask.kv_segment_ids is not None:
+        raise ValueError("Mask.kv_segment_ids is set without segment_ids. Set both.")
+    if mask.segment_ids is not None and key_ids(mask).shape[1] != sizes["s"]:
+        raise ValueError(
+            f"There are {sizes['t']} queries and {sizes['s']} keys, so Mask.segment_ids cannot "
+            "serve both. Set kv_segment_ids too."
+        )
+    window = (None, None) if mask.window is None else mask.window
+    if not (
+        isinstance(window, tuple)
+        and len(window) == 2
+        and all(side is None or (isinstance(side, int) and side >= 0) for side in window)
+    ):
+        raise ValueError(
+            f"Expected Mask.window to be (left, right), each None or at least 0, got {window!r}."
+        )
+
+
+def _simplify_window(mask: Mask, q_len: int, kv_len: int) -> Mask:
+    left, right = window_sides(mask)
+    causal = bool(mask.causal) or right == 0
+    prefix = mask.prefix if mask.causal and right != 0 else None
+    if causal and prefix is None:
+        right = None
+    if mask.q_offset is None:
+        left = None if left is None or left >= q_len - 1 else left
+        right = None if right is None or right >= kv_len - 1 else right
+    window = None if left is None and right is None else (left, right)
+    return dataclasses.replace(mask, causal=causal, prefix=prefix, window=window)
