@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.api import dot_product_attention
-from praxis_cudnn_attn.attention.masks import mask as masks
-from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.masks import Mask
 
 
 def attention_fn(

@@ -1,33 +1,53 @@
-"""A form is one way to run both passes. These combine forms, for any backend."""
+"""What a kernel is, and the kernels that are made of other kernels, for any backend."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
+from jaxtyping import Array, Bool, Float, Shaped
 
-from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Grads, Operands, Result, Saved
-from praxis_cudnn_attn.compat import private as _jax
+from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Bias, Grads, Operands, Result, Saved
 
 type Launches = dict[str, Array | int]
 
 
-class Kernel(Protocol):
+class Kernel(abc.ABC):
+    """Both passes of attention, for one mask, on one device.
+
+    With `logit` as in `dot_product_attention`, and j running over the keys that query i sees:
+
+        forward:   lse[i] = log Σⱼ exp(logit[i,j])
+                   out[i] = Σⱼ prob[i,j] · value[j],   where prob[i,j] = exp(logit[i,j] - lse[i])
+
+        backward:  d_value[j]   = Σᵢ prob[i,j] · d_out[i]
+                   d_logit[i,j] = prob[i,j] · (d_out[i]·value[j] - d_out[i]·out[i])
+
+    The backward pass must take `lse` and `out` from `saved`, and not work them out again. They may
+    cover more keys than it is given, and it then returns its own keys' share of the gradients.
+    The extra logit, a prefix and the ring all rest on that.
+    """
+
+    @abc.abstractmethod
     def forward(self, operands: Operands) -> Result: ...
 
-    def backward(self, operands: Operands, saved: Saved) -> Grads: ...
+    @abc.abstractmethod
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        """Each gradient has the shape and dtype of its operand."""
 
     def launches(self) -> Launches:
         """How often a pass calls each kernel, by name, on this mask's data."""
+        return {type(self).__name__: 1}
 
 
 @dataclasses.dataclass
-class RuntimeBranch:
-    """Runs `preferred` if the data fits it. The other form is worked out only if it is needed."""
+class RuntimeBranch(Kernel):
+    """Runs `preferred` if the data fits it. `otherwise` is built inside its own branch."""
 
-    fits: Array
+    fits: Bool[Array, ""]
     preferred: Kernel
     otherwise: Callable[[], Kernel]
 
@@ -50,7 +70,7 @@ class RuntimeBranch:
 
 
 @dataclasses.dataclass
-class MergeKeySets:
+class MergeKeySets(Kernel):
     """One softmax over two sets of keys that have none in common."""
 
     first: Kernel
@@ -70,7 +90,7 @@ class MergeKeySets:
 
 
 @dataclasses.dataclass
-class PadToTiles:
+class PadToTiles(Kernel):
     """Pads with zeros to the sizes that `inner` needs. `inner` must hide the added keys."""
 
     inner: Kernel
@@ -108,12 +128,12 @@ class PadToTiles:
 
 
 @dataclasses.dataclass
-class ZeroUnused:
+class ZeroUnused(Kernel):
     """Discards what `inner` leaves, written or not, for queries and keys that take no part."""
 
     inner: Kernel
-    queries: Array  # [B or 1,N or 1,T] booleans
-    keys: Array | None = None  # [B,S] booleans
+    queries: Bool[Array, "#B #N T"]  # True for those that take part
+    keys: Bool[Array, "B S"] | None = None
 
     def forward(self, operands: Operands) -> Result:
         out, lse = self.inner.forward(operands)
@@ -138,30 +158,6 @@ class ZeroUnused:
         return jnp.where(per_row(self.queries), rows, 0)
 
 
-@dataclasses.dataclass
-class Pallas:
-    """Lets a Pallas kernel run inside a caller's `shard_map`."""
-
-    build: Callable[[Any], Kernel]
-    arrays: Any  # all that `build` needs
-
-    def forward(self, operands: Operands) -> Result:
-        return _jax.without_variance(
-            lambda own, operands: self.build(own).forward(operands), self.arrays, operands
-        )
-
-    def backward(self, operands: Operands, saved: Saved) -> Grads:
-        return _jax.without_variance(
-            lambda own, operands, saved: self.build(own).backward(operands, saved),
-            self.arrays,
-            operands,
-            saved,
-        )
-
-    def launches(self) -> Launches:
-        return self.build(self.arrays).launches()
-
-
 def _combined(combine: Callable[[Any, Any], Array], first: Kernel, second: Kernel) -> Launches:
     a, b = first.launches(), second.launches()
     return {name: combine(a.get(name, 0), b.get(name, 0)) for name in a | b}
@@ -175,18 +171,19 @@ def merge(a: Result, b: Result) -> Result:
     return Result(jax.nn.sigmoid(lead) * a.out + jax.nn.sigmoid(-lead) * b.out, lse)
 
 
-def per_row(statistic: Array) -> Array:
-    """`[B,N,T]` to `[B,T,N,1]`, to meet an output."""
+def per_row(statistic: Shaped[Array, "B N T"]) -> Shaped[Array, "B T N 1"]:
+    """Lines one number for each query up with the output."""
     return statistic.swapaxes(1, 2)[..., None]
 
 
-def sum_like(gradient: Array, bias: Array) -> Array:
+def sum_like(gradient: Float[Array, "#B #N T S"], bias: Bias) -> Bias:
     """Sums over the batch and head axes along which `bias` is shared."""
     shared = [axis for axis in (0, 1) if bias.shape[axis] == 1]
     return jnp.sum(gradient, axis=shared, keepdims=True, dtype=jnp.float32).astype(bias.dtype)
 
 
 def pad_to(array: Array, sizes: dict[int, int], fill: float = 0) -> Array:
+    """Lengthens each axis in `sizes` to the size given for it."""
     widths = [(0, sizes.get(axis, size) - size) for axis, size in enumerate(array.shape)]
     return jnp.pad(array, widths, constant_values=fill) if any(w for _, w in widths) else array
 

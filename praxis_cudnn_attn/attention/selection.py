@@ -3,18 +3,13 @@
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from praxis_cudnn_attn.attention.backends import KERNELS
+from praxis_cudnn_attn.attention import backends
+from praxis_cudnn_attn.attention.backends.base import FusedBackend
+from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.types import Problem, Refusal
-
-BACKENDS = ("auto", *KERNELS, "stock")
-
-# Up to this many logits a head, one dense product beats blockwise's loop.
-_SHORT_ON_CPU = 256**2
-_SHORT_ON_ACCELERATOR = 1024**2
 
 _recorded: contextvars.ContextVar["dict[str, Choice] | None"] = contextvars.ContextVar(
     "recorded", default=None
@@ -26,17 +21,38 @@ class BackendError(ValueError):
 
 
 @dataclasses.dataclass(frozen=True)
+class Caller:
+    """Who asks for attention.
+
+    Attributes:
+      name: A layer's path, or the function's name.
+      remedies: By `Refusal.about`, the remedy in terms of this caller's own settings.
+      needs_stock: The caller's own reason, if it has one, why no fused backend will do.
+    """
+
+    name: str = "dot_product_attention"
+    remedies: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    needs_stock: Refusal | None = None
+
+    def reworded(self, refusal: Refusal) -> Refusal:
+        return dataclasses.replace(refusal, remedy=self.remedies.get(refusal.about, refusal.remedy))
+
+
+@dataclasses.dataclass(frozen=True)
 class Choice:
     problem: Problem
     backend: str
-    declined: tuple[tuple[str, Refusal], ...] = ()  # the faster backends for this device
+    declined: tuple[tuple[str, Refusal], ...] = ()  # every refusal of each earlier backend
     route: str = ""  # how a sharded sequence reaches the kernel
 
     @property
+    def is_fused(self) -> bool:
+        return isinstance(backends.get(self.backend), FusedBackend)
+
+    @property
     def form(self) -> str:
-        if self.backend == "stock":
-            return "dense T×S logits"
-        return KERNELS[self.backend].describe(self.problem)
+        """How the mask reaches the kernel."""
+        return backends.get(self.backend).describe(self.problem)
 
     def __str__(self) -> str:
         route = f"; {self.route}" if self.route else ""
@@ -45,68 +61,67 @@ class Choice:
         return f"Attention backend: {chosen}.{reasons}"
 
 
-def check_backend(backend: str) -> None:
-    if backend not in BACKENDS:
-        raise ValueError(f"Unknown backend {backend!r}. Choose one of: {', '.join(BACKENDS)}.")
+def choose(problem: Problem, caller: Caller) -> Choice:
+    """The backend that the options name, or for "auto" the first that has no objection."""
+    name = problem.options.backend
+    if name == "auto":
+        return _first_willing(problem, caller)
+    refusals = backends.get(name).refusals(problem)
+    if caller.needs_stock and isinstance(backends.get(name), FusedBackend):
+        refusals = [caller.needs_stock]
+    if refusals:
+        reasons = ". Also, ".join(str(caller.reworded(refusal)) for refusal in refusals)
+        raise BackendError(f"backend={name!r} cannot run this attention: {reasons}.")
+    return Choice(_with_fallback(problem, name), name)
 
 
-def choose(problem: Problem, backend: str, needs_stock: Refusal | None = None) -> Choice:
-    """Picks the backend. `needs_stock` is the caller's own reason that no fused one will do."""
-    check_backend(backend)
-    if backend == "stock":
-        return Choice(problem, backend)
-    if backend != "auto":
-        if refusal := needs_stock or KERNELS[backend].why_not(problem):
-            raise BackendError(f"backend={backend!r} cannot run this attention: {refusal}.")
-        return Choice(problem, backend)
-    if refusal := needs_stock or _single_query(problem):
-        return Choice(problem, "stock", (("fused", refusal),))
+def _first_willing(problem: Problem, caller: Caller) -> Choice:
+    if caller.needs_stock or problem.q_len == 1:
+        single = Refusal("a single query has no matrix to save", "nothing needs changing")
+        return Choice(problem, "stock", (("fused", caller.needs_stock or single),))
     declined: list[tuple[str, Refusal]] = []
     for name in _candidates(problem):
-        refusal = KERNELS[name].why_not(problem) or (
-            _short(problem) if name == "blockwise" else None
-        )
-        if refusal is None:
-            return Choice(problem, name, tuple(declined))
-        declined.append((name, refusal))
-    return Choice(problem, "stock", tuple(declined))
+        backend, served = backends.get(name), _with_fallback(problem, name)
+        refusals = backend.refusals(served) or filter(None, [backend.why_auto_passes(served)])
+        if not (objections := [(name, caller.reworded(refusal)) for refusal in refusals]):
+            return Choice(served, name, tuple(declined))
+        declined += objections
+    raise AssertionError("The stock backend refuses nothing.")
 
 
-def _candidates(problem: Problem) -> tuple[str, ...]:
-    """The backends worth naming on this device. A CPU user is told why cuDNN is not in use."""
-    by_platform = {"cuda": ("cudnn", "mosaic"), "tpu": ("splash",)}
-    return *by_platform.get(problem.target.platform, ("cudnn",)), "blockwise"
+def _candidates(problem: Problem) -> list[str]:
+    """The backends for this device. If none is made for it, the first too, to say why not."""
+    platforms = {name: backend.platform for name, backend in backends.every().items()}
+    here = problem.target.platform
+    names = [name for name, platform in platforms.items() if platform in (here, None)]
+    return names if here in platforms.values() else [backends.names()[0], *names]
 
 
-def _single_query(problem: Problem) -> Refusal | None:
-    if problem.q_len > 1:
-        return None
-    return Refusal("one query has no matrix to save", "nothing needs changing")
+def _with_fallback(problem: Problem, chosen: str) -> Problem:
+    """Names the first backend that can take the data for which `chosen` has no kernel."""
+    general = (
+        name
+        for name, backend in backends.every().items()
+        if isinstance(backend, FusedBackend) and backend.takes_any_data
+    )
+    backend = backends.get(chosen)
+    if not isinstance(backend, FusedBackend) or backend.takes_any_data:
+        return problem
+    fallback = next((name for name in general if not backends.get(name).refusals(problem)), None)
+    return dataclasses.replace(problem, fallback=fallback)
 
 
-def _short(problem: Problem) -> Refusal | None:
-    limit = _SHORT_ON_CPU if problem.target.platform == "cpu" else _SHORT_ON_ACCELERATOR
-    if problem.q_len * problem.kv_len > limit or problem.sequence_is_sharded:
-        return None
-    return Refusal("stock is faster at this length", "set backend='blockwise' to save memory")
-
-
-def report(choice: Choice, where: str) -> None:
-    """Logs each distinct choice once; a fallback is a warning."""
+def report(choice: Choice, caller: Caller) -> None:
+    """Logs each distinct choice once. It is a warning if an earlier backend declined."""
     if (recorded := _recorded.get()) is not None:
-        recorded[where] = choice
+        recorded[caller.name] = choice
     else:
         log_once(logging.WARNING if choice.declined else logging.INFO, str(choice))
 
 
-@functools.cache
-def log_once(level: int, message: str) -> None:
-    logging.getLogger("praxis_cudnn_attn").log(level, message)
-
-
 @contextlib.contextmanager
 def recording() -> Iterator[dict[str, Choice]]:
-    """Collects, by layer, the choices made while tracing, in place of logging them."""
+    """Collects, by caller, the choices made while tracing, in place of logging them."""
     choices: dict[str, Choice] = {}
     token = _recorded.set(choices)
     try:

@@ -1,30 +1,40 @@
-"""One attention call: its arrays, and the static facts by which a backend is chosen."""
+"""One attention call: its arrays, and the static facts by which a backend is chosen.
+
+Axes are named by letter: B rows, T queries, S keys, N query heads, K key heads, and H for the size
+of a head. In a shape, `#B` means B or 1.
+"""
 
 import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Bool, Float, Float32, UInt32
 
-from praxis_cudnn_attn.attention.masks.mask import Mask
-from praxis_cudnn_attn.simulation.compile_only import Target
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.options import Options
+from praxis_cudnn_attn.attention.target import Target
 
-# The log-sum-exp that a backward pass gets for a query that sees nothing. Large enough that every
-# probability is 0, and small enough to stay finite when a kernel rescales it.
+type QueryRows = Float[Array, "B T N H"]  # queries, outputs, and their gradients
+type KeyRows = Float[Array, "B S K H"]  # keys, values, and their gradients
+type Bias = Float[Array, "#B #N T S"]
+type LogSumExp = Float32[Array, "B N T"]  # the log of each query's softmax denominator
+
+# The log-sum-exp that a backward pass gets for a query that sees nothing. It is large enough that
+# every probability, exp(logit - lse), is 0, and small enough to stay finite when it is rescaled.
 EMPTY_ROW_LSE = 1e30
 
 
 class Operands(NamedTuple):
-    query: Array  # [B,T,N,H]
-    key: Array  # [B,S,K,H]
-    value: Array  # [B,S,K,H]
-    bias: Array | None = None  # [B or 1,N or 1,T,S]
-    seeds: Array | None = None  # [B,N,2], for dropout
+    query: QueryRows
+    key: KeyRows
+    value: KeyRows
+    bias: Bias | None = None
+    seeds: UInt32[Array, "B N 2"] | None = None  # a dropout key for each row and head
 
     @property
     def lengths(self) -> tuple[int, int]:
+        """T and S."""
         return self.query.shape[1], self.key.shape[1]
 
     @property
@@ -37,8 +47,8 @@ class Operands(NamedTuple):
         query, key, value = map(function, (self.query, self.key, self.value))
         return self._replace(query=query, key=key, value=value)
 
-    def without_keys(self, unseen: Array) -> "Operands":
-        """Zeroes the keys and values where `[B or 1,S]` `unseen` is True.
+    def without_keys(self, unseen: Bool[Array, "#B S"]) -> "Operands":
+        """Zeroes the keys and values that no query sees.
 
         A weight of 0 does not cancel an infinity or a NaN, and a bias does not hide a huge key.
         """
@@ -47,34 +57,66 @@ class Operands(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A query that sees nothing has `out` 0 and `lse` minus infinity."""
+    """What a forward pass gives. A query that sees nothing has `out` 0 and `lse` minus infinity."""
 
-    out: Array  # [B,T,N,H]
-    lse: Array  # [B,N,T] float32: the log of the softmax's denominator
+    out: QueryRows
+    lse: LogSumExp
 
 
 class Saved(NamedTuple):
-    """What a backward pass starts from.
+    """What a backward pass starts from: the forward pass's result, and the output's gradient."""
 
-    `out` and `lse` may cover more keys than the pass is given. It then returns those keys' share
-    of the gradients, which is all that the extra logit, prefixes and ring attention need.
-    """
-
-    out: Array
-    lse: Array  # SILENT_LSE for a query that sees nothing
-    d_out: Array
+    out: QueryRows
+    lse: LogSumExp  # EMPTY_ROW_LSE for a query that sees nothing
+    d_out: QueryRows
 
 
 class Grads(NamedTuple):
-    query: Array
-    key: Array
-    value: Array
-    bias: Array | None = None
+    query: QueryRows
+    key: KeyRows
+    value: KeyRows
+    bias: Bias | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """The numbers in `softmax(cap(scale · QKᵀ + bias))`, and the dropout that follows it."""
+
+    scale: float = 1.0
+    logit_cap: float | None = None
+    extra_logit: float | None = None
+    dropout_rate: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, number in vars(self).items():
+            if number is not None and not abs(number) <= float(jnp.finfo(jnp.float32).max):
+                raise ValueError(
+                    f"Expected {name} to be finite in float32, got {number}. "
+                    "Leave it out for the default."
+                )
+        if self.logit_cap is not None and self.logit_cap < 0:
+            raise ValueError(
+                "Expected a logit_cap that is positive, or 0 or None for none, "
+                f"got {self.logit_cap}."
+            )
+        if not 0 <= self.dropout_rate < 1:
+            raise ValueError(
+                f"Expected a dropout rate from 0 up to but not 1, got {self.dropout_rate}."
+            )
+
+    @classmethod
+    def of(
+        cls, scale: float, logit_cap: float | None, extra_logit: float | None, dropout_rate: float
+    ) -> "Formula":
+        """Takes any spelling of a number, and writes a step that has no effect as None."""
+        cap = float(logit_cap) if logit_cap else None
+        extra = None if extra_logit is None or extra_logit == -jnp.inf else float(extra_logit)
+        return cls(float(scale), cap, extra, float(dropout_rate))
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """All that is known when tracing. Sizes are those of one device's share."""
+    """All that is known about a call when it is traced. Sizes are those of one device's share."""
 
     target: Target
     batch: int
@@ -83,25 +125,28 @@ class Problem:
     heads: int
     kv_heads: int
     head_dim: int
-    dtype: jax.numpy.dtype
-    mask: Mask  # holds shapes in place of arrays
+    dtype: jnp.dtype
+    mask: Mask  # holds shapes in the place of arrays
     has_bias: bool = False
-    scale: float = 1.0
-    logit_cap: float | None = None
-    extra_logit: float | None = None
-    dropout_rate: float = 0.0
-    max_segments: int | None = None
+    formula: Formula = dataclasses.field(default_factory=Formula)
+    options: Options = dataclasses.field(default_factory=Options)
     sequence_is_sharded: bool = False
     on_ring: bool = False  # whether the keys arrive a share at a time
+    fallback: str | None = None  # the backend for data that the chosen one has no kernel for
 
 
 @dataclasses.dataclass(frozen=True)
 class Refusal:
-    """Why a backend cannot give the right result, and what would let it."""
+    """Why a backend is not used for a call, and what would change that.
+
+    `remedy` speaks to a caller of the plain function. Other callers have words of their own for
+    the same settings, which they look up by `about`.
+    """
 
     reason: str
     remedy: str
     changes_maths: bool = False  # whether the remedy changes what the model computes
+    about: str = ""  # "device", "installation", or the setting concerned, such as "logit_cap"
 
     def __str__(self) -> str:
         warning = " (this changes the model's maths)" if self.changes_maths else ""

@@ -8,9 +8,10 @@ from praxis import base_layer, layers, pax_fiddle
 from praxis.layers import base_ops, conformers
 
 from praxis_cudnn_attn import CudnnDotProductAttention, Mask, dot_product_attention, testing
-from praxis_cudnn_attn.attention import selection
-from praxis_cudnn_attn.compat import private as _jax
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.attention import backends, selection
+from praxis_cudnn_attn.attention.backends.cudnn import packed_call
+from praxis_cudnn_attn.attention.target import current_target
+from praxis_cudnn_attn.simulation import chips, targets
 from tests.support import samples
 from tests.support.parity import noise
 
@@ -19,10 +20,10 @@ DROPOUT = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
 
 
 def choose(chip, *, dtype=jnp.bfloat16, q_len=4096, head_dim=128, bias=False, **options):
-    target = devices.chip_target(chip, "emulated") if chip != "cpu" else devices.current_target()
+    target = targets.simulated(chip, "emulated") if chip != "cpu" else current_target()
     shapes = [(1, size, 2, head_dim) for size in (q_len, max(q_len, 128), max(q_len, 128))]
     shapes += [(1, 1, q_len, q_len)] * bias
-    with devices.acting_as(target), selection.recording() as choices:
+    with target.in_force(), selection.recording() as choices:
         x = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
         jax.eval_shape(lambda x: dot_product_attention(*x, **options), x)
     return choices["dot_product_attention"]
@@ -39,10 +40,10 @@ def choose(chip, *, dtype=jnp.bfloat16, q_len=4096, head_dim=128, bias=False, **
         ("h100", {"logit_cap": 50}, CAPPED, "no logit cap"),
         ("b200", {"mask": Mask(window=(4, 4))}, CAPPED, "window must be causal"),
         ("a100", {"logit_cap": 50}, CAPPED, "no logit cap"),
-        ("h100", {"dtype": jnp.float32}, "blockwise", "attention_dtype"),
+        ("h100", {"dtype": jnp.float32}, "blockwise", "cast the inputs to bfloat16"),
         ("h100", DROPOUT, "blockwise", "dropout cannot follow"),
-        ("h100", {"dtype": jnp.float32, "q_len": 512}, "stock", "stock is faster"),
-        ("h100", {"q_len": 1}, "stock", "one query"),
+        ("h100", {"dtype": jnp.float32, "q_len": 512}, "stock", "not worth its loop"),
+        ("h100", {"q_len": 1}, "stock", "a single query"),
         ("v6e", {"logit_cap": 50}, "splash", None),
         ("v6e", {"bias": True}, "blockwise", "takes no bias"),
         ("cpu", {}, "blockwise", "needs an NVIDIA GPU"),
@@ -61,9 +62,9 @@ def test_auto(chip, case, chosen, reason):
         (
             "h100",
             {"backend": "cudnn", "logit_cap": 50},
-            "atten_logit_cap=0 .this changes the model",
+            "logit_cap=None .this changes the model",
         ),
-        ("h100", {"backend": "mosaic", **DROPOUT}, "set atten_dropout_prob to 0"),
+        ("h100", {"backend": "mosaic", **DROPOUT}, "pass dropout_rate=0"),
         ("h100", {"backend": "splash"}, "needs a TPU, and the device is h100"),
     ],
 )
@@ -79,15 +80,34 @@ def packed_form(chip="h100", q_len=4096, **options):
     return choice.form
 
 
-def test_a_private_name_that_moved_turns_off_splash(monkeypatch):
-    monkeypatch.delattr(_jax.splash(), "_splash_attention_bwd")
-    choice = choose("v6e")
-    assert choice.backend == "blockwise"
-    assert "_splash_attention_bwd" in str(choice)
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(owner, name) for owner, one in backends.every().items() for name in one.private_imports],
+    ids=str,
+)
+def test_a_private_name_that_moved_turns_off_its_backend(monkeypatch, owner, name):
+    if owner == "mosaic" and CAPPED != "mosaic":
+        pytest.skip("Mosaic needs JAX 0.12")
+    monkeypatch.delattr(str(name))
+    chip = {"cuda": "h100", "tpu": "v6e"}[backends.get(owner).platform]
+    with pytest.raises(selection.BackendError, match=f"{name} cannot be imported; install"):
+        choose(chip, backend=owner)
+
+
+def test_every_refusal_is_given_at_once_in_the_caller_s_terms():
+    with pytest.raises(
+        selection.BackendError, match=r"logit_cap=None.*cast the inputs.*at most 256"
+    ):
+        choose("h100", backend="cudnn", logit_cap=50, dtype=jnp.float32, head_dim=512)
+    with (
+        testing.emulated_cudnn(),
+        pytest.raises(selection.BackendError, match=r"atten_logit_cap=0.*set fprop_dtype"),
+    ):
+        call_layer(backend="cudnn", atten_logit_cap=50.0)
 
 
 def test_a_primitive_with_new_arguments_turns_off_only_packing(monkeypatch):
-    monkeypatch.setattr(_jax.cudnn(), "_dot_product_attention_bwd_cuda_lowering", lambda new: new)
+    monkeypatch.setattr(str(packed_call._LOWERING), lambda new: new)
     assert "one document for each row, since JAX" in packed_form()
     assert "lacks cuDNN's known arguments" in packed_form()
 
@@ -100,14 +120,14 @@ def test_a_tokamax_with_a_race_is_never_used(monkeypatch):
 
 
 def test_a_cudnn_with_known_faults_is_declined(monkeypatch):
-    monkeypatch.setattr(devices, "_CUDNN_VERSION", 91001)
+    monkeypatch.setattr(chips, "CUDNN_VERSION", 91001)
     with pytest.raises(selection.BackendError, match="version 91001 has known faults"):
         choose("h100", backend="cudnn")
 
 
 @pytest.mark.parametrize(("version", "packs"), [(91700, False), (92400, False), (92500, True)])
 def test_packing_needs_a_cudnn_that_takes_empty_sequences(monkeypatch, version, packs):
-    monkeypatch.setattr(devices, "_CUDNN_VERSION", version)
+    monkeypatch.setattr(chips, "CUDNN_VERSION", version)
     assert ("causal packed" if packs else "packing needs cuDNN 9.25") in packed_form()
 
 

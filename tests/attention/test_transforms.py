@@ -1,4 +1,4 @@
-"""The function under JAX's transforms. Those that take a mesh are in test_sharding.py."""
+"""The function under JAX's transforms. Those that take a mesh are in parallel/."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ import pytest
 
 from praxis_cudnn_attn import Mask, dot_product_attention
 from tests.support import plain
-from tests.support.backends import only
+from tests.support.backends import each, only
 from tests.support.parity import with_gradients
 from tests.support.samples import LENGTH, PACKED
 
@@ -29,7 +29,7 @@ def test_row_by_row(backend, over_rows):
     plain.check(got, x, MASK, dtype=backend.dtype)
 
 
-@only("cudnn", "blockwise")
+@each("bias", fused=True)
 def test_vmap_over_some_arguments_only(backend):
     """Each query head is mapped; the keys, the mask and the bias are shared."""
     x = plain.operands(2, LENGTH, 3, 8, kv_heads=1, bias=(1, 1, LENGTH, LENGTH))

@@ -1,29 +1,32 @@
-"""The backends, one module each."""
+"""The registry of backends. Selection, the commands, the docs' tables and the tests all read it.
 
-from typing import Protocol
+It loads a backend's module only when asked for it, so listing the names needs no JAX.
+"""
 
-from praxis_cudnn_attn.attention.backends import blockwise, mosaic, splash
-from praxis_cudnn_attn.attention.backends.cudnn import backend as cudnn
-from praxis_cudnn_attn.attention.kernels import Kernel
-from praxis_cudnn_attn.attention.masks.mask import Mask
-from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
+import importlib
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from praxis_cudnn_attn.attention.backends.base import Backend
 
-class Backend(Protocol):
-    def why_not(self, problem: Problem) -> Refusal | None:
-        """Why this backend cannot give the exact result, if it cannot."""
-
-    def describe(self, problem: Problem) -> str:
-        """The form in which the mask reaches the kernel."""
-
-    def prepare(self, problem: Problem, mask: Mask, operands: Operands) -> Kernel:
-        """Both passes for one device's share of the work."""
-
-
-# Fastest first.
-KERNELS: dict[str, Backend] = {
-    "cudnn": cudnn,
-    "mosaic": mosaic,
-    "splash": splash,
-    "blockwise": blockwise,
+# In the order in which `auto` tries them. Each module has a `BACKEND`.
+_MODULES = {
+    "cudnn": ".cudnn.backend",
+    "mosaic": ".mosaic",
+    "splash": ".splash",
+    "blockwise": ".blockwise",
+    "stock": ".stock",
 }
+
+
+def names() -> tuple[str, ...]:
+    return tuple(_MODULES)
+
+
+def get(name: str) -> "Backend":
+    backend: Backend = importlib.import_module(_MODULES[name], __name__).BACKEND
+    return backend
+
+
+def every() -> dict[str, "Backend"]:
+    return {name: get(name) for name in _MODULES}

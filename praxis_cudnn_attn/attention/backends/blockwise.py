@@ -1,14 +1,18 @@
 """Flash attention in plain JAX: any device, dtype and mask, in memory linear in length."""
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.random import threefry2x32_p
+from jaxtyping import Bool
 
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
     Launches,
@@ -17,10 +21,7 @@ from praxis_cudnn_attn.attention.kernels import (
     round_up,
     sum_like,
 )
-from praxis_cudnn_attn.attention.masks import analysis
-from praxis_cudnn_attn.attention.masks import mask as masks
-from praxis_cudnn_attn.attention.masks.analysis import KeyRanges
-from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Refusal, Result, Saved
 
 # Logits in one tile, over all rows and heads. A CPU wants them in cache; an accelerator wants
@@ -28,57 +29,67 @@ from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Refusal,
 _CPU_TILE = 2**18
 _ACCELERATOR_TILE = 2**22
 
+# Up to this many logits a head, `auto` keeps the dense product. On a CPU that was measured to be
+# faster. The accelerator's figure is an estimate.
+_SHORT_ON_CPU = 256**2
+_SHORT_ON_ACCELERATOR = 1024**2
 
-def why_not(problem: Problem) -> Refusal | None:
-    if problem.dtype == jnp.float64:
+
+class Blockwise(base.FusedBackend):
+    features = frozenset({"bias", "logit_cap", "dropout"})
+    mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
+    takes_any_data = True
+
+    def limits(self, problem: Problem) -> Iterator[Refusal]:
+        if problem.dtype == jnp.float64:
+            reason = "it accumulates in float32, and the inputs are float64"
+            yield Refusal(reason, "use backend='stock'")
+
+    def why_auto_passes(self, problem: Problem) -> Refusal | None:
+        limit = _SHORT_ON_CPU if problem.target.platform == "cpu" else _SHORT_ON_ACCELERATOR
+        if problem.q_len * problem.kv_len > limit or problem.sequence_is_sharded:
+            return None
         return Refusal(
-            "it accumulates in float32, and the inputs are float64", "use backend='stock'"
+            "rows this short are not worth its loop", "use backend='blockwise' to save memory"
         )
-    return None
+
+    def describe(self, problem: Problem) -> str:
+        return "tiles, skipping the empty ones"
+
+    def prepare(self, problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+        budget = _CPU_TILE if problem.target.platform == "cpu" else _ACCELERATOR_TILE
+        if problem.fallback:  # a branch's buffers are reserved even if it never runs
+            budget = min(_ACCELERATOR_TILE, operands.query.size // 16)
+        batch, _, heads, head_dim = operands.query.shape
+        side = next((side for side in (1024, 512, 256) if batch * heads * side**2 <= budget), 128)
+        # As few tiles as that side allows, made equal so that little padding is needed.
+        q_tile, kv_tile = (
+            round_up(math.ceil(size / math.ceil(size / side)), 8) for size in operands.lengths
+        )
+        lengths = round_up(operands.lengths[0], q_tile), round_up(operands.lengths[1], kv_tile)
+        live = _live_tiles(mask, operands, lengths, q_tile, kv_tile)
+        tiles = _Tiles(
+            problem, masks.extended(mask, operands.lengths, lengths), live, q_tile, kv_tile
+        )
+        return PadToTiles(tiles, *lengths, head_dim)
 
 
-def describe(problem: Problem) -> str:
-    return "tiles, skipping the empty ones"
-
-
-def prepare(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
-    budget = _CPU_TILE if problem.target.platform == "cpu" else _ACCELERATOR_TILE
-    return _tiled(problem, mask, operands, None, budget)
-
-
-def as_fallback(problem: Problem, mask: Mask, operands: Operands, ranges: KeyRanges) -> Kernel:
-    """For another backend's rare cases. Its buffers count even if it never runs, so are small."""
-    return _tiled(
-        problem, mask, operands, ranges, min(_ACCELERATOR_TILE, operands.query.size // 16)
-    )
-
-
-def _tiled(
-    problem: Problem, mask: Mask, operands: Operands, ranges: KeyRanges | None, budget: int
-) -> Kernel:
-    batch, _, heads, head_dim = operands.query.shape
-    side = next((side for side in (1024, 512, 256) if batch * heads * side**2 <= budget), 128)
-    q_tile, kv_tile = (round_up(-(-size // -(-size // side)), 8) for size in operands.lengths)
-    lengths = round_up(operands.lengths[0], q_tile), round_up(operands.lengths[1], kv_tile)
-    live = _live_tiles(mask, operands, ranges, lengths, q_tile, kv_tile)
-    tiles = _Tiles(problem, masks.extended(mask, operands.lengths, lengths), live, q_tile, kv_tile)
-    return PadToTiles(tiles, *lengths, head_dim)
+BACKEND = Blockwise()
 
 
 def _live_tiles(
     mask: Mask,
     operands: Operands,
-    ranges: KeyRanges | None,
     lengths: tuple[int, int],
     q_tile: int,
     kv_tile: int,
-) -> Array:
-    """`[T/q_tile, S/kv_tile]` booleans, False where no row of the batch sees anything."""
+) -> Bool[Array, "query_tiles key_tiles"]:
+    """False for the tiles in which no row of the batch sees anything."""
     if mask.dense is not None:
         allowed = mask.to_dense(*operands.lengths).any(axis=(0, 1))
         allowed = pad_to(allowed, dict(enumerate(lengths)))
         return allowed.reshape(-1, q_tile, lengths[1] // kv_tile, kv_tile).any(axis=(1, 3))
-    ranges = ranges or analysis.key_ranges(mask, *operands.extent)
+    ranges = analysis.key_ranges(mask, *operands.extent)
     start = jnp.where(ranges.live, ranges.start, lengths[1]).min(axis=0)
     start = pad_to(start, {0: lengths[0]}, lengths[1]).reshape(-1, q_tile).min(axis=1)
     end = pad_to(ranges.end.max(axis=0), {0: lengths[0]}).reshape(-1, q_tile).max(axis=1)
@@ -87,7 +98,7 @@ def _live_tiles(
 
 
 @dataclasses.dataclass
-class _Tiles:
+class _Tiles(Kernel):
     """Both passes, over lengths that the tiles divide. `i` counts query tiles, `j` key tiles."""
 
     problem: Problem
@@ -194,9 +205,9 @@ class _Tiles:
         logits, kept = self._logits(operands, query, i, j), self._dropout(operands, i, j)
         probs = jnp.where(self._allowed(i, j), jnp.exp(logits - lse), 0)
         d_logits = probs * (kept * _dot_keys(d_out, self._keys(operands.value, j)) - delta)
-        if cap := self.problem.logit_cap:
+        if cap := self.problem.formula.logit_cap:
             d_logits *= 1 - jnp.square(logits / cap)
-        kv_heads, scale = operands.key.shape[2], self.problem.scale
+        kv_heads, scale = operands.key.shape[2], self.problem.formula.scale
         return Grads(
             query=scale * _times_keys(d_logits, self._keys(operands.key, j)),
             key=scale * _times_queries(d_logits, query, kv_heads),
@@ -205,13 +216,13 @@ class _Tiles:
         )
 
     def _logits(self, operands: Operands, query: Array, i: Array, j: Array) -> Array:
-        logits = self.problem.scale * _dot_keys(query, self._keys(operands.key, j))
+        logits = self.problem.formula.scale * _dot_keys(query, self._keys(operands.key, j))
         if operands.bias is not None:
             corner = 0, 0, i * self.q_tile, j * self.kv_tile
             logits += lax.dynamic_slice(
                 operands.bias, corner, (*operands.bias.shape[:2], *logits.shape[2:])
             )
-        if cap := self.problem.logit_cap:
+        if cap := self.problem.formula.logit_cap:
             logits = cap * jnp.tanh(logits / cap)
         return logits
 
@@ -229,7 +240,7 @@ class _Tiles:
         origin = jnp.zeros_like(seeds[..., 0])
         inputs = jnp.broadcast_arrays(seeds[..., 0], seeds[..., 1], origin + rows, origin + columns)
         bits, _ = threefry2x32_p.bind(*inputs)
-        rate = self.problem.dropout_rate
+        rate = self.problem.formula.dropout_rate
         return jnp.where(bits >= jnp.uint32(int(rate * 2**32)), jnp.float32(1 / (1 - rate)), 0)
 
     def _queries(self, rows: Array, i: Array) -> Array:

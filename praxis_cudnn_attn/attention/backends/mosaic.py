@@ -1,31 +1,31 @@
 """tokamax's Mosaic GPU kernels, which have a logit cap and take a range of keys for each query."""
 
 import dataclasses
+import functools
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jaxtyping import Int32
 from packaging.version import Version
 
-from praxis_cudnn_attn.attention.backends import blockwise, refusals
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
     Launches,
     PadToTiles,
-    Pallas,
     RuntimeBranch,
     ZeroUnused,
     pad_to,
-    per_row,
     round_up,
 )
-from praxis_cudnn_attn.attention.masks import analysis
-from praxis_cudnn_attn.attention.masks import mask as masks
-from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.parallel.meshes import CHECK_VARIANCE, OutsideVarianceChecks
 from praxis_cudnn_attn.attention.types import (
-    EMPTY_ROW_LSE,
     Grads,
     Operands,
     Problem,
@@ -33,61 +33,74 @@ from praxis_cudnn_attn.attention.types import (
     Result,
     Saved,
 )
+from praxis_cudnn_attn.compat import triton_library
+from praxis_cudnn_attn.compat.private import Private
 
 # tokamax's public function has no key ranges, and hides the softmax statistics.
 _OPS = "tokamax._src.ops.attention"
+_ATTENTION = Private(f"{_OPS}.pallas_mosaic_gpu", "PallasMosaicGpuFlashAttention")
+_MASK, _AUTO = Private(f"{_OPS}.base", "Mask"), Private(f"{_OPS}.base", "AUTO")
+
 _TILE = 128
 # Older backward kernels release shared memory with no fence, so gradients can be wrong at random.
 _OLDEST_TOKAMAX = Version("0.0.18")
 
 
-def why_not(problem: Problem) -> Refusal | None:
-    target, dense = problem.target, problem.mask.dense
-    # tokamax sizes its Ampere kernels for the A100's shared memory, which smaller chips lack.
-    if target.platform != "cuda" or not (
-        target.capability == (8, 0) or target.capability[0] in (9, 10)
-    ):
-        return refusals.wrong_device(problem, "an A100, or a Hopper or Blackwell GPU")
-    if problem.dropout_rate:
-        return refusals.DROPOUT
-    if problem.scale <= 0:
-        return Refusal("it needs a positive scale", "scale the queries instead")
-    if dense is not None and dense.shape[1] > 1:
-        return Refusal(
-            "its key ranges cannot follow a mask that differs by head", refusals.ANOTHER_BACKEND
-        )
-    return refusals.not_16_bit(problem) or refusals.head_too_large(problem, 128) or _library_fault()
+class Mosaic(base.FusedBackend):
+    platform = "cuda"
+    dtypes = ("bfloat16", "float16")
+    features = frozenset({"bias", "logit_cap"})
+    mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
+    private_imports = (_ATTENTION, _MASK, _AUTO, CHECK_VARIANCE)
+
+    def limits(self, problem: Problem) -> Iterator[Refusal]:
+        capability, dense = problem.target.capability, problem.mask.dense
+        # tokamax sizes its Ampere kernels for the A100's shared memory, which smaller chips lack.
+        if capability != (8, 0) and capability[0] not in (9, 10):
+            yield base.wrong_device(problem, "an A100, or a Hopper or Blackwell GPU")
+            return
+        if problem.formula.scale <= 0:
+            yield Refusal("it needs a positive scale", "scale the queries instead", about="scale")
+        if dense is not None and dense.shape[1] > 1:
+            reason = "its key ranges cannot follow a mask that differs by head"
+            yield Refusal(reason, base.ANOTHER_BACKEND, about="dense")
+        yield from base.head_limit(problem, 128)
+        if refusal := _library_fault():
+            yield refusal
+
+    def describe(self, problem: Problem) -> str:
+        if not masks.arrays(problem.mask):
+            return "key ranges"
+        return f"key ranges if each query's keys are consecutive, else {problem.fallback}"
+
+    def prepare(self, problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+        return _kernel_for(problem, mask, operands)
+
+
+BACKEND = Mosaic()
 
 
 def _library_fault() -> Refusal | None:
+    triton_library.load()
     try:
         version = importlib.import_module("tokamax").__version__
-        _ops("pallas_mosaic_gpu").PallasMosaicGpuFlashAttention  # noqa: B018
-        _ops("base").DotProductAttentionVjp  # noqa: B018
-    except (ImportError, AttributeError) as error:
-        return Refusal(f"tokamax does not load ({error})", "install the cuda12 or cuda13 extra")
+    except (ImportError, AttributeError) as error:  # the second, beside a JAX that is too old
+        remedy = "install the cuda12 or cuda13 extra"
+        return base.not_installed(f"tokamax does not load ({error})", remedy)
     if Version(version) < _OLDEST_TOKAMAX:
-        return Refusal(
-            f"tokamax {version} has a race in its backward pass",
-            f"install tokamax {_OLDEST_TOKAMAX}, which needs JAX 0.12",
-        )
+        remedy = f"install tokamax {_OLDEST_TOKAMAX}, which needs JAX 0.12"
+        return base.not_installed(f"tokamax {version} has a race in its backward pass", remedy)
     if jax.__version_info__ < (0, 12):
-        return Refusal(f"tokamax {version} needs JAX 0.12", refusals.SUPPORTED_VERSIONS)
+        return base.not_installed(f"tokamax {version} needs JAX 0.12")
     return None
 
 
-def describe(problem: Problem) -> str:
-    if not masks.arrays(problem.mask):
-        return "key ranges"
-    return "key ranges if each query's keys are consecutive, else blockwise"
-
-
-def prepare(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+def _kernel_for(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     q_len, kv_len = operands.lengths
     sizes = round_up(q_len, _TILE), round_up(kv_len, _TILE), round_up(operands.query.shape[3], 64)
     plain = not masks.arrays(mask) and mask.window is None
     # On Blackwell, tokamax may split unmasked keys in a way that its own kernel refuses.
-    whole_rows = kv_len == sizes[1] and not _on_blackwell(problem)
+    whole_rows = kv_len == sizes[1] and problem.target.capability[0] != 10
     if plain and (q_len <= kv_len if mask.causal else whole_rows):
         return PadToTiles(_call(problem, mask.causal), *sizes)
 
@@ -106,8 +119,7 @@ def prepare(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
             else ZeroUnused(kernel, ranges.live[:, None])
         )
 
-    def fallback() -> Kernel:
-        return blockwise.as_fallback(problem, mask, operands, ranges)
+    fallback = functools.partial(base.prepare_fallback, problem, mask, operands)
 
     def any_ranges() -> Kernel:
         return RuntimeBranch(ranges.exact, call(causal=False), fallback)
@@ -121,22 +133,16 @@ def prepare(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     return any_ranges()
 
 
-def _on_blackwell(problem: Problem) -> bool:
-    return problem.target.capability[0] == 10
-
-
 def _call(problem: Problem, causal: bool, *edges: Array | None) -> Kernel:
-    if problem.target.mode == "emulated":
-        return _StandIn(problem, causal, *edges)
-    return Pallas(lambda edges: _Call(problem, causal, *edges), edges)
+    return OutsideVarianceChecks(lambda edges: _Call(problem, causal, *edges), edges)
 
 
 @dataclasses.dataclass
-class _Call:
+class _Call(Kernel):
     problem: Problem
     causal: bool
-    start: Array | None = None
-    end: Array | None = None
+    start: Int32[Array, "B T"] | None = None  # of each query's keys
+    end: Int32[Array, "B T"] | None = None
 
     def forward(self, operands: Operands) -> Result:
         forward, _ = self._passes()
@@ -150,24 +156,6 @@ class _Call:
         return Result(out, top + jnp.log(total))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        return self._fill_unwritten(self._gradients(operands, saved), 0)
-
-    def launches(self) -> Launches:
-        return {"mosaic": 1}
-
-    def _fill_unwritten(self, grads: Grads, fill: float) -> Grads:
-        """On Blackwell, the kernels write nothing for the tiles that the causal flag skips."""
-        if not (self.causal and _on_blackwell(self.problem)):
-            return grads
-        q_len, kv_len = grads.query.shape[1], grads.key.shape[1]
-        if kv_len > q_len:
-            key, value = (rows.at[:, q_len:].set(fill) for rows in (grads.key, grads.value))
-            grads = grads._replace(key=key, value=value)
-        if grads.bias is None:
-            return grads
-        return grads._replace(bias=jnp.where(jnp.tri(q_len, kv_len, dtype=bool), grads.bias, fill))
-
-    def _gradients(self, operands: Operands, saved: Saved) -> Grads:
         forward, backward = self._passes()
         residuals = saved.lse, jnp.ones_like(saved.lse)
         settings = forward.bind(
@@ -184,48 +172,20 @@ class _Call:
         )
         return Grads(grads["q"], grads["k"], grads["v"], grads["bias"])
 
+    def launches(self) -> Launches:
+        return {"mosaic": 1}
+
     def _passes(self) -> tuple[Any, Any]:
         # Under a small cap tokamax leaves out the running maximum, which float16 cannot afford.
-        stable = True if self.problem.dtype == jnp.float16 else _ops("base").AUTO
-        forward = _ops("pallas_mosaic_gpu").PallasMosaicGpuFlashAttention(use_stable_softmax=stable)
+        stable = True if self.problem.dtype == jnp.float16 else _AUTO.get()
+        forward = _ATTENTION.get()(use_stable_softmax=stable)
         return forward, forward.vjp
 
     def _settings(self, operands: Operands) -> dict[str, Any]:
         start, end = (None if edge is None else edge[:, None] for edge in (self.start, self.end))
         return {
             "bias": operands.bias,
-            "mask": _ops("base").Mask(is_causal=self.causal, k_start=start, k_end=end),
-            "logits_scale": float(self.problem.scale),
-            "logits_soft_cap": self.problem.logit_cap,
+            "mask": _MASK.get()(is_causal=self.causal, k_start=start, k_end=end),
+            "logits_scale": float(self.problem.formula.scale),
+            "logits_soft_cap": self.problem.formula.logit_cap,
         }
-
-
-class _StandIn(_Call):
-    """The same call on tokamax's XLA implementation, for a CPU."""
-
-    def _gradients(self, operands: Operands, saved: Saved) -> Grads:
-        # The kernels start from `up.lse`. The XLA implementation works the softmax out again.
-        if self.problem.extra_logit is None and not self.problem.sequence_is_sharded:
-            saved = saved._replace(
-                d_out=jnp.where(per_row(saved.lse == EMPTY_ROW_LSE), 0, saved.d_out)
-            )
-            return self._fill_unwritten(super()._gradients(operands, saved), jnp.nan)
-        # The softmax covers more than these keys, so it can check no more than the mask.
-        allowed = self._settings(operands)["mask"].as_array(*operands.lengths)
-        dense = None if allowed is None else allowed[(None,) * (4 - allowed.ndim)]
-        return blockwise.prepare(self.problem, Mask(dense=dense), operands).backward(
-            operands, saved
-        )
-
-    def _passes(self) -> tuple[Any, Any]:
-        return _ops("base").DotProductAttention(), _ops("base").DotProductAttentionVjp()
-
-    def _settings(self, operands: Operands) -> dict[str, Any]:
-        if self.problem.dtype != jnp.float16:
-            return super()._settings(operands)
-        # XLA has no float16 product on a CPU.
-        return super()._settings(operands) | {"precision": lax.DotAlgorithmPreset.F32_F32_F32}
-
-
-def _ops(name: str) -> Any:
-    return importlib.import_module(f"{_OPS}.{name}")

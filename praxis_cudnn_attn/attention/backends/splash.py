@@ -1,67 +1,76 @@
 """JAX's Splash kernel, for TPUs."""
 
 import dataclasses
+import functools
+import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from praxis_cudnn_attn.attention.backends import blockwise, refusals
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
     Launches,
     MergeKeySets,
     PadToTiles,
-    Pallas,
     RuntimeBranch,
     pad_to,
     per_row,
     round_up,
 )
-from praxis_cudnn_attn.attention.masks import analysis
-from praxis_cudnn_attn.attention.masks import mask as masks
-from praxis_cudnn_attn.attention.masks.mask import Mask, Window
+from praxis_cudnn_attn.attention.masks import Mask, Window, analysis
+from praxis_cudnn_attn.attention.parallel.meshes import CHECK_VARIANCE, OutsideVarianceChecks
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Refusal, Result, Saved
-from praxis_cudnn_attn.compat import private as _jax
+from praxis_cudnn_attn.compat.private import Private
+
+# The public kernel cannot be differentiated when it returns its statistics.
+_KERNEL_MODULE = "jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel"
+_BACKWARD = Private(_KERNEL_MODULE, "_splash_attention_bwd")
+_MASK_VALUE = Private(_KERNEL_MODULE, "DEFAULT_MASK_VALUE")
 
 _LANES = 128
 
 
-def why_not(problem: Problem) -> Refusal | None:
-    if problem.target.platform != "tpu":
-        return refusals.wrong_device(problem, "a TPU")
-    if name := _jax.missing_for_splash():
-        return refusals.moved(name)
-    if problem.has_bias:
-        return Refusal("it takes no bias", "remove relative_bias_tpl", changes_maths=True)
-    if problem.dropout_rate:
-        return refusals.DROPOUT
-    if problem.mask.q_offset is not None:
-        return refusals.QUERY_OFFSET
-    if problem.dtype not in (jnp.bfloat16, jnp.float32):
-        return Refusal(
-            f"it takes only bfloat16 and float32, and the inputs are {problem.dtype}",
-            "set fprop_dtype to jnp.bfloat16",
-            changes_maths=True,
-        )
-    return refusals.head_too_large(problem, 256)
+class Splash(base.FusedBackend):
+    platform = "tpu"
+    dtypes = ("bfloat16", "float32")
+    features = frozenset({"logit_cap"})
+    mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
+    private_imports = (_BACKWARD, _MASK_VALUE, CHECK_VARIANCE)
+
+    def limits(self, problem: Problem) -> Iterator[Refusal]:
+        yield from base.no_query_offset(problem)
+        yield from base.head_limit(problem, 256)
+
+    def describe(self, problem: Problem) -> str:
+        mask = problem.mask
+        if mask.dense is not None:
+            return f"segments if the mask is recognised, else {problem.fallback}"
+        shape = "window" if mask.window else "causal" if mask.causal else "full"
+        return f"{shape} with segments" if masks.arrays(mask) else shape
+
+    def prepare(self, problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+        return _kernel_for(problem, mask, operands)
 
 
-def describe(problem: Problem) -> str:
-    mask = problem.mask
-    if mask.dense is not None:
-        return "segments if the mask is recognised, else blockwise"
-    shape = "window" if mask.window else "causal" if mask.causal else "full"
-    return f"{shape} with segments" if masks.arrays(mask) else shape
+BACKEND = Splash()
 
 
-def prepare(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+def _library() -> Any:
+    """Imported late, since it loads all of Pallas."""
+    return importlib.import_module("jax.experimental.pallas.ops.tpu.splash_attention")
+
+
+def _kernel_for(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     if mask.dense is not None:
         return _recognised(problem, mask, operands)
     if mask.prefix is not None:
         return MergeKeySets(
-            *(prepare(problem, part, operands) for part in masks.split_prefix(mask))
+            *(_kernel_for(problem, part, operands) for part in masks.split_prefix(mask))
         )
     q_len, kv_len = operands.lengths
     sizes = round_up(q_len, _LANES), round_up(kv_len, _LANES), operands.query.shape[3]
@@ -69,7 +78,8 @@ def prepare(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     if masks.arrays(mask) or sizes[1] != kv_len:
         ids = _segment_ids(mask, operands, sizes)
     kernel = PadToTiles(
-        Pallas(lambda ids: _Call(problem, mask.causal, mask.window, ids), ids), *sizes
+        OutsideVarianceChecks(lambda ids: _Call(problem, mask.causal, mask.window, ids), ids),
+        *sizes,
     )
     return kernel if masks.sees_itself(mask, q_len, kv_len) else _WithoutEmptyRows(kernel)
 
@@ -91,6 +101,7 @@ def _segment_ids(
 
 
 def _recognised(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+    """A dense mask that is made of documents becomes segment ids."""
     ranges = analysis.key_ranges(dataclasses.replace(mask, window=None), *operands.extent)
 
     def documents_or(causal: bool, otherwise: Any) -> Kernel:
@@ -105,23 +116,21 @@ def _recognised(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
             kv_padding=kv_ids < 0,
         )
         fits = documents.exact & documents.on_diagonal if causal else documents.exact
-        return RuntimeBranch(fits, prepare(problem, simple, operands), otherwise)
+        return RuntimeBranch(fits, _kernel_for(problem, simple, operands), otherwise)
 
-    def fallback() -> Kernel:
-        return blockwise.as_fallback(problem, mask, operands, ranges)
-
+    fallback = functools.partial(base.prepare_fallback, problem, mask, operands)
     return documents_or(True, lambda: documents_or(False, fallback))
 
 
 @dataclasses.dataclass
-class _WithoutEmptyRows:
+class _WithoutEmptyRows(Kernel):
     """Splash leaves a query that sees nothing undefined, with its mask value for a statistic."""
 
     inner: Kernel
 
     def forward(self, operands: Operands) -> Result:
         out, lse = self.inner.forward(operands)
-        live = lse > _jax.splash().DEFAULT_MASK_VALUE / 2
+        live = lse > _MASK_VALUE.get() / 2
         return Result(jnp.where(per_row(live), out, 0), jnp.where(live, lse, -jnp.inf))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
@@ -132,7 +141,7 @@ class _WithoutEmptyRows:
 
 
 @dataclasses.dataclass
-class _Call:
+class _Call(Kernel):
     problem: Problem
     causal: bool
     window: Window | None
@@ -149,7 +158,7 @@ class _Call:
 
         def one_row(rows: list[Array], ids: Any, out: Array, lse: Array, d_out: Array) -> Any:
             saved = *rows, ids, None, out, lse, kernel.dq_mask_info, kernel.dkv_mask_info
-            return _jax.splash()._splash_attention_bwd(**settings, res=saved, do=d_out)[3:6]
+            return _BACKWARD.get()(**settings, res=saved, do=d_out)[3:6]
 
         grads = jax.vmap(one_row)(
             self._heads_first(operands),
@@ -159,7 +168,7 @@ class _Call:
             saved.d_out.swapaxes(1, 2),
         )
         d_query, d_key, d_value = (grad.swapaxes(1, 2) for grad in grads)
-        return Grads(d_query * self.problem.scale, d_key, d_value)
+        return Grads(d_query * self.problem.formula.scale, d_key, d_value)
 
     def launches(self) -> Launches:
         return {"splash": 1}
@@ -167,14 +176,14 @@ class _Call:
     def _heads_first(self, operands: Operands) -> list[Array]:
         return [
             rows.swapaxes(1, 2)
-            for rows in (operands.query * self.problem.scale, operands.key, operands.value)
+            for rows in (operands.query * self.problem.formula.scale, operands.key, operands.value)
         ]
 
     def _ids(self) -> Any:
-        return None if self.ids is None else _jax.splash().SegmentIds(*self.ids)
+        return None if self.ids is None else _library().SegmentIds(*self.ids)
 
     def _kernel(self, operands: Operands) -> Any:
-        splash = _jax.splash()
+        splash = _library()
         q_tile, kv_tile = (
             next(tile for tile in (512, 256, _LANES) if size % tile == 0)
             for size in operands.lengths
@@ -188,16 +197,13 @@ class _Call:
             block_sizes=tiles,
             head_shards=1,
             q_seq_shards=1,
-            attn_logits_soft_cap=self.problem.logit_cap,
+            attn_logits_soft_cap=self.problem.formula.logit_cap,
             save_residuals=True,
-            interpret=self.problem.target.mode == "emulated",
         )
 
     def _static_mask(self, operands: Operands) -> Any:
-        from jax.experimental.pallas.ops.tpu import splash_attention as library
-
+        library = _library()
         left, right = self.window or (None, None)
-        mask: library.Mask
         if self.window:
             mask = library.LocalMask(
                 operands.lengths, (left, 0 if self.causal else right), offset=0

@@ -11,39 +11,69 @@ from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from praxis_cudnn_attn.attention.masks import mask as masks
-from praxis_cudnn_attn.attention.parallel import per_device
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.log import log_once
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.parallel import meshes, per_device
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
-from praxis_cudnn_attn.attention.parallel.plan import Layout
-from praxis_cudnn_attn.attention.selection import Choice, log_once
+from praxis_cudnn_attn.attention.parallel.plan import Layout, ShardingPlan
+from praxis_cudnn_attn.attention.parallel.vmap import folded_into_batch
+from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
-from praxis_cudnn_attn.compat import private as _jax
 
-# Axis letters, as `Layout.spec` reads them. On a ring the keys lie as the queries do, hence their
-# "t", while masks and biases keep all of their "s".
+# Each kind of array's axis letters, as `Layout.spec` reads them: "t" is divided along the sequence,
+# and "s" is not. On a ring each device holds a share of the keys, so theirs is a "t", but it needs
+# the mask and the bias for all keys.
 _QUERIES, _KEYS, _BIAS, _STATISTIC = "btnh", "btkh", "bnts", "bnt"
 
 
-def run(choice: Choice, layout: Layout | None, inputs: PassInputs) -> Outcome:
+def arranged(
+    attend: Callable[[Layout | None, Operands, Mask], tuple[Array, Array]],
+    plan: ShardingPlan | None,
+    operands: Operands,
+    mask: Mask,
+) -> tuple[Array, Array]:
+    """Calls `attend` on the arrays as the plan wants them, and undoes that for its results.
+
+    Those are a `[B,T,N,H]` and a `[B,N,T]` array. JAX differentiates these steps by itself.
+    """
+    # Inside a caller's `shard_map`, this lets JAX sum the gradient of whatever the devices share.
+    operands, mask = meshes.vary((operands, mask), meshes.varying_axes((operands, mask)))
+    if plan is None:
+        return attend(None, operands, mask)
+    batch, _, heads, _ = operands.query.shape
+    operands, mask = plan.grown(operands, mask)
+    exchanges = plan.for_kernel != plan.given
+    if exchanges:
+        operands = operands.map_rows(lambda rows: _exchange(rows, plan.given))
+    if plan.for_kernel.sequence:
+        mask = masks.with_key_ids(mask)
+    out, empty = attend(plan.for_kernel, operands, mask)
+    if exchanges:
+        out = _exchange(out, plan.given, back=True)
+    return out[:batch, :, :heads], empty[:batch, :heads]
+
+
+def run_pass(choice: Choice, layout: Layout | None, inputs: PassInputs) -> Outcome:
     """Runs a pass where `layout` says, or if that is None, wherever the arrays turn out to be."""
     mesh = jax.sharding.get_abstract_mesh()
     if not mesh.empty and mesh.are_all_axes_manual:
-        return per_device.folding_vmap(functools.partial(per_device.run, choice, ()))(inputs)
+        return folded_into_batch(functools.partial(per_device.run, choice, ()))(inputs)
     if layout is None and mesh.manual_axes:
         # Inside a `shard_map` over some of the axes, the compiler cannot be asked.
         others = NamedSharding(mesh, PartitionSpec(mesh.auto_axes))
         layout = _whole_rows(others, inputs.operands)
     if layout is None:
-        return per_device.folding_vmap(_placed_by_compiler(choice))(inputs)
+        return folded_into_batch(_placed_by_compiler(choice))(inputs)
     in_specs, out_specs = _specs(layout, inputs)
-    on_device = per_device.folding_vmap(functools.partial(_on_device, choice, layout, out_specs))
+    on_device = folded_into_batch(functools.partial(_on_device, choice, layout, out_specs))
     outcome: Outcome = _shard_map(on_device, layout, (in_specs,), out_specs, check_vma=False)(
         inputs
     )
-    return _jax.vary(outcome, _jax.varying_axes(inputs.operands.query))
+    return meshes.vary(outcome, meshes.varying_axes(inputs.operands.query))
 
 
-def exchange(rows: Array, layout: Layout, *, back: bool = False) -> Array:
+def _exchange(rows: Array, layout: Layout, *, back: bool = False) -> Array:
     """Trades the sequence shards of a `[B,T,N,H]` array for head shards, or back."""
     specs = [side.spec(_QUERIES, rows.shape) for side in (layout, layout.exchanged())]
     source, destination = reversed(specs) if back else specs
@@ -71,6 +101,7 @@ def _shard_map(
 
 
 def _on_device(choice: Choice, layout: Layout, out_specs: Any, inputs: PassInputs) -> Outcome:
+    """One device's pass. The gradient of an array that several devices share is summed."""
     outcome = per_device.run(choice, layout.sequence, inputs)
     if isinstance(outcome, Result):
         return outcome
@@ -112,6 +143,8 @@ def _specs(layout: Layout, inputs: PassInputs) -> tuple[Any, Any]:
 
 
 def _placed_by_compiler(choice: Choice) -> Callable[[PassInputs], Outcome]:
+    """For a caller who stated no sharding: the compiler reports it, once it has worked it out."""
+
     def partition(mesh: Any, arguments: tuple[PassInputs], _: Any) -> Any:
         (inputs,) = arguments
         layout = _whole_rows(inputs.operands.query.sharding, inputs.operands)

@@ -5,7 +5,14 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.kernels import pad_to
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.parallel import ring
+from praxis_cudnn_attn.attention.types import Operands, Problem
 
 type Axes = tuple[str, ...]
 
@@ -59,38 +66,92 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True)
 class ShardingPlan:
-    """What the arrays must be grown to, and where they must lie, for the kernel."""
+    """Where the arrays must lie for the kernel, and the sizes to which they must be grown first.
+
+    A sharded sequence takes one of two routes. If the heads divide among its devices, an
+    all-to-all trades sequence shards for head shards. Otherwise the keys go round a ring.
+    """
 
     given: Layout
-    kernel: Layout  # still has sequence axes only if the keys must travel round a ring
+    for_kernel: Layout  # it still has sequence axes only on a ring
     batch: int
     heads: int
     kv_heads: int
+
+    @classmethod
+    def create(cls, sharding: NamedSharding | None, problem: Problem) -> "ShardingPlan | None":
+        """None if there is nothing to divide, or if that is left to the compiler."""
+        if sharding is None or sharding.mesh.size == 1:
+            return None
+        layout = Layout.of(sharding)
+        sequence_shards, head_shards = layout.size(layout.sequence), layout.size(layout.heads)
+        if problem.q_len % sequence_shards or problem.kv_len % sequence_shards:
+            raise ValueError(
+                f"The sequence is sharded over mesh axis {layout.describe(layout.sequence)}, which "
+                f"does not divide {problem.q_len} queries and {problem.kv_len} keys. Pad them to a "
+                f"multiple of {sequence_shards}, or change the mesh."
+            )
+        # Stock Praxis takes batches and heads that the mesh does not divide, so these are padded.
+        batch = problem.batch + -problem.batch % layout.size(layout.batch)
+        heads, kv_heads = problem.heads, problem.kv_heads
+        if heads % head_shards:
+            heads = kv_heads = heads + -heads % head_shards
+        for_kernel = layout if heads % (head_shards * sequence_shards) else layout.exchanged()
+        kv_heads = math.lcm(kv_heads, for_kernel.size(for_kernel.heads))
+        return cls(layout, for_kernel, batch, heads, kv_heads)
 
     @property
     def route(self) -> str:
         if not self.given.sequence:
             return ""
         over = self.given.describe(self.given.sequence)
-        if self.kernel.sequence:
+        if self.for_kernel.sequence:
             return f"ring over {over}, since the heads do not divide among its devices"
         return f"all-to-all over {over}"
 
-
-def divide(
-    layout: Layout, query_shape: tuple[int, ...], key_shape: tuple[int, ...]
-) -> ShardingPlan:
-    (batch, q_len, heads, _), (_, kv_len, kv_heads, _) = query_shape, key_shape
-    sequence_shards, head_shards = layout.size(layout.sequence), layout.size(layout.heads)
-    if q_len % sequence_shards or kv_len % sequence_shards:
-        raise ValueError(
-            f"The sequence is sharded over mesh axis {layout.describe(layout.sequence)}, which "
-            f"does not divide {q_len} queries and {kv_len} keys. Pad them to a multiple of "
-            f"{sequence_shards}, or change the mesh."
+    def on_one_device(self, problem: Problem) -> Problem:
+        """The problem that each device's kernel gets."""
+        layout, mask = self.for_kernel, problem.mask
+        head_shards, ring_size = layout.size(layout.heads), layout.size(layout.sequence)
+        if layout.sequence and ring.needs_offsets(mask, problem.q_len, problem.kv_len):
+            offset: Any = jax.ShapeDtypeStruct((1,), jnp.int32)
+            mask = dataclasses.replace(mask, q_offset=offset)
+        elif layout.sequence and mask.causal:  # the ring hides later shares by padding them
+            padding: Any = jax.ShapeDtypeStruct((problem.batch, problem.kv_len), bool)
+            mask = dataclasses.replace(mask, kv_padding=padding)
+        if layout.sequence:
+            mask = masks.with_key_ids(mask)
+        return dataclasses.replace(
+            problem,
+            batch=self.batch // layout.size(layout.batch),
+            q_len=problem.q_len // ring_size,
+            kv_len=problem.kv_len // ring_size,
+            heads=self.heads // head_shards,
+            kv_heads=self.kv_heads // head_shards,
+            mask=mask,
+            sequence_is_sharded=bool(self.given.sequence),
+            on_ring=bool(layout.sequence),
         )
-    # Like stock Praxis, take batches and heads that the mesh does not divide: pad them.
-    batch += -batch % layout.size(layout.batch)
-    if heads % head_shards:
-        heads = kv_heads = heads + -heads % head_shards
-    kernel = layout if heads % (head_shards * sequence_shards) else layout.exchanged()
-    return ShardingPlan(layout, kernel, batch, heads, math.lcm(kv_heads, kernel.size(kernel.heads)))
+
+    def grown(self, operands: Operands, mask: Mask) -> tuple[Operands, Mask]:
+        """Repeats key heads, and adds rows and heads of zeros, until the mesh divides them all."""
+        batch, _, heads, _ = operands.query.shape
+        # By axis letter: the size that is to grow, since an axis of size 1 may be a shared one,
+        # and what it grows to.
+        sizes = {"b": (batch, self.batch), "n": (heads, self.heads), "k": (None, self.kv_heads)}
+
+        def grow(array: Any, letters: str) -> Any:
+            if array is None:
+                return None
+            wanted = {
+                axis: sizes[letter][1]
+                for axis, letter in enumerate(letters)
+                if letter in sizes and sizes[letter][0] in (None, array.shape[axis])
+            }
+            return pad_to(array, wanted)
+
+        repeats = min(self.kv_heads, heads) // operands.key.shape[2]
+        key, value = (grow(jnp.repeat(rows, repeats, axis=2), "bsk") for rows in operands[1:3])
+        bias, seeds = (grow(array, "bn") for array in operands[3:])
+        grown = Operands(grow(operands.query, "btn"), key, value, bias, seeds)
+        return grown, masks.map_arrays(mask, grow)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.kernels import Kernel, merge
-from praxis_cudnn_attn.attention.masks import mask as masks
-from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
 
 type _Keys = tuple[Array, Array]  # and values
@@ -21,8 +21,11 @@ def needs_offsets(mask: Mask, q_len: int, kv_len: int) -> bool:
 
 
 @dataclasses.dataclass
-class Ring:
-    """`mask` and the bias cover this device's queries and all the keys."""
+class Ring(Kernel):
+    """A kernel over all devices of the ring. At each step, a device runs its own on one share.
+
+    `mask` and the bias cover this device's queries and all the keys.
+    """
 
     axes: tuple[str, ...]
     mask: Mask
@@ -74,11 +77,13 @@ class Ring:
         return (lax.axis_index(self.axes) - hop) % lax.axis_size(self.axes) * operands.lengths[1]
 
     def _step(self, operands: Operands, keys: _Keys, hop: Array | int) -> tuple[Kernel, Operands]:
-        """The form and operands for the keys that have made `hop` hops."""
+        """The kernel and operands for the keys that have made `hop` hops."""
         q_len, kv_len = operands.lengths
         first_query, first_key = lax.axis_index(self.axes) * q_len, self._first_key(operands, hop)
         mask = masks.shifted(masks.tile(self.mask, 0, q_len, first_key, kv_len), first_query)
         if not needs_offsets(self.mask, q_len, kv_len):
+            # A step's keys are then the queries' own, or all earlier, or all later. Saying so with
+            # the causal flag or with padding lets backends serve that cannot offset the queries.
             mask = dataclasses.replace(mask, q_offset=None)
             if mask.causal and not isinstance(hop, int):
                 exempt = jnp.zeros((1, kv_len), bool) if mask.prefix is None else mask.prefix

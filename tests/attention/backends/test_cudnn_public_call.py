@@ -6,7 +6,7 @@ import pytest
 
 from praxis_cudnn_attn import Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import selection
-from praxis_cudnn_attn.compat import private as _jax
+from praxis_cudnn_attn.attention.backends.cudnn import packed_call
 from tests.support import meshes, plain
 from tests.support.parity import noise
 from tests.support.samples import LENGTH, PACKED, SEGMENTS
@@ -82,7 +82,7 @@ def test_only_what_needs_the_statistics_goes_elsewhere(opaque_pullback, feature)
 
 
 def test_packed_rows_stay_on_cudnn_when_a_private_name_moves(monkeypatch, log):
-    monkeypatch.delattr(_jax.cudnn(), "_dot_product_attention_bwd_cuda_lowering")
+    monkeypatch.delattr(str(packed_call._LOWERING))
     x = plain.operands(2, LENGTH, 2, 16)
     got = plain.fused(jnp.bfloat16, extra_logit=0.0)(x, CAUSAL_PACKED)
     plain.check(got, x, CAUSAL_PACKED, dtype=jnp.bfloat16, extra_logit=0.0)

@@ -10,9 +10,9 @@ from praxis import pax_fiddle
 from praxis.layers import multi_query_attention
 
 from praxis_cudnn_attn import Mask, dot_product_attention
-from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention import backends, selection
 from tests.support import meshes, plain, samples
-from tests.support.backends import only
+from tests.support.backends import each, only
 from tests.support.parity import Pair, noise, with_gradients
 from tests.support.samples import LENGTH, PACKED, SEGMENTS
 
@@ -66,17 +66,17 @@ def test_an_unstated_sequence_sharding_is_divided_by_heads_or_reported(backend, 
         assert any("repeated along mesh axis 'seq'" in line for line in log()) == reported
 
 
-@only("cudnn", "mosaic", "splash", "blockwise")
+@each(fused=True)
 def test_all_to_all_beside_data_and_tensor_parallelism(backend):
     x, sharding = (
         plain.operands(2, LENGTH, 8, 8, kv_heads=2),
         meshes.rows_on(data=2, seq=2, model=2),
     )
-    cap = None if backend.name == "cudnn" else 2.0
+    cap = 2.0 if "logit_cap" in backends.get(backend.name).features else None
     assert check(backend, sharding, x, CAUSAL_PACKED, logit_cap=cap).startswith("all-to-all")
 
 
-@only("cudnn", "mosaic", "splash", "blockwise")
+@each(fused=True)
 def test_ring_where_the_heads_do_not_divide(backend):
     x, sharding = plain.operands(2, LENGTH, 2, 8, kv_heads=1), meshes.rows_on(data=2, seq=4)
     assert check(backend, sharding, x, CAUSAL_PACKED, extra_logit=0.0).startswith("ring")
@@ -103,7 +103,7 @@ def test_a_mesh_that_cannot_work_is_named():
         jax.eval_shape(lambda: dot_product_attention(*x, sharding=meshes.rows_on(seq=4)))
 
 
-@only("cudnn", "mosaic", "splash", "blockwise")
+@each(fused=True)
 @pytest.mark.parametrize("gradient", ["inside", "outside"])
 def test_inside_a_callers_shard_map(backend, gradient):
     x = plain.operands(2, LENGTH, 4, 8)

@@ -1,18 +1,18 @@
 """cuDNN's flash attention: whether it can run, and which of its forms a mask takes."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
 
-from praxis_cudnn_attn.attention.backends import blockwise, refusals
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.backends.cudnn import bias as cudnn_bias
 from praxis_cudnn_attn.attention.backends.cudnn import documents as cudnn_documents
 from praxis_cudnn_attn.attention.backends.cudnn import public_call
 from praxis_cudnn_attn.attention.kernels import Kernel, MergeKeySets, RuntimeBranch
-from praxis_cudnn_attn.attention.masks import analysis
-from praxis_cudnn_attn.attention.masks import mask as masks
-from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
 
 _AMPERE, _HOPPER = (8, 0), (9, 0)
@@ -20,63 +20,71 @@ _OLDEST_VERSION = 91002  # cuDNN's own frontend refuses attention on 9.10.0 and 
 _NO_STATISTICS = "this JAX does not share cuDNN's softmax statistics"
 
 
-def why_not(problem: Problem) -> Refusal | None:
-    target, mask = problem.target, problem.mask
-    if target.platform != "cuda" or target.capability < _AMPERE:
-        return refusals.wrong_device(problem, "an NVIDIA GPU, Ampere or newer")
-    if problem.logit_cap:
-        return Refusal(
-            f"it has no logit cap, and the model's is {problem.logit_cap:g}",
-            "set atten_logit_cap=0",
-            changes_maths=True,
-        )
-    if problem.dropout_rate:
-        return refusals.DROPOUT
-    if not problem.has_bias and mask.dense is None and not _positions_are_native(problem, mask):
-        if mask.q_offset is not None:
-            return refusals.QUERY_OFFSET
-        return Refusal(
-            "its window must be causal, over at least as many keys as queries",
-            "set right_context=0",
-            changes_maths=True,
-        )
-    head_limit = 256 if target.capability[0] == _HOPPER[0] else 128
-    return (
-        refusals.not_16_bit(problem)
-        or refusals.head_too_large(problem, head_limit)
-        or _library_fault(problem)
-    )
+class Cudnn(base.FusedBackend):
+    platform = "cuda"
+    dtypes = ("bfloat16", "float16")
+    features = frozenset({"bias"})
+    mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
+    # It has no `private_imports`. Those of the packed layout turn off only that: see `documents`.
+
+    def limits(self, problem: Problem) -> Iterator[Refusal]:
+        capability, mask = problem.target.capability, problem.mask
+        if capability < _AMPERE:
+            yield base.wrong_device(problem, "an NVIDIA GPU, Ampere or newer")
+            return
+        # Any mask can be a bias, but one is built only where a T×S array exists already.
+        if not problem.has_bias and mask.dense is None:
+            yield from base.no_query_offset(problem)
+            if not _window_is_native(problem, mask):
+                reason = "its window must be causal, over at least as many keys as queries"
+                yield Refusal(
+                    reason, "use a window of (left, 0)", changes_maths=True, about="window"
+                )
+        yield from base.head_limit(problem, 256 if capability[0] == _HOPPER[0] else 128)
+        if refusal := _library_fault(problem):
+            yield refusal
+
+    def describe(self, problem: Problem) -> str:
+        form = _describe_mask(problem)
+        if public_call.shares_statistics(problem.target):
+            return form
+        return f"{form}; the backward pass repeats the forward kernel, since {_NO_STATISTICS}"
+
+    def prepare(self, problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+        batch, _, heads, _ = operands.query.shape
+        sizes = {"batch": batch, "heads": heads, "kv_heads": operands.key.shape[2]}
+        return _kernel_for(dataclasses.replace(problem, **sizes), mask, operands)  # type: ignore[arg-type]
+
+
+BACKEND = Cudnn()
 
 
 def _library_fault(problem: Problem) -> Refusal | None:
     version = problem.target.cudnn_version
     if version is not None and version < _OLDEST_VERSION:
-        return Refusal(f"version {version} has known faults", "install cuDNN 9.10.2 or newer")
+        return base.not_installed(
+            f"version {version} has known faults", "install cuDNN 9.10.2 or newer"
+        )
     try:
         shares_statistics = public_call.shares_statistics(problem.target)
     except RuntimeError as error:
-        return Refusal(f"JAX cannot load it ({error})", "install the cuda12 or cuda13 extra")
+        return base.not_installed(
+            f"JAX cannot load it ({error})", "install the cuda12 or cuda13 extra"
+        )
     if not shares_statistics and (feature := _feature_that_needs_statistics(problem)):
-        return Refusal(f"{_NO_STATISTICS}, which {feature} needs", refusals.SUPPORTED_VERSIONS)
+        return base.not_installed(f"{_NO_STATISTICS}, which {feature} needs")
     return None
 
 
 def _feature_that_needs_statistics(problem: Problem) -> str | None:
     mask = problem.mask
-    if problem.extra_logit is not None:
+    if problem.formula.extra_logit is not None:
         return "the extra logit"
     if problem.on_ring:
         return "a ring of devices"
     if mask.prefix is not None and mask.dense is None and not _needs_bias(problem, mask):
         return "a prefix"
     return None
-
-
-def describe(problem: Problem) -> str:
-    kernel = _describe_mask(problem)
-    if public_call.shares_statistics(problem.target):
-        return kernel
-    return f"{kernel}; the backward pass repeats the forward kernel, since {_NO_STATISTICS}"
 
 
 def _describe_mask(problem: Problem) -> str:
@@ -89,31 +97,22 @@ def _describe_mask(problem: Problem) -> str:
     documents = " ".join([*native, cudnn_documents.describe(problem)])
     if mask.dense is not None:
         return f"{documents}; a dense bias if the mask is not made of documents"
-    return f"{documents}; blockwise if a document is in several pieces"
+    return f"{documents}; {problem.fallback} if a document is in several pieces"
 
 
-def prepare(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
-    # A vmap lengthens the batch after the backend is chosen, and the compiler may divide it.
-    batch, _, heads, _ = operands.query.shape
-    problem = dataclasses.replace(problem, batch=batch, heads=heads, kv_heads=operands.key.shape[2])
+def _kernel_for(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     if _needs_bias(problem, mask):
         return cudnn_bias.biased(problem, mask, operands)
     if mask.dense is not None:
         return _recognised(problem, mask, operands)
     if mask.prefix is not None:
         return MergeKeySets(
-            *(prepare(problem, part, operands) for part in masks.split_prefix(mask))
+            *(_kernel_for(problem, part, operands) for part in masks.split_prefix(mask))
         )
 
     def several_documents() -> Kernel:
         ranges = _ranges_without_window(mask, operands)
-
-        def fallback() -> Kernel:
-            windowed = (
-                analysis.clipped(ranges, mask, operands.lengths[0]) if mask.window else ranges
-            )
-            return blockwise.as_fallback(problem, mask, operands, windowed)
-
+        fallback = functools.partial(base.prepare_fallback, problem, mask, operands)
         return _documents_or(problem, mask, operands, ranges, mask.causal, fallback)
 
     row = analysis.right_padded(mask, *operands.extent)
@@ -133,15 +132,15 @@ def prepare(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     return RuntimeBranch(fits, one_document, several_documents)
 
 
-def _positions_are_native(problem: Problem, mask: Mask) -> bool:
-    """Whether cuDNN's causal flag and window can say what the mask says about positions."""
-    window_fits = mask.causal and mask.prefix is None and problem.q_len <= problem.kv_len
-    return mask.q_offset is None and (mask.window is None or window_fits)
+def _window_is_native(problem: Problem, mask: Mask) -> bool:
+    left_only = mask.causal and mask.prefix is None
+    return mask.window is None or (left_only and problem.q_len <= problem.kv_len)
 
 
 def _needs_bias(problem: Problem, mask: Mask) -> bool:
     by_head = mask.dense is not None and mask.dense.shape[1] > 1
-    return problem.has_bias or by_head or not _positions_are_native(problem, mask)
+    is_native = mask.q_offset is None and _window_is_native(problem, mask)
+    return problem.has_bias or by_head or not is_native
 
 
 def _ranges_without_window(mask: Mask, operands: Operands) -> analysis.KeyRanges:

@@ -5,11 +5,13 @@ module keeps both facts from changing the result.
 """
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Bool, Float32
 
-from praxis_cudnn_attn.attention.backends import blockwise
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.backends.cudnn.public_call import PublicCall, aligned_sizes
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
@@ -19,10 +21,10 @@ from praxis_cudnn_attn.attention.kernels import (
     ZeroUnused,
     sum_like,
 )
-from praxis_cudnn_attn.attention.masks import analysis
-from praxis_cudnn_attn.attention.masks import mask as masks
-from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
+
+type _Allowed = Bool[Array, "#B #N T S"]
 
 # The bias of a hidden key. JAX gives a boolean mask the same, since cuDNN mishandles larger ones.
 _HIDDEN = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}
@@ -40,20 +42,15 @@ def biased(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     kernel = ZeroUnused(PadToTiles(_Biased(problem, causal, padded), *sizes), allowed.any(axis=-1))
     if operands.query.dtype != jnp.float16:
         return kernel
-
-    def fallback() -> Kernel:
-        return blockwise.as_fallback(
-            problem, mask, operands, analysis.key_ranges(mask, *operands.extent)
-        )
-
+    fallback = functools.partial(base.prepare_fallback, problem, mask, operands)
     return RuntimeBranch(_hides_in_float16(problem, operands, allowed), kernel, fallback)
 
 
 @dataclasses.dataclass
-class _Biased:
+class _Biased(Kernel):
     problem: Problem
     causal: bool
-    allowed: Array  # [B or 1,N or 1,T,S] booleans
+    allowed: _Allowed
 
     def forward(self, operands: Operands) -> Result:
         call, operands, level = self._prepared(operands)
@@ -84,12 +81,12 @@ class _Biased:
         return PublicCall(self.problem, self.causal), operands._replace(bias=bias), level
 
 
-def _largest_visible(bias: Array, allowed: Array) -> Array:
+def _largest_visible(bias: Array, allowed: _Allowed) -> Array:
     return jnp.max(jnp.where(allowed, bias.astype(jnp.float32), -jnp.inf), axis=-1)
 
 
-def _level(bias: Array, allowed: Array, dtype: jnp.dtype) -> Array:
-    """`[B or 1,N or 1,T]`: what to subtract from each query's bias before rounding it to `dtype`.
+def _level(bias: Array, allowed: _Allowed, dtype: jnp.dtype) -> Float32[Array, "#B #N #T"]:
+    """What to subtract from each query's bias before rounding it to `dtype`.
 
     The softmax ignores a constant, and only the keys near a query's largest bias have any weight.
     With that largest bias moved to 0, those keys round as finely as the logits do.
@@ -100,13 +97,13 @@ def _level(bias: Array, allowed: Array, dtype: jnp.dtype) -> Array:
     return jnp.where(jnp.abs(largest) < _SWAMPS_THE_LOGITS, largest, 0)
 
 
-def _hides_in_float16(problem: Problem, operands: Operands, allowed: Array) -> Array:
+def _hides_in_float16(problem: Problem, operands: Operands, allowed: _Allowed) -> Array:
     """Whether no logit is large enough to outweigh float16's modest bias for a hidden key."""
     key = operands.without_keys(~allowed.any(axis=(1, 2))).key
     longest_query, longest_key = (
         jnp.linalg.norm(rows.astype(jnp.float32), axis=-1).max() for rows in (operands.query, key)
     )
-    reach = abs(problem.scale) * longest_query * longest_key
+    reach = abs(problem.formula.scale) * longest_query * longest_key
     if operands.bias is not None:
         largest = _largest_visible(operands.bias, allowed) - _level(
             operands.bias, allowed, operands.query.dtype

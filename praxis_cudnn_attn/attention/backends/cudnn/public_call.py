@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Bool, Int32
 
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
@@ -17,8 +17,10 @@ from praxis_cudnn_attn.attention.kernels import (
     per_row,
     round_up,
 )
+from praxis_cudnn_attn.attention.target import Target
 from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Grads, Operands, Problem, Result, Saved
-from praxis_cudnn_attn.simulation import compile_only as devices
+
+type RowLength = Int32[Array, " B"]
 
 # On Hopper, keys that end half way through a tile of the backward pass have been reported to give
 # NaN gradients for rows of very negative logits.
@@ -26,7 +28,7 @@ _KEY_TILE = 128
 
 
 @dataclasses.dataclass
-class PublicCall:
+class PublicCall(Kernel):
     """One cuDNN call, over sizes that it accepts.
 
     JAX's function returns the log-sum-exp only in 16 bits, and has no argument that takes one.
@@ -38,8 +40,8 @@ class PublicCall:
     problem: Problem
     causal: bool
     left_window: int | None = None
-    lengths: tuple[Array, Array] | None = None  # [B] each: of the queries, and of the keys
-    allowed: Array | None = None  # [B or 1,N or 1,T,S] booleans, which cost no bias gradient
+    lengths: tuple[RowLength, RowLength] | None = None  # of the queries, and of the keys
+    allowed: Bool[Array, "#B #N T S"] | None = None  # unlike a bias, it costs no gradient
 
     def forward(self, operands: Operands) -> Result:
         if not shares_statistics(self.problem.target):
@@ -71,7 +73,7 @@ class PublicCall:
             value,
             bias,
             self.allowed,
-            scale=self.problem.scale,
+            scale=self.problem.formula.scale,
             is_causal=self.causal,
             query_seq_lengths=q_lengths,
             key_value_seq_lengths=kv_lengths,
@@ -80,13 +82,13 @@ class PublicCall:
         )
 
 
-def shares_statistics(target: devices.Target) -> bool:
+def shares_statistics(target: Target) -> bool:
     """Whether the pullback holds what `PublicCall` expects. Raises if JAX cannot call cuDNN."""
     return _probe(jax.nn.dot_product_attention, target)
 
 
 @functools.cache
-def _probe(public_call: Callable[..., Array], target: devices.Target) -> bool:
+def _probe(public_call: Callable[..., Array], target: Target) -> bool:
     found = []
 
     def trace(*inputs: Array) -> None:
@@ -102,7 +104,7 @@ def _probe(public_call: Callable[..., Array], target: devices.Target) -> bool:
 
     # No two axes have the same size, so that the order of the statistics' axes is checked too.
     query, key = (jax.ShapeDtypeStruct((3, size, 2, 64), jnp.bfloat16) for size in (128, 256))
-    with devices.acting_as(target):
+    with target.in_force():
         jax.eval_shape(trace, query, key, key)
     return found[0]
 
@@ -135,7 +137,7 @@ def whole_rows(problem: Problem, operands: Operands, causal: bool) -> Kernel:
 
 
 def padded_rows(
-    problem: Problem, operands: Operands, causal: bool, q_lengths: Array, kv_lengths: Array
+    problem: Problem, operands: Operands, causal: bool, q_lengths: RowLength, kv_lengths: RowLength
 ) -> Kernel:
     """Every row is one document, from position 0."""
     used = (q_lengths > 0) & (kv_lengths > 0)

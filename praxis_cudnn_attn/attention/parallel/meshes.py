@@ -1,0 +1,102 @@
+"""The mesh in force, and the types that JAX gives to arrays on one."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+from praxis_cudnn_attn.attention.kernels import Kernel, Launches
+from praxis_cudnn_attn.attention.log import log_once
+from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
+from praxis_cudnn_attn.compat.private import Private
+
+# Pax enters its mesh with `with mesh:`, which no public call reports.
+_ENTERED_MESH = Private("jax._src.mesh", "thread_resources")
+# Turns `shard_map`'s checks off for a part of its body.
+CHECK_VARIANCE = Private("jax._src.config", "_check_vma")
+
+
+def ambient_mesh() -> Mesh | AbstractMesh | None:
+    abstract = jax.sharding.get_abstract_mesh()
+    if not abstract.empty:
+        return abstract
+    try:
+        physical: Mesh = _ENTERED_MESH.get().env.physical_mesh
+    except (ImportError, AttributeError) as error:
+        log_once(
+            logging.WARNING, f"Pax's mesh is unknown, so the compiler divides attention: {error}"
+        )
+        return None
+    return None if physical.empty else physical
+
+
+def explicit_sharding(array: Any) -> NamedSharding | None:
+    """The array's sharding, if it is part of its type, as on a mesh with explicit axes."""
+    sharding: NamedSharding = jax.typeof(array).sharding
+    return sharding if sharding.mesh.explicit_axes else None
+
+
+def with_automatic_axes[T](
+    function: Callable[..., T], explicit: NamedSharding | None
+) -> Callable[..., T]:
+    """Lets `function` ignore explicit axes. Its result gets the `explicit` sharding."""
+    if explicit is None:
+        return function
+
+    def call(*arguments: Any) -> T:
+        with jax.sharding.use_abstract_mesh(explicit.mesh.abstract_mesh):
+            result: T = jax.sharding.auto_axes(function, out_sharding=explicit)(*arguments)
+        return result
+
+    return call
+
+
+def varying_axes(arrays: Any) -> frozenset[str]:
+    """Inside a `shard_map`, the mesh axes along which any of `arrays` differs between devices."""
+    types = map(jax.typeof, jax.tree.leaves(arrays))
+    return frozenset(axis for one in types for axis in one.manual_axis_type.varying)
+
+
+def vary[T](arrays: T, axes: frozenset[str]) -> T:
+    """Marks each array as differing along these axes of a `shard_map`."""
+
+    def widen(array: Array) -> Array:
+        missing = tuple(sorted(axes - varying_axes(array)))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+    widened: T = jax.tree.map(widen, arrays)
+    return widened
+
+
+@dataclasses.dataclass
+class OutsideVarianceChecks(Kernel):
+    """Lets a Pallas kernel, which cannot follow how arrays vary, run in a caller's `shard_map`.
+
+    A backend that uses this lists `CHECK_VARIANCE` among its private imports.
+    """
+
+    build: Callable[[Any], Kernel]
+    arrays: Any  # every array that `build` needs
+
+    def forward(self, operands: Operands) -> Result:
+        return self._unchecked(lambda kernel, *rest: kernel.forward(*rest), operands)
+
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        return self._unchecked(lambda kernel, *rest: kernel.backward(*rest), operands, saved)
+
+    def launches(self) -> Launches:
+        return self.build(self.arrays).launches()
+
+    def _unchecked[T](self, run: Callable[..., T], *arguments: Any) -> T:
+        axes = varying_axes((self.arrays, arguments))
+        if not axes:
+            return run(self.build(self.arrays), *arguments)
+        with CHECK_VARIANCE.get()(False):
+            # With the checks off, any operation gives an array that is no longer marked.
+            own, arguments = jax.tree.map(lambda array: array[None][0], (self.arrays, arguments))
+            results = run(self.build(own), *arguments)
+        return vary(results, axes)

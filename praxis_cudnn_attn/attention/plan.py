@@ -1,0 +1,126 @@
+"""One call, from its checked arguments and the choice of a backend to its output."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Float
+
+from praxis_cudnn_attn.attention import masks, selection, vjp
+from praxis_cudnn_attn.attention.backends import stock
+from praxis_cudnn_attn.attention.kernels import per_row
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.options import Options
+from praxis_cudnn_attn.attention.parallel.plan import ShardingPlan
+from praxis_cudnn_attn.attention.selection import Caller, Choice
+from praxis_cudnn_attn.attention.target import current_target
+from praxis_cudnn_attn.attention.types import Formula, Operands, Problem, QueryRows, Refusal
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AttentionPlan:
+    """A call whose backend has been chosen. A layer looks at the choice before it runs the plan."""
+
+    operands: Operands
+    mask: Mask
+    choice: Choice = dataclasses.field(metadata={"static": True})
+    sharding_plan: ShardingPlan | None = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def create(
+        cls,
+        operands: Operands,
+        mask: Mask,
+        formula: Formula,
+        options: Options,
+        sharding: NamedSharding | None,
+        caller: Caller,
+    ) -> "AttentionPlan":
+        """Checks the arguments, chooses the backend and logs the choice. Nothing is computed.
+
+        `sharding` is that of the queries, if the caller knows it.
+        """
+        operands = checked_operands(operands)
+        batch, q_len, heads, head_dim = operands.query.shape
+        _, kv_len, kv_heads, _ = operands.key.shape
+        mask = masks.canonical(mask, batch, heads, q_len, kv_len)
+        dtype = options.attention_dtype
+        problem = Problem(
+            current_target(), batch, q_len, kv_len, heads, kv_heads, head_dim,
+            dtype=jnp.result_type(*operands[:3]) if dtype is None else jnp.dtype(dtype),
+            mask=jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), mask),
+            has_bias=operands.bias is not None,
+            formula=formula,
+            options=options,
+        )  # fmt: skip
+        if 0 in operands.query.shape + operands.key.shape:
+            empty = Refusal("an input is empty", "nothing needs changing")
+            caller = dataclasses.replace(caller, needs_stock=empty)
+        sharding_plan = None
+        if options.backend != "stock" and not caller.needs_stock:
+            sharding_plan = ShardingPlan.create(sharding, problem)
+        if sharding_plan:
+            problem = sharding_plan.on_one_device(problem)
+        choice = selection.choose(problem, caller)
+        if sharding_plan and choice.is_fused:
+            choice = dataclasses.replace(choice, route=sharding_plan.route)
+        selection.report(choice, caller)
+        return cls(operands, mask, choice, sharding_plan)
+
+    @property
+    def has_dropout(self) -> bool:
+        return self.choice.problem.formula.dropout_rate > 0
+
+    def run(
+        self,
+        dropout_key: Array | None,
+        *,
+        zero_fully_masked: bool,
+        fully_masked_value: Float[Array, "#B #T K H"] | None = None,
+    ) -> QueryRows:
+        """The output. A query that sees nothing gives `fully_masked_value`, or the values' mean."""
+        problem, mask, value = self.choice.problem, self.mask, self.operands.value
+        operands = self.operands.map_rows(lambda rows: rows.astype(problem.dtype))
+        if mask.kv_padding is not None:
+            operands = operands.without_keys(mask.kv_padding)
+        dropout_key = dropout_key if self.has_dropout else None
+        if self.choice.is_fused:
+            out, empty = vjp.attend(self.choice, self.sharding_plan, operands, mask, dropout_key)
+        else:
+            out, empty = stock.attend(problem, mask, operands, dropout_key)
+        out = out.astype(jnp.result_type(*self.operands[:3]))
+        # An extra logit takes all of the weight of a query that sees nothing, which then gives 0.
+        gives_zero = zero_fully_masked or problem.formula.extra_logit is not None
+        if gives_zero or masks.sees_itself(mask, *operands.lengths):
+            return out
+        # The gradient of the mean sums over queries, which is too coarse in 16 bits.
+        wide = jnp.promote_types(out.dtype, jnp.float32)
+        if fully_masked_value is None:
+            fully_masked_value = jnp.mean(value.astype(wide), axis=1, keepdims=True)
+        for_each_head = jnp.repeat(fully_masked_value, out.shape[2] // value.shape[2], axis=2)
+        return jnp.where(per_row(empty), for_each_head.astype(wide), out).astype(out.dtype)
+
+
+def checked_operands(operands: Operands) -> Operands:
+    """The operands as JAX arrays, with a bias that is full along T and S. Raises on a misfit."""
+    query, key, value = (jnp.asarray(rows) for rows in operands[:3])
+    shapes = f"got query {query.shape}, key {key.shape} and value {value.shape}"
+    same_rows_and_head_size = query.shape[::3] == key.shape[::3]
+    if not (query.ndim == key.ndim == 4 and key.shape == value.shape and same_rows_and_head_size):
+        raise ValueError(f"Expected query [B,T,N,H], and key and value [B,S,K,H]; {shapes}.")
+    if query.shape[2] % key.shape[2]:
+        raise ValueError(f"Expected the key heads K to divide the query heads N; {shapes}.")
+    for name, rows in zip(operands._fields, operands[:4], strict=False):
+        if rows is not None and not jnp.issubdtype(rows.dtype, jnp.floating):
+            raise ValueError(f"Expected a floating-point {name}, got {rows.dtype}. Cast it.")
+    if (bias := operands.bias) is None:
+        return Operands(query, key, value)
+    full = query.shape[0], query.shape[2], query.shape[1], key.shape[1]
+    shape = (1,) * (4 - bias.ndim) + bias.shape
+    if len(shape) > 4 or any(size not in (1, most) for size, most in zip(shape, full, strict=True)):
+        raise ValueError(
+            f"Expected a bias that broadcasts to [B,N,T,S] = {full}, got {bias.shape}."
+        )
+    return Operands(query, key, value, jnp.broadcast_to(bias, shape[:2] + full[2:]))
