@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import jax
 
-from praxis_cudnn_attn.simulation import compile_only as devices
-from praxis_cudnn_attn.simulation import cudnn as cudnn_emulator
+from praxis_cudnn_attn.simulation import chips, targets
 
 __all__ = ["emulated_cudnn", "emulated_tpu"]
 
@@ -15,12 +14,11 @@ __all__ = ["emulated_cudnn", "emulated_tpu"]
 def emulated_cudnn(gpu: str = "h100") -> Iterator[None]:
     """Chooses backends as on `gpu` ("a100", "h100" or "b200"), and runs them on the CPU.
 
-    JAX's two cuDNN primitives get CPU lowerings, so all that JAX does around them is real. Mosaic
-    runs as tokamax's XLA implementation. This checks results, and says nothing about speed.
+    Only the kernels are replaced, so all that this package, JAX and tokamax do around them is real.
+    This checks results, and says nothing about speed.
     """
-    if gpu not in devices.GPUS:
-        raise ValueError(f"Unknown GPU {gpu!r}. Choose one of: {', '.join(devices.GPUS)}.")
-    cudnn_emulator.register()
+    if gpu not in chips.GPUS:
+        raise ValueError(f"Unknown GPU {gpu!r}. Choose one of: {', '.join(chips.GPUS)}.")
     with _emulating(gpu):
         yield
 
@@ -36,5 +34,5 @@ def _emulating(chip: str) -> Iterator[None]:
         raise RuntimeError(
             f"Emulation runs on the CPU, but JAX is using the {platform}. Set JAX_PLATFORMS=cpu."
         )
-    with devices.acting_as(devices.chip_target(chip, "emulated")):
+    with targets.simulated(chip, "emulated").in_force():
         yield

@@ -11,21 +11,18 @@ from jax import Array, lax
 from jax.interpreters import mlir
 
 from praxis_cudnn_attn.attention.backends.cudnn import workspace
-from praxis_cudnn_attn.compat import private as _jax
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.attention.target import current_target
+from praxis_cudnn_attn.compat import changes
+from praxis_cudnn_attn.compat.private import Private
+
+_BTNH = 0  # JAX's number for the layout [B,T,N,H]
 
 
 def register() -> None:
-    if name := _jax.missing_for_emulation():
-        raise RuntimeError(
-            f"cuDNN cannot be emulated: this JAX has no {name}. See docs/versions.md."
-        )
-    cudnn = _jax.cudnn()
-    for primitive, function in (
-        (cudnn._dot_product_attention_fwd_p, _forward),
-        (cudnn._dot_product_attention_bwd_p, _backward),
-    ):
-        mlir.register_lowering(primitive, mlir.lower_fun(function), platform="cpu")
+    for name, function in (("fwd", _forward), ("bwd", _backward)):
+        primitive = Private(changes.CUDNN, f"_dot_product_attention_{name}_p")
+        changes.record(str(primitive))
+        mlir.register_lowering(primitive.get(), mlir.lower_fun(function), platform="cpu")
 
 
 class _Side(NamedTuple):
@@ -58,13 +55,13 @@ def _logits(
     q_lengths, kv_lengths, q_offsets, kv_offsets = extents
     mask_type, window = settings["mask_type"].name, settings["sliding_window_length"]
     padded, has_bias = "PADDING" in mask_type, settings["variadic_args"][0]
-    if settings["dropout_rate"] or settings["layout"] != _jax.cudnn().AttentionLayout.BTNH.value:
+    if settings["dropout_rate"] or settings["layout"] != _BTNH:
         raise NotImplementedError("The emulator has no dropout, and only the BTNH layout.")
     if has_bias and q_offsets.ndim == 2:
         raise NotImplementedError("cuDNN does not line a bias up with packed sequences.")
     if window and query.shape[1] > key.shape[1] and not padded:
         raise NotImplementedError("cuDNN refuses a window with more queries than keys.")
-    target = devices.current_target()
+    target = current_target()
     if q_offsets.ndim == 2 and target.cudnn_version and target.cudnn_version < 92500:
         raise NotImplementedError("Before 9.25, cuDNN does not support empty packed sequences.")
     q = _side(query, q_lengths, q_offsets, padded=padded)
@@ -97,7 +94,7 @@ def _forward(
     if not is_training:
         return [out]
     batch, q_len, heads, _ = query.shape
-    slots = batch * _jax.cudnn().get_max_seg_per_batch(rest[2])
+    slots = rest[0].size if rest[2].ndim == 2 else batch  # packed calls have 2-D offsets
     lse = (top + jnp.log(total))[..., 0].swapaxes(1, 2)
     statistics = jnp.full((slots, heads, q_len), jnp.nan, jnp.float32)
     return [
@@ -110,9 +107,9 @@ def _backward(
     query: Array, key: Array, value: Array, bias: Array, *rest: Array, **settings: Any
 ) -> list[Array]:
     statistics, out, d_out = rest[6:]
-    if query.shape[3] > 128 and devices.current_target().capability >= (10, 0):
+    if query.shape[3] > 128 and current_target().capability >= (10, 0):
         raise NotImplementedError("On Blackwell, cuDNN's backward pass takes heads up to 128.")
-    on_ampere = devices.current_target().capability[0] == 8
+    on_ampere = current_target().capability[0] == 8
     if rest[2].ndim == 2 and on_ampere and workspace.is_deterministic():
         raise NotImplementedError("On Ampere, cuDNN's packed backward pass is not deterministic.")
     logits, q, kv = _logits(query, key, bias, *rest[:4], **settings)

@@ -137,7 +137,9 @@ def test_mosaic_compiles_with_a_cap():
 @pytest.mark.parametrize("chip", ["a100", pytest.param("b200", marks=pytest.mark.long)])
 def test_mosaic_compiles_for_other_gpus(chip):
     """In a process of its own, since jaxlib keeps the first architecture that it compiles for."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), compat.apply) as fresh:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), compat.make_pax_importable
+    ) as fresh:
         assert fresh.submit(mosaic_kernels, chip).result() == 3
 
 

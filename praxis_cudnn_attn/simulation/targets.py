@@ -1,0 +1,103 @@
+"""Targets that stand for an absent chip, with all that must be replaced while they are in force."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import jax
+
+from praxis_cudnn_attn.attention.target import Target
+from praxis_cudnn_attn.compat import changes, triton_library
+from praxis_cudnn_attn.compat.changes import CUDNN
+from praxis_cudnn_attn.compat.private import Private
+from praxis_cudnn_attn.simulation import chips, cudnn, mosaic
+
+type Mode = Literal["emulated", "compiled"]
+
+_CALL_NAME = Private(CUDNN, "get_custom_call_name")
+
+
+def simulated(chip: str, mode: Mode, cudnn_version: int | None = None) -> Target:
+    """An "emulated" chip's kernels run on the CPU. A "compiled" one's are real, and cannot run."""
+    if chip not in chips.CHIPS:
+        raise ValueError(f"Unknown target {chip!r}. Choose one of: {', '.join(chips.CHIPS)}.")
+    if chip not in chips.GPUS:
+        return Target("tpu", chip, surroundings=_AbsentTpu(mode))
+    gpu = _AbsentGpu(mode, chips.GPUS[chip], cudnn_version or chips.CUDNN_VERSION)
+    return Target("cuda", chip, gpu.data.capability, gpu.cudnn_version, gpu)
+
+
+@dataclasses.dataclass(frozen=True)
+class _AbsentTpu:
+    label: Mode
+
+    def __call__(self) -> contextlib.AbstractContextManager[None]:
+        if self.label == "compiled":
+            return contextlib.nullcontext()
+        from jax.experimental.pallas import tpu
+
+        # True chooses Pallas's plain interpreter, which is far quicker than its model of a TPU.
+        return tpu.force_tpu_interpret_mode(True)  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class _AbsentGpu:
+    """It also passes for the `jax.Device` by which tokamax and Mosaic pick their instructions."""
+
+    label: Mode
+    data: chips.Gpu
+    cudnn_version: int
+    platform = "gpu"
+
+    @property
+    def device_kind(self) -> str:
+        return self.data.product
+
+    @property
+    def compute_capability(self) -> str:
+        return "{}.{}".format(*self.data.capability)
+
+    @property
+    def core_count(self) -> int:
+        return self.data.multiprocessors
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        replacements = self._answers()
+        if self.label == "emulated":
+            triton_library.load()
+            cudnn.register()
+            replacements |= mosaic.STAND_INS
+        elif jax.__version_info__ >= (0, 12) and _CALL_NAME.exists():
+            replacements[str(_CALL_NAME)] = functools.partial(_opaque_name, _CALL_NAME.get())
+        with contextlib.ExitStack() as stack:
+            for name, value in replacements.items():
+                stack.enter_context(changes.replaced(name, value))
+            yield
+
+    def _answers(self) -> dict[str, Any]:
+        def parse(text: str) -> tuple[int, ...]:
+            return tuple(int(part) for part in text.split("."))
+
+        capability = self.data.capability
+        return {
+            f"{CUDNN}.check_cudnn_version": lambda: self.cudnn_version,
+            f"{CUDNN}.check_compute_capability": lambda text: capability >= parse(text),
+            f"{CUDNN}.is_cuda_compute_capability_equal": lambda text: capability == parse(text),
+            "jax.extend.backend.get_default_device": lambda: self,
+        }
+
+
+def _opaque_name(stock: Any, *kind: Any) -> str:
+    """Under a name that it does not know, XLA plans a cuDNN call's memory without a GPU."""
+    return _registered(stock(*kind).removesuffix(".compile_only") + ".compile_only")
+
+
+@functools.cache
+def _registered(name: str) -> str:
+    never_called = jax.ffi.pycapsule(ctypes.CDLL(None).abort)
+    jax.ffi.register_ffi_target(name, never_called, "CUDA", api_version=0)
+    return name
