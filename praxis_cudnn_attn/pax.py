@@ -2,20 +2,21 @@
 
 import logging
 from typing import Any
-from unittest import mock
 
-from praxis_cudnn_attn.attention import api as attention
-from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention.log import log_once
+from praxis_cudnn_attn.attention.options import FIELDS, Options, shown_in_signature
 from praxis_cudnn_attn.layers import conversion
 
+_FLAG = "USE_CUDNN_FLASH_ATTENTION"
+# The mixin's attribute for each option, such as CUDNN_ATTENTION_DTYPE for attention_dtype.
+_ATTRIBUTES = {
+    field.name: f"CUDNN_ATTENTION_{field.name.removeprefix('attention_').upper()}"
+    for field in FIELDS
+}
 
-def fuse_attention[C](
-    config: C,
-    backend: str | None = None,
-    *,
-    attention_dtype: Any = None,
-    max_segments: int | None = None,
-) -> C:
+
+@shown_in_signature
+def fuse_attention[C](config: C, backend: str | None = None, **options: Any) -> C:
     """Returns a copy of a task, model or layer config, with every attention template fused.
 
     Each template keeps its fields, so the variables and checkpoints stay the same. Call it last:
@@ -24,19 +25,18 @@ def fuse_attention[C](
     Args:
       config: A `pax_fiddle.Config`. It is not changed.
       backend: "auto", which is what a converted template gets by default, or a backend's name.
-      attention_dtype: `jnp.bfloat16` lets a float32 model reach cuDNN, at lower precision.
-      max_segments: A cuDNN call takes this many documents for each row. More take more calls.
+      **options: The layers' other options, such as `attention_dtype`: see docs/reference.md.
+        Where one is None or left out, each template keeps what it has.
 
     Raises:
       ValueError: If the config has no attention that can be fused.
     """
-    if backend is not None:
-        selection.check_backend(backend)
-    attention.check_options(attention_dtype, max_segments)
-    options = {"backend": backend, "attention_dtype": attention_dtype, "max_segments": max_segments}
-    result = conversion.fuse(
-        config, {name: value for name, value in options.items() if value is not None}
-    )
+    given = {"backend": backend, **options}
+    if unknown := given.keys() - _ATTRIBUTES.keys():
+        raise TypeError(f"Unknown option {min(unknown)!r}. Choose from: {', '.join(_ATTRIBUTES)}.")
+    chosen = {name: value for name, value in given.items() if value is not None}
+    Options(**chosen)  # raises now, and not when the model is traced
+    result = conversion.fuse(config, chosen)
     left_stock = ", ".join(result.left_stock)
     if not result.fused:
         found = (
@@ -49,11 +49,11 @@ def fuse_attention[C](
             "Leave this model stock, or use one of the classes in docs/reference.md."
         )
     if left_stock:
-        selection.log_once(
+        log_once(
             logging.WARNING, f"fuse_attention left {left_stock} stock: it has no fused counterpart."
         )
     if result.dense_masks:
-        selection.log_once(
+        log_once(
             logging.WARNING,
             f"{', '.join(result.dense_masks)} still builds a T×S mask, because fuse_attention "
             "does not know it or a class in its stack. Results are exact; memory is not linear.",
@@ -67,15 +67,11 @@ class CudnnAttentionMixin:
 
     Attributes:
       USE_CUDNN_FLASH_ATTENTION: If False, the task is exactly the stock one.
-      CUDNN_ATTENTION_BACKEND: See `fuse_attention`, as for the next two.
-      CUDNN_ATTENTION_DTYPE: Its `attention_dtype`.
-      CUDNN_ATTENTION_MAX_SEGMENTS: Its `max_segments`.
+      CUDNN_ATTENTION_BACKEND: `fuse_attention`'s `backend`. Each other option has such an
+        attribute too: CUDNN_ATTENTION_DTYPE and CUDNN_ATTENTION_MAX_SEGMENTS.
     """
 
     USE_CUDNN_FLASH_ATTENTION: bool = False
-    CUDNN_ATTENTION_BACKEND: str | None = None
-    CUDNN_ATTENTION_DTYPE: Any = None
-    CUDNN_ATTENTION_MAX_SEGMENTS: int | None = None
 
     def __getattribute__(self, name: str) -> Any:
         # Wrapping the lookup, which `super().task()` bypasses, converts after every override of
@@ -86,13 +82,23 @@ class CudnnAttentionMixin:
 
         def fused_task() -> Any:
             # At its git head, Paxml reads a flag of this name to pick a layer that drops the mask.
-            with mock.patch.object(self, "USE_CUDNN_FLASH_ATTENTION", False):
+            was_own, flag = _FLAG in vars(self), self.USE_CUDNN_FLASH_ATTENTION
+            self.USE_CUDNN_FLASH_ATTENTION = False
+            try:
                 stock = found()
-            return fuse_attention(
-                stock,
-                self.CUDNN_ATTENTION_BACKEND,
-                attention_dtype=self.CUDNN_ATTENTION_DTYPE,
-                max_segments=self.CUDNN_ATTENTION_MAX_SEGMENTS,
-            )
+            finally:
+                self.USE_CUDNN_FLASH_ATTENTION = flag
+                if not was_own:  # so that it follows the class again
+                    vars(self).pop(_FLAG, None)
+            return fuse_attention(stock, **options_of(self))
 
         return fused_task
+
+
+for _attribute in _ATTRIBUTES.values():
+    setattr(CudnnAttentionMixin, _attribute, None)
+
+
+def options_of(experiment: Any) -> dict[str, Any]:
+    """The arguments for `fuse_attention` that an experiment's attributes give."""
+    return {name: getattr(experiment, attribute, None) for name, attribute in _ATTRIBUTES.items()}

@@ -1,5 +1,5 @@
 """The Praxis layers. Importing any of them first makes Praxis importable."""
 
-from praxis_cudnn_attn import compat
+from praxis_cudnn_attn import make_pax_importable
 
-compat.apply()
+make_pax_importable()

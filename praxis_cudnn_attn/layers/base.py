@@ -11,10 +11,12 @@ from praxis.layers import (
     stochastics,
 )
 
-from praxis_cudnn_attn.attention.api import AttentionPlan
-from praxis_cudnn_attn.attention.masks.mask import Mask
-from praxis_cudnn_attn.attention.types import Operands, Refusal
-from praxis_cudnn_attn.compat import private as _jax
+from praxis_cudnn_attn.attention import options
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.parallel import meshes
+from praxis_cudnn_attn.attention.plan import AttentionPlan
+from praxis_cudnn_attn.attention.selection import Caller
+from praxis_cudnn_attn.attention.types import Formula, Operands, Refusal
 from praxis_cudnn_attn.layers import praxis_masks
 
 # A mixin that was itself a Praxis layer would reset the sharding fields of the other base.
@@ -33,22 +35,26 @@ _REPLACED_METHODS = (
 )
 
 
-@dataclasses.dataclass(eq=False, repr=False)
-class FusedAttention(LayerMixin):
-    """Options of every fused layer. It adds no variable and no child.
+# What to change when a backend declines, in Praxis's own settings, by `Refusal.about`.
+REMEDIES = {
+    "bfloat16": "set fprop_dtype, or the layer's attention_dtype, to jnp.bfloat16",
+    "bias": "remove relative_bias_tpl",
+    "dropout": "set atten_dropout_prob to 0, and the stack's dropout_prob, which it inherits",
+    "logit_cap": "set atten_logit_cap=0",
+    "window": "set right_context=0",
+}
 
-    Attributes:
-      backend: "auto" takes the fastest backend that gives stock Praxis's result. "cudnn",
-        "mosaic", "splash", "blockwise" or "stock" runs, or raises with the reason and the remedy.
-      attention_dtype: If set, queries, keys and values are cast to it for the kernel. With
-        `jnp.bfloat16`, a float32 model reaches cuDNN, and loses precision in attention.
-      max_segments: A cuDNN call takes this many documents for each row, pooled over the batch,
-        and more take more calls. Each costs workspace. By default it follows the length.
-    """
+_OptionFields: Any = dataclasses.make_dataclass(
+    "_OptionFields",
+    [(field.name, field.type, field.default) for field in options.FIELDS],
+    eq=False,
+    repr=False,
+    module=__name__,
+)
 
-    backend: str = "auto"
-    attention_dtype: Any = None
-    max_segments: int | None = None
+
+class FusedAttention(_OptionFields, LayerMixin):
+    """What every fused layer has: a field for each of `Options`, and no variable or child."""
 
     def _plan(
         self,
@@ -60,24 +66,21 @@ class FusedAttention(LayerMixin):
         placement: NamedSharding | None,
         needs_stock: Refusal | None = None,
     ) -> AttentionPlan:
-        return AttentionPlan.plan(
+        """Chooses the backend. `needs_stock` is this layer's own reason, if any, to stay stock."""
+        cap = max(self.atten_logit_cap or 0, 0)  # to Praxis, a negative cap is none
+        extra_logit = getattr(self, "attention_extra_logit", None)
+        return AttentionPlan.create(
             operands,
             mask,
-            scale=scale,
-            logit_cap=max(self.atten_logit_cap or 0, 0),
-            extra_logit=getattr(self, "attention_extra_logit", None),
-            dropout_rate=dropout_rate,
-            backend=self.backend,
-            max_segments=self.max_segments,
-            placement=placement,
-            dtype=self.attention_dtype,
-            needs_stock=needs_stock,
-            where="/".join(self.path) or self.name or type(self).__name__,
+            Formula.of(scale, cap, extra_logit, dropout_rate),
+            options.Options(**{field.name: getattr(self, field.name) for field in options.FIELDS}),
+            placement,
+            Caller("/".join(self.path) or self.name or type(self).__name__, REMEDIES, needs_stock),
         )
 
     def _placement(self, blnh: Any) -> NamedSharding | None:
         """Where the layer's annotation puts its queries, if it has one and there is a mesh."""
-        mesh = _jax.ambient_mesh()
+        mesh = meshes.ambient_mesh()
         if mesh is None or blnh is None:
             return None
         names = self.mesh_axis_names or mesh.axis_names
@@ -124,8 +127,8 @@ class FusedEinsumAttention(FusedAttention):
         active = not self.do_eval or getattr(self.dropout_tpl, "dropout_at_eval", False)
         return float(self.atten_dropout_prob) if active else 0.0
 
-    def _dropout_key(self, call: AttentionPlan) -> Array | None:
-        return self.atten_dropout.next_prng_key() if call.choice.problem.dropout_rate else None
+    def _dropout_key(self, plan: AttentionPlan) -> Array | None:
+        return self.atten_dropout.next_prng_key() if plan.has_dropout else None
 
     def _customisation(self) -> Refusal | None:
         """Anything that changes the maths in a place that a fused kernel would skip."""

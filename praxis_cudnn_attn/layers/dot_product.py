@@ -8,8 +8,8 @@ from jax import Array
 from praxis import base_layer
 from praxis.layers import attentions, conformers
 
-from praxis_cudnn_attn.attention.masks import mask as masks
-from praxis_cudnn_attn.attention.masks.mask import Mask, Window
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.masks import Mask, Window
 from praxis_cudnn_attn.attention.types import Operands, Refusal
 from praxis_cudnn_attn.layers import praxis_masks
 from praxis_cudnn_attn.layers.base import FusedEinsumAttention
@@ -21,7 +21,7 @@ _LOGIT_SUMMARY_VERBOSITY = 4
 class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttention):
     """`DotProductAttention` on a fused kernel, with the same variables and results.
 
-    It needs no hints: it reads the structure from the mask. See `FusedAttention` for its options.
+    It needs no hints: it reads the structure from the mask. docs/reference.md has its options.
     """
 
     def _dot_atten(
@@ -38,7 +38,7 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
         bias = relative_bias if relative_bias is None or scale == 1 else relative_bias * scale
         scaled_query = self._scale_query(self._shard_blnh(query))
         blnh = self.activation_split_dims_mapping.blnh if self.mesh_axis_names else None
-        call = self._plan(
+        plan = self._plan(
             Operands(scaled_query, self._shard_blnh(key), self._shard_blnh(value), bias),
             mask,
             scale=scale,
@@ -46,7 +46,7 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
             placement=self._placement(blnh),
             needs_stock=self._needs_stock(relative_bias),
         )
-        if call.choice.backend == "stock":
+        if not plan.choice.is_fused:
             dense = praxis_masks.to_praxis(atten_mask, query, key)
             result: tuple[Array, Any] = super()._dot_atten(query, key, value, dense, relative_bias)
             return result
@@ -55,10 +55,10 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
                 "attention_mask",
                 praxis_masks.to_praxis(mask if self._window() else atten_mask, query, key),
             )
-        encoded = call.run(
-            self._dropout_key(call),
+        encoded = plan.run(
+            self._dropout_key(plan),
             zero_fully_masked=self.zero_fully_masked,
-            uniform=self._uniform(query, value),
+            fully_masked_value=self._fully_masked_value(query, value),
         )
         return self._shard_blnh(encoded), UnavailableProbabilities()
 
@@ -71,7 +71,7 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
         return float(head_dim**-0.5) if self.scale_logits_by_head_dims else 1.0
 
     @nn.nowrap
-    def _uniform(self, query: Array, value: Array) -> Array | None:
+    def _fully_masked_value(self, query: Array, value: Array) -> Array | None:
         """What a fully masked query gives, if not the mean of all values."""
         return None
 
@@ -146,7 +146,7 @@ class CudnnLocalSelfAttention(_WithContext, attentions.LocalSelfAttention):
         return super()._needs_stock(relative_bias)
 
     @nn.nowrap
-    def _uniform(self, query: Array, value: Array) -> Array | None:
+    def _fully_masked_value(self, query: Array, value: Array) -> Array | None:
         if self.simulated:
             return None
         # A fully masked query averages the values around its own block.

@@ -6,7 +6,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from praxis.layers import grouped_query_attention, sharding
 
-from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Operands
 from praxis_cudnn_attn.layers.base import FusedAttention
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
@@ -30,7 +30,7 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
         # In this layer, any mask value but 0 hides a key.
         mask = atten_mask if isinstance(atten_mask, Mask) else Mask(dense=atten_mask == 0)
         annotations = self.activation_split_dims_mapping
-        call = self._plan(
+        plan = self._plan(
             Operands(query, key, value),
             mask,
             scale=self.dim_per_head**-0.5 / self.atten_temp,
@@ -38,7 +38,7 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
             placement=self._placement(annotations.btnh),
             needs_stock=self._overridden("__call__"),
         )
-        if call.choice.backend == "stock":
+        if not plan.choice.is_fused:
             # XLA drops the projections above, which nothing uses.
             hidden = ~mask.to_dense(query.shape[1], key.shape[1])
             result: tuple[Array, Any] = super().__call__(
@@ -47,7 +47,7 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
             return result
         for name, state in (("key_state", key), ("value_state", value)):
             self.update_decode_state(name, state)
-        dropout_key = self.next_prng_key() if call.choice.problem.dropout_rate else None
-        encoded = sharding.shard(call.run(dropout_key, zero_fully_masked=False), annotations.btnh)
+        dropout_key = self.next_prng_key() if plan.has_dropout else None
+        encoded = sharding.shard(plan.run(dropout_key, zero_fully_masked=False), annotations.btnh)
         encoded = sharding.shard(self.post(encoded), annotations.btd)
         return checkpoint_name(encoded, "out_proj"), UnavailableProbabilities()

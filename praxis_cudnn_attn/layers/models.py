@@ -1,7 +1,5 @@
 """Models and stacks that hand their layers a `Mask`, where Praxis builds a T×S array."""
 
-import dataclasses
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from praxis.layers import transformer_models, transformers
 
-from praxis_cudnn_attn.attention.masks import mask as masks
-from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.layers.base import LayerMixin
-from praxis_cudnn_attn.layers.praxis_masks import StackMask
+from praxis_cudnn_attn.layers.stack_masks import StackMask
 
 
 class FusedTransformerLm(transformer_models.TransformerLm):
@@ -95,56 +93,3 @@ def _carry(mask: Mask) -> StackMask:
     assert mask.segment_ids is not None
     # Praxis compares ids of any dtype, so fractional ones are distinct documents too.
     return StackMask(masks.with_batch(masks.with_int32_ids(mask), mask.segment_ids.shape[0]))
-
-
-def _accepting_structure(stock: Callable[..., tuple[Any, Any]]) -> Callable[..., tuple[Any, Any]]:
-    """Extends the function with which a stack combines its masks. Arrays still go to `stock`.
-
-    A subclass of the stack cannot do this, since the pipeline insists on the exact class.
-    """
-
-    @functools.wraps(stock)
-    def combine(
-        inputs: Array,
-        paddings: Any = None,
-        causal_attention: bool = False,
-        segment_mask: Any = None,
-        cross_inputs: Array | None = None,
-        cross_paddings: Any = None,
-        cross_segment_mask: Any = None,
-        fold_padding_with_segment_mask: bool = False,
-    ) -> tuple[Any, Any]:
-        own, cross = isinstance(segment_mask, StackMask), isinstance(cross_segment_mask, StackMask)
-        self_mask, cross_mask = stock(
-            inputs,
-            paddings,
-            causal_attention and not own,
-            None if own else segment_mask,
-            cross_inputs,
-            cross_paddings,
-            None if cross else cross_segment_mask,
-            fold_padding_with_segment_mask=fold_padding_with_segment_mask and not own,
-        )
-        if own:
-            hidden = None if fold_padding_with_segment_mask else paddings > 0.5
-            self_mask = _self_attention_mask(segment_mask.mask, hidden, causal_attention)
-        if cross and cross_inputs is not None:
-            cross_mask = masks.hide_keys(cross_segment_mask.mask, cross_paddings > 0.5)
-        return self_mask, cross_mask
-
-    return combine
-
-
-def _self_attention_mask(mask: Mask, padding: Array | None, causal: bool) -> Mask:
-    if causal:
-        mask = dataclasses.replace(mask, causal=True, prefix=None)
-    if padding is None:
-        return mask
-    # Merged with a T×S mask, Praxis's padding hides the padded queries too.
-    merged = mask.causal or mask.segment_ids is not None
-    return dataclasses.replace(mask, kv_padding=padding, q_padding=padding if merged else None)
-
-
-transformers.compute_attention_masks_for_fprop = _accepting_structure(
-    transformers.compute_attention_masks_for_fprop
-)

@@ -12,8 +12,8 @@ from jax.custom_batching import custom_vmap
 from jax.sharding import NamedSharding
 from praxis.layers import multi_query_attention
 
-from praxis_cudnn_attn.attention.masks import mask as masks
-from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Operands, Refusal
 from praxis_cudnn_attn.layers import praxis_masks
 from praxis_cudnn_attn.layers.base import FusedEinsumAttention
@@ -58,7 +58,7 @@ class CudnnMultiQueryDotProductAttention(
             self._scale_query(query), key[:, :, None], value[:, :, None], relative_bias
         )
         groups = self.num_kv_heads
-        call = self._plan(
+        plan = self._plan(
             operands if groups == 1 else _all_groups(operands, groups),
             masks.within(mask, getattr(self, "local_window_size", None)),
             scale=1.0,
@@ -66,16 +66,15 @@ class CudnnMultiQueryDotProductAttention(
             placement=atten_mask.placement,
             needs_stock=self._needs_stock(),
         )
-        if call.choice.backend == "stock":
+        if not plan.choice.is_fused:
             dense = praxis_masks.to_praxis(atten_mask.mask, query, key)
             result: tuple[Array, Array | None] = super()._dot_atten(
                 query, key, value, dense, relative_bias
             )
             return result
-        zero = getattr(
-            self, "zero_fully_masked", False
-        )  # newer than Praxis 1.4.0, as is the window
-        encoded = call.run(self._dropout_key(call), zero_fully_masked=zero)
+        # This field is newer than Praxis 1.4.0, as is `local_window_size`.
+        zero = getattr(self, "zero_fully_masked", False)
+        encoded = plan.run(self._dropout_key(plan), zero_fully_masked=zero)
         return self._shard_blnh(encoded) if groups == 1 else _own_group(encoded, query), None
 
     @nn.nowrap

@@ -1,27 +1,12 @@
 """Translates between `Mask` and the arrays that Praxis passes for one."""
 
-import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from praxis import py_utils
 
-from praxis_cudnn_attn.attention.masks.mask import Mask
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class StackMask:
-    """A `Mask` on its way through a transformer stack, in the place of `segment_mask`.
-
-    The pipeline asks that argument for its shape, to shard the batch axis of each `[B,L]` array.
-    """
-
-    mask: Mask
-    ndim = 2
-    shape = (None, None)
+from praxis_cudnn_attn.attention.masks import Mask
 
 
 def from_praxis(mask: Array | Mask, query: Array, key: Array) -> Mask:

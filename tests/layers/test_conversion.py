@@ -115,6 +115,17 @@ def test_the_mixin_converts_after_a_subclass_has_replaced_the_template():
 
 
 @pytest.mark.slow
+def test_tokamax_and_triton_load_after_tensorflow():
+    script = """
+import tensorflow
+from praxis_cudnn_attn import testing
+with testing.emulated_cudnn():
+    import triton
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.slow
 def test_imports_load_only_what_they_need():
     script = """
 import sys

@@ -7,7 +7,7 @@ from praxis import base_layer
 
 from praxis_cudnn_attn import fuse_attention
 from praxis_cudnn_attn.layers import conversion
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.simulation.compile_only import compile_target
 from praxis_cudnn_attn.tools import hlo
 from praxis_cudnn_attn.tools.preflight import input_specs
 from scripts import stock_experiments, tables
@@ -40,15 +40,15 @@ def test_all_convert_with_no_dense_mask_left(classes):
     for name, experiment in classes.items():
         result = conversion.fuse(stock_experiments.read(experiment).task, {})
         assert (len(result.fused), result.left_stock, result.dense_masks) == (1, (), ()), name
-        assert f"`{name}`" in page
+    assert "All 56 convert" in page
 
 
 def forward_pass(config):
     """Compiled for the experiment's mesh. The whole step takes minutes; test_explain.py has one."""
     model = base_layer.instantiate(fuse_attention(config.task)).model
     specs = input_specs.of(config)
-    with devices.compile_target("h100", config.device_count) as chips:
-        mesh = config.arrange(chips) if config.mesh else meshes.mesh(chips, only=1)
+    with compile_target("h100", config.device_count) as devices:
+        mesh = config.arrange(devices) if config.mesh else meshes.mesh(devices, only=1)
         with mesh, base_layer.JaxContext.new_context():
             weights = model.abstract_init_with_metadata(specs)
             shapes = jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.full_shape, w.dtype), weights)
