@@ -21,7 +21,7 @@ from typing import Any
 import cudnn
 import jax
 
-from praxis_cudnn_attn.simulation.compile_only import GPUS, Gpu
+from praxis_cudnn_attn.simulation.chips import GPUS, Gpu
 from praxis_cudnn_attn.tools.cli import display
 from scripts.cudnn_forms import OPTIONS, SIZES, Form, Sizes, collect
 

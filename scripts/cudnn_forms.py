@@ -10,12 +10,10 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 
-from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention import masks, selection
 from praxis_cudnn_attn.attention.api import dot_product_attention
-from praxis_cudnn_attn.attention.masks import mask as masks
-from praxis_cudnn_attn.attention.masks.mask import Mask
-from praxis_cudnn_attn.compat import private as _jax
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.simulation import targets
 
 
 class Sizes(NamedTuple):
@@ -131,7 +129,7 @@ SIZES = (
 def collect(chip: str, sizes: Sizes) -> dict[Form, Options]:
     """Each form that inputs of these sizes can take on `chip`, with options that lead to it."""
     found: dict[Form, Options] = {}
-    with devices.acting_as(devices.chip_target(chip, "compiled")), selection.recording():
+    with targets.simulated(chip, "compiled").in_force(), selection.recording():
         for options in OPTIONS:
             with contextlib.suppress(selection.BackendError):  # declined, so nothing is sent
                 found = dict.fromkeys(_forms_in(_trace(sizes, options)), options) | found
@@ -154,7 +152,9 @@ def _trace(sizes: Sizes, options: Options) -> Any:
         return jnp.sum(out)
 
     arrays = {
-        name: array(masks.AXES[name], "int32" if name in (*_SEGMENTS, "q_offset") else "bool")
+        name: array(
+            masks.axes(Mask())[name], "int32" if name in (*_SEGMENTS, "q_offset") else "bool"
+        )
         for name in options.arrays
     }
     dense = array(options.dense, "bool") if options.dense else None
@@ -186,7 +186,7 @@ def _form(equation: Any, backward: bool) -> Form:
         causal="CAUSAL" in mask_type,
         padded="PADDING" in mask_type,
         window=equation.params["sliding_window_length"],
-        slots=_jax.cudnn().get_max_seg_per_batch(offsets),
+        slots=offsets.shape[1] - 1 if offsets.ndim == 2 else 1,
         bias=bias.shape if has_bias else None,
         bias_gradient=backward and bias_gradient,
     )

@@ -21,6 +21,7 @@ LIMIT_MIB = 64
 PACKAGES = {
     "Praxis": "praxis paxml lingvo clu ml-collections jax-bitempered-loss optax-shampoo",
     "Under Praxis": "typeguard wrapt six tqdm immutabledict termcolor",
+    "This package": "jaxtyping wadler-lindig",
     "Fiddle": "fiddle graphviz libcst",
     # The host has these, but perhaps in versions too old for the rest.
     "pytest": "pytest pytest-xdist execnet iniconfig packaging pluggy pygments",

@@ -4,7 +4,9 @@ Attention stays in float32, so it runs on the blockwise backend, at every length
 fails is run again on stock Praxis, where some fail too on current JAX.
 """
 
-from praxis_cudnn_attn.layers import conversion  # isort: skip  (makes Praxis importable)
+from praxis_cudnn_attn import make_pax_importable
+
+make_pax_importable()
 
 import collections
 import contextlib
@@ -22,6 +24,8 @@ from absl import flags, logging
 from praxis import pax_fiddle
 
 from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention.backends import blockwise
+from praxis_cudnn_attn.layers import conversion
 
 MODULES = (
     "attentions_test",
@@ -47,7 +51,7 @@ def swapped(module: ModuleType) -> Iterator[None]:
     owner, name = (module, "instantiate") if helper else (pax_fiddle.Config, "Instantiate")
     with (
         mock.patch.object(owner, name, instantiate),
-        mock.patch.object(selection, "_SHORT_ON_CPU", 0),
+        mock.patch.object(blockwise, "_SHORT_ON_CPU", 0),
     ):
         yield
 
@@ -62,7 +66,7 @@ def outcome(module: ModuleType, test: unittest.TestCase) -> str:
     with swapped(module), selection.recording() as choices:
         trace = failure(test)
     if trace is None:
-        fused = any(choice.backend != "stock" for choice in choices.values())
+        fused = any(choice.is_fused for choice in choices.values())
         return "pass, fused" if fused else "pass, with no fused call"
     if failure(test) is not None:
         return "fail on stock too"

@@ -1,6 +1,8 @@
 """Converts and traces the experiments that ship in Paxml. No data is opened."""
 
-from praxis_cudnn_attn.pax import fuse_attention  # isort: skip  (makes Paxml importable)
+from praxis_cudnn_attn import make_pax_importable
+
+make_pax_importable()
 
 import contextlib
 import dataclasses
@@ -11,7 +13,8 @@ from typing import Any
 import jax
 from praxis import pax_fiddle
 
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.pax import fuse_attention
+from praxis_cudnn_attn.simulation.compile_only import compile_target
 from praxis_cudnn_attn.tools.preflight import census, input_specs, job
 
 TOKENS = 8192
@@ -56,8 +59,8 @@ def survey(config: job.Job) -> Survey:
         return jax.tree.map(repr, weights)
 
     with (
-        devices.compile_target("h100", config.device_count) as chips,
-        config.arrange(chips) if config.mesh else contextlib.nullcontext(),
+        compile_target("h100", config.device_count) as devices,
+        config.arrange(devices) if config.mesh else contextlib.nullcontext(),
     ):
         with census.taking() as seen:
             fused = variables(fuse_attention(config.task))

@@ -10,20 +10,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from praxis_cudnn_attn.attention import selection
-from praxis_cudnn_attn.attention.backends import KERNELS
-from praxis_cudnn_attn.attention.masks.mask import Mask
-from praxis_cudnn_attn.attention.types import Problem
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.attention import backends, selection
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.options import Options
+from praxis_cudnn_attn.attention.selection import Caller
+from praxis_cudnn_attn.attention.target import Target
+from praxis_cudnn_attn.attention.types import Formula, Problem
+from praxis_cudnn_attn.layers.base import REMEDIES
+from praxis_cudnn_attn.simulation import chips, targets
 from praxis_cudnn_attn.tools.cli import display
 from scripts import stock_experiments
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 
 _TOKENS = stock_experiments.TOKENS
-_CPU = devices.Target("cpu", "cpu")
-_TARGETS = (*(devices.chip_target(chip, "compiled") for chip in devices.CHIPS), _CPU)
-_HOMES = {"cudnn": "h100", "mosaic": "h100", "splash": "v6e", "blockwise": "h100"}
+_CPU = Target("cpu", "cpu")
+_TARGETS = (*(targets.simulated(chip, "compiled") for chip in chips.CHIPS), _CPU)
+_HOMES = {"cuda": "h100", "tpu": "v6e", None: "h100"}  # the chip on which a backend is described
 
 _IDS: Any = jax.ShapeDtypeStruct((1, _TOKENS), jnp.int32)
 _FLAGS: Any = jax.ShapeDtypeStruct((1, _TOKENS), bool)
@@ -42,17 +45,17 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "bfloat16": {},
     "float16": {"dtype": jnp.dtype(jnp.float16)},
     "float32": {"dtype": jnp.dtype(jnp.float32)},
-    "logit cap": {"logit_cap": 50.0},
-    "extra logit": {"extra_logit": 0.0},
+    "logit cap": {"formula": Formula(logit_cap=50.0)},
+    "extra logit": {"formula": Formula(extra_logit=0.0)},
     "relative bias": {"has_bias": True},
     "grouped heads": {"kv_heads": 2},
     "head size 256": {"head_dim": 256},
     "head size 512": {"head_dim": 512},
-    "attention dropout": {"dropout_rate": 0.1},
+    "attention dropout": {"formula": Formula(dropout_rate=0.1)},
 }
 
 
-def _problem(target: devices.Target, **changes: Any) -> Problem:
+def _problem(target: Target, **changes: Any) -> Problem:
     sizes = 1, _TOKENS, _TOKENS, 16, 16, 128
     packed = Problem(target, *sizes, jnp.dtype(jnp.bfloat16), Mask(causal=True, segment_ids=_IDS))
     return dataclasses.replace(packed, **changes)
@@ -64,23 +67,30 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def support() -> str:
     cases = _FEATURES | {f"mask: {name}": {"mask": mask} for name, mask in _MASKS.items()}
-    homes = {name: devices.chip_target(chip, "compiled") for name, chip in _HOMES.items()}
+    layer = Caller(remedies=REMEDIES)
+    native = [name for name, backend in backends.every().items() if backend.platform]
     chosen = (
-        [name, *(selection.choose(_problem(on, **case), "auto").backend for on in _TARGETS)]
+        [name, *(selection.choose(_problem(on, **case), layer).backend for on in _TARGETS)]
         for name, case in cases.items()
     )
+
+    def at_home(backend: str, **case: Any) -> Problem:
+        home = targets.simulated(_HOMES[backends.get(backend).platform], "compiled")
+        return _problem(home, options=Options(backend), **case)
+
     declined = (
         [backend, name, refusal.reason, refusal.remedy, "yes" if refusal.changes_maths else "no"]
-        for backend, kernel in KERNELS.items()
+        for backend in backends.names()
         for name, case in cases.items()
-        if (refusal := kernel.why_not(_problem(homes[backend], **case)))
+        for refusal in map(layer.reworded, backends.get(backend).refusals(at_home(backend, **case)))
     )
 
     def form(backend: str, mask: Mask) -> str:
-        problem, kernel = _problem(homes[backend], mask=mask), KERNELS[backend]
-        return "declines" if kernel.why_not(problem) else kernel.describe(problem)
+        try:
+            return selection.choose(at_home(backend, mask=mask), layer).form
+        except selection.BackendError:
+            return "declines"
 
-    native = "cudnn", "mosaic", "splash"
     forms = ([name, *(form(one, mask) for one in native)] for name, mask in _MASKS.items())
     return f"""\
 # Support
@@ -94,18 +104,21 @@ packed causal batch in bfloat16, with {_TOKENS:,} tokens and 16 heads of 128.
 
 ## How the mask reaches the kernel
 
-On H100 and v6e. `blockwise` takes every mask, and skips the tiles that it empties.
+On H100 and v6e, for a backend that is asked for by name. `blockwise` takes every mask,
+and skips the tiles that it empties.
 
 {_table(["Mask", *native], forms)}
 
 ## Why a backend declines
+
+The remedies are a Praxis layer's. The plain function gives them in terms of its own arguments.
 
 {_table(["Backend", "Case", "Reason", "Remedy", "Remedy changes the maths"], declined)}
 """
 
 
 def experiments() -> str:
-    rows, totals = [], collections.Counter[str]()
+    groups = collections.defaultdict(list)
     with display.progress() as say:
         for name, experiment in stock_experiments.classes().items():
             say(name)
@@ -114,12 +127,19 @@ def experiments() -> str:
             if found.warnings or not found.same_variables:
                 sys.exit(f"{name} does not convert cleanly: {found}")
             backend = ", ".join(sorted({group.backend for group in found.layers}))
-            forms = ", ".join(sorted({group.form for group in found.layers}))
+            reasons = {
+                one.reason
+                for group in found.layers
+                for one in group.declined
+                if one.backend == "cudnn"
+            }
             dtype = str(config.task.model.fprop_dtype)
-            rows.append([f"`{name}`", dtype, backend, forms])
-            totals[f"{dtype} on `{backend}`"] += 1
+            groups[dtype, backend, "; ".join(sorted(reasons))].append(name)
             jax.clear_caches()
-    summary = ", ".join(f"{count} in {what}" for what, count in totals.most_common())
+    rows = (
+        [str(len(names)), *key, f"`{min(names, key=len)}`"]
+        for key, names in sorted(groups.items(), key=lambda group: -len(group[1]))
+    )
     return f"""\
 # Paxml's stock experiments
 
@@ -127,9 +147,9 @@ def experiments() -> str:
 `nvidia.py` that builds and has attention. It traces each for its own mesh of H100s, with rows of
 {_TOKENS:,} tokens, and checks that the variables are stock's. Nothing runs.
 
-All {len(rows)} convert: {summary}.
+All {sum(map(len, groups.values()))} convert. `explain` gives the details for any one of them.
 
-{_table(["Experiment", "dtype", "Backend", "Mask form"], rows)}
+{_table(["Experiments", "dtype", "Backend", "Why cuDNN declines", "For example"], rows)}
 """
 
 

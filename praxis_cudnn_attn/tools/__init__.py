@@ -1,0 +1,1 @@
+"""The `praxis-cudnn-attn` command: `cli` parses and prints, and the other folders do the work."""

@@ -7,17 +7,21 @@ import os
 import subprocess
 import sys
 
+import fiddle as fdl
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from fiddle.absl_flags import FiddleFlagSerializer
 
-from praxis_cudnn_attn.attention import selection
-from praxis_cudnn_attn.compat import private as _jax
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn import Mask
 from praxis_cudnn_attn.tools.bench import peers, workloads
-from praxis_cudnn_attn.tools.cli import arguments, install_pax, main
+from praxis_cudnn_attn.tools.cli import install_pax, main
+from praxis_cudnn_attn.tools.cli.bench import may_have_gpu
+from tests.support import experiments
 
 PACKED, MISSPELT = "tests.support.experiments.Packed", "USE_CUDNN_FLASH_ATENTION=False"
+SERIALIZED = FiddleFlagSerializer().serialize(fdl.Config(experiments.Packed))
 
 
 def test_help_imports_nothing_heavy():
@@ -25,11 +29,6 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--require" in done.stdout
     assert " jax" not in done.stderr
-
-
-def test_the_choices_are_the_package_s_own():
-    assert (arguments.CHIPS, arguments.BACKENDS) == (devices.CHIPS, selection.BACKENDS)
-    assert tuple(devices.GPUS) == arguments.GPUS
 
 
 @pytest.mark.parametrize(
@@ -52,7 +51,7 @@ def test_the_choices_are_the_package_s_own():
             ["explain", "--fdl_config=tests.support.experiments.Packed", "--fdl.LAYERS=2"],
             "no setting",
         ),
-        (["explain", f"--fdl=config:{PACKED}", f"--fdl=set:{MISSPELT}"], "no setting"),
+        (["explain", f"--fdl={SERIALIZED}", f"--fdl=set:{MISSPELT}"], "no setting"),
         (
             ["explain", f"--exp={PACKED}", "--fdl.NUM_LAYERS=2"],
             "Name the experiment with --fdl_config",
@@ -143,7 +142,7 @@ def test_bench_does_not_time_a_step_that_drops_its_mask(monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(_jax.may_have_gpu(), reason="it would run on the GPU")
+@pytest.mark.skipif(may_have_gpu(), reason="it would run on the GPU")
 def test_bench_without_a_gpu_compiles_and_gives_no_time(tmp_path):
     """With JAX_PLATFORMS unset, as a user has it."""
     flags = "--workloads=kernel-causal-1k", "--peers=cudnn-causal", f"--out={tmp_path}", "--json"
@@ -183,3 +182,12 @@ def test_bench_reports_what_each_workload_s_data_reaches(tmp_path, capsys):
     assert bias["launches"] == {"cudnn with a dense bias": 1}
     assert chat["temporary_bytes"] > chat["workspace_bytes"] == 32 * 16 * 8192 * 4 * (128 + 1)
     assert bias["workspace_bytes"] > 2 * 16 * 8192**2
+
+
+@pytest.mark.slow
+def test_bench_catches_a_fault_that_all_backends_share(monkeypatch, tmp_path, fresh_traces):
+    monkeypatch.setattr(Mask, "to_dense", lambda _, *sizes: jnp.ones((1, 1, *sizes), bool))
+    status, rows = bench(
+        monkeypatch, tmp_path, "kernel-chat-1k", "--target=cpu", "--peers=stock,fused"
+    )
+    assert (status, rows["stock"]["problem"], rows["fused"]["problem"]) == (1, None, "wrong result")

@@ -5,12 +5,12 @@ import os
 import subprocess
 import sys
 
+import jax.numpy as jnp
 import pytest
 
 from praxis_cudnn_attn import Mask
-from praxis_cudnn_attn.attention.masks import mask as masks
 from praxis_cudnn_attn.tools.cli import main
-from praxis_cudnn_attn.tools.preflight import doctor
+from praxis_cudnn_attn.tools.doctor import checks as doctor
 
 pytestmark = pytest.mark.slow
 
@@ -21,17 +21,24 @@ def checks(text):
 
 def test_a_sound_installation_passes(capsys):
     assert main(["doctor", "--json"]) == 0
-    found = checks(capsys.readouterr().out)
+    output = capsys.readouterr().out
+    found = checks(output)
+    listed = [name for change in json.loads(output)["changes"] for name in change["names"]]
+    wrapper = "praxis.layers.transformers.compute_attention_masks_for_fprop"
+    assert wrapper in listed
+    assert wrapper in found["compatibility fixes"]["detail"]
     assert [found[name]["status"] for name in ("backend blockwise", "Praxis layer")] == ["ok"] * 2
     assert "needs an NVIDIA GPU" in found["backend cudnn"]["detail"]
     assert found["compatibility fixes"]["status"] == "ok"
 
 
 def test_a_wrong_backend_fails(monkeypatch, fresh_traces):
-    monkeypatch.setattr(masks, "tile", lambda *_: Mask())
-    (check,) = (check for check in doctor._backends() if check.name == "backend blockwise")
-    assert check.status == "failed"
-    assert "wrong results" in check.detail
+    """The fault is in code that all backends share, so a reference among them would share it."""
+    monkeypatch.setattr(Mask, "to_dense", lambda _, *sizes: jnp.ones((1, 1, *sizes), bool))
+    found = {check.name: check for check in doctor._backends()}
+    for name in ("backend blockwise", "backend stock"):
+        assert found[name].status == "failed"
+        assert "wrong results" in found[name].detail
 
 
 def test_a_gpu_with_no_cuda_plugin_fails(monkeypatch):

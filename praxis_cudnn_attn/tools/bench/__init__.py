@@ -1,5 +1,5 @@
 """The benchmark. It needs Praxis, but neither Paxml nor TensorFlow."""
 
-from praxis_cudnn_attn import compat
+from praxis_cudnn_attn import make_pax_importable
 
-compat.apply()
+make_pax_importable()

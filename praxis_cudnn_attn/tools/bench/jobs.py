@@ -12,8 +12,8 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from praxis import base_layer, layers, pax_fiddle
+from praxis.layers import attentions
 
-from praxis_cudnn_attn.layers import praxis_masks
 from praxis_cudnn_attn.pax import fuse_attention
 from praxis_cudnn_attn.tools.bench import peers
 from praxis_cudnn_attn.tools.bench.workloads import Workload
@@ -75,10 +75,13 @@ def _attention(workload: Workload, peer: str, mesh: Mesh) -> Job:
     layer = base_layer.instantiate(config)
 
     def mask_of(q_ids: Array, kv_ids: Array) -> Any:
-        mask = workload.mask(q_ids, kv_ids)
         if peers.takes_structure(peer):
-            return mask
-        return praxis_masks.to_praxis(mask, q_ids, kv_ids)
+            return workload.mask(q_ids, kv_ids)
+        return (
+            attentions.segment_mask(q_ids, kv_ids)
+            if cross
+            else attentions.causal_segment_mask(q_ids)
+        )
 
     def with_projections(apply: Callable[..., Any], rows: list[Array], ids: list[Array]) -> Array:
         positions = (jnp.broadcast_to(jnp.arange(one.shape[1]), one.shape) for one in ids)

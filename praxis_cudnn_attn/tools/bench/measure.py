@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from praxis_cudnn_attn.attention import selection
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.attention.target import current_target
+from praxis_cudnn_attn.simulation import chips
 from praxis_cudnn_attn.tools import hlo
 from praxis_cudnn_attn.tools.bench import jobs, peers, reached
 from praxis_cudnn_attn.tools.bench.workloads import Workload, short
@@ -70,7 +71,7 @@ class Bench:
         reference, *entries = (self._lower(workload, name) for name in (peers.REFERENCE, *names))
         self.say(f"{workload.name}: compiling")
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-            capability = itertools.repeat(devices.current_target().capability)
+            capability = itertools.repeat(current_target().capability)
             list(pool.map(_compile, (reference, *entries), capability))
         wanted = self._run(workload, reference, None)
         for entry in entries:
@@ -96,7 +97,7 @@ class Bench:
     def _compiled(self, workload: Workload, peer: str) -> Row:
         start = time.perf_counter()
         entry = self._lower(workload, peer)
-        _compile(entry, devices.current_target().capability)
+        _compile(entry, current_target().capability)
         if entry.compiled:
             entry.row.compile_seconds = time.perf_counter() - start
         return _with_launches(entry, workload)
@@ -121,7 +122,7 @@ class Bench:
     def _limit(self) -> float:
         """The bytes that JAX may use on one device."""
         if not self.runs:
-            return devices.memory_limit_gib(devices.current_target().name) * hlo.GIB
+            return chips.memory_limit_gib(current_target().name) * hlo.GIB
         limit: int | None = (self.devices[0].memory_stats() or {}).get("bytes_limit")
         return limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from praxis import layers, pax_fiddle
 
-from praxis_cudnn_attn.layers import praxis_masks
+from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.layers.dot_product import CudnnDotProductAttention
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.tools import reference
 from praxis_cudnn_attn.tools.bench.workloads import Workload
 
 PEERS = {
@@ -22,13 +22,13 @@ PEERS = {
     "tokamax": "its public function: Mosaic on a GPU, xla_chunked on a CPU",
 }
 OURS = ("fused", "drop-in")
-REFERENCE = "reference"  # the blockwise backend, which is tested against stock and fits any length
+REFERENCE = "reference"  # stock Praxis around `reference.attend`: none of the code that it checks
 
 
 def usual_peers(workload: Workload) -> list[str]:
     if workload.scope in ("step", "longest") or workload.devices > 1:
         return ["stock", "fused"]
-    on_gpu = devices.current_target().platform == "cuda"
+    on_gpu = current_target().platform == "cuda"
     return [peer for peer in PEERS if on_gpu or not peer.startswith("cudnn")]
 
 
@@ -37,7 +37,7 @@ def computes_the_workload(peer: str, workload: Workload) -> bool:
 
 
 def takes_structure(peer: str) -> bool:
-    return peer in ("fused", REFERENCE)
+    return peer == "fused"
 
 
 def template(peer: str, workload: Workload) -> Any:
@@ -48,7 +48,7 @@ def template(peer: str, workload: Workload) -> Any:
         "cudnn-dense": pax_fiddle.Config(_CudnnDense),
         "cudnn-causal": pax_fiddle.Config(_CudnnCausal),
         "tokamax": pax_fiddle.Config(_Tokamax, only_causal=workload.only_causal),
-        REFERENCE: pax_fiddle.Config(CudnnDotProductAttention, backend="blockwise"),
+        REFERENCE: pax_fiddle.Config(_Reference),
     }[peer]
     if workload.pattern == "bias":
         config.relative_bias_tpl = pax_fiddle.Config(layers.RelativeBias)
@@ -61,9 +61,16 @@ class _Peer(layers.DotProductAttention):
     def _dot_atten(
         self, query: Array, key: Array, value: Array, atten_mask: Array, bias: Array | None = None
     ) -> tuple[Array, None]:
-        allowed = praxis_masks.from_praxis(atten_mask, query, key).dense
+        allowed = atten_mask == 0
         bias = None if bias is None else bias.astype(query.dtype)
         return self._attend(self._scale_query(query), key, value, bias, allowed), None
+
+
+class _Reference(_Peer):
+    def _attend(self, query: Array, key: Array, value: Array, bias: Any, allowed: Any) -> Array:
+        return reference.attend(query, key, value, allowed, bias, self.atten_logit_cap).astype(
+            query.dtype
+        )
 
 
 class _CudnnDense(_Peer):
@@ -86,7 +93,7 @@ class _Tokamax(_Peer):
     only_causal: bool = False
 
     def _attend(self, query: Array, key: Array, value: Array, bias: Any, allowed: Any) -> Array:
-        on_cpu = devices.current_target().platform == "cpu"
+        on_cpu = current_target().platform == "cpu"
         out = importlib.import_module("tokamax").dot_product_attention(
             query, key, value, bias,
             mask=None if self.only_causal else allowed,

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from praxis_cudnn_attn.attention.backends import KERNELS
+from praxis_cudnn_attn.attention import backends, masks
+from praxis_cudnn_attn.attention.backends.base import FusedBackend
 from praxis_cudnn_attn.attention.kernels import Launches
-from praxis_cudnn_attn.attention.masks import mask as masks
 from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.attention.types import Operands
 from praxis_cudnn_attn.tools.bench.workloads import Workload
@@ -18,7 +18,8 @@ def launches(choice: Choice, workload: Workload) -> dict[str, int]:
 
     The backend's own analysis of the mask runs on the workload's ids. No attention runs.
     """
-    if choice.backend not in KERNELS:
+    backend = backends.get(choice.backend)
+    if not isinstance(backend, FusedBackend):
         return {}
     problem = choice.problem
 
@@ -33,7 +34,7 @@ def launches(choice: Choice, workload: Workload) -> dict[str, int]:
         )
         bias = jnp.zeros((1, 1, problem.q_len, problem.kv_len)) if problem.has_bias else None
         operands = Operands(query, key, key, bias)
-        return KERNELS[choice.backend].prepare(problem, mask, operands).launches()
+        return backend.prepare(problem, mask, operands).launches()
 
     ids = (workload.segment_ids(size) for size in (workload.q_len, workload.tokens))
     shares = zip(*(np.split(side, workload.row_shards) for side in ids), strict=True)

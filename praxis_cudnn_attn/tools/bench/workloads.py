@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
-from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.masks import Mask
 
 SCOPES = {
     "forward": "attention alone, forward",

@@ -6,11 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from praxis_cudnn_attn import __version__
-
-# Repeated from `devices` and `selection`; a test keeps them equal.
-GPUS = ("a100", "h100", "b200")
-CHIPS = (*GPUS, "v6e")
-BACKENDS = ("auto", "cudnn", "mosaic", "splash", "blockwise", "stock")
+from praxis_cudnn_attn.attention import backends
+from praxis_cudnn_attn.simulation.chips import CHIPS, GPUS
 
 _EXPERIMENT = (
     "Name the experiment as for paxml.main: --exp=module.Class, or --fdl_config=module.Class "
@@ -94,7 +91,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     for runs in (train, verify):
         runs.add_argument("--emulate", choices=GPUS, help="take this GPU's code paths on the CPU")
     for reads in (explain, verify):
-        reads.add_argument("--backend", choices=BACKENDS, help="force this backend")
+        reads.add_argument(
+            "--backend", choices=("auto", *backends.names()), help="force this backend"
+        )
         reads.add_argument("--batch-size", type=_positive, help="rows in the global batch")
     for reports in (explain, verify, doctor, bench):
         reports.add_argument("--json", action="store_true", help="print JSON in place of tables")
@@ -121,8 +120,8 @@ def _positive(text: str) -> int:
 
 def _backends(text: str) -> list[str]:
     names = text.split(",")
-    if unknown := [name for name in names if name not in BACKENDS[1:]]:
+    if unknown := [name for name in names if name not in backends.names()]:
         raise argparse.ArgumentTypeError(
-            f"unknown backend {unknown[0]!r} (choose from {', '.join(BACKENDS[1:])})"
+            f"unknown backend {unknown[0]!r} (choose from {', '.join(backends.names())})"
         )
     return names

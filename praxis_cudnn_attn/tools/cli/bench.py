@@ -7,12 +7,20 @@ from typing import Any
 
 import jax
 
-from praxis_cudnn_attn.compat import private as _jax
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.compat.private import Private
+from praxis_cudnn_attn.simulation import chips
+from praxis_cudnn_attn.simulation.compile_only import compile_target
 from praxis_cudnn_attn.tools.bench import peers, workloads
 from praxis_cudnn_attn.tools.bench.measure import Bench
 from praxis_cudnn_attn.tools.bench.report import Report
 from praxis_cudnn_attn.tools.cli import display
+
+# JAX's public questions start its backends, which can no longer be chosen then.
+_HAS_GPU = Private("jax._src.hardware_utils", "has_visible_nvidia_gpu")
+
+
+def may_have_gpu() -> bool:
+    return not _HAS_GPU.exists() or bool(_HAS_GPU.get()())
 
 
 def run(options: argparse.Namespace) -> int:
@@ -29,17 +37,17 @@ def run(options: argparse.Namespace) -> int:
     except OSError as error:
         raise ValueError(f"Cannot write to --out={options.out}: {error.strerror}.") from error
 
-    if not jax.config.jax_platforms and (options.target or not _jax.may_have_gpu()):
+    if not jax.config.jax_platforms and (options.target or not may_have_gpu()):
         # Otherwise the CUDA plugin looks for a GPU, and without one cannot even compile.
         jax.config.update("jax_platforms", "cpu")
     target = options.target or (None if jax.default_backend() == "gpu" else "h100")
-    compiles = target in devices.CHIPS
+    compiles = target in chips.CHIPS
     with contextlib.ExitStack() as stack:
         say = stack.enter_context(display.progress())
         found: list[Any]
         if compiles:
             count = max(workload.devices for workload in chosen)
-            found = stack.enter_context(devices.compile_target(str(target), count))
+            found = stack.enter_context(compile_target(str(target), count))
             report = Report(f"compiled for {target}, not run")
         else:
             found = jax.local_devices(backend=target)

@@ -3,17 +3,25 @@
 import argparse
 import dataclasses
 
+from praxis_cudnn_attn.tools import logs
 from praxis_cudnn_attn.tools.cli import display
-from praxis_cudnn_attn.tools.preflight import doctor, logs
+from praxis_cudnn_attn.tools.doctor.checks import changes_to_other_code, examine
 
 
 def run(options: argparse.Namespace) -> int:
     with display.progress() as say, logs.quiet():
-        checks = doctor.examine(say)
+        checks = examine(say)
+        changes = changes_to_other_code()
     failed = [check.name for check in checks if check.status == "failed"]
     if options.json:
-        display.print_json({"passed": not failed, "checks": list(map(dataclasses.asdict, checks))})
+        found = list(map(dataclasses.asdict, checks))
+        display.print_json({"passed": not failed, "checks": found, "changes": changes})
     else:
+        display.table(
+            "What this package changes in other code",
+            ("Names", "When", "Why"),
+            (("\n".join(one["names"]), one["when"], one["why"]) for one in changes),
+        )
         rows = ((check.name, check.status, check.detail) for check in checks)
         display.table("This installation", ("Check", "Result", "Found"), rows)
         for check in checks:

@@ -12,12 +12,16 @@ from typing import Any
 import jax
 
 from praxis_cudnn_attn import compat, testing
+from praxis_cudnn_attn.compat.private import Private
+
+# Fiddle's public parser exits on a bad flag.
+_REWRITE_FLAGS = Private("fiddle._src.absl_flags.legacy_flags", "rewrite_fdl_args")
 
 
 def import_paxml() -> Any:
     """`paxml.main`, with the fixes in place."""
     try:
-        compat.apply()
+        compat.make_pax_importable()
         return importlib.import_module("paxml.main")
     except ImportError as error:
         raise ImportError(
@@ -39,11 +43,10 @@ def from_flags(flags: Sequence[str]) -> Any:
 
 def _parse(flags: Sequence[str]) -> None:
     from absl import flags as absl
-    from fiddle._src.absl_flags import legacy_flags  # the public parser exits on a bad flag
 
     absl.FLAGS.unparse_flags()  # an earlier call's would linger
     try:
-        extra = absl.FLAGS(["praxis-cudnn-attn", *legacy_flags.rewrite_fdl_args(flags)])[1:]
+        extra = absl.FLAGS(["praxis-cudnn-attn", *_REWRITE_FLAGS.get()(flags)])[1:]
     except absl.Error as error:
         raise ValueError(str(error)) from error
     if extra:

@@ -5,8 +5,8 @@ import dataclasses
 import os
 from typing import TYPE_CHECKING
 
+from praxis_cudnn_attn.tools import logs
 from praxis_cudnn_attn.tools.cli import display
-from praxis_cudnn_attn.tools.preflight import logs
 
 if TYPE_CHECKING:
     from praxis_cudnn_attn.tools.preflight.explain import Explanation, StepMemory
@@ -73,7 +73,9 @@ def _show(report: "Explanation") -> None:
         for obstacle in group.declined
     ]
     if declined:
-        display.table("Faster backends", ("Layers", "Not", "Because", "To unlock it"), declined)
+        display.table(
+            "Backends passed over", ("Layers", "Not", "Because", "To unlock it"), declined
+        )
     if report.memory:
         _show_memory(report.memory)
     for label, lines in (("Note", report.notes), ("FAIL", report.failures)):

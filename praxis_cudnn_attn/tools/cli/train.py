@@ -4,10 +4,10 @@ import argparse
 import logging
 import sys
 from typing import Any
-from unittest import mock
 
 import jax
 
+from praxis_cudnn_attn.compat.changes import replaced
 from praxis_cudnn_attn.tools.cli import experiments
 
 _DEMO = "praxis_cudnn_attn.demo.TinyLm"
@@ -45,7 +45,10 @@ def run(options: argparse.Namespace) -> int:
     stock_run = main.run
     jax.config.config_with_absl()
     sys.argv[1:] = flags  # JAX reads its flags from here
-    with mock.patch.multiple(main, run=launch, get_experiment=experiments.find):
+    with (
+        replaced("paxml.main.run", launch),
+        replaced("paxml.main.get_experiment", experiments.find),
+    ):
         app.run(start, flags_parser=absl_flags.flags_parser)
     return 0
 

@@ -4,8 +4,8 @@ import argparse
 import dataclasses
 from typing import TYPE_CHECKING
 
+from praxis_cudnn_attn.tools import logs
 from praxis_cudnn_attn.tools.cli import display, experiments
-from praxis_cudnn_attn.tools.preflight import logs
 
 if TYPE_CHECKING:
     from praxis_cudnn_attn.tools.preflight.verify import Verification

@@ -1,5 +1,5 @@
-"""What to know before launching a job: the logic of `explain`, `verify` and `doctor`.
+"""What to know before launching a job: the logic of `explain` and `verify`."""
 
-`doctor` must load where nothing else does, so this package applies no fix for Paxml. Call
-`compat.apply()` before importing any other module of it.
-"""
+from praxis_cudnn_attn import make_pax_importable
+
+make_pax_importable()

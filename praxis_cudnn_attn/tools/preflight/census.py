@@ -6,25 +6,15 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
 from flax import linen as nn
 
 from praxis_cudnn_attn.attention import selection
-from praxis_cudnn_attn.attention.backends import KERNELS
+from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.selection import Choice
-from praxis_cudnn_attn.attention.types import Problem, Refusal
+from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import conversion
 from praxis_cudnn_attn.layers.base import FusedAttention
-from praxis_cudnn_attn.tools.preflight import logs
-
-# What following each remedy does to a problem.
-_REMEDIES: tuple[dict[str, Any], ...] = (
-    {"logit_cap": None},
-    {"dropout_rate": 0.0},
-    {"has_bias": False},
-    {"dtype": jnp.dtype(jnp.bfloat16)},
-    {"head_dim": 64},
-)
+from praxis_cudnn_attn.tools import logs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +23,10 @@ class Obstacle:
     reason: str
     remedy: str
     changes_maths: bool
+
+    @classmethod
+    def of(cls, backend: str, refusal: Refusal) -> "Obstacle":
+        return cls(backend, refusal.reason, refusal.remedy, refusal.changes_maths)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +69,7 @@ def taking() -> Iterator[Census]:
             classes["/".join(layer.path)] = type(layer)
         return method(*args, **kwargs)
 
-    selection.log_once.cache_clear()
+    log_once.cache_clear()
     with (
         logs.collecting("praxis_cudnn_attn", logging.WARNING) as warnings,
         selection.recording() as choices,
@@ -88,25 +82,9 @@ def _fused(kind: type | None, choice: Choice) -> Layers:
     p = choice.problem
     heads = f"{p.heads}" if p.heads == p.kv_heads else f"{p.heads}/{p.kv_heads}"
     shape = f"B={p.batch} T={p.q_len} S={p.kv_len} N={heads} H={p.head_dim} {p.dtype}"
-    declined = tuple(
-        Obstacle(backend, **dataclasses.asdict(refusal))
-        for backend, first in choice.declined
-        for refusal in _all_refusals(backend, first, p)
-    )
+    declined = tuple(Obstacle.of(*one) for one in choice.declined)
     name = kind.__name__ if kind else "dot_product_attention"
     return Layers((), name, choice.backend, choice.form, shape, choice.route, declined)
-
-
-def _all_refusals(backend: str, refusal: Refusal | None, problem: Problem) -> Iterator[Refusal]:
-    """A backend names only its first objection, so follow each remedy and ask again."""
-    while refusal:
-        yield refusal
-        if backend not in KERNELS or KERNELS[backend].why_not(problem) != refusal:
-            return
-        mended = (dataclasses.replace(problem, **remedy) for remedy in _REMEDIES)
-        why_not = KERNELS[backend].why_not
-        problem = next((other for other in mended if why_not(other) != refusal), problem)
-        refusal = None if why_not(problem) == refusal else why_not(problem)
 
 
 def _left_stock(kind: type) -> Layers:
@@ -123,5 +101,5 @@ def _left_stock(kind: type) -> Layers:
             f"{name} was left stock",
             "call fuse_attention last; it converts only the exact classes in docs/reference.md",
         )
-    obstacle = Obstacle("fused", **dataclasses.asdict(refusal))
+    obstacle = Obstacle.of("fused", refusal)
     return Layers((), name, "stock", "the class's own", "", "", (obstacle,))

@@ -1,10 +1,11 @@
-"""Will this model get a fast kernel on that chip, and will it fit?"""
+"""Will this model get a fused kernel on that chip, and will it fit?"""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.simulation import chips
+from praxis_cudnn_attn.simulation.compile_only import compile_target
 from praxis_cudnn_attn.tools.preflight import census, input_specs, job, train_step, variants
 from praxis_cudnn_attn.tools.preflight.census import Layers
 from praxis_cudnn_attn.tools.preflight.train_step import Memory
@@ -47,23 +48,25 @@ def explain(
 ) -> Explanation:
     """Traces, and for its memory compiles, the experiment's training step for its own mesh."""
     config = job.read(experiment)
-    with devices.compile_target(target, config.device_count) as chips:
+    with compile_target(target, config.device_count) as devices:
         with census.taking() as seen:
             tasks = variants.of(config, backend)
             specs = input_specs.of(config, batch_size=batch_size, seq_len=seq_len)
-            say(f"Tracing the training step for {len(chips)} × {target}")
+            say(f"Tracing the training step for {len(devices)} × {target}")
             with input_specs.explaining_missing_fields():
-                fused_step = train_step.lower(config, tasks.fused, specs, chips)
+                fused_step = train_step.lower(config, tasks.fused, specs, devices)
         layers = seen.layers()
         if not layers:
             raise ValueError(f"{config.name} has no attention layer, so nothing can be fused.")
         memory = None
         if with_memory:
-            capacity = devices.memory_limit_gib(target)
+            capacity = chips.memory_limit_gib(target)
             say("Compiling the fused step")
             fused = train_step.memory(fused_step, capacity)
             say("Compiling the stock step")
-            stock = train_step.memory(train_step.lower(config, tasks.stock, specs, chips), capacity)
+            stock = train_step.memory(
+                train_step.lower(config, tasks.stock, specs, devices), capacity
+            )
             memory = StepMemory(capacity, stock, fused, tuple(_left_out(config)))
     return Explanation(
         config.name,

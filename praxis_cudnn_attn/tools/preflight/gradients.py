@@ -8,7 +8,11 @@ import jax.numpy as jnp
 from paxml import trainer_lib
 from praxis import base_layer, pax_fiddle, py_utils
 
+from praxis_cudnn_attn.compat.private import Private
 from praxis_cudnn_attn.tools.preflight.agreement import LOSS
+
+# Paxml has no public way to the gradients, and this casts the weights as training does.
+_LOSS_FUNCTION = Private("paxml.trainer_lib", "_get_default_loss_fn")
 
 
 class Model:
@@ -71,8 +75,7 @@ class Model:
         context = base_layer.JaxContext.HParams(
             do_eval=self._do_eval, summary_verbosity=task.summary_verbosity
         )
-        # Paxml has no public way to the gradients, and this casts the weights as training does.
-        loss_of = trainer_lib._get_default_loss_fn(
+        loss_of = _LOSS_FUNCTION.get()(
             jax_task=task,
             context_p=context,
             fprop_dtype=task.model.fprop_dtype,

@@ -7,11 +7,12 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from praxis_cudnn_attn.compat.changes import replaced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,5 +78,5 @@ def _on_one_host(device_count: int) -> Iterator[None]:
     def count(*_: Any, **__: Any) -> int:
         return device_count
 
-    with mock.patch.multiple(jax, device_count=count, local_device_count=count):
+    with replaced("jax.device_count", count), replaced("jax.local_device_count", count):
         yield

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from paxml import partitioning, trainer_lib
 from praxis import pax_fiddle
 
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.tools import hlo
 from praxis_cudnn_attn.tools.hlo import GIB
 from praxis_cudnn_attn.tools.preflight import input_specs
@@ -31,16 +31,16 @@ class Memory:
     workspace_gib: float | None = None  # cuDNN's, which is counted from its calls' sizes
 
 
-def lower(job: Job, task_config: Any, specs: Any, chips: Sequence[Any]) -> Any:
+def lower(job: Job, task_config: Any, specs: Any, devices: Sequence[Any]) -> Any:
     task = pax_fiddle.instantiate(task_config)
     if job.mesh:
-        return _under_pjit(task, specs, job.arrange(chips))
-    return _on_one_device(task, specs, chips[0])
+        return _under_pjit(task, specs, job.arrange(devices))
+    return _on_one_device(task, specs, devices[0])
 
 
 def memory(lowered: Any, capacity_gib: float) -> Memory:
     try:
-        sizes = hlo.memory(lowered.compile(), devices.current_target().capability)
+        sizes = hlo.memory(lowered.compile(), current_target().capability)
     except jax.errors.JaxRuntimeError as error:
         # XLA refuses some programs that it can see will not fit.
         return Memory(None, None, None, fits=False, error=str(error).splitlines()[0])

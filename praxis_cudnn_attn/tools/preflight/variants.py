@@ -31,13 +31,8 @@ def of(job: Job, backend: str | None) -> Variants:
         return Variants(fused, stock, converted=False)
     experiment = job.experiment
     has_flag = isinstance(experiment, pax.CudnnAttentionMixin)
-    options = experiment if has_flag else pax.CudnnAttentionMixin
-    fused = pax.fuse_attention(
-        job.task,
-        backend or options.CUDNN_ATTENTION_BACKEND,
-        attention_dtype=options.CUDNN_ATTENTION_DTYPE,
-        max_segments=options.CUDNN_ATTENTION_MAX_SEGMENTS,
-    )
+    options = pax.options_of(experiment) if has_flag else {}
+    fused = pax.fuse_attention(job.task, **options | ({"backend": backend} if backend else {}))
     remedy = "set" if has_flag else "add CudnnAttentionMixin and set"
     note = (
         f"{job.name} is not fused as it stands, so this is the model as fuse_attention would "

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from praxis import base_layer
 
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.tools.preflight import (
     agreement,
     batches,
@@ -100,7 +100,7 @@ def verify(
         notes.append(f"Each row is its best of {attempts} attempts, with the weights nudged.")
     return Verification(
         config.name,
-        str(devices.current_target()),
+        str(current_target()),
         str(dtype),
         str(saved or "new"),
         len(data),

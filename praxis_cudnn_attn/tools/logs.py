@@ -5,7 +5,6 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator
-from unittest import mock
 
 
 class _Collector(logging.Handler):
@@ -34,10 +33,11 @@ def quiet() -> Iterator[None]:
 def collecting(name: str, level: int) -> Iterator[list[str]]:
     """Yields the messages of this logger, at `level` or above, in place of printing them."""
     logger, collector = logging.getLogger(name), _Collector()
-    before = logger.level
+    level_before, handlers, propagate = logger.level, logger.handlers, logger.propagate
     logger.setLevel(level)
+    logger.handlers, logger.propagate = [collector], False
     try:
-        with mock.patch.multiple(logger, handlers=[collector], propagate=False):
-            yield collector.messages
+        yield collector.messages
     finally:
-        logger.setLevel(before)
+        logger.setLevel(level_before)
+        logger.handlers, logger.propagate = handlers, propagate

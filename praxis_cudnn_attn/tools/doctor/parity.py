@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from praxis_cudnn_attn.attention import backends
 from praxis_cudnn_attn.attention.api import dot_product_attention
-from praxis_cudnn_attn.attention.backends import KERNELS
-from praxis_cudnn_attn.attention.masks.mask import Mask
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import Problem, Refusal
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn.tools import reference
 
 LIMIT = 0.03  # rounding gives under 0.01, and a dropped mask about 1
 
@@ -21,26 +22,29 @@ _SEGMENT_IDS = np.repeat([[1, 2, 2, 3], [1, 1, 1, 0]], _LENGTH // 4, axis=1)
 _MASK = Mask(causal=True, segment_ids=_SEGMENT_IDS)  # type: ignore[arg-type]
 
 
-def of_backends() -> Iterator[tuple[str, Refusal | None, float | Exception]]:
+def of_backends() -> Iterator[tuple[str, list[Refusal], float | Exception]]:
     """Each backend, why it cannot run here, and otherwise its error or what it raised."""
     inputs = _normal(3, _BATCH, _LENGTH, _HEADS, _HEAD_DIM)
+    allowed = np.tril(_SEGMENT_IDS[:, None, :, None] == _SEGMENT_IDS[:, None, None, :])
 
-    def attend(backend: str, dtype: Any, rows: jax.Array) -> jax.Array:
-        query, key, value = rows.astype(dtype)
+    def attend(backend: str, rows: jax.Array) -> jax.Array:
+        query, key, value = rows.astype(jnp.bfloat16)
         return dot_product_attention(query, key, value, mask=_MASK, backend=backend)
 
-    with jax.default_matmul_precision("highest"):
-        expected = _both_passes(functools.partial(attend, "stock", jnp.float32), inputs)
-    for name, kernel in KERNELS.items():
-        if refusal := kernel.why_not(_problem()):
-            yield name, refusal, np.nan
+    def by_hand(rows: jax.Array) -> jax.Array:
+        return reference.attend(rows[0] / _HEAD_DIM**0.5, rows[1], rows[2], jnp.asarray(allowed))
+
+    expected = _both_passes(by_hand, inputs)
+    for name, backend in backends.every().items():
+        if refusals := backend.refusals(_problem()):
+            yield name, refusals, np.nan
             continue
         try:
-            actual = _both_passes(functools.partial(attend, name, jnp.bfloat16), inputs)
+            actual = _both_passes(functools.partial(attend, name), inputs)
         except Exception as error:  # one broken backend must not hide the others
-            yield name, None, error
+            yield name, [], error
         else:
-            yield name, None, _error(actual, expected)
+            yield name, [], _error(actual, expected)
 
 
 def of_layer() -> tuple[str, float]:
@@ -67,7 +71,7 @@ def of_layer() -> tuple[str, float]:
             functools.partial(attend, attentions.DotProductAttention, {}), inputs
         )
     # At this length, `auto` may prefer stock, which would check nothing.
-    backend = next(name for name, kernel in KERNELS.items() if not kernel.why_not(_problem()))
+    backend = next(name for name, one in backends.every().items() if not one.refusals(_problem()))
     settings = {"backend": backend, "fprop_dtype": jnp.bfloat16}
     actual = _both_passes(functools.partial(attend, CudnnDotProductAttention, settings), inputs)
     return backend, _error(actual, expected)
@@ -75,7 +79,7 @@ def of_layer() -> tuple[str, float]:
 
 def _problem() -> Problem:
     sizes = _BATCH, _LENGTH, _LENGTH, _HEADS, _HEADS, _HEAD_DIM
-    return Problem(devices.current_target(), *sizes, jnp.dtype(jnp.bfloat16), _MASK)
+    return Problem(current_target(), *sizes, jnp.dtype(jnp.bfloat16), _MASK)
 
 
 def _normal(*shape: int) -> Any:

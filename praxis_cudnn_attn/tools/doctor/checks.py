@@ -9,10 +9,10 @@ import platform
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from praxis_cudnn_attn import __version__
-from praxis_cudnn_attn.tools.preflight import logs
+from praxis_cudnn_attn.tools import logs
 
 _OLDEST_JAX = (0, 11, 1)
 _CUDA_EXTRAS = ("cuda12", "cuda13")
@@ -123,30 +123,29 @@ def _reinstall_cuda(extra: str = _CUDA_EXTRAS[0]) -> str:
 
 
 def _backends() -> Iterator[Check]:
-    from praxis_cudnn_attn.tools.preflight import parity
+    from praxis_cudnn_attn.tools.doctor import parity
 
-    for backend, refusal, error in parity.of_backends():
+    for backend, refusals, error in parity.of_backends():
         name = f"backend {backend}"
-        if refusal is None:
+        if not refusals:
             yield _parity(name, error, "agrees with float32 attention")
-        elif refusal.remedy.startswith("install"):  # the device would serve
-            remedy = f"{refusal.remedy[0].upper()}{refusal.remedy[1:]}."
-            yield Check(name, "failed", refusal.reason, remedy)
+        elif all(refusal.about == "installation" for refusal in refusals):  # the device would serve
+            reason, remedy = refusals[0].reason, refusals[0].remedy
+            yield Check(name, "failed", reason, f"{remedy[0].upper()}{remedy[1:]}.")
         else:
-            yield Check(name, "skipped", refusal.reason)
+            yield Check(name, "skipped", "; ".join(refusal.reason for refusal in refusals))
 
 
 def _praxis() -> Iterator[Check]:
-    from praxis_cudnn_attn import compat
+    from praxis_cudnn_attn.compat import changes
 
-    fixes = compat.apply()
     importlib.import_module("praxis_cudnn_attn.pax")
     yield Check("Praxis", "ok", _versions("praxis", "flax", "fiddle", "lingvo"))
-    yield Check("compatibility fixes", "ok", ", ".join(fixes) or "none needed")
+    yield Check("compatibility fixes", "ok", ", ".join(changes.made()))
 
 
 def _layer() -> Iterator[Check]:
-    from praxis_cudnn_attn.tools.preflight import parity
+    from praxis_cudnn_attn.tools.doctor import parity
 
     backend, error = parity.of_layer()
     yield _parity("Praxis layer", error, f"on {backend}, agrees with stock Praxis")
@@ -164,7 +163,7 @@ def _paxml() -> Iterator[Check]:
 
 
 def _parity(name: str, error: float | Exception, claim: str) -> Check:
-    from praxis_cudnn_attn.tools.preflight import parity
+    from praxis_cudnn_attn.tools.doctor import parity
 
     if isinstance(error, Exception):
         return Check(name, "failed", _summary(error), _DO_NOT_TRAIN)
@@ -201,3 +200,12 @@ def _versions(*distributions: str) -> str:
 
 def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"
+
+
+def changes_to_other_code() -> list[dict[str, Any]]:
+    """Every change that the package can make. Empty if JAX is too broken for the list to load."""
+    try:
+        from praxis_cudnn_attn.compat import changes
+    except Exception:  # reported by the check of JAX
+        return []
+    return [dataclasses.asdict(change) for change in changes.CHANGES]

@@ -1,0 +1,1 @@
+"""The logic of `doctor`. It must load where nothing else does, JAX included."""
