@@ -33,7 +33,7 @@ def pytest_configure(config):
 
     from praxis_cudnn_attn import compat
 
-    compat.apply()
+    compat.make_pax_importable()
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -87,8 +87,8 @@ def fresh_traces():
 @pytest.fixture
 def log(caplog):
     """The package's log, with nothing counted as already said."""
-    from praxis_cudnn_attn.attention import selection
+    from praxis_cudnn_attn.attention.log import log_once
 
-    selection.log_once.cache_clear()
+    log_once.cache_clear()
     caplog.set_level("INFO", "praxis_cudnn_attn")
     return lambda: [r.getMessage() for r in caplog.records if r.name == "praxis_cudnn_attn"]

@@ -19,15 +19,16 @@ from tests.support.parity import assert_matches, with_gradients
 DRAWS = 5
 LENGTHS = (1, 2, 7, 16, 24, 33, 64, 72, 131)
 BACKENDS = [
-    *backends.EMULATED,
+    *backends.variants(),
     *backends.ON_REQUEST,
     backends.Backend("cudnn", jnp.bfloat16, "b200"),
     backends.Backend("cudnn", jnp.float16, "h100"),
     backends.Backend("auto", jnp.bfloat16, "h100"),
 ]
 
-# Over the limit, as docs/reference.md says a saturated softmax over two or three keys can be.
-SATURATED = (22, 123, 239, 289, 369)
+# The backward pass starts from the rounded output, which shows where the softmax over two or three
+# keys is nearly one-hot: see docs/reference.md. By seed and backend.
+SATURATED_SOFTMAX = set()
 
 
 def pytest_generate_tests(metafunc):
@@ -108,6 +109,37 @@ class Case:
         # Of a few numbers, stock's can be exact by luck, so two roundings are always allowed.
         dtype = self.backend.dtype
         assert_matches(got, reference, stock, rounding=2 * float(jnp.finfo(dtype).eps))
+
+    def expected_refusal(self):
+        """The limits in docs/support.md, written out again, so that a new refusal is a failure."""
+        name = self.backend.name
+        has_bias = "relative_bias_tpl" in self._layer()[1] if self.through_layer else self.bias
+        if name == "splash" and has_bias:
+            return "takes no bias"
+        if self.through_layer or name not in ("cudnn", "splash"):  # a layer's mask is dense
+            return None
+        # One query's dense mask, for one row, is only padding.
+        is_dense = "dense" in self.fields and self.q_len > 1
+        if name == "cudnn" and (has_bias or is_dense):
+            return None
+        left, right = self.window or (None, None)
+        causal = self.causal or right == 0
+        has_prefix = self.causal and right != 0 and "prefix" in self.fields
+        left_bites = left is not None and left < self.q_len - 1
+        right_bites = bool(right) and right < self.kv_len - 1 and (has_prefix or not causal)
+        has_window, same_lengths = left_bites or right_bites, self.q_len == self.kv_len
+        head_shards = self.mesh.get("model", 1)
+        heads = self.heads + -self.heads % head_shards
+        on_ring = self.transform == "mesh" and heads % (head_shards * self.mesh["seq"])
+        if "q_offset" in self.fields or (on_ring and (has_window or (causal and not same_lengths))):
+            return "cannot offset the queries"
+        if (
+            name == "cudnn"
+            and has_window
+            and (has_prefix or not causal or self.q_len > self.kv_len)
+        ):
+            return "window must be causal"
+        return None
 
     def run(self):
         with self.backend.in_force():
@@ -195,13 +227,19 @@ class Case:
 
 
 @pytest.mark.slow
-def test_matches_stock_or_declines(seed, fresh_traces, request):
-    if seed in SATURATED:
-        request.applymarker(pytest.mark.xfail(reason="rounding", raises=AssertionError))
-    try:
-        Case(seed).run()
-    except selection.BackendError as refusal:
-        pytest.skip(str(refusal))
+def test_matches_stock_or_declines_as_expected(seed, fresh_traces, request):
+    case = Case(seed)
+    if (seed, case.backend.name) in SATURATED_SOFTMAX:
+        cause = "rounding in a saturated softmax"
+        too_far = pytest.RaisesExc(AssertionError, match=r"\['grad'\].* is off by")
+        request.applymarker(pytest.mark.xfail(reason=cause, raises=too_far, strict=True))
+    if reason := case.backend.absent():
+        pytest.skip(reason)
+    if expected := case.expected_refusal():
+        with pytest.raises(selection.BackendError, match=expected):
+            case.run()
+    else:
+        case.run()
 
 
 def drop_the_mask(patch):

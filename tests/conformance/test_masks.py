@@ -8,7 +8,7 @@ import pytest
 from praxis.layers import attentions, transformers
 
 from tests.support import samples
-from tests.support.backends import only
+from tests.support.backends import each, only
 from tests.support.parity import assert_matches
 from tests.support.samples import LENGTH, PACKED, SEGMENTS, additive
 
@@ -51,7 +51,7 @@ def test_square_masks(backend, subtests):
             pair(jit=True).check(backend, samples.sequences(), mask)
 
 
-@only("cudnn", "mosaic", "splash", "blockwise")
+@each()
 def test_key_padding(backend, subtests):
     for name, segment_ids in SEGMENTS.items():
         with subtests.test(name):
@@ -59,7 +59,7 @@ def test_key_padding(backend, subtests):
             pair().check(backend, samples.sequences(LENGTH + 3, LENGTH), mask)
 
 
-@only("cudnn", "cudnn-91900", "mosaic", "splash", "blockwise")
+@each(also=["cudnn-bfloat16-a100-91900"])
 def test_cross_attention_at_odd_sizes(backend, subtests):
     target = samples.ids([(1, 4), (2, 9), (4, 3), (0, 5)], [(2, 11), (1, 10)])
     source = samples.ids([(1, 20), (2, 2), (3, 6), (0, 9)], [(1, 30), (2, 7)])
@@ -83,7 +83,7 @@ def test_length_one(backend, lengths):
 
 
 @pytest.mark.slow
-@only("cudnn", "mosaic", "splash", "blockwise", "blockwise-bfloat16")
+@each(also=["blockwise-bfloat16"])
 def test_rows_of_several_tiles(backend):
     segment_ids = samples.ids([(1, 129), (2, 390), (3, 2), (0, 119)], [(1, 511), (2, 129)])
     pair().check(backend, samples.sequences(640), samples.packed_mask(segment_ids))

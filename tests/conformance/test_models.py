@@ -8,7 +8,7 @@ from praxis.layers import multi_query_attention
 from praxis.layers.transformer_models import LanguageModelType
 
 from tests.support import samples
-from tests.support.backends import only
+from tests.support.backends import each, only
 from tests.support.parity import Pair
 from tests.support.samples import PACKED, SEGMENTS
 
@@ -24,7 +24,7 @@ def test_causal_model(backend, subtests):
             pair.check(backend, (), segment_ids)
 
 
-@only("cudnn", "mosaic", "splash", "blockwise")
+@each()
 def test_prefix_model(backend):
     pair = language_model_pair(model_type=LanguageModelType.PREFIX)
     for prefix in (samples.positions(PACKED) < 5, samples.positions(PACKED) % 3 == 1, PACKED < 0):

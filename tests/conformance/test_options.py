@@ -7,7 +7,7 @@ from praxis import layers, pax_fiddle
 from praxis.layers import attentions, conformers, grouped_query_attention, multi_query_attention
 
 from tests.support import samples
-from tests.support.backends import only
+from tests.support.backends import each, only
 from tests.support.samples import LENGTH, PACKED, additive
 
 BIAS = {"relative_bias_tpl": pax_fiddle.Config(layers.RelativeBias)}
@@ -41,18 +41,18 @@ def test_query_options(backend, fields):
     check(backend, samples.attention_pair(**fields))
 
 
-@only("cudnn", "mosaic", "splash", "blockwise")
+@each()
 def test_extra_logit_with_scaled_logits(backend):
     scaling = {"internal_enable_query_scale": False, "scale_logits_by_head_dims": True}
     check(backend, samples.attention_pair(attention_extra_logit=1.5, use_bias=True, **scaling))
 
 
-@only("mosaic", "splash", "blockwise")
+@each("logit_cap")
 def test_logit_cap(backend):
     check(backend, samples.attention_pair(atten_logit_cap=2.0))
 
 
-@only("cudnn", "mosaic", "blockwise")
+@each("bias")
 @pytest.mark.parametrize("do_eval", [False, True], ids=["shared by rows", "one for each row"])
 def test_relative_bias_is_added_before_the_scale(backend, do_eval):
     extra = {} if do_eval else {"attention_extra_logit": 0.0}
@@ -62,7 +62,7 @@ def test_relative_bias_is_added_before_the_scale(backend, do_eval):
     )
 
 
-@only("mosaic", "blockwise")
+@each("bias", "logit_cap")
 def test_relative_bias_is_capped(backend):
     check(backend, samples.attention_pair(atten_logit_cap=2.0, **BIAS))
 
@@ -75,7 +75,7 @@ def test_float32_keys_beside_bfloat16_values(backend):
     )
 
 
-@only("cudnn", "mosaic", "splash", "blockwise")
+@each()
 def test_multi_query_groups(backend):
     check(backend, samples.attention_pair(MultiQuery, num_kv_heads=2, use_rotary_position_emb=True))
 
@@ -109,7 +109,7 @@ def test_grouped_query_masks_by_head_with_any_value(backend):
     pair.check(backend, samples.sequences(), mask)
 
 
-@only("cudnn", "mosaic", "splash", "blockwise")
+@each()
 @pytest.mark.parametrize(
     ("cls", "fields"),
     [

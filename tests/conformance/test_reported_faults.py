@@ -1,4 +1,4 @@
-"""Faults that people have met with fused attention. Those on a mesh are in test_sharding.py."""
+"""Faults that have been met with fused attention. For meshes, see tests/attention/parallel."""
 
 import jax
 import jax.numpy as jnp
@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from praxis_cudnn_attn import Mask, dot_product_attention
+from praxis_cudnn_attn.attention import backends
 from tests.support import plain
-from tests.support.backends import only
+from tests.support.backends import each, only
 from tests.support.parity import noise
 from tests.support.samples import LENGTH, PACKED, SEGMENTS
 
@@ -45,13 +46,13 @@ def test_every_part_of_a_mask_applies(backend, mask):
     plain.check_backend(backend, plain.operands(2, LENGTH, 2, 16), mask)
 
 
-@only("mosaic", "splash", "blockwise")
+@only("mosaic", "splash", "blockwise", "stock")
 @pytest.mark.parametrize("window", [(3, 2), (3, None), (None, 2)], ids=str)
 def test_a_window_with_a_right_side(backend, window):
     plain.check_backend(backend, plain.operands(2, LENGTH, 2, 16), Mask(window=window))
 
 
-@only("cudnn", "mosaic", "blockwise")
+@each("bias")
 @pytest.mark.parametrize("shape", [(1, 1), (1, 4), (8, 1), (8, 4)], ids=str)
 def test_a_float32_bias_of_each_shape_gets_its_gradient(backend, shape):
     x = plain.operands(8, 128, 4, 32, bias=(*shape, 128, 128))
@@ -133,10 +134,10 @@ def test_probabilities_sum_to_1_under_a_huge_bias(backend, mask):
         np.testing.assert_allclose(out.astype(np.float32), 1, atol=2**-7)
 
 
-@only("cudnn", "mosaic", "splash", "blockwise")
+@each()
 def test_what_a_padded_key_holds_never_matters(backend):
     padding = SEGMENTS["right padded"] == 0
-    bias = None if backend.name == "splash" else (1, 1, LENGTH, LENGTH)
+    bias = (1, 1, LENGTH, LENGTH) if "bias" in backends.get(backend.name).features else None
     x, mask = plain.operands(2, LENGTH, 2, 16, bias=bias), Mask(kv_padding=padding)
     run = plain.fused(backend.dtype, backend=backend.name)
     for junk in (3e4, 1e30, np.nan):
@@ -201,7 +202,7 @@ def test_a_very_negative_bias_does_not_reveal_hidden_keys(backend):
     np.testing.assert_array_equal(attend(x[2])[1, 30:], attend(changed)[1, 30:])
 
 
-@only("mosaic", "mosaic-b200")
+@only("mosaic", "mosaic-bfloat16-b200")
 def test_gradients_are_written_where_the_causal_flag_skips(backend):
     x = plain.operands(1, 128, 2, 16, kv_len=384, bias=(1, 2, 128, 384))
     plain.check_backend(backend, x, Mask(causal=True), logit_cap=5.0)

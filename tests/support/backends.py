@@ -1,14 +1,27 @@
-"""The backends that the conformance suite runs on."""
+"""The backends that the conformance suite runs on. They come from the package's registry.
+
+A test that takes `backend` runs on every variant of every backend, unless it is marked with
+`only` or `each`.
+"""
 
 import contextlib
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from praxis_cudnn_attn import testing
-from praxis_cudnn_attn.simulation import compile_only as devices
+from praxis_cudnn_attn import Mask
+from praxis_cudnn_attn.attention import backends as registry
+from praxis_cudnn_attn.attention.backends.base import FusedBackend
+from praxis_cudnn_attn.attention.target import current_target
+from praxis_cudnn_attn.attention.types import Problem
+from praxis_cudnn_attn.simulation import targets
+
+needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Mosaic needs JAX 0.12")
+
+_EMULATED_ON = {"cuda": "h100", "tpu": "v6e", None: None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,65 +32,80 @@ class Backend:
     cudnn_version: int | None = None  # if not the pinned one
 
     def __str__(self):
-        if self.cudnn_version:
-            return f"{self.name}-{self.cudnn_version}"
-        return f"{self.name}-{self.chip or jnp.dtype(self.dtype).name}"
+        dtype = jnp.dtype(self.dtype).name
+        return "-".join(
+            str(part) for part in (self.name, dtype, self.chip, self.cudnn_version) if part
+        )
 
     def absent(self):
-        if self.name != "mosaic":
-            return None
-        if jax.__version_info__ < (0, 12):
+        """The two reasons for which a backend is skipped. Any other refusal fails the test."""
+        if self.name == "mosaic" and jax.__version_info__ < (0, 12):
             return "the tokamax that runs on this JAX has a race"
-        capability = devices.current_target().capability
-        if not self.chip and capability != (8, 0) and capability[0] not in (9, 10):
-            return "Mosaic needs an A100, Hopper or Blackwell"
-        return None
+        if self.chip or self.name == "auto":
+            return None
+        problem = Problem(current_target(), 1, 128, 128, 1, 1, 64, jnp.dtype(self.dtype), Mask())
+        refusals = registry.get(self.name).refusals(problem)
+        return next((one.reason for one in refusals if one.about == "device"), None)
 
-    @contextlib.contextmanager
     def in_force(self):
-        with contextlib.ExitStack() as stack:
-            if self.chip:
-                on_tpu = self.chip == "v6e"
-                stack.enter_context(
-                    testing.emulated_tpu() if on_tpu else testing.emulated_cudnn(self.chip)
-                )
-            if self.cudnn_version:
-                older = dataclasses.replace(
-                    devices.current_target(), cudnn_version=self.cudnn_version
-                )
-                stack.enter_context(devices.acting_as(older))
-            yield
+        if not self.chip:
+            return contextlib.nullcontext()
+        return targets.simulated(self.chip, "emulated", self.cudnn_version).in_force()
 
 
-needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Mosaic needs JAX 0.12")
+def _variants(name):
+    """float32 comes first where a backend takes it, since it shows the smallest faults."""
+    backend = registry.get(name)
+    chip = _EMULATED_ON[backend.platform]
+    dtypes = backend.dtypes or ("float32", "bfloat16")
+    return [
+        Backend(name, getattr(jnp, one), chip) for one in ("float32", "bfloat16") if one in dtypes
+    ]
 
-_PORTABLE = [Backend("blockwise", jnp.float32), Backend("blockwise", jnp.bfloat16)]
-EMULATED = [
-    Backend("cudnn", jnp.bfloat16, "h100"),
-    Backend("cudnn", jnp.bfloat16, "a100", cudnn_version=91900),  # too old to pack
-    Backend("mosaic", jnp.bfloat16, "h100"),
-    Backend("splash", jnp.float32, "v6e"),
-    *_PORTABLE,
+
+@functools.cache
+def variants():
+    too_old_to_pack = Backend("cudnn", jnp.bfloat16, "a100", cudnn_version=91900)
+    return [*(variant for name in registry.names() for variant in _variants(name)), too_old_to_pack]
+
+
+ON_REQUEST = [
+    Backend("mosaic", jnp.bfloat16, "b200"),
+    Backend("mosaic", jnp.bfloat16, "a100"),
+    Backend("cudnn", jnp.bfloat16, "a100"),
 ]
-REAL = [Backend("cudnn", jnp.bfloat16), Backend("mosaic", jnp.bfloat16), *_PORTABLE]
-ON_REQUEST = [Backend("mosaic", jnp.bfloat16, "b200"), Backend("cudnn", jnp.bfloat16, "a100")]
 
 
 def select(names, *, real):
-    """A bare name stands for that backend's first row in the table, and None for all rows."""
-    rows = REAL if real else EMULATED
-    if names is None:
-        return rows
-    by_name = {row.name: row for row in reversed(rows)}
-    by_name |= {str(row): row for row in rows + ([] if real else ON_REQUEST)}
-    return [by_name[name] for name in names if name in by_name]
+    """The variants for these names. A backend's bare name is its first, and None is all."""
+    by_name = {one.name: one for one in reversed(variants())}
+    by_name |= {str(one): one for one in variants() + ON_REQUEST}
+    if unknown := set(names or ()) - set(by_name):
+        raise ValueError(f"No backend {min(unknown)!r}. Choose from: {', '.join(by_name)}.")
+    chosen = variants() if names is None else [by_name[name] for name in names]
+    if not real:
+        return chosen
+    on_this_gpu = (Backend(one.name, one.dtype) for one in chosen if one.chip != "v6e")
+    return list(dict.fromkeys(on_this_gpu))
 
 
 def only(*names):
-    """Limits a test to these backends."""
+    """Limits a test to these backends or variants. A name that is neither is an error."""
 
     def mark(test):
         test.backends = names
         return test
 
     return mark
+
+
+def each(*features, fused=False, also=()):
+    """Runs a test on the first variant of each backend that declares these features."""
+    names = (
+        name
+        for name, backend in registry.every().items()
+        if backend.features >= set(features) and (isinstance(backend, FusedBackend) or not fused)
+    )
+    known = set().union(*(backend.features for backend in registry.every().values()))
+    assert known >= set(features), f"No backend has all of {features}."
+    return only(*names, *also)

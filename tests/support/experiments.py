@@ -1,13 +1,12 @@
 """The experiments in configs/, made tiny, and printing their loss at every step."""
 
-from configs import glam, gpt3, long_context  # isort: skip  (makes Paxml importable)
-
 import re
 
 import jax.numpy as jnp
 from paxml import experiment_registry
 from paxml.tasks.lm import model_params
 
+from configs import glam, gpt3, long_context
 from praxis_cudnn_attn import CudnnAttentionMixin, CudnnDotProductAttention, Mask, demo
 
 
