@@ -43,7 +43,9 @@ def biased(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     if operands.query.dtype != jnp.float16:
         return kernel
     fallback = functools.partial(base.prepare_fallback, problem, mask, operands)
-    return RuntimeBranch(_hides_in_float16(problem, operands, allowed), kernel, fallback)
+    return RuntimeBranch(
+        [(_hides_in_float16(problem, operands, allowed), lambda: kernel)], fallback
+    )
 
 
 @dataclasses.dataclass
@@ -58,8 +60,8 @@ class _Biased(Kernel):
         return Result(out, lse + level)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        call, operands, level = self._prepared(operands)
-        grads = call.backward(operands, saved._replace(lse=saved.lse - level))
+        call, prepared, level = self._prepared(operands)
+        grads = call.backward(prepared, saved._replace(lse=saved.lse - level))
         if operands.bias is None or grads.bias is None:
             return grads
         # cuDNN does not promise to write the tiles that the causal flag skips.
