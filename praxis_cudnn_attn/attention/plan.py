@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from praxis_cudnn_attn.attention import masks, selection, vjp
 from praxis_cudnn_attn.attention.backends import stock
 from praxis_cudnn_attn.attention.kernels import per_row
-from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.parallel.plan import ShardingPlan
 from praxis_cudnn_attn.attention.selection import Caller, Choice
@@ -45,15 +45,16 @@ class AttentionPlan:
         operands = checked_operands(operands)
         batch, q_len, heads, head_dim = operands.query.shape
         _, kv_len, kv_heads, _ = operands.key.shape
-        mask = masks.canonical(mask, batch, heads, q_len, kv_len)
-        dtype = options.attention_dtype
+        mask = analysis.inherited(masks.canonical(mask, batch, heads, q_len, kv_len), mask)
+        dtype, target = options.attention_dtype, current_target()
         problem = Problem(
-            current_target(), batch, q_len, kv_len, heads, kv_heads, head_dim,
+            target, batch, q_len, kv_len, heads, kv_heads, head_dim,
             dtype=jnp.result_type(*operands[:3]) if dtype is None else jnp.dtype(dtype),
-            mask=jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), mask),
+            mask=jax.tree.map(_shape_of, analysis.forgotten(mask)),
             has_bias=operands.bias is not None,
             formula=formula,
             options=options,
+            full_float32=target.multiplies_full_float32(),
         )  # fmt: skip
         if 0 in operands.query.shape + operands.key.shape:
             empty = Refusal("an input is empty", "nothing needs changing")
@@ -101,6 +102,10 @@ class AttentionPlan:
             fully_masked_value = jnp.mean(value.astype(wide), axis=1, keepdims=True)
         for_each_head = jnp.repeat(fully_masked_value, out.shape[2] // value.shape[2], axis=2)
         return jnp.where(per_row(empty), for_each_head.astype(wide), out).astype(out.dtype)
+
+
+def _shape_of(array: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
 def checked_operands(operands: Operands) -> Operands:

@@ -6,10 +6,12 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from praxis import pax_fiddle
 from praxis.layers import transformer_models, transformers
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.layers import stack_masks
 from praxis_cudnn_attn.layers.base import LayerMixin
 from praxis_cudnn_attn.layers.stack_masks import StackMask
 
@@ -22,7 +24,11 @@ class FusedTransformerLm(transformer_models.TransformerLm):
             follows = call["causal_attention_mask"]
             prefix = follows <= 0.5 if causal and follows is not None else None
             ids = _ids(call["segment_ids"], call["paddings"])
-            call["segment_mask"] = _carry(Mask(causal=causal, segment_ids=ids, prefix=prefix))
+            mask = _carry(Mask(causal=causal, segment_ids=ids, prefix=prefix)).mask
+            # This model's stacks add no padding, so the analysis will outlast them.
+            call["segment_mask"] = StackMask(
+                stack_masks.with_analysis(mask, ids.shape, ids.shape[1])
+            )
         return super().__call__(**call)
 
 
@@ -31,7 +37,9 @@ class FusedTransformerEncoderDecoder(transformer_models.TransformerEncoderDecode
         call = _bind(transformer_models.TransformerEncoderDecoder.encode, self, args, kwargs)
         if call["input_segment_mask"] is None:
             ids = _ids(call["input_segment_ids"], call["input_paddings"])
-            call["input_segment_mask"] = _carry(Mask(segment_ids=ids))
+            call["input_segment_mask"] = _ahead_of(
+                self.encoder, _carry(Mask(segment_ids=ids)), call["input_paddings"]
+            )
         return super().encode(**call)
 
     def fprop_with_encoder_output(self, *args: Any, **kwargs: Any) -> Any:
@@ -43,12 +51,14 @@ class FusedTransformerEncoderDecoder(transformer_models.TransformerEncoderDecode
         )
         target_ids = _ids(call["target_segment_ids"], call["target_paddings"])
         if call["target_segment_mask"] is None:
-            call["target_segment_mask"] = _carry(Mask(causal=True, segment_ids=target_ids))
+            mask = _carry(Mask(causal=True, segment_ids=target_ids))
+            call["target_segment_mask"] = _ahead_of(self.decoder, mask, call["target_paddings"])
         if call["cross_segment_mask"] is None:
             input_ids = _ids(call["input_segment_ids"], call["input_paddings"])
-            call["cross_segment_mask"] = _carry(
-                Mask(segment_ids=target_ids, kv_segment_ids=input_ids)
-            )
+            mask = _carry(Mask(segment_ids=target_ids, kv_segment_ids=input_ids))
+            if _stock_block(self.decoder) is not None:
+                mask = stack_masks.for_cross_attention(mask, call["input_paddings"])
+            call["cross_segment_mask"] = mask
         return super().fprop_with_encoder_output(**call)
 
 
@@ -59,7 +69,7 @@ class _OutermostStack(LayerMixin):
         self, inputs: Array, paddings: Array, segment_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         if segment_mask is None:
-            segment_mask = StackMask(Mask())
+            segment_mask = _ahead_of(self, StackMask(Mask()), paddings)
         return super().__call__(inputs, paddings, segment_mask, *args, **kwargs)
 
 
@@ -73,6 +83,25 @@ class FusedStackedTransformerRepeated(_OutermostStack, transformers.StackedTrans
 
 class FusedPipelinedTransformer(_OutermostStack, transformers.PipelinedTransformer):
     pass
+
+
+def _ahead_of(stack: Any, carried: StackMask, paddings: Array) -> StackMask:
+    """Finishes the mask once for all blocks, if it is certain what each of them would add."""
+    if (block := _stock_block(stack)) is None:
+        return carried
+    added = None if block.fold_padding_with_segment_mask else paddings
+    shape = paddings.shape[0], paddings.shape[1]
+    return stack_masks.for_self_attention(carried, shape, added, causal=block.mask_self_attention)
+
+
+def _stock_block(stack: Any) -> Any:
+    """The `StackedTransformer` in a layer or config. None if a subclass could alter its inputs."""
+    cls = stack.cls if isinstance(stack, pax_fiddle.Config) else type(stack)
+    if cls in (transformers.PipelinedTransformer, FusedPipelinedTransformer):
+        return _stock_block(stack.pipeline_stage)
+    if cls in (transformers.StackedTransformerRepeated, FusedStackedTransformerRepeated):
+        return _stock_block(stack.block)
+    return stack if cls in (transformers.StackedTransformer, FusedStackedTransformer) else None
 
 
 def _bind(method: Callable[..., Any], layer: Any, args: Any, kwargs: Any) -> dict[str, Any]:

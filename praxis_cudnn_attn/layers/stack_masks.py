@@ -11,12 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 from praxis.layers import transformers
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.log import log_once
-from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.compat import changes
 from praxis_cudnn_attn.layers import praxis_masks
 
@@ -37,6 +37,8 @@ class StackMask:
     """
 
     mask: Mask
+    # Whether it already holds what the stack would add, so that its analysis still stands.
+    is_final: bool = dataclasses.field(default=False, metadata={"static": True})
     ndim = 2
     shape = (None, None)
 
@@ -80,10 +82,11 @@ def _combined(given: dict[str, Any], call_stock: _Combine) -> tuple[Any, Any]:
         )
     self_mask, cross_mask = call_stock(**without)
     if isinstance(own, StackMask):
-        padding = None if given.get("fold_padding_with_segment_mask") else given["paddings"] > 0.5
-        self_mask = _self_attention_mask(own.mask, padding, bool(given.get("causal_attention")))
+        paddings = None if given.get("fold_padding_with_segment_mask") else given["paddings"]
+        causal = bool(given.get("causal_attention"))
+        self_mask = for_self_attention(own, given["inputs"].shape[:2], paddings, causal=causal).mask
     if isinstance(cross, StackMask) and given.get("cross_inputs") is not None:
-        cross_mask = masks.hide_keys(cross.mask, given["cross_paddings"] > 0.5)
+        cross_mask = for_cross_attention(cross, given["cross_paddings"]).mask
     return self_mask, cross_mask
 
 
@@ -102,14 +105,38 @@ def _as_arrays(given: dict[str, Any]) -> dict[str, Array | None]:
     return arrays
 
 
-def _self_attention_mask(mask: Mask, padding: Bool[Array, "B T"] | None, causal: bool) -> Mask:
+def for_self_attention(
+    carried: StackMask, shape: tuple[int, int], paddings: Array | None, *, causal: bool
+) -> StackMask:
+    """Adds what a stack adds to `segment_mask`, for inputs of this `[B,T]`."""
+    if carried.is_final:
+        return carried
+    mask = carried.mask
     if causal:
         mask = dataclasses.replace(mask, causal=True, prefix=None)
-    if padding is None:
+    if paddings is not None:
+        # Merged with a T×S mask, Praxis's padding hides the padded queries too.
+        padding, merged = paddings > 0.5, mask.causal or mask.segment_ids is not None
+        mask = dataclasses.replace(mask, kv_padding=padding, q_padding=padding if merged else None)
+    mask = with_analysis(analysis.inherited(mask, carried.mask), shape, shape[1])
+    return StackMask(mask, is_final=True)
+
+
+def for_cross_attention(carried: StackMask, paddings: Array) -> StackMask:
+    if carried.is_final:
+        return carried
+    assert carried.mask.segment_ids is not None
+    mask = masks.hide_keys(carried.mask, paddings > 0.5)
+    return StackMask(with_analysis(mask, carried.mask.segment_ids.shape, paddings.shape[1]), True)
+
+
+def with_analysis(mask: Mask, queries: tuple[int, ...], kv_len: int) -> Mask:
+    """Analyses a mask here, so that no layer below has to. `queries` is `(B, T)`."""
+    batch, q_len = queries
+    if not masks.arrays(mask):
         return mask
-    # Merged with a T×S mask, Praxis's padding hides the padded queries too.
-    merged = mask.causal or mask.segment_ids is not None
-    return dataclasses.replace(mask, kv_padding=padding, q_padding=padding if merged else None)
+    canonical = analysis.inherited(masks.canonical(mask, batch, 1, q_len, kv_len), mask)
+    return analysis.analysed(canonical, (batch, q_len, kv_len))
 
 
 changes.put(

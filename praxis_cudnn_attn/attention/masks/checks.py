@@ -56,7 +56,7 @@ def with_int32_ids(mask: Mask) -> Mask:
         ranks = jax.vmap(lambda row: jnp.searchsorted(jnp.sort(row), row, method="sort"))(rows)
         sides = jnp.split(ranks, [ids.shape[1] for ids in sides[:-1]], axis=1)
     changes: dict[str, Any] = {
-        name: ids.astype(jnp.int32) for name, ids in zip(given, sides, strict=True)
+        name: jnp.asarray(ids, jnp.int32) for name, ids in zip(given, sides, strict=True)
     }
     return dataclasses.replace(mask, **changes)
 

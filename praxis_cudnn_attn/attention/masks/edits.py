@@ -76,6 +76,8 @@ def with_batch(mask: Mask, batch: int) -> Mask:
     return map_arrays(
         mask,
         lambda array, axes: (
-            array if axes == "bnts" else jnp.broadcast_to(array, (batch, *array.shape[1:]))
+            array
+            if axes == "bnts" or len(array) == batch
+            else jnp.broadcast_to(array, (batch, *array.shape[1:]))
         ),
     )

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.log import log_once
-from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.parallel import meshes, per_device
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
 from praxis_cudnn_attn.attention.parallel.plan import Layout, ShardingPlan
@@ -47,7 +47,7 @@ def arranged(
     if exchanges:
         operands = operands.map_rows(lambda rows: _exchange(rows, plan.given))
     if plan.for_kernel.sequence:
-        mask = masks.with_key_ids(mask)
+        mask = masks.with_key_ids(analysis.forgotten(mask))  # each step has a mask of its own
     out, empty = attend(plan.for_kernel, operands, mask)
     if exchanges:
         out = _exchange(out, plan.given, back=True)
@@ -127,7 +127,7 @@ def _by_axes(
         )
 
     operands = each(Operands, inputs.operands, _QUERIES, _KEYS, _KEYS, _BIAS, "bnw")
-    mask = masks.map_arrays(inputs.mask, lambda array, axes: function(axes, array.shape))
+    mask = analysis.map_leaves(inputs.mask, lambda array, axes: function(axes, array.shape))
     if inputs.saved is None:
         batch, q_len, heads, _ = inputs.operands.query.shape
         return PassInputs(operands, mask), Result(

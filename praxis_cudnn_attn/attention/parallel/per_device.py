@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import jax
 
-from praxis_cudnn_attn.attention import backends
-from praxis_cudnn_attn.attention.backends.base import FusedBackend
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.parallel.ring import Ring
 from praxis_cudnn_attn.attention.selection import Choice
@@ -26,10 +24,10 @@ type Outcome = Result | Grads
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def run(choice: Choice, ring_axes: tuple[str, ...], inputs: PassInputs) -> Outcome:
-    backend, (operands, mask, saved) = backends.get(choice.backend), inputs
-    assert isinstance(backend, FusedBackend)
-    prepare = functools.partial(backend.prepare, choice.problem)
+    operands, mask, saved = inputs
     # JAX may trace a backward pass, or a device's share, long after the backend was chosen.
     with choice.problem.target.in_force():
-        kernel = Ring(ring_axes, mask, prepare) if ring_axes else prepare(mask, operands)
+        kernel = (
+            Ring(ring_axes, mask, choice.prepare) if ring_axes else choice.prepare(mask, operands)
+        )
         return kernel.forward(operands) if saved is None else kernel.backward(operands, saved)

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.kernels import pad_to
-from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.parallel import ring
 from praxis_cudnn_attn.attention.types import Operands, Problem
 
@@ -154,4 +154,4 @@ class ShardingPlan:
         key, value = (grow(jnp.repeat(rows, repeats, axis=2), "bsk") for rows in operands[1:3])
         bias, seeds = (grow(array, "bn") for array in operands[3:])
         grown = Operands(grow(operands.query, "btn"), key, value, bias, seeds)
-        return grown, masks.map_arrays(mask, grow)
+        return grown, analysis.inherited(masks.map_arrays(mask, grow), mask)

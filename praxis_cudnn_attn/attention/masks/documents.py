@@ -1,0 +1,88 @@
+"""Reads key ranges as a list of documents, which is the form that cuDNN and Splash take."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int32
+
+from praxis_cudnn_attn.attention.masks.ranges import Ranges
+
+
+class Spans(NamedTuple):
+    """The queries, or the keys, of each row's documents.
+
+    A row's list has room for T documents, so none can overflow it. Spare entries are empty.
+    """
+
+    start: Int32[Array, "B T"]
+    length: Int32[Array, "B T"]
+    owner: Int32[Array, "B L"]  # for each position, its document's place in the list, or -1
+
+
+class Documents(NamedTuple):
+    """Runs of queries, in order, each of which attends to a run of keys of its own."""
+
+    queries: Spans
+    keys: Spans
+    count: Int32[Array, "B 1"]  # type: ignore[assignment]
+    exact: Bool[Array, "B 1"]  # whether the list says all that the ranges do
+    on_diagonal: Bool[Array, "B 1"]  # whether each one's queries and keys are the same positions
+
+    @property
+    def total(self) -> Int32[Array, ""]:
+        return jnp.sum(self.count, dtype=jnp.int32)
+
+    def one_for_each_row(self) -> Bool[Array, ""]:
+        """Whether each row is at most one document, which starts at position 0."""
+        from_zero = (self.queries.start[:, :1] == 0) & (self.keys.start[:, :1] == 0)
+        return jnp.all(self.exact & (self.count <= 1) & from_zero)
+
+    def fill_their_rows(self, *, causal: bool) -> Bool[Array, ""]:
+        """Whether each row is one document with no padding."""
+        q_len, kv_len = self.queries.owner.shape[1], self.keys.owner.shape[1]
+        seen = min(q_len, kv_len) if causal else kv_len
+        full = (self.queries.length[:, 0] == q_len) & (self.keys.length[:, 0] == seen)
+        return self.one_for_each_row() & jnp.all(full)
+
+
+def read(ranges: Ranges, kv_len: int, *, causal: bool) -> Documents:
+    """The documents are all causal, or all bidirectional."""
+    return jax.vmap(functools.partial(_read_row, kv_len=kv_len, causal=causal))(ranges)
+
+
+def _read_row(ranges: Ranges, kv_len: int, causal: bool) -> Documents:
+    start, end, exact = ranges
+    live, q_len = ranges.live, start.size
+    index = jnp.arange(q_len, dtype=jnp.int32)
+
+    def repeats(values: Array) -> Array:
+        return (values == jnp.roll(values, 1)) & (index > 0)
+
+    continues = live & repeats(live) & repeats(start) & (causal | repeats(end))
+    opens, closes = live & ~continues, live & ~jnp.roll(continues, -1)
+    number = jnp.cumsum(opens, dtype=jnp.int32) - 1
+
+    def listed(values: Array, where: Array) -> Array:
+        return jnp.zeros_like(start).at[jnp.where(where, number, q_len)].max(values, mode="drop")
+
+    q_start, kv_start = listed(index, opens), listed(start, opens)
+    q_end, kv_end = listed(index + 1, closes), listed(end, closes)
+    used = q_end > 0
+    if causal:
+        triangle = jnp.minimum(start + index - q_start[number] + 1, kv_end[number])
+        exact &= ~live | (end == triangle)
+    overlaps = used[1:] & (kv_start[1:] < kv_end[:-1])
+
+    marks = jnp.full_like(start, -1, shape=kv_len)
+    latest = lax.cummax(marks.at[jnp.where(used, kv_start, kv_len)].max(index, mode="drop"))
+    key_owner = jnp.where(jnp.arange(kv_len, dtype=jnp.int32) < kv_end[latest], latest, -1)
+    return Documents(
+        Spans(q_start, q_end - q_start, jnp.where(live, number, -1)),
+        Spans(kv_start, kv_end - kv_start, key_owner),
+        count=number[-1:] + 1,
+        exact=(jnp.all(exact) & ~jnp.any(overlaps))[None],
+        on_diagonal=jnp.all((q_start == kv_start) & (q_end == kv_end), keepdims=True),
+    )
