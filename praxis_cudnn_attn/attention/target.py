@@ -32,9 +32,17 @@ class Target:
     capability: tuple[int, int] = (0, 0)  # CUDA's compute capability
     cudnn_version: int | None = None  # as 92900 for 9.29.0, or None if JAX cannot say
     surroundings: Surroundings | None = None
+    defaults_to_tf32: bool = False  # for products of float32 matrices
 
     def __str__(self) -> str:
         return f"{self.name} ({self.surroundings.label})" if self.surroundings else self.name
+
+    def multiplies_full_float32(self) -> bool:
+        """Whether JAX's matmul precision now asks for more than TF32's 10 bits."""
+        precision = jax.config.jax_default_matmul_precision
+        if precision in (None, "default"):
+            return not self.defaults_to_tf32
+        return precision not in ("high", "tensorfloat32", "bfloat16", "TF32_TF32_F32")
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
@@ -60,5 +68,5 @@ def _default_device() -> Target:
         device = jax.local_devices(backend=device)[0]
     if device.platform == "gpu" and "cuda" in device.client.platform_version.lower():
         major, minor = (int(part) for part in device.compute_capability.split("."))
-        return Target("cuda", device.device_kind, (major, minor))
+        return Target("cuda", device.device_kind, (major, minor), defaults_to_tf32=major >= 8)
     return Target(device.platform, device.device_kind)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "cudnn": ".cudnn.backend",
     "mosaic": ".mosaic",
+    "triton": ".triton.backend",
     "splash": ".splash",
     "blockwise": ".blockwise",
     "stock": ".stock",
