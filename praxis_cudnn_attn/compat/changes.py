@@ -78,6 +78,11 @@ CHANGES = (
         ("praxis.layers.transformers.compute_attention_masks_for_fprop",),
     ),
     Change(
+        "from the first use of the Triton backend on",
+        "Drops jax-triton's rule that keeps calls whose results nothing uses.",
+        ("jax._src.interpreters.partial_eval.dce_rules",),
+    ),
+    Change(
         "while `train` runs",
         "Checks the overrides, applies --fuse and --emulate, and shortens an error.",
         ("paxml.main.run", "paxml.main.get_experiment"),
@@ -108,6 +113,12 @@ CHANGES = (
         (f"{CUDNN}._dot_product_attention_fwd_p", f"{CUDNN}._dot_product_attention_bwd_p"),
     ),
     Change(_EMULATING, "Runs dense stand-ins in the place of tokamax's kernels.", MOSAIC_KERNELS),
+    Change(_EMULATING, "Sends Triton programs to its interpreter.", ("jax_triton.triton_call",)),
+    Change(
+        "while an emulated Triton program runs",
+        "Teaches Triton's interpreter a GPU's rounding, and lets it call compiled functions.",
+        ("triton.runtime.interpreter.interpreter_builder",),
+    ),
 )
 
 _made: set[str] = set()

@@ -13,7 +13,7 @@ from praxis_cudnn_attn.attention.target import Target
 from praxis_cudnn_attn.compat import changes, triton_library
 from praxis_cudnn_attn.compat.changes import CUDNN
 from praxis_cudnn_attn.compat.private import Private
-from praxis_cudnn_attn.simulation import chips, cudnn, mosaic
+from praxis_cudnn_attn.simulation import chips, cudnn, mosaic, triton
 
 type Mode = Literal["emulated", "compiled"]
 
@@ -27,7 +27,15 @@ def simulated(chip: str, mode: Mode, cudnn_version: int | None = None) -> Target
     if chip not in chips.GPUS:
         return Target("tpu", chip, surroundings=_AbsentTpu(mode))
     gpu = _AbsentGpu(mode, chips.GPUS[chip], cudnn_version or chips.CUDNN_VERSION)
-    return Target("cuda", chip, gpu.data.capability, gpu.cudnn_version, gpu)
+    # Beside an emulated kernel, the rest of a model multiplies as the CPU does.
+    return Target(
+        "cuda",
+        chip,
+        gpu.data.capability,
+        gpu.cudnn_version,
+        gpu,
+        defaults_to_tf32=mode == "compiled",
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +78,7 @@ class _AbsentGpu:
         if self.label == "emulated":
             triton_library.load()
             cudnn.register()
-            replacements |= mosaic.STAND_INS
+            replacements |= mosaic.STAND_INS | {"jax_triton.triton_call": triton.triton_call}
         elif jax.__version_info__ >= (0, 12) and _CALL_NAME.exists():
             replacements[str(_CALL_NAME)] = functools.partial(_opaque_name, _CALL_NAME.get())
         with contextlib.ExitStack() as stack:

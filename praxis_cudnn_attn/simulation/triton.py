@@ -1,0 +1,154 @@
+"""Runs a Triton program's own source on the CPU, in Triton's interpreter.
+
+The interpreter is taught what it lacks of a GPU: bfloat16, TF32 and the rough `tanh`. It is also
+stricter than one. Results start as NaN, and touching memory outside the arrays is an error.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import math
+import threading
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from praxis_cudnn_attn.compat import changes
+from praxis_cudnn_attn.compat.private import Private
+from praxis_cudnn_attn.simulation import ffi
+
+type _Buffer = tuple[int, int, np.dtype[Any]]  # address, bytes and dtype
+
+_INTERPRETER = "triton.runtime.interpreter"
+_BUILDER, _HANDLE, _FUNCTION, _PATCH_LANGUAGE = (
+    Private(_INTERPRETER, name)
+    for name in ("interpreter_builder", "TensorHandle", "InterpretedFunction", "_patch_lang")
+)
+_TYPE_NAMES = {"bool": "int1"}
+_TF32_BITS = np.uint32(0xFFFFE000)
+
+_lock = threading.Lock()  # the interpreter works by patching Triton's own modules
+
+
+def triton_call(
+    *inputs: Array, kernel: Any, grid: tuple[int], spec: Any, **options: Any
+) -> Sequence[Array]:
+    """Stands in for `jax_triton.triton_call`."""
+    results = options.get("out_type") or options["out_shape"]
+    result_count = len(results)
+    layouts = [(array.shape, np.dtype(array.dtype)) for array in (*inputs, *results)]
+    description = f"{kernel.__name__} {grid} {spec} {layouts}"
+    name = f"interpreted_triton_{hashlib.sha256(description.encode()).hexdigest()[:16]}"
+
+    def run(addresses: list[int]) -> None:
+        pairs = zip(addresses, layouts, strict=True)
+        buffers = [(at, math.prod(shape) * dtype.itemsize, dtype) for at, (shape, dtype) in pairs]
+        for address, size, _ in buffers[-result_count:]:
+            ctypes.memset(address, 0xFF, size)
+        interpret(kernel, range(grid[0]), spec, buffers)
+
+    ffi.register(name, run)
+    return jax.ffi.ffi_call(name, tuple(results))(*inputs)
+
+
+def interpret(kernel: Any, programs: Sequence[int], spec: Any, buffers: list[_Buffer]) -> None:
+    """Runs the copies of `kernel` that have these numbers."""
+    import triton.language as tl
+
+    spans = [(address, address + size) for address, size, _ in buffers]
+    with _lock, _interpreting(kernel, spans) as builder, np.errstate(all="ignore"):
+        pointers = []
+        for address, _, dtype in buffers:
+            kind = tl.pointer_type(getattr(tl, _TYPE_NAMES.get(dtype.name, dtype.name)))
+            pointers.append(tl.tensor(_HANDLE.get()(np.array([address], np.uint64), kind), kind))
+        builder.set_grid_dim(max(programs) + 1, 1, 1)
+        for program in programs:
+            builder.set_grid_idx(program, 0, 0)
+            kernel(*pointers, spec)
+
+
+@contextlib.contextmanager
+def _interpreting(kernel: Any, spans: list[tuple[int, int]]) -> Iterator[Any]:
+    import triton.language as tl
+
+    changes.record(str(_BUILDER))
+    # It patches the modules that a function can see, and Triton's own functions see `tl.core`.
+    sees_both = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+    builder, scope = _BUILDER.get(), _PATCH_LANGUAGE.get()(sees_both)
+    try:
+        mended = _AsOnAGpu(builder, spans)
+        for name in vars(_AsOnAGpu):
+            if hasattr(builder, name) and not name.startswith("_"):
+                scope.set_attr(builder, name, getattr(mended, name))
+        # Integers wrap, as on a GPU. Checking each sum would take most of the time.
+        scope.set_attr(
+            builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)
+        )
+        scope.set_attr(tl.tensor, "__index__", lambda scalar: scalar.handle.data.item())
+        scope.set_attr(type(kernel), "__call__", lambda jit, *a, **k: _rewritten(jit.fn)(*a, **k))
+        yield builder
+    finally:
+        scope.restore()
+
+
+@functools.cache
+def _rewritten(function: Any) -> Any:
+    return _FUNCTION.get()(function).rewrite()
+
+
+class _AsOnAGpu:
+    """Replacements for the methods of the interpreter's builder that have the same names."""
+
+    def __init__(self, builder: Any, spans: list[tuple[int, int]]) -> None:
+        self._builder, self._stock, self._spans = builder, type(builder), spans
+        self._handle = _HANDLE.get()
+
+    def cast_impl(self, source: Any, kind: Any) -> Any:
+        if kind.scalar.is_bf16():
+            return self._handle(_numbers(source).astype(jnp.bfloat16).view(np.uint16), kind.scalar)
+        if source.dtype.scalar.is_bf16() and kind.scalar.is_fp32():
+            return self._handle(_numbers(source), kind.scalar)
+        return self._stock.cast_impl(self._builder, source, kind)
+
+    def create_dot(self, left: Any, right: Any, total: Any, precision: Any, _: int) -> Any:
+        sides = [_numbers(left), _numbers(right)]
+        if left.dtype.scalar.is_fp32() and precision.name == "TF32":
+            sides = [(side.view(np.uint32) & _TF32_BITS).view(np.float32) for side in sides]
+        return self._handle(sides[0] @ sides[1] + total.data, total.dtype.scalar)
+
+    def create_inline_asm(self, code: str, _: str, values: list[Any], *__: Any) -> Any:
+        if not code.startswith("tanh.approx.f32"):
+            raise NotImplementedError(f"The emulator does not know the instruction {code!r}.")
+        # PTX promises a relative error of 2⁻¹¹, which is that of rounding to 11 bits.
+        bits = (np.tanh(values[0].data).view(np.uint32) + np.uint32(0x1000)) & _TF32_BITS
+        result = self._handle(bits.view(np.float32), values[0].dtype.scalar)
+        return type("Call", (), {"get_result": staticmethod(lambda _: result)})
+
+    def create_masked_load(self, pointers: Any, mask: Any, *rest: Any) -> Any:
+        self._check(pointers, mask)
+        return self._stock.create_masked_load(self._builder, pointers, mask, *rest)
+
+    def create_masked_store(self, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        self._check(pointers, mask)
+        return self._stock.create_masked_store(self._builder, pointers, value, mask, *rest)
+
+    def _check(self, pointers: Any, mask: Any) -> None:
+        touched = pointers.data[mask.data]
+        if touched.size:
+            lowest, highest = int(touched.min()), int(touched.max())
+            if not any(start <= lowest and highest < end for start, end in self._spans):
+                raise IndexError("The Triton program reached outside its arrays.")
+
+
+def _numbers(handle: Any) -> NDArray[np.float32]:
+    """The interpreter holds bfloat16 as integers."""
+    data = handle.data.view(jnp.bfloat16) if handle.dtype.scalar.is_bf16() else handle.data
+    return np.asarray(data, np.float32)

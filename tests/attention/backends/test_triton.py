@@ -1,0 +1,174 @@
+"""What is particular to the Triton kernel. tests/conformance holds the rest."""
+
+import contextlib
+import mmap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from praxis_cudnn_attn import Mask, dot_product_attention, testing
+from praxis_cudnn_attn.attention.backends.triton import kernel, launch, tiles
+from praxis_cudnn_attn.attention.backends.triton.spec import Spec, Tiling
+from praxis_cudnn_attn.attention.target import current_target
+from praxis_cudnn_attn.attention.types import Operands, Problem
+from praxis_cudnn_attn.simulation import triton as interpreter
+from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
+from scripts import tune_triton
+from tests.support import plain, samples
+from tests.support.backends import Backend
+from tests.support.parity import errors
+
+FLOAT32 = Backend("triton", jnp.float32)
+IDS = samples.ids([(1, 5), (2, 70), (3, 1), (4, 39), (0, 16)])
+RECURRING = samples.ids([(1, 20), (2, 75), (1, 36)])
+RANDOM = np.random.default_rng(0).random((1, 2, 131, 131))
+MASKS = {
+    "documents": Mask(causal=True, segment_ids=IDS),
+    "ids that recur": Mask(causal=True, segment_ids=RECURRING),
+    "prefix": Mask(causal=True, segment_ids=IDS, prefix=samples.positions(IDS) < 40),
+    "scattered prefix and padding": Mask(
+        causal=True, prefix=RANDOM[:, 0, 0] < 0.1, kv_padding=RANDOM[:, 0, 1] < 0.3,
+        q_padding=RANDOM[:, 0, 2] < 0.3,
+    ),
+    "offset window": Mask(window=(50, 20), q_offset=np.array([-30])),
+    "dense": Mask(dense=(RANDOM[:, :1] < 0.5) & (RECURRING[0] == 1)),
+}  # fmt: skip
+
+
+@pytest.fixture(autouse=True)
+def _emulated():
+    with testing.emulated_cudnn():
+        yield
+
+
+@pytest.fixture
+def small_tiles(monkeypatch, fresh_traces):
+    """Short rows then have tiles that are empty, full and partial."""
+    small = Tiling(32, 32, 4, 2, sweeps_twice=True)
+    monkeypatch.setattr(tiles, "for_problem", lambda _: tiles.Tilings._make([small] * 4))
+    return tiles.for_problem(None)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The sizes of the products of queries and keys that the interpreter makes."""
+    sizes, stock = [], interpreter._AsOnAGpu.create_dot
+
+    def record(self, left, right, *rest):
+        sizes.append(left.data.shape[0] * right.data.shape[1])
+        return stock(self, left, right, *rest)
+
+    monkeypatch.setattr(interpreter._AsOnAGpu, "create_dot", record)
+    return sizes
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_every_kind_of_tile(name, small_tiles):
+    bias = (1, 1, 131, 131) if name in ("documents", "dense") else None
+    x = plain.operands(1, 131, 2, 20, kv_heads=1, bias=bias)
+    plain.check_backend(FLOAT32, x, MASKS[name], logit_cap=4.0)
+
+
+def counted(mask, length, tilings=None):
+    problem = Problem(current_target(), 1, length, length, 1, 1, 128, jnp.dtype("bfloat16"), mask)
+    rows = np.zeros((1, length, 1, 1))
+    attend = kernel.TritonKernel(problem, mask, tilings or tiles.for_problem(problem))
+    return attend.visited_logits(Operands(rows, rows, rows))
+
+
+def test_the_count_of_logits_is_what_the_programs_visit(small_tiles, products):
+    # With heads of 32, each product is as large as a tile of logits.
+    jax.block_until_ready(plain.fused(jnp.float32, backend="triton")(
+        plain.operands(1, 131, 1, 32), MASKS["documents"]
+    ))  # fmt: skip
+    visited = counted(MASKS["documents"], 131, small_tiles)
+    each_tile = {"forward": 2, "query_gradient": 3, "key_gradients": 2 * 4}
+    assert sum(products) == sum(visited[name] * each_tile[name] for name in each_tile)
+    assert visited["forward"] < 131**2 / 1.5
+
+
+def test_tiles_between_the_pieces_of_a_document_are_skipped(small_tiles, products):
+    ids = samples.ids([(1, 32), (2, 192), (1, 32)])
+    x = plain.operands(1, 256, 1, 16)
+    dot_product_attention(*x, mask=Mask(segment_ids=ids), backend="triton").block_until_ready()
+    # Document 1 steps by 16, as wide as a head, and document 2 by 32.
+    assert sum(products) == 2 * 64**2 + 1.5 * 192**2
+
+
+@pytest.mark.parametrize("chip", ["a100", "h100", "b200"])
+@pytest.mark.parametrize("name", ["kernel-web-8k", "kernel-web-32k"])
+def test_web_rows_cost_little_more_than_their_documents(chip, name):
+    ids = WORKLOADS[name].segment_ids(length := WORKLOADS[name].tokens)
+    sizes = np.bincount(ids[0])
+    with testing.emulated_cudnn(chip):
+        visited = counted(Mask(causal=True, segment_ids=ids), length)
+    assert max(visited.values()) <= 1.4 * np.sum(sizes * (sizes + 1) // 2)
+
+
+def test_float32_follows_jax_s_matmul_precision():
+    x = plain.operands(1, 40, 1, 32)
+    x = [one * np.float32(1.001) for one in x]  # now too fine for TF32
+
+    def run(backend, precision):
+        with jax.default_matmul_precision(precision):
+            out, pull_back = jax.vjp(lambda x: dot_product_attention(*x, backend=backend), x)
+            return out, pull_back(out)
+
+    reference = run("stock", "highest")
+    assert max(errors(run("triton", "highest"), reference).values()) < 2e-6
+    assert all(
+        5e-5 < e < 1.2e-3 for e in errors(run("triton", "tensorfloat32"), reference).values()
+    )
+
+
+def test_offsets_past_32_bits():
+    """The last head of the last queries, in arrays of 2³² elements that are barely touched."""
+    length, heads, size = 2**13, 2**15, 16
+    spec = Spec(
+        batch=1, q_len=length, kv_len=length, heads=heads, kv_heads=heads, head_dim=size,
+        value_dim=size, scale=1.0, logit_cap=0.0, dropout_rate=0.0, precision="ieee",
+        bias_batch=1, bias_heads=1, dense_batch=0, dense_heads=0, may_be_inexact=False,
+        by_keys=False, own=16, step=16, sweeps_twice=False,
+    )  # fmt: skip
+
+    def untouched(dtype, *shape):
+        no_reserve = 0x4000
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve
+        memory = mmap.mmap(-1, np.prod(shape) * np.dtype(dtype).itemsize, flags)
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+        return np.frombuffer(memory, dtype).reshape(shape)
+
+    query, key, value, out = (untouched(np.float32, length, heads, size) for _ in range(4))
+    bias, lse = untouched(np.float32, length, length), untouched(np.float32, heads, length)
+    small = np.random.default_rng(0).normal(size=(4, 16, 16)).astype(np.float32)
+    query[-16:, -1], key[-16:, -1], value[-16:, -1], bias[-16:, -16:] = small
+    facts = np.zeros((4, length), np.int32)
+    facts[0], facts[1] = length - 16, length
+    given = {"query": query, "key": key, "value": value, "bias": bias}
+    launch.library()
+    inputs = [given.get(name, facts) for name in kernel.source("sweep").Arrays._fields]
+    buffers = [(one.ctypes.data, one.nbytes, one.dtype) for one in (*inputs, out, lse)]
+    interpreter.interpret(
+        kernel.source("passes").forward, [(heads - 1) * length // 16], spec, buffers
+    )
+    wanted = jax.nn.softmax(small[0] @ small[1].T + small[3]) @ small[2]
+    np.testing.assert_allclose(out[-16:, -1], wanted, atol=1e-5)
+
+
+def test_the_emulator_refuses_a_read_outside_the_arrays(monkeypatch, fresh_traces):
+    monkeypatch.setattr(kernel, "_facts", lambda ranges, _: jnp.zeros((1, 1, 8), jnp.int32))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="outside its arrays"):
+        dot_product_attention(*plain.operands(1, 64, 1, 16), backend="triton").block_until_ready()
+
+
+@pytest.mark.slow
+def test_the_tuning_sweep_checks_and_times_each_program(monkeypatch, capsys):
+    monkeypatch.setattr(tune_triton, "_AT_A_TIME", 2)
+    changes = {"batch": 1, "tokens": 32, "heads": 1, "head_dim": 16}
+    tiny = type(work := WORKLOADS["kernel-web-1k"])(**vars(work) | changes)
+    tune_triton.sweep([tiny], seconds=0)
+    printed = capsys.readouterr().out
+    assert [f"{name}: 2 timed" in printed for name in tune_triton.PROGRAMS] == [True] * 3
