@@ -2,8 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -43,30 +42,43 @@ class Kernel(abc.ABC):
         return {type(self).__name__: 1}
 
 
+# Whether the mask's data fits a kernel, and how to build that kernel.
+type Case = tuple[Bool[Array, ""], Callable[[], Kernel]]
+
+
 @dataclasses.dataclass
 class RuntimeBranch(Kernel):
-    """Runs `preferred` if the data fits it. `otherwise` is built inside its own branch."""
+    """Runs the first kernel that the data fits. Each is built inside its own branch.
 
-    fits: Bool[Array, ""]
-    preferred: Kernel
+    A GPU's host waits at every conditional, so however many cases there are, this is one.
+    """
+
+    cases: Sequence[Case]
     otherwise: Callable[[], Kernel]
 
     def forward(self, operands: Operands) -> Result:
-        return lax.cond(
-            self.fits,
-            lambda: self.preferred.forward(operands),
-            lambda: self.otherwise().forward(operands),
-        )
+        return self._switch(lambda kernel: kernel.forward(operands))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        return lax.cond(
-            self.fits,
-            lambda: self.preferred.backward(operands, saved),
-            lambda: self.otherwise().backward(operands, saved),
-        )
+        return self._switch(lambda kernel: kernel.backward(operands, saved))
 
     def launches(self) -> Launches:
-        return _combined(lambda a, b: jnp.where(self.fits, a, b), self.preferred, self.otherwise())
+        total: Launches = {}
+        for place, build in enumerate(self._builders()):
+            for name, count in build().launches().items():
+                total[name] = total.get(name, 0) + jnp.where(self._chosen() == place, count, 0)
+        return total
+
+    def _builders(self) -> list[Callable[[], Kernel]]:
+        return [*(build for _, build in self.cases), self.otherwise]
+
+    def _chosen(self) -> Array:
+        return jnp.argmax(jnp.array([*(fits for fits, _ in self.cases), True]))
+
+    def _switch[T](self, run: Callable[[Kernel], T]) -> T:
+        branches = [lambda build=build: run(build()) for build in self._builders()]
+        outcome: T = lax.switch(self._chosen(), branches)
+        return outcome
 
 
 @dataclasses.dataclass
@@ -86,7 +98,8 @@ class MergeKeySets(Kernel):
         )
 
     def launches(self) -> Launches:
-        return _combined(jnp.add, self.first, self.second)
+        a, b = self.first.launches(), self.second.launches()
+        return {name: a.get(name, 0) + b.get(name, 0) for name in a | b}
 
 
 @dataclasses.dataclass
@@ -156,11 +169,6 @@ class ZeroUnused(Kernel):
 
     def _keep_queries(self, rows: Array) -> Array:
         return jnp.where(per_row(self.queries), rows, 0)
-
-
-def _combined(combine: Callable[[Any, Any], Array], first: Kernel, second: Kernel) -> Launches:
-    a, b = first.launches(), second.launches()
-    return {name: combine(a.get(name, 0), b.get(name, 0)) for name in a | b}
 
 
 def merge(a: Result, b: Result) -> Result:

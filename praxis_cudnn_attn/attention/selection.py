@@ -6,10 +6,12 @@ import dataclasses
 import logging
 from collections.abc import Iterator, Mapping
 
-from praxis_cudnn_attn.attention import backends
+from praxis_cudnn_attn.attention import backends, masks
 from praxis_cudnn_attn.attention.backends.base import FusedBackend
+from praxis_cudnn_attn.attention.kernels import Kernel
 from praxis_cudnn_attn.attention.log import log_once
-from praxis_cudnn_attn.attention.types import Problem, Refusal
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.types import BY_CHOICE, Operands, Problem, Refusal
 
 _recorded: contextvars.ContextVar["dict[str, Choice] | None"] = contextvars.ContextVar(
     "recorded", default=None
@@ -40,10 +42,21 @@ class Caller:
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
+    """The backend for a call.
+
+    Attributes:
+      backend: The one that ordinary data reaches.
+      declined: Every refusal of each earlier backend.
+      route: How a sharded sequence reaches the kernel.
+      shortcut: An earlier backend that still takes batches of one document a row. It prepares the
+        kernel, with `backend` as its fallback.
+    """
+
     problem: Problem
     backend: str
-    declined: tuple[tuple[str, Refusal], ...] = ()  # every refusal of each earlier backend
-    route: str = ""  # how a sharded sequence reaches the kernel
+    declined: tuple[tuple[str, Refusal], ...] = ()
+    route: str = ""
+    shortcut: str | None = None
 
     @property
     def is_fused(self) -> bool:
@@ -52,7 +65,13 @@ class Choice:
     @property
     def form(self) -> str:
         """How the mask reaches the kernel."""
-        return backends.get(self.backend).describe(self.problem)
+        form = backends.get(self.backend).describe(self.problem)
+        return f"{form}; {self.shortcut} if each row is one document" if self.shortcut else form
+
+    def prepare(self, mask: Mask, operands: Operands) -> Kernel:
+        backend = backends.get(self.shortcut or self.backend)
+        assert isinstance(backend, FusedBackend)
+        return backend.prepare(self.problem, mask, operands)
 
     def __str__(self) -> str:
         route = f"; {self.route}" if self.route else ""
@@ -83,9 +102,16 @@ def _first_willing(problem: Problem, caller: Caller) -> Choice:
     for name in _candidates(problem):
         backend, served = backends.get(name), _with_fallback(problem, name)
         refusals = backend.refusals(served) or filter(None, [backend.why_auto_passes(served)])
-        if not (objections := [(name, caller.reworded(refusal)) for refusal in refusals]):
-            return Choice(served, name, tuple(declined))
-        declined += objections
+        if objections := [(name, caller.reworded(refusal)) for refusal in refusals]:
+            declined += objections
+            continue
+        may_be_packed = problem.mask.segment_ids is not None or problem.mask.dense is not None
+        if served.hands_over and may_be_packed and (why := backend.why_packed_rows_leave(served)):
+            assert served.fallback is not None
+            return Choice(served, served.fallback, (*declined, (name, why)), shortcut=name)
+        if served.fallback and masks.arrays(problem.mask):
+            declined += _missing_fallback(problem)
+        return Choice(served, name, tuple(declined))
     raise AssertionError("The stock backend refuses nothing.")
 
 
@@ -99,24 +125,32 @@ def _candidates(problem: Problem) -> list[str]:
 
 def _with_fallback(problem: Problem, chosen: str) -> Problem:
     """Names the first backend that can take the data for which `chosen` has no kernel."""
-    general = (
-        name
-        for name, backend in backends.every().items()
-        if isinstance(backend, FusedBackend) and backend.takes_any_data
-    )
     backend = backends.get(chosen)
     if not isinstance(backend, FusedBackend) or backend.takes_any_data:
         return problem
-    fallback = next((name for name in general if not backends.get(name).refusals(problem)), None)
-    return dataclasses.replace(problem, fallback=fallback)
+    for name, other in backends.every().items():
+        if isinstance(other, FusedBackend) and other.takes_any_data and not other.refusals(problem):
+            hands_over = problem.options.backend == "auto" and other.platform is not None
+            return dataclasses.replace(problem, fallback=name, hands_over=hands_over)
+    return problem
+
+
+def _missing_fallback(problem: Problem) -> Iterator[tuple[str, Refusal]]:
+    """A kernel for any data that this device would have, if it were installed."""
+    for name, backend in backends.every().items():
+        if isinstance(backend, FusedBackend) and backend.takes_any_data:
+            refusals = backend.refusals(problem)
+            if refusals and all(refusal.about == "installation" for refusal in refusals):
+                yield name, refusals[0]
 
 
 def report(choice: Choice, caller: Caller) -> None:
-    """Logs each distinct choice once. It is a warning if an earlier backend declined."""
+    """Logs each distinct choice once. It is a warning if a better backend could not run."""
     if (recorded := _recorded.get()) is not None:
         recorded[caller.name] = choice
     else:
-        log_once(logging.WARNING if choice.declined else logging.INFO, str(choice))
+        is_forced = any(refusal.about != BY_CHOICE for _, refusal in choice.declined)
+        log_once(logging.WARNING if is_forced else logging.INFO, str(choice))
 
 
 @contextlib.contextmanager

@@ -24,6 +24,9 @@ type LogSumExp = Float32[Array, "B N T"]  # the log of each query's softmax deno
 # every probability, exp(logit - lse), is 0, and small enough to stay finite when it is rescaled.
 EMPTY_ROW_LSE = 1e30
 
+# What a refusal is about when the backend would be exact, and `auto` prefers another.
+BY_CHOICE = "choice"
+
 
 class Operands(NamedTuple):
     query: QueryRows
@@ -133,6 +136,10 @@ class Problem:
     sequence_is_sharded: bool = False
     on_ring: bool = False  # whether the keys arrive a share at a time
     fallback: str | None = None  # the backend for data that the chosen one has no kernel for
+    # Whether the fallback also gets the data for which the chosen backend would need several calls,
+    # or would visit hidden tiles. `auto` sets it where the fallback is a kernel for this device.
+    hands_over: bool = False
+    full_float32: bool = True  # whether JAX's matmul precision rules out TF32 products
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Which backend runs, and what the user is told."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +17,7 @@ from praxis_cudnn_attn.simulation import chips, targets
 from tests.support import samples
 from tests.support.parity import noise
 
-CAPPED = "mosaic" if jax.__version_info__ >= (0, 12) else "blockwise"
+CAPPED = "mosaic" if jax.__version_info__ >= (0, 12) else "triton"
 DROPOUT = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
 
 
@@ -29,6 +31,10 @@ def choose(chip, *, dtype=jnp.bfloat16, q_len=4096, head_dim=128, bias=False, **
     return choices["dot_product_attention"]
 
 
+def packed(length):
+    return Mask(causal=True, segment_ids=np.ones((1, length), np.int32))
+
+
 @pytest.mark.parametrize(
     ("chip", "case", "chosen", "reason"),
     [
@@ -36,13 +42,18 @@ def choose(chip, *, dtype=jnp.bfloat16, q_len=4096, head_dim=128, bias=False, **
         ("h100", {"q_len": 333, "head_dim": 20}, "cudnn", None),
         ("h100", {"head_dim": 256}, "cudnn", None),
         ("a100", {"extra_logit": 0.0, "bias": True}, "cudnn", None),
-        ("b200", {"head_dim": 256}, "blockwise", "at most 128 on b200, not 256"),
+        ("b200", {"head_dim": 256}, "triton", "at most 128 on b200, not 256"),
+        ("h100", {"head_dim": 512}, "blockwise", "at most 256 on h100, not 512"),
+        ("h100", {"head_dim": 512, "q_len": 512}, "stock", "not worth its loop"),
         ("h100", {"logit_cap": 50}, CAPPED, "no logit cap"),
-        ("b200", {"mask": Mask(window=(4, 4))}, CAPPED, "window must be causal"),
         ("a100", {"logit_cap": 50}, CAPPED, "no logit cap"),
-        ("h100", {"dtype": jnp.float32}, "blockwise", "cast the inputs to bfloat16"),
-        ("h100", DROPOUT, "blockwise", "dropout cannot follow"),
-        ("h100", {"dtype": jnp.float32, "q_len": 512}, "stock", "not worth its loop"),
+        ("b200", {"mask": Mask(window=(4, 4))}, "triton", "window must be causal"),
+        ("h100", {"dtype": jnp.float32, "q_len": 512}, "triton", "cast the inputs to bfloat16"),
+        ("h100", DROPOUT, "triton", "dropout cannot follow"),
+        ("h100", {"mask": packed(4096)}, "cudnn", None),
+        ("h100", {"mask": packed(4096), "logit_cap": 50}, "triton", "no logit cap"),
+        ("h100", {"mask": packed(2**15), "q_len": 2**15}, "triton", "web text holds about 77"),
+        ("h100", {"mask": packed(2**15), "q_len": 2**15, "max_segments": 9}, "cudnn", None),
         ("h100", {"q_len": 1}, "stock", "a single query"),
         ("v6e", {"logit_cap": 50}, "splash", None),
         ("v6e", {"bias": True}, "blockwise", "takes no bias"),
@@ -74,10 +85,19 @@ def test_a_named_backend_gives_the_reason_and_the_remedy(chip, case, message):
 
 
 def packed_form(chip="h100", q_len=4096, **options):
-    mask = Mask(causal=True, segment_ids=np.ones((1, q_len), np.int32))
-    choice = choose(chip, q_len=q_len, mask=mask, **options)
-    assert choice.backend == "cudnn"
-    return choice.form
+    return choose(chip, q_len=q_len, mask=packed(q_len), backend="cudnn", **options).form
+
+
+def test_without_triton_the_older_paths_serve_with_a_warning(monkeypatch, log, caplog):
+    monkeypatch.setitem(sys.modules, "jax_triton", None)
+    x = jax.ShapeDtypeStruct((1, 2**15, 2, 128), jnp.bfloat16)
+    with testing.emulated_cudnn():
+        jax.eval_shape(lambda x: dot_product_attention(x, x, x, mask=packed(2**15)), x)
+    (line,) = log()
+    assert "cudnn on h100 (emulated) (causal packed, in calls of 64 documents; blockwise" in line
+    assert "Not triton: jax-triton does not load" in line
+    assert caplog.records[-1].levelname == "WARNING"
+    assert choose("h100", dtype=jnp.float32).backend == "blockwise"
 
 
 @pytest.mark.parametrize(
@@ -114,7 +134,7 @@ def test_a_primitive_with_new_arguments_turns_off_only_packing(monkeypatch):
 
 def test_a_tokamax_with_a_race_is_never_used(monkeypatch):
     monkeypatch.setattr("tokamax.__version__", "0.0.17")
-    assert choose("h100", logit_cap=50).backend == "blockwise"
+    assert choose("h100", logit_cap=50).backend == "triton"
     with pytest.raises(selection.BackendError, match=r"0.0.17 has a race.*install tokamax 0.0.18"):
         choose("h100", backend="mosaic")
 

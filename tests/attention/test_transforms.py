@@ -17,7 +17,7 @@ def scanned(function):
     return lambda *args: jax.lax.map(lambda one: jax.checkpoint(function)(*one), args)
 
 
-@only("cudnn", "blockwise")
+@only("cudnn", "triton", "blockwise")
 @pytest.mark.parametrize("over_rows", [jax.vmap, jax.pmap, scanned], ids=["vmap", "pmap", "scan"])
 def test_row_by_row(backend, over_rows):
     def one_row(x, ids):

@@ -23,7 +23,8 @@ BACKENDS = [
     *backends.ON_REQUEST,
     backends.Backend("cudnn", jnp.bfloat16, "b200"),
     backends.Backend("cudnn", jnp.float16, "h100"),
-    backends.Backend("auto", jnp.bfloat16, "h100"),
+    backends.Backend("triton", jnp.float16, "a100"),
+    backends.Backend("auto", jnp.bfloat16, "b200"),
 ]
 
 # The backward pass starts from the rounded output, which shows where the softmax over two or three
@@ -244,7 +245,7 @@ def test_matches_stock_or_declines_as_expected(seed, fresh_traces, request):
 
 def drop_the_mask(patch):
     patch.setattr(praxis_masks, "from_praxis", lambda *_: Mask(causal=True))
-    return lambda case: case.through_layer and "segment_ids" in case.fields
+    return lambda case: case.through_layer and "segment_ids" in case.fields and not case.window
 
 
 def widen_the_window(patch):

@@ -76,7 +76,7 @@ def test_cross_attention_at_odd_sizes(backend, subtests):
             pair(dim_per_head=28).check(backend, samples.sequences(21, 37), additive(allowed))
 
 
-@only("cudnn")
+@only("cudnn", "triton")
 @pytest.mark.parametrize("lengths", [(1, 1), (1, 9), (9, 1)], ids=str)
 def test_length_one(backend, lengths):
     pair().check(backend, samples.sequences(*lengths), additive(np.ones((1, 1, *lengths), bool)))
@@ -89,7 +89,7 @@ def test_rows_of_several_tiles(backend):
     pair().check(backend, samples.sequences(640), samples.packed_mask(segment_ids))
 
 
-@only("cudnn", "mosaic")
+@only("cudnn", "mosaic", "triton")
 def test_float16_masks_are_honoured(backend):
     """Stock Praxis ignores them, so the reference gets the same mask in float32."""
     layer = pair(internal_enable_per_dim_scale=False)

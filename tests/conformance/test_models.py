@@ -39,7 +39,7 @@ def test_other_model_types_ignore_a_prefix(backend, kind):
 
 
 @pytest.mark.slow
-@only("cudnn")
+@only("cudnn", "triton")
 @pytest.mark.parametrize(
     "kind", ["repeated", "pipelined", pytest.param("circular", marks=pytest.mark.long)]
 )
@@ -70,7 +70,7 @@ def test_classes_in_a_pipeline(backend, atten):
 
 
 @pytest.mark.slow
-@only("cudnn", "mosaic")
+@only("auto", "mosaic")
 def test_encoder_decoder(backend):
     pair = Pair(samples.encoder_decoder(), samples.call_encoder_decoder)
     target = samples.ids([(1, 4), (2, 9), (3, 3), (0, 5)], [(1, 11), (2, 10)])

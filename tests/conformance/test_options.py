@@ -47,7 +47,7 @@ def test_extra_logit_with_scaled_logits(backend):
     check(backend, samples.attention_pair(attention_extra_logit=1.5, use_bias=True, **scaling))
 
 
-@each("logit_cap")
+@each("logit_cap", also=["auto", "triton-bfloat16-h100"])
 def test_logit_cap(backend):
     check(backend, samples.attention_pair(atten_logit_cap=2.0))
 
@@ -102,7 +102,7 @@ def test_other_classes(backend, cls, fields):
     check(backend, samples.attention_pair(cls, **fields))
 
 
-@only("cudnn", "blockwise")
+@only("cudnn", "triton", "blockwise")
 def test_grouped_query_masks_by_head_with_any_value(backend):
     mask = (np.random.default_rng(0).random((2, samples.HEADS, LENGTH, LENGTH)) < 0.9) * 0.01
     pair = samples.attention_pair(GroupedQuery, num_kv_heads=1)

@@ -1,5 +1,7 @@
 """The experiments that ship in Paxml. Their data is never opened."""
 
+import re
+
 import jax
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
@@ -65,26 +67,25 @@ def forward_pass(config):
 
 
 @pytest.mark.parametrize(
-    ("name", "changes", "chosen"),
+    ("name", "changes", "kernels"),
     [
-        ("lm_cloud.LmCloudTransformerAdamTest", {"NUM_LAYERS": 1}, "blockwise"),
+        ("lm_cloud.LmCloudTransformerAdamTest", {"NUM_LAYERS": 1}, {"triton"}),
         pytest.param(
             "lm_cloud.LmCloudSpmdPipelineMultislice2BCircular",
             CIRCULAR,
-            "mosaic",
+            {"mosaic", "triton"},
             marks=needs_mosaic,
         ),
-        ("c4.C4SpmdGpt3L16AdamOrgHP", {}, "cudnn"),
-        ("nvidia.Llama2_7B", {}, "cudnn"),
-        ("nvidia.GLaM64B64EProxy", SMALL_GLAM, "cudnn"),
+        ("c4.C4SpmdGpt3L16AdamOrgHP", {}, {"fmha", "triton"}),
+        ("nvidia.Llama2_7B", {}, {"fmha", "triton"}),
+        ("nvidia.GLaM64B64EProxy", SMALL_GLAM, {"fmha", "triton"}),
     ],
     ids=["float32 under pmap", "capped, in a circular pipeline", "GPT-3", "Llama", "GLaM"],
 )
-def test_one_of_each_family_keeps_its_variables_and_compiles(classes, name, changes, chosen):
+def test_one_of_each_family_keeps_its_variables_and_compiles(classes, name, changes, kernels):
     config = stock_experiments.read(classes[name], **SMALL | changes)
     found = stock_experiments.survey(config)
     assert found.same_variables
-    assert {group.backend for group in found.layers} == {chosen}
-    kernels = hlo.kernels(forward_pass(config))
-    prefix = {"cudnn": ["fmha"], "mosaic": ["mosa"], "blockwise": []}[chosen]
-    assert list({kernel[:4] for kernel in kernels}) == prefix
+    assert {group.backend for group in found.layers} <= {"cudnn", "triton"}
+    found = hlo.kernels(forward_pass(config))
+    assert {re.match("fmha|mosaic|triton", name)[0] for name in found} == kernels

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import multiprocessing
 import re
@@ -12,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.ad_checkpoint import checkpoint_policies
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from praxis import layers
 from praxis.layers import checkpoint_policy
 
 from praxis_cudnn_attn import Mask, compat, compile_target, dot_product_attention, fuse_attention
-from praxis_cudnn_attn.tools import hlo
+from praxis_cudnn_attn.tools import hlo, triton_programs
 from praxis_cudnn_attn.tools.bench import jobs
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from tests.support import meshes, samples
@@ -78,13 +80,80 @@ def has_square(text, size):
     return re.search(rf"\b(\d+x)*{size}x{size}x|[\[,]{size},{size}[,\]]", text) is not None
 
 
-def test_a_packed_layer_needs_only_the_loop_s_results_more_than_the_unmasked_call():
+def test_a_packed_layer_needs_little_more_than_the_unmasked_call():
     ours, floor = (benchmark("layer-web-32k", peer) for peer in ("fused", "cudnn-causal"))
-    results = 4 * 2**15 * 16 * 128 * 2  # the output and three gradients, collected over the calls
-    assert temporary(ours) - results <= 1.15 * temporary(floor)
-    # One pair for rows of one document, and one for packed rows. Neither takes a bias.
-    assert hlo.kernels(ours) == {"fmhaSoftmax": 2, "fmhaSoftmaxBackward": 2}
+    assert hlo.memory(ours, (9, 0)).temporary <= 1.15 * hlo.memory(floor, (9, 0)).temporary
+    assert hlo.kernels(ours) == ONE_CUDNN_CALL | {"triton": 3}  # cuDNN for one document a row
     assert not has_square(ours.as_text(), 32 * 1024)
+    assert hlo.control_flow(ours) == {"conditional": 2}
+
+
+@pytest.mark.parametrize(
+    ("peer", "conditionals"), [("fused", 2), ("drop-in", 2), ("triton", 0)], ids=str
+)
+def test_a_pass_has_no_loop_and_at_most_one_conditional(peer, conditionals):
+    flow = hlo.control_flow(benchmark("kernel-web-2k", peer))
+    assert (flow.get("while", 0), flow.get("conditional", 0)) == (0, conditionals)
+
+
+SHARED_KIB = {"a100": 163, "h100": 227, "b200": 227}
+EVERYTHING = {"logit_cap": 50, "dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
+
+
+def triton_needs(chip, head_dim, dtype, *, bias=False, kv_heads=4, **options):
+    with compile_target(chip) as devices:
+        rows = meshes.rows_on(devices)
+
+        def loss(x, ids):
+            mask = Mask(causal=True, segment_ids=ids)
+            return dot_product_attention(*x, mask=mask, backend="triton", **options).sum()
+
+        shapes = [(1, 8192, heads, head_dim) for heads in (16, kv_heads, kv_heads)]
+        x = [jax.ShapeDtypeStruct(shape, dtype, sharding=rows) for shape in shapes]
+        x += [jax.ShapeDtypeStruct((1, 16, 8192, 8192), jnp.float32)] * bias
+        lowered = jax.jit(jax.grad(loss)).lower(x, jax.ShapeDtypeStruct((1, 8192), jnp.int32))
+    programs = triton_programs.programs(lowered)
+    assert len(programs) == 3 + bias
+    assert max(program.shared_bytes for program in programs) <= SHARED_KIB[chip] * 1024
+    return programs
+
+
+def mostly_long(*cases, usual):
+    return [pytest.param(*one, marks=[] if one in usual else pytest.mark.long) for one in cases]
+
+
+@pytest.mark.parametrize("chip", SHARED_KIB)
+@pytest.mark.parametrize(
+    ("head_dim", "case"),
+    mostly_long(
+        *itertools.product((64, 128), ("plain", "capped", "float16", "dropout", "bias", "all")),
+        usual=[(128, "capped")],
+    ),
+)
+def test_triton_spills_no_register_in_16_bits(chip, head_dim, case):
+    options = {
+        "plain": {"kv_heads": 16},
+        "dropout": EVERYTHING,
+        "bias": {"bias": True},
+        "all": EVERYTHING | {"bias": True},
+    }.get(case, {"logit_cap": 50})
+    programs = triton_needs(
+        chip, head_dim, "float16" if case == "float16" else "bfloat16", **options
+    )
+    assert [program for program in programs if program.spilled_bytes] == []
+
+
+@pytest.mark.parametrize(
+    ("chip", "head_dim", "dtype", "precision"),
+    mostly_long(
+        *itertools.product(SHARED_KIB, [256], ["bfloat16"], [None]),
+        *itertools.product(SHARED_KIB, (16, 64, 128, 256), ["float32"], (None, "highest")),
+        usual=[("a100", 256, "bfloat16", None), ("h100", 128, "float32", None)],
+    ),
+)
+def test_triton_fits_the_shared_memory_at_any_size(chip, head_dim, dtype, precision):
+    with jax.default_matmul_precision(precision):
+        triton_needs(chip, head_dim, dtype, bias=True, **EVERYTHING)
 
 
 def test_a_sharded_sequence_divides_the_memory_and_gathers_nothing():
@@ -107,13 +176,13 @@ def test_sharded_rows_and_heads_add_no_collective(stated):
     mesh = {"data": 4, "model": 2} if stated else {"data": 8}
     compiled = program_for("h100", (8, 2048, 40, 128), mesh=mesh, stated=stated)
     assert hlo.collectives(compiled) == {}
-    assert set(hlo.kernels(compiled)) == set(ONE_CUDNN_CALL)
+    assert set(hlo.kernels(compiled)) == {*ONE_CUDNN_CALL, "triton"}
 
 
 @pytest.mark.parametrize("chip", ["a100", "b200"])
 def test_other_gpus_take_packed_rows_with_no_bias(chip):
     compiled = program_for(chip, (1, 2**14, 4, 128))
-    assert set(hlo.kernels(compiled)) == set(ONE_CUDNN_CALL)
+    assert hlo.kernels(compiled) == dict.fromkeys(ONE_CUDNN_CALL, 2) | {"triton": 3}
     assert not has_square(compiled.as_text(), 2**14)
 
 
@@ -124,6 +193,7 @@ def saving(policy):
 def mosaic_kernels(chip):
     around = saving(checkpoint_policy.custom_policy(Policy.SAVE_CONTEXT))
     compiled = program_for(chip, (2, 2048, 4, 128), logit_cap=50, around=around, mesh={"data": 2})
+    assert hlo.kernels(compiled)["triton"] == 3  # its forward kernel is not run again either
     return sum(n for name, n in hlo.kernels(compiled).items() if name.startswith("mosaic"))
 
 
@@ -178,7 +248,7 @@ def test_the_saved_values_can_be_offloaded():
     assert re.search(r"f32\[1,4,1024\]\{[^}]*S\(5\)", compiled.as_text())  # statistics on the host
 
 
-def lowered_model(config, call, *data, fuse=fuse_attention):
+def lowered_model(config, call, *data, fuse=fuse_attention, backend="cudnn"):
     """The text that XLA is given for both passes."""
     with compile_target("h100") as (device,):
         pair = Pair(config, call, fuse=fuse)
@@ -188,7 +258,7 @@ def lowered_model(config, call, *data, fuse=fuse_attention):
             ),
             ((pair.shapes(None, (), *data), ()), *data),
         )
-        return pair.runner("cudnn", jnp.bfloat16).lower(*arguments)
+        return pair.runner(backend, jnp.bfloat16).lower(*arguments)
 
 
 LONG = np.ones((2, 328), np.int32)  # a length that no other axis has
@@ -205,6 +275,27 @@ def test_a_fused_model_has_no_square_array_and_no_bias(kind):
     assert not has_square(program.as_text(), LONG.shape[1])
     assert "fmhaSoftmaxBackward" in program.as_text()
     assert "fmhaScaleBias" not in program.as_text()
+
+
+def sorts(jaxpr, in_loop=False):
+    """For each sort in a program, whether it is in a loop. Only the analysis of a mask sorts."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "sort":
+            yield in_loop
+        for inner in jaxprs_in_params(equation.params):
+            yield from sorts(inner, in_loop or equation.primitive.name in ("scan", "while"))
+
+
+@pytest.mark.parametrize("kind", ["plain", "repeated", "pipelined", "encoder-decoder"])
+def test_a_fused_model_analyses_each_mask_once_a_step(kind):
+    stack = samples.stack(kind, num_layers=2, policy=Policy.SAVE_NOTHING)
+    pair, data = Pair(samples.language_model(stack), samples.call_language_model), [LONG]
+    if kind == "encoder-decoder":
+        pair = Pair(samples.encoder_decoder("repeated"), samples.call_encoder_decoder)
+        data = [LONG, LONG]
+    with compile_target("h100"):
+        step = pair.runner("auto", jnp.bfloat16).trace((pair.shapes(None, (), *data), ()), *data)
+    assert list(sorts(step.jaxpr.jaxpr)) == [False] * (3 if kind == "encoder-decoder" else 1)
 
 
 def test_a_stock_model_has_a_square_array():

@@ -66,7 +66,8 @@ def _variants(name):
 @functools.cache
 def variants():
     too_old_to_pack = Backend("cudnn", jnp.bfloat16, "a100", cudnn_version=91900)
-    return [*(variant for name in registry.names() for variant in _variants(name)), too_old_to_pack]
+    named = (variant for name in registry.names() for variant in _variants(name))
+    return [*named, too_old_to_pack, Backend("auto", jnp.bfloat16, "h100")]
 
 
 ON_REQUEST = [

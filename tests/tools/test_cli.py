@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import os
 import subprocess
 import sys
@@ -51,7 +50,7 @@ def test_help_imports_nothing_heavy():
             ["explain", "--fdl_config=tests.support.experiments.Packed", "--fdl.LAYERS=2"],
             "no setting",
         ),
-        (["explain", f"--fdl={SERIALIZED}", f"--fdl=set:{MISSPELT}"], "no setting"),
+        (["explain", f"--fdl={SERIALIZED}", f"--fdl=set:{MISSPELT}"], "FLASH_ATENTION"),
         (
             ["explain", f"--exp={PACKED}", "--fdl.NUM_LAYERS=2"],
             "Name the experiment with --fdl_config",
@@ -178,7 +177,9 @@ def test_bench_reports_what_each_workload_s_data_reaches(tmp_path, capsys):
     documents = workloads.WORKLOADS["kernel-chat-8k"].segment_ids(8192).max()
     assert documents > 32
     assert causal["launches"] == {"cudnn": 1}
-    assert chat["launches"] == {"cudnn packed": math.ceil(documents / 32)}
+    assert chat["launches"] == {"triton": 1}
+    assert all(1 < ratio < 2 for ratio in chat["logits_over_need"].values())
+    assert (len(chat["logits_over_need"]), chat["spilled_bytes"]) == (3, 0)
     assert bias["launches"] == {"cudnn with a dense bias": 1}
     assert chat["temporary_bytes"] > chat["workspace_bytes"] == 32 * 16 * 8192 * 4 * (128 + 1)
     assert bias["workspace_bytes"] > 2 * 16 * 8192**2

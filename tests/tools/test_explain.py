@@ -22,11 +22,19 @@ def explain(capsys, *flags):
 def test_a_stock_experiment_is_told_what_keeps_it_off_cudnn(capsys):
     status, report = explain(capsys, f"--exp={STOCK}", "--require=cudnn", "--no-memory")
     (layers,) = report["layers"]
-    (obstacle,) = layers["declined"]
-    assert (status, layers["backend"], report["converted"]) == (1, "mosaic", True)
+    obstacle, preference = layers["declined"]
+    assert (status, layers["backend"], report["converted"]) == (1, "triton", True)
+    assert (preference["backend"], preference["by_choice"]) == ("mosaic", True)
     assert (obstacle["remedy"], obstacle["changes_maths"]) == ("set atten_logit_cap=0", True)
     assert report["mesh"] == {"replica": 1, "data": 4, "mdl": 1}
-    assert "gets mosaic, not cudnn" in report["failures"][0]
+    assert "gets triton, not cudnn" in report["failures"][0]
+
+
+@needs_mosaic
+def test_the_gate_passes_a_layer_that_auto_moves_by_choice(capsys):
+    status, report = explain(capsys, f"--exp={STOCK}", "--require=cudnn,mosaic", "--no-memory")
+    assert (status, report["layers"][0]["backend"]) == (0, "triton")
+    assert any("passes, since mosaic can run it" in note for note in report["notes"])
 
 
 def test_the_remedy_opens_the_gate(capsys):
@@ -52,6 +60,6 @@ def test_memory_shows_a_step_that_fits_only_when_fused(capsys):
     stock, fused = memory["stock"], memory["fused"]
     assert (status, stock["fits"], fused["fits"]) == (0, False, True)
     assert 59 < memory["capacity_gib"] < 60  # JAX takes 75% of the GPU
-    # 64 slots, of 2 heads of 16.
-    assert fused["workspace_gib"] == pytest.approx(64 * 2 * 2**17 * 4 * 17 / 2**30, abs=1e-3)
+    # Only for rows of one document: 2 heads of 16.
+    assert fused["workspace_gib"] == pytest.approx(2 * 2**17 * 4 * 17 / 2**30, abs=1e-3)
     assert 0 < fused["total_gib"] - fused["workspace_gib"] < 2

@@ -14,7 +14,7 @@ from etils import epath
 from paxml import train
 from praxis import pax_fiddle
 
-from praxis_cudnn_attn import demo
+from praxis_cudnn_attn import demo, testing
 from praxis_cudnn_attn.attention import selection
 from tests.support import experiments
 from tests.support.experiments import losses
@@ -77,7 +77,7 @@ def test_the_main_job_trains_on_cudnn_follows_stock_and_resumes(tmp_path):
     ]
     flags = ["--fdl_config=praxis_cudnn_attn.demo.TinyLm", f"--job_log_dir={tmp_path}"]
     flags += [f"--fdl.{setting}" for setting in (*settings, "EVAL_INTERVAL_STEPS=30")]
-    output, _ = command(*flags, "--emulate=h100")
+    output, _ = command(*flags, "--emulate=h100", "--fdl.CUDNN_ATTENTION_BACKEND='cudnn'")
     fused = losses(output)
     assert "cudnn on h100 (emulated) (causal packed, in calls of 8 documents" in output
     data = pax_fiddle.instantiate(
@@ -93,6 +93,17 @@ def test_the_main_job_trains_on_cudnn_follows_stock_and_resumes(tmp_path):
     assert "Resuming from step 15" in output
     assert "Attention backend" not in output
     assert [fused[20], fused[30]] == pytest.approx([stock[20], stock[30]], rel=0.01)
+
+
+def test_the_main_job_follows_stock_on_the_triton_kernel(run, tmp_path):
+    settings = {"NUM_LAYERS": 1, "MAX_SEQ_LEN": 256, "PERCORE_BATCH_SIZE": 1}
+    settings |= {"STEPS_PER_RUN": 8, "PRINT_EVERY_N_STEPS": 1, "ATTEN_LOGIT_CAP": 50.0}
+    stock = run(demo.TinyLm, tmp_path / "stock", USE_CUDNN_FLASH_ATTENTION=False, **settings)
+    with testing.emulated_cudnn(), selection.recording() as choices:
+        fused = run(demo.TinyLm, tmp_path / "fused", **settings)
+    assert {choice.backend for choice in choices.values()} == {"triton"}
+    assert fused[8] < 0.9 * fused[1]
+    assert fused == pytest.approx(stock, rel=0.003)
 
 
 def test_fuse_converts_an_experiment_without_the_mixin(tmp_path):

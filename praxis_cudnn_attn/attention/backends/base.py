@@ -4,10 +4,12 @@ import abc
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
+from jax import Array
+
 from praxis_cudnn_attn.attention import backends, masks
 from praxis_cudnn_attn.attention.kernels import Kernel
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
+from praxis_cudnn_attn.attention.types import BY_CHOICE, Operands, Problem, Refusal
 from praxis_cudnn_attn.compat.private import SUPPORTED_VERSIONS, Private, first_missing
 
 ANOTHER_BACKEND = "use backend='auto'"
@@ -60,6 +62,14 @@ class Backend(abc.ABC):
         """Why `auto` prefers a later backend, although this one would be exact."""
         return None
 
+    def why_packed_rows_leave(self, problem: Problem) -> Refusal | None:
+        """Why, where `problem.hands_over`, ordinary packed rows will run on the fallback."""
+        return None
+
+    def logits_computed(self, problem: Problem, mask: Mask, operands: Operands) -> dict[str, Array]:
+        """For one head, by the name of each sweep. Empty if the backend's tiles are not known."""
+        return {}
+
     def _undeclared(self, problem: Problem) -> Iterator[Refusal]:
         formula = problem.formula
         if problem.has_bias and "bias" not in self.features:
@@ -106,6 +116,10 @@ def prepare_fallback(problem: Problem, mask: Mask, operands: Operands) -> Kernel
     backend = backends.get(problem.fallback)
     assert isinstance(backend, FusedBackend)
     return backend.prepare(problem, mask, operands)
+
+
+def by_choice(reason: str, name: str) -> Refusal:
+    return Refusal(reason, f"use backend={name!r} to run on it anyway", about=BY_CHOICE)
 
 
 def wrong_device(problem: Problem, needed: str) -> Refusal:

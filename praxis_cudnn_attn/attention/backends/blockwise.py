@@ -89,7 +89,7 @@ def _live_tiles(
         allowed = mask.to_dense(*operands.lengths).any(axis=(0, 1))
         allowed = pad_to(allowed, dict(enumerate(lengths)))
         return allowed.reshape(-1, q_tile, lengths[1] // kv_tile, kv_tile).any(axis=(1, 3))
-    ranges = analysis.key_ranges(mask, *operands.extent)
+    ranges = analysis.key_ranges(mask, operands.extent)
     start = jnp.where(ranges.live, ranges.start, lengths[1]).min(axis=0)
     start = pad_to(start, {0: lengths[0]}, lengths[1]).reshape(-1, q_tile).min(axis=1)
     end = pad_to(ranges.end.max(axis=0), {0: lengths[0]}).reshape(-1, q_tile).max(axis=1)

@@ -15,6 +15,7 @@ from packaging.version import Version
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.kernels import (
+    Case,
     Kernel,
     Launches,
     PadToTiles,
@@ -44,6 +45,7 @@ _MASK, _AUTO = Private(f"{_OPS}.base", "Mask"), Private(f"{_OPS}.base", "AUTO")
 _TILE = 128
 # Older backward kernels release shared memory with no fence, so gradients can be wrong at random.
 _OLDEST_TOKAMAX = Version("0.0.18")
+_VISITS_EVERY_TILE = "its backward pass skips no tile but those above the diagonal"
 
 
 class Mosaic(base.FusedBackend):
@@ -68,13 +70,32 @@ class Mosaic(base.FusedBackend):
         if refusal := _library_fault():
             yield refusal
 
+    def why_auto_passes(self, problem: Problem) -> Refusal | None:
+        if problem.hands_over and not (problem.formula.logit_cap and _may_be_plain(problem)):
+            return base.by_choice(_VISITS_EVERY_TILE, "mosaic")
+        return None
+
+    def why_packed_rows_leave(self, problem: Problem) -> Refusal | None:
+        return base.by_choice(_VISITS_EVERY_TILE, "mosaic")
+
     def describe(self, problem: Problem) -> str:
         if not masks.arrays(problem.mask):
             return "key ranges"
+        if problem.hands_over:
+            return f"one document a row; {problem.fallback} for any other batch"
         return f"key ranges if each query's keys are consecutive, else {problem.fallback}"
 
     def prepare(self, problem: Problem, mask: Mask, operands: Operands) -> Kernel:
-        return _kernel_for(problem, mask, operands)
+        if not masks.arrays(mask):
+            return _by_position(problem, mask, operands)
+        mask = analysis.analysed(mask, operands.extent)
+        fallback = functools.partial(base.prepare_fallback, problem, mask, operands)
+        if not problem.hands_over:
+            return RuntimeBranch(_range_cases(problem, mask, operands), fallback)
+        plain = Mask(causal=mask.causal or mask.dense is not None)
+        documents = analysis.documents(mask, operands.extent, causal=plain.causal)
+        fits = documents.fill_their_rows(causal=plain.causal)
+        return RuntimeBranch([(fits, lambda: _by_position(problem, plain, operands))], fallback)
 
 
 BACKEND = Mosaic()
@@ -95,42 +116,54 @@ def _library_fault() -> Refusal | None:
     return None
 
 
-def _kernel_for(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+def _may_be_plain(problem: Problem) -> bool:
+    """Whether the mask can come to no more than the causal flag."""
+    return not masks.parts(problem.mask) & {"window", "prefix", "q_offset"}
+
+
+def _sizes(operands: Operands) -> tuple[int, int, int]:
     q_len, kv_len = operands.lengths
-    sizes = round_up(q_len, _TILE), round_up(kv_len, _TILE), round_up(operands.query.shape[3], 64)
-    plain = not masks.arrays(mask) and mask.window is None
+    return round_up(q_len, _TILE), round_up(kv_len, _TILE), round_up(operands.query.shape[3], 64)
+
+
+def _by_position(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+    """For a mask that has no arrays."""
+    (q_len, kv_len), sizes = operands.lengths, _sizes(operands)
     # On Blackwell, tokamax may split unmasked keys in a way that its own kernel refuses.
     whole_rows = kv_len == sizes[1] and problem.target.capability[0] != 10
-    if plain and (q_len <= kv_len if mask.causal else whole_rows):
+    if mask.window is None and (q_len <= kv_len if mask.causal else whole_rows):
         return PadToTiles(_call(problem, mask.causal), *sizes)
+    return _by_ranges(problem, mask, operands, causal=mask.causal and q_len <= kv_len)
 
-    ranges = analysis.key_ranges(mask, *operands.extent)
-    index = jnp.arange(q_len, dtype=jnp.int32)
 
-    def call(causal: bool) -> Kernel:
-        # A query that sees nothing is given one key, so that no tile's range is empty.
-        stand_in = jnp.minimum(index, kv_len - 1)
-        start = pad_to(jnp.where(ranges.live, ranges.start, stand_in), {1: sizes[0]})
-        end = pad_to(jnp.where(ranges.live, ranges.end, stand_in + 1), {1: sizes[0]}, 1)
-        kernel = PadToTiles(_call(problem, causal, start, None if causal else end), *sizes)
-        return (
-            kernel
-            if masks.sees_itself(mask, *operands.lengths)
-            else ZeroUnused(kernel, ranges.live[:, None])
-        )
-
-    fallback = functools.partial(base.prepare_fallback, problem, mask, operands)
-
-    def any_ranges() -> Kernel:
-        return RuntimeBranch(ranges.exact, call(causal=False), fallback)
-
-    # The backward kernels skip tiles by the causal flag, which tokamax drops if it is given ends.
-    if mask.causal and mask.prefix is None and masks.sees_itself(mask, *operands.lengths):
-        return RuntimeBranch(ranges.exact, call(causal=True), fallback)
+def _range_cases(problem: Problem, mask: Mask, operands: Operands) -> list[Case]:
+    """The backward kernels skip tiles by the causal flag, which tokamax drops if given ends."""
+    q_len, kv_len = operands.lengths
+    ranges = analysis.key_ranges(mask, operands.extent)
+    exact, build = jnp.all(ranges.exact), functools.partial(_by_ranges, problem, mask, operands)
+    if mask.causal and mask.prefix is None and masks.sees_itself(mask, q_len, kv_len):
+        return [(exact, functools.partial(build, causal=True))]
+    cases: list[Case] = [(exact, functools.partial(build, causal=False))]
     if q_len == kv_len and (mask.causal or mask.dense is not None):
-        ends_at_itself = jnp.all((ranges.end == index + 1) | ~ranges.live)
-        return RuntimeBranch(ranges.exact & ends_at_itself, call(causal=True), any_ranges)
-    return any_ranges()
+        ends_at_itself = (
+            ranges.end == jnp.arange(1, q_len + 1, dtype=jnp.int32)[None]
+        ) | ~ranges.live
+        cases.insert(0, (exact & jnp.all(ends_at_itself), functools.partial(build, causal=True)))
+    return cases
+
+
+def _by_ranges(problem: Problem, mask: Mask, operands: Operands, *, causal: bool) -> Kernel:
+    """If `causal`, each query's range must end at the query itself."""
+    (q_len, kv_len), sizes = operands.lengths, _sizes(operands)
+    ranges = analysis.key_ranges(mask, operands.extent)
+    # A query that sees nothing is given one key, so that no tile's range is empty.
+    stand_in = jnp.minimum(jnp.arange(q_len, dtype=jnp.int32), kv_len - 1)[None]
+    start = pad_to(jnp.where(ranges.live, ranges.start, stand_in), {1: sizes[0]})
+    end = pad_to(jnp.where(ranges.live, ranges.end, stand_in + 1), {1: sizes[0]}, 1)
+    kernel = PadToTiles(_call(problem, causal, start, None if causal else end), *sizes)
+    if masks.sees_itself(mask, q_len, kv_len):
+        return kernel
+    return ZeroUnused(kernel, ranges.live[:, None])
 
 
 def _call(problem: Problem, causal: bool, *edges: Array | None) -> Kernel:

@@ -13,6 +13,7 @@ from jax import Array
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.kernels import (
+    Case,
     Kernel,
     Launches,
     MergeKeySets,
@@ -102,24 +103,22 @@ def _segment_ids(
 
 def _recognised(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     """A dense mask that is made of documents becomes segment ids."""
-    ranges = analysis.key_ranges(dataclasses.replace(mask, window=None), *operands.extent)
+    mask = analysis.analysed(mask, operands.extent)
 
-    def documents_or(causal: bool, otherwise: Any) -> Kernel:
-        documents = analysis.documents(ranges, causal=causal)
-        batch, q_len, kv_len = operands.extent
-        q_ids, kv_ids = documents.queries.owners(batch, q_len), documents.keys.owners(batch, kv_len)
+    def case(causal: bool) -> Case:
+        documents = analysis.documents(mask, operands.extent, causal=causal)
         simple = Mask(
             causal=causal,
             window=mask.window,
-            segment_ids=q_ids,
-            kv_segment_ids=kv_ids,
-            kv_padding=kv_ids < 0,
+            segment_ids=documents.queries.owner,
+            kv_segment_ids=documents.keys.owner,
+            kv_padding=documents.keys.owner < 0,
         )
         fits = documents.exact & documents.on_diagonal if causal else documents.exact
-        return RuntimeBranch(fits, _kernel_for(problem, simple, operands), otherwise)
+        return jnp.all(fits), lambda: _kernel_for(problem, simple, operands)
 
     fallback = functools.partial(base.prepare_fallback, problem, mask, operands)
-    return documents_or(True, lambda: documents_or(False, fallback))
+    return RuntimeBranch([case(True), case(False)], fallback)
 
 
 @dataclasses.dataclass

@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     else:
         _show(report)
         if options.require and not report.failures:
-            print(f"PASS: every layer gets {' or '.join(options.require)}.")
+            print(f"PASS: every layer gets {' or '.join(options.require)}, or could.")
     return 1 if report.failures else 0
 
 

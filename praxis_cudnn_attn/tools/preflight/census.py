@@ -11,7 +11,7 @@ from flax import linen as nn
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.selection import Choice
-from praxis_cudnn_attn.attention.types import Refusal
+from praxis_cudnn_attn.attention.types import BY_CHOICE, Refusal
 from praxis_cudnn_attn.layers import conversion
 from praxis_cudnn_attn.layers.base import FusedAttention
 from praxis_cudnn_attn.tools import logs
@@ -23,10 +23,12 @@ class Obstacle:
     reason: str
     remedy: str
     changes_maths: bool
+    by_choice: bool = False  # the backend would be exact, and `auto` prefers another
 
     @classmethod
     def of(cls, backend: str, refusal: Refusal) -> "Obstacle":
-        return cls(backend, refusal.reason, refusal.remedy, refusal.changes_maths)
+        by_choice = refusal.about == BY_CHOICE
+        return cls(backend, refusal.reason, refusal.remedy, refusal.changes_maths, by_choice)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Layers:
     shape: str  # of one device's share
     route: str
     declined: tuple[Obstacle, ...]
+
+    @property
+    def first_exact_backend(self) -> str:
+        """The backend that `auto` would take, if it took the first that is exact."""
+        return next((one.backend for one in self.declined if one.by_choice), self.backend)
 
 
 @dataclasses.dataclass

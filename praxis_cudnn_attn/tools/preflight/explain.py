@@ -76,7 +76,7 @@ def explain(
         converted=tasks.converted,
         layers=layers,
         memory=memory,
-        notes=(*tasks.notes, *seen.warnings),
+        notes=(*tasks.notes, *seen.warnings, *_moved_by_choice(layers, require or ())),
         failures=tuple(_failures(layers, require, memory)),
     )
 
@@ -90,11 +90,20 @@ def _left_out(config: job.Job) -> Iterator[str]:
     yield "the programs for initialization, evaluation and decoding"
 
 
+def _moved_by_choice(layers: Sequence[Layers], require: Sequence[str]) -> Iterator[str]:
+    for group in layers:
+        if group.backend not in require and group.first_exact_backend in require:
+            yield (
+                f"{group.paths[0]} passes, since {group.first_exact_backend} can run it. "
+                f"By choice, `auto` gives it {group.backend}."
+            )
+
+
 def _failures(
     layers: Sequence[Layers], require: Sequence[str] | None, memory: StepMemory | None
 ) -> Iterator[str]:
     for group in layers:
-        if require and group.backend not in require:
+        if require and not {group.backend, group.first_exact_backend} & set(require):
             yield (
                 f"{group.paths[0]} ({group.layer_class}) gets {group.backend}, "
                 f"not {' or '.join(require)}."

@@ -53,22 +53,23 @@ def test_a_lone_layer_recognises_its_mask(calls_of):
     pair = Pair(
         samples.attention(),
         samples.call_attention,
-        fuse=lambda config, _: config.set(cls=CudnnDotProductAttention),
+        fuse=lambda config, name: config.set(cls=CudnnDotProductAttention).set(backend=name),
     )
 
-    def forms(mask):
-        return list(calls_of(pair.run, "auto", jnp.bfloat16, samples.sequences(), mask))
+    def forms(mask, backend="auto"):
+        return list(calls_of(pair.run, backend, jnp.bfloat16, samples.sequences(), mask))
 
     assert forms(samples.packed_mask(SEGMENTS["one document"])) == ["causal"]
     for name in ("right padded", "left padded", "packed"):
         assert forms(samples.packed_mask(SEGMENTS[name])) == ["packed padding_causal"]
     assert forms(additive(PACKED[:, None, :, None] == PACKED[:, None, None])) == ["packed padding"]
-    assert forms(additive(noise(0, 2, 1, LENGTH, LENGTH) > 0)) == ["bias"]
+    arbitrary = additive(noise(0, 2, 1, LENGTH, LENGTH) > 0)
+    assert (forms(arbitrary), forms(arbitrary, "cudnn")) == ([], ["bias"])
 
 
-def packed_attention(**options):
+def packed_attention(backend="cudnn", **options):
     x = [rows.astype(jnp.bfloat16) for rows in plain.operands(2, LENGTH, 2, 8)]
-    return jax.jit(lambda mask: dot_product_attention(*x, mask=mask, backend="cudnn", **options))
+    return jax.jit(lambda mask: dot_product_attention(*x, mask=mask, backend=backend, **options))
 
 
 @pytest.mark.parametrize("gpu", ["a100", "h100"])
@@ -81,6 +82,16 @@ def test_slots_are_pooled_over_the_batch(calls_of, gpu):
 def test_more_documents_than_slots_take_more_calls(calls_of):
     attend, mask = packed_attention(max_segments=2), Mask(causal=True, segment_ids=PACKED)
     assert calls_of(attend, mask) == {"packed padding_causal": [[9, 1, 26, 12], [30, 18, 0, 0]]}
+
+
+def test_auto_keeps_cudnn_only_while_one_call_takes_the_batch(calls_of):
+    mask = Mask(causal=True, segment_ids=PACKED)
+    assert list(calls_of(packed_attention("auto", max_segments=3), mask)) == [
+        "packed padding_causal"
+    ]
+    attend = packed_attention("auto", max_segments=2)
+    assert calls_of(attend, mask) == {}
+    assert list(calls_of(attend, Mask(causal=True, segment_ids=PACKED * 0))) == ["causal"]
 
 
 def test_a_cudnn_too_old_to_pack_gets_no_empty_sequence(calls_of):

@@ -1,4 +1,4 @@
-"""Dropout on the blockwise backend."""
+"""Dropout on each fused backend that has it."""
 
 import jax
 import jax.numpy as jnp
@@ -9,22 +9,24 @@ from praxis import base_layer
 from praxis_cudnn_attn import Mask, dot_product_attention, fuse_attention
 from praxis_cudnn_attn.attention.backends import blockwise
 from tests.support import meshes, plain, samples
+from tests.support.backends import each
 from tests.support.parity import assert_matches, noise, with_gradients
 
 RATE, SIZE = 0.25, 64
+with_dropout = each("dropout", fused=True)
 
 
-def attend(x, seed=0, **options):
+def attend(backend, x, seed=0, **options):
     key = jax.random.key(seed)
     return dot_product_attention(
-        *x, dropout_rate=RATE, dropout_key=key, backend="blockwise", **options
+        *x, dropout_rate=RATE, dropout_key=key, backend=backend.name, **options
     )
 
 
-def kept(seed=0, *, heads=4, size=SIZE, **options):
+def kept(backend, seed=0, *, heads=4, size=SIZE, **options):
     """`[B,N,T,S]`: which probabilities survive, read off with equal logits and one-hot values."""
     zeros = jnp.zeros((2, size, heads, size))
-    out = attend([zeros, zeros, zeros + jnp.eye(size)[:, None]], seed, **options)
+    out = attend(backend, [zeros, zeros, zeros + jnp.eye(size)[:, None]], seed, **options)
     factors = np.asarray(out).swapaxes(1, 2) * size
     np.testing.assert_allclose(factors[factors > 0], 1 / (1 - RATE), rtol=1e-5)
     return factors > 0
@@ -34,18 +36,24 @@ def assert_independent(a, b):
     assert np.mean(~a & ~b) == pytest.approx(RATE**2, abs=0.015)
 
 
-def test_each_key_row_head_and_position_draws_anew():
-    first = kept()
+@with_dropout
+def test_each_key_row_head_and_position_draws_anew(backend):
+    first = kept(backend)
     assert np.mean(~first) == pytest.approx(RATE, abs=0.01)
-    np.testing.assert_array_equal(first, kept())
-    assert_independent(first, kept(1))
+    np.testing.assert_array_equal(first, kept(backend))
+    assert_independent(first, kept(backend, 1))
     for axis in range(4):
         assert_independent(first, np.roll(first, 1, axis))
+    # A hash of a query's word and a key's could tie the four corners of a rectangle together.
+    pairs = first ^ np.roll(first, 1, 2)
+    odd_corners = (1 - (1 - 2 * RATE) ** 4) / 2
+    assert np.mean(pairs ^ np.roll(pairs, 1, 3)) == pytest.approx(odd_corners, abs=0.015)
 
 
 @pytest.mark.parametrize("remat", [False, True])
-def test_the_backward_pass_drops_what_the_forward_pass_did(remat):
-    x, keep, causal = plain.operands(2, SIZE, 4, 8), kept(), np.tri(SIZE, dtype=bool)
+@with_dropout
+def test_the_backward_pass_drops_what_the_forward_pass_did(backend, remat):
+    x, keep, causal = plain.operands(2, SIZE, 4, 8), kept(backend), np.tri(SIZE, dtype=bool)
 
     def by_hand(x):
         logits = jnp.einsum("btnh,bsnh->bnts", x[0], x[1]) / 8**0.5
@@ -53,33 +61,39 @@ def test_the_backward_pass_drops_what_the_forward_pass_did(remat):
         return jnp.einsum("bnts,bsnh->btnh", probs, x[2])
 
     def fused(x):
-        return attend(x, mask=Mask(causal=True))
+        return attend(backend, x, mask=Mask(causal=True))
 
     got = with_gradients(jax.checkpoint(fused) if remat else fused, jnp.float32)(x)
     assert_matches(got, with_gradients(by_hand, jnp.float32)(x))
 
 
-def test_tiles_do_not_repeat_each_other(fresh_traces, monkeypatch):
+@with_dropout
+def test_tiles_do_not_repeat_each_other(backend, fresh_traces, monkeypatch):
     monkeypatch.setattr(blockwise, "_CPU_TILE", 1)
-    keep = kept(heads=1, size=256)
+    keep = kept(backend, heads=1, size=256)
     assert_independent(keep[..., :128, :], keep[..., 128:, :])
     assert_independent(keep[..., :128], keep[..., 128:])
 
 
-def test_a_mesh_of_rows_and_heads_changes_nothing():
-    np.testing.assert_array_equal(kept(sharding=meshes.rows_on(data=2, seq=2, model=2)), kept())
+@with_dropout
+def test_a_mesh_of_rows_and_heads_changes_nothing(backend):
+    np.testing.assert_array_equal(
+        kept(backend, sharding=meshes.rows_on(data=2, seq=2, model=2)), kept(backend)
+    )
 
 
-def test_each_step_of_a_ring_draws_anew():
-    keep = kept(heads=1, size=128, sharding=meshes.rows_on(seq=2))
+@with_dropout
+def test_each_step_of_a_ring_draws_anew(backend):
+    keep = kept(backend, heads=1, size=128, sharding=meshes.rows_on(seq=2))
     assert_independent(keep[..., :64, :], keep[..., 64:, :])
     assert_independent(keep[..., :64], keep[..., 64:])
 
 
-def test_layers_follow_pax_s_keys_and_stop_in_eval():
+@with_dropout
+def test_layers_follow_pax_s_keys_and_stop_in_eval(backend):
     """Two calls get the same weights and input, so only dropout tells them apart."""
     config = samples.attention(atten_dropout_prob=RATE)
-    layer = base_layer.instantiate(fuse_attention(config, "blockwise"))
+    layer = base_layer.instantiate(fuse_attention(config, backend.name))
     x, mask = noise(0, 2, samples.LENGTH, samples.WIDTH), samples.packed_mask()
 
     def twice(layer):

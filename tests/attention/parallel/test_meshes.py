@@ -46,7 +46,7 @@ def test_sizes_that_the_mesh_does_not_divide(backend, batch, heads, kv_heads):
     check(backend, meshes.rows_on(data=2, model=4), x, Mask(causal=True))
 
 
-@only("cudnn", "blockwise")
+@only("cudnn", "triton", "blockwise")
 @pytest.mark.parametrize("stated", [False, True], ids=["placed by the compiler", "stated"])
 def test_a_shared_bias_with_sharded_rows(backend, stated):
     sharding = meshes.rows_on(data=2, model=2)
@@ -160,7 +160,7 @@ def test_a_mesh_with_explicit_axes(backend):
 
 
 @pytest.mark.slow
-@only("cudnn")
+@only("auto")
 @pytest.mark.parametrize(
     ("kind", "sizes", "atten", "route"),
     [

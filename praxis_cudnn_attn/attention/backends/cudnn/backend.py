@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 
@@ -11,7 +11,7 @@ from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.backends.cudnn import bias as cudnn_bias
 from praxis_cudnn_attn.attention.backends.cudnn import documents as cudnn_documents
 from praxis_cudnn_attn.attention.backends.cudnn import public_call
-from praxis_cudnn_attn.attention.kernels import Kernel, MergeKeySets, RuntimeBranch
+from praxis_cudnn_attn.attention.kernels import Case, Kernel, MergeKeySets, RuntimeBranch
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
 
@@ -43,6 +43,19 @@ class Cudnn(base.FusedBackend):
         yield from base.head_limit(problem, 256 if capability[0] == _HOPPER[0] else 128)
         if refusal := _library_fault(problem):
             yield refusal
+
+    def why_auto_passes(self, problem: Problem) -> Refusal | None:
+        if not problem.hands_over or problem.has_bias:
+            return None
+        if _needs_bias(problem, problem.mask):
+            return base.by_choice("it would need the mask as a T×S bias", "cudnn")
+        if problem.mask.prefix is not None and problem.mask.dense is None:
+            return base.by_choice("a prefix would take two of its calls", "cudnn")
+        return None
+
+    def why_packed_rows_leave(self, problem: Problem) -> Refusal | None:
+        reason = cudnn_documents.why_one_call_is_too_few(problem)
+        return base.by_choice(reason, "cudnn") if reason and not problem.has_bias else None
 
     def describe(self, problem: Problem) -> str:
         form = _describe_mask(problem)
@@ -94,6 +107,12 @@ def _describe_mask(problem: Problem) -> str:
     native = ["window" if mask.window else "causal"] if mask.causal else []
     if not masks.arrays(mask):
         return " ".join(native) or "no mask"
+    if problem.hands_over:
+        if cudnn_documents.why_one_call_is_too_few(problem):
+            taken = "one document a row"
+        else:
+            taken = f"packed, up to {cudnn_documents.slot_count(problem)} documents"
+        return f"{' '.join([*native, taken])}; {problem.fallback} for any other batch"
     documents = " ".join([*native, cudnn_documents.describe(problem)])
     if mask.dense is not None:
         return f"{documents}; a dense bias if the mask is not made of documents"
@@ -103,33 +122,47 @@ def _describe_mask(problem: Problem) -> str:
 def _kernel_for(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     if _needs_bias(problem, mask):
         return cudnn_bias.biased(problem, mask, operands)
-    if mask.dense is not None:
-        return _recognised(problem, mask, operands)
-    if mask.prefix is not None:
+    if not masks.arrays(mask):
+        return public_call.whole_rows(problem, operands, mask.causal)
+    if mask.prefix is not None and mask.dense is None:
         return MergeKeySets(
             *(_kernel_for(problem, part, operands) for part in masks.split_prefix(mask))
         )
+    mask = analysis.analysed(mask, operands.extent)
+    # An array does not say whether its documents are causal. With a window, cuDNN's must be.
+    kinds = [mask.causal] if mask.dense is None or mask.window else [True, False]
+    cases = [
+        _one_document(problem, mask, operands, kinds[0]),
+        *(case for causal in kinds for case in _several_documents(problem, mask, operands, causal)),
+    ]
+    as_bias = mask.dense is not None and not problem.hands_over
+    otherwise = cudnn_bias.biased if as_bias else base.prepare_fallback
+    return RuntimeBranch(cases, functools.partial(otherwise, problem, mask, operands))
 
-    def several_documents() -> Kernel:
-        ranges = _ranges_without_window(mask, operands)
-        fallback = functools.partial(base.prepare_fallback, problem, mask, operands)
-        return _documents_or(problem, mask, operands, ranges, mask.causal, fallback)
 
-    row = analysis.right_padded(mask, *operands.extent)
-    q_lengths, kv_lengths = row.queries, row.keys
+def _one_document(problem: Problem, mask: Mask, operands: Operands, causal: bool) -> Case:
+    documents = analysis.documents(mask, operands.extent, causal=causal)
     if mask.q_padding is None and mask.kv_padding is None:
-        one_document = public_call.whole_rows(problem, operands, mask.causal)
-    else:
-        one_document = public_call.padded_rows(
-            problem, operands, mask.causal, q_lengths, kv_lengths
-        )
-    if not masks.arrays(mask):
-        return one_document
-    # A batch with no document, as a ring's step can be, is left to make no call at all.
-    fits = row.exact & jnp.any((q_lengths > 0) & (kv_lengths > 0))
+        build = functools.partial(public_call.whole_rows, problem, operands, causal)
+        return documents.fill_their_rows(causal=causal), build
+    lengths = documents.queries.length[:, 0], documents.keys.length[:, 0]
+    # A batch with no document, as a ring's step can be, is not sent to cuDNN.
+    fits = documents.one_for_each_row() & (documents.total > 0)
     if mask.window:  # past the last key, it could leave a query with nothing to see
-        fits &= jnp.all(q_lengths <= kv_lengths)
-    return RuntimeBranch(fits, one_document, several_documents)
+        fits &= jnp.all(documents.on_diagonal)
+    return fits, functools.partial(public_call.padded_rows, problem, operands, causal, *lengths)
+
+
+def _several_documents(
+    problem: Problem, mask: Mask, operands: Operands, causal: bool
+) -> Iterator[Case]:
+    documents = analysis.documents(mask, operands.extent, causal=causal)
+    fits = jnp.all(documents.exact & documents.on_diagonal if mask.window else documents.exact)
+    if not problem.hands_over:
+        yield fits, lambda: cudnn_documents.DocumentCalls(problem, causal, documents)
+    elif not cudnn_documents.why_one_call_is_too_few(problem):
+        fits &= (documents.total > 0) & (documents.total <= cudnn_documents.slot_count(problem))
+        yield fits, lambda: cudnn_documents.one_call(problem, operands, causal, documents)
 
 
 def _window_is_native(problem: Problem, mask: Mask) -> bool:
@@ -141,43 +174,3 @@ def _needs_bias(problem: Problem, mask: Mask) -> bool:
     by_head = mask.dense is not None and mask.dense.shape[1] > 1
     is_native = mask.q_offset is None and _window_is_native(problem, mask)
     return problem.has_bias or by_head or not is_native
-
-
-def _ranges_without_window(mask: Mask, operands: Operands) -> analysis.KeyRanges:
-    return analysis.key_ranges(dataclasses.replace(mask, window=None), *operands.extent)
-
-
-def _recognised(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
-    """A dense mask takes the first of these that it equals, on each device and at each step."""
-    ranges = _ranges_without_window(mask, operands)
-    diagonal = jnp.minimum(jnp.arange(operands.lengths[0]) + 1, operands.lengths[1])
-    only_causal = ranges.exact & jnp.all((ranges.start == 0) & (ranges.end == diagonal))
-
-    def anything() -> Kernel:
-        return cudnn_bias.biased(problem, mask, operands)
-
-    def bidirectional() -> Kernel:
-        return (
-            anything()
-            if mask.window
-            else _documents_or(problem, mask, operands, ranges, False, anything)
-        )
-
-    return RuntimeBranch(
-        only_causal,
-        public_call.whole_rows(problem, operands, causal=True),
-        lambda: _documents_or(problem, mask, operands, ranges, True, bidirectional),
-    )
-
-
-def _documents_or(
-    problem: Problem,
-    mask: Mask,
-    operands: Operands,
-    ranges: analysis.KeyRanges,
-    causal: bool,
-    otherwise: Callable[[], Kernel],
-) -> Kernel:
-    documents = analysis.documents(ranges, causal=causal)
-    fits = documents.exact & documents.on_diagonal if mask.window else documents.exact
-    return RuntimeBranch(fits, cudnn_documents.DocumentCalls(problem, causal, documents), otherwise)

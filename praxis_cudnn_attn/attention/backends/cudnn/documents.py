@@ -12,8 +12,8 @@ from jax import Array, lax
 
 from praxis_cudnn_attn.attention.backends.cudnn import packed_call, public_call, workspace
 from praxis_cudnn_attn.attention.backends.cudnn.slots import Slots
-from praxis_cudnn_attn.attention.kernels import Kernel, Launches, PadToTiles, round_up
-from praxis_cudnn_attn.attention.masks.analysis import Documents
+from praxis_cudnn_attn.attention.kernels import Kernel, Launches, PadToTiles, ZeroUnused, round_up
+from praxis_cudnn_attn.attention.masks.documents import Documents
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
 
 # Spare slots have length 0, which cuDNN supports from 9.25. That also clears the older limits:
@@ -24,11 +24,32 @@ _OLDEST_VERSION_THAT_PACKS = 92500
 # slots, it stays under this.
 _WORKSPACE_BUDGET = 4 * 2**30
 
+# The mean length of a document of web text, in tokens.
+_USUAL_DOCUMENT = 430
+
 
 def describe(problem: Problem) -> str:
     if reason := _why_not_packed(problem):
         return f"padded, in calls of one document for each row, since {reason}"
-    return f"packed, in calls of {problem.batch * _slots_a_row(problem)} documents"
+    return f"packed, in calls of {slot_count(problem)} documents"
+
+
+def slot_count(problem: Problem) -> int:
+    """How many documents of the batch one call takes."""
+    return problem.batch * (1 if _why_not_packed(problem) else _slots_a_row(problem))
+
+
+def why_one_call_is_too_few(problem: Problem) -> str | None:
+    """None if one call is likely to take a batch of packed rows, and so is worth its workspace."""
+    if reason := _why_not_packed(problem):
+        return reason
+    usual = problem.q_len // _USUAL_DOCUMENT + 1
+    if problem.options.max_segments is None and _slots_a_row(problem) < usual:
+        return (
+            f"its workspace has room for {_slots_a_row(problem)} documents a row, "
+            f"and a row of web text holds about {usual}"
+        )
+    return None
 
 
 def _why_not_packed(problem: Problem) -> str | None:
@@ -63,9 +84,21 @@ def _slots_a_row(problem: Problem) -> int:
     return min(wanted, _WORKSPACE_BUDGET // (problem.batch * each_slot))
 
 
+def one_call(
+    problem: Problem, operands: Operands, causal: bool, documents: Documents, first: Array | int = 0
+) -> Kernel:
+    """As many documents as there are slots, from number `first` on. All else gives zeros."""
+    queries, keys = Slots.fill(documents, first, slot_count(problem))
+    call: Kernel = _PaddedCall(problem, causal, queries, keys)
+    if not _why_not_packed(problem):
+        packed = packed_call.PackedCall(problem, causal, queries, keys)
+        call = PadToTiles(packed, *public_call.aligned_sizes(operands))
+    return ZeroUnused(call, queries.holds[:, None], keys.holds)
+
+
 @dataclasses.dataclass
 class DocumentCalls(Kernel):
-    """Each call gives the results for its own documents' positions, and the loop collects them."""
+    """A loop of calls. No position belongs to two of them, so their results add up."""
 
     problem: Problem
     causal: bool
@@ -73,10 +106,8 @@ class DocumentCalls(Kernel):
 
     def forward(self, operands: Operands) -> Result:
         def add(number: Array, total: Result) -> Result:
-            call, queries, _ = self._call(operands, number)
-            out, lse = call.forward(operands)
-            lse = jnp.where(queries.holds[:, None], lse, total.lse)
-            return Result(queries.overwrite(total.out, out), lse)
+            out, lse = self._call(operands, number).forward(operands)
+            return Result(total.out + out, jnp.maximum(total.lse, lse))
 
         lse = jnp.full_like(operands.query[..., 0], -jnp.inf, jnp.float32).swapaxes(1, 2)
         return lax.fori_loop(
@@ -85,13 +116,8 @@ class DocumentCalls(Kernel):
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         def add(number: Array, total: Grads) -> Grads:
-            call, queries, keys = self._call(operands, number)
-            grads = call.backward(operands, saved)
-            return Grads(
-                queries.overwrite(total.query, grads.query),
-                keys.overwrite(total.key, grads.key),
-                keys.overwrite(total.value, grads.value),
-            )
+            grads = self._call(operands, number).backward(operands, saved)
+            return jax.tree.map(jnp.add, total, grads)
 
         blank = jax.tree.map(jnp.zeros_like, Grads(operands.query, operands.key, operands.value))
         return lax.fori_loop(0, self._call_count(), add, blank)
@@ -99,28 +125,12 @@ class DocumentCalls(Kernel):
     def launches(self) -> Launches:
         return {"cudnn" if _why_not_packed(self.problem) else "cudnn packed": self._call_count()}
 
-    def _slot_count(self) -> int:
-        problem = self.problem
-        return problem.batch * (1 if _why_not_packed(problem) else _slots_a_row(problem))
-
     def _call_count(self) -> Array:
-        return -(-self.documents.total // self._slot_count())
+        return -(-self.documents.total // slot_count(self.problem))
 
-    def _call(self, operands: Operands, number: Array) -> tuple[Kernel, Slots, Slots]:
-        count = self._slot_count()
-        chosen = number * count + jnp.arange(count, dtype=jnp.int32)
-
-        def take(values: Array) -> Array:
-            return values.at[chosen].get(mode="fill", fill_value=0)
-
-        queries, keys = (
-            Slots(jax.tree.map(take, spans), operands.query.shape[0], size)
-            for spans, size in zip(self.documents[:2], operands.lengths, strict=True)
-        )
-        if _why_not_packed(self.problem):
-            return _PaddedCall(self.problem, self.causal, queries, keys), queries, keys
-        packed = packed_call.PackedCall(self.problem, self.causal, queries.spans, keys.spans)
-        return PadToTiles(packed, *public_call.aligned_sizes(operands)), queries, keys
+    def _call(self, operands: Operands, number: Array) -> Kernel:
+        first = number * slot_count(self.problem)
+        return one_call(self.problem, operands, self.causal, self.documents, first)
 
 
 @dataclasses.dataclass
@@ -148,7 +158,7 @@ class _PaddedCall(Kernel):
         return {"cudnn": 1}
 
     def _rows(self, operands: Operands) -> Kernel:
-        lengths = self.queries.spans.length, self.keys.spans.length
+        lengths = self.queries.length, self.keys.length
         return public_call.padded_rows(self.problem, operands, self.causal, *lengths)
 
     def _by_slot(self, operands: Operands) -> Operands:

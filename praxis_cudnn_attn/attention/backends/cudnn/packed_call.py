@@ -10,7 +10,6 @@ from jax import Array
 from praxis_cudnn_attn.attention.backends.cudnn import public_call
 from praxis_cudnn_attn.attention.backends.cudnn.slots import Slots
 from praxis_cudnn_attn.attention.kernels import Kernel, Launches
-from praxis_cudnn_attn.attention.masks.analysis import Spans
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
 from praxis_cudnn_attn.compat.changes import CUDNN
 from praxis_cudnn_attn.compat.private import Private, first_missing
@@ -51,17 +50,17 @@ class PackedCall(Kernel):
 
     problem: Problem
     causal: bool
-    queries: Spans
-    keys: Spans
+    queries: Slots
+    keys: Slots
 
     def forward(self, operands: Operands) -> Result:
         out, lse = FORWARD.get().bind(
             *self._operands(operands), **self._settings(), is_training=True
         )
-        return Result(out, Slots(self.queries, *operands.extent[:2]).lse_by_row(lse))
+        return Result(out, self.queries.in_rows_of(operands.lengths[0]).lse_by_row(lse))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        lse = Slots(self.queries, *operands.extent[:2]).lse_by_slot(saved.lse)
+        lse = self.queries.in_rows_of(operands.lengths[0]).lse_by_slot(saved.lse)
         grads = BACKWARD.get().bind(
             *self._operands(operands), lse, saved.out, saved.d_out, **self._settings()
         )
@@ -73,14 +72,14 @@ class PackedCall(Kernel):
     def _operands(self, operands: Operands) -> list[Array]:
         batch = operands.query.shape[0]
 
-        def offsets(spans: Spans, rows: Array) -> Array:
+        def offsets(slots: Slots, rows: Array) -> Array:
             """cuDNN reads a flat list, counted in elements, that JAX shapes as `[B,slots/B+1]`."""
             _, size, heads, head_dim = rows.shape
-            first = jnp.where(spans.length > 0, spans.row * size + spans.start, batch * size)
+            first = jnp.where(slots.length > 0, slots.row * size + slots.start, batch * size)
             first = jnp.pad(first, (0, batch), constant_values=batch * size)
             return (first * heads * head_dim).reshape(batch, -1)
 
-        lengths = [spans.length.reshape(batch, -1) for spans in (self.queries, self.keys)]
+        lengths = [slots.length.reshape(batch, -1) for slots in (self.queries, self.keys)]
         starts = [offsets(self.queries, operands.query), offsets(self.keys, operands.key)]
         absent = jnp.zeros_like(operands.query, shape=(0,))  # the bias, and the two page tables
         return [

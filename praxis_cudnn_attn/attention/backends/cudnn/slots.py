@@ -3,42 +3,64 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Shaped
+from jaxtyping import Array, Bool, Int32, Shaped
 
-from praxis_cudnn_attn.attention.masks.analysis import Spans
+from praxis_cudnn_attn.attention.kernels import pad_to
+from praxis_cudnn_attn.attention.masks.documents import Documents, Spans
 from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE
 
 
 @dataclasses.dataclass
 class Slots:
-    """The queries, or the keys, of one call's documents, in a batch of `[batch,size]` positions."""
+    """The queries, or the keys, of one call's documents. A spare slot has length 0."""
 
-    spans: Spans
-    batch: int
-    size: int
+    row: Int32[Array, " slots"]
+    start: Int32[Array, " slots"]
+    length: Int32[Array, " slots"]
+    owner: Int32[Array, "B L"]  # each position's slot, or -1
+
+    @classmethod
+    def fill(cls, documents: Documents, first: Array | int, count: int) -> "tuple[Slots, Slots]":
+        """Queries and keys, for `count` documents from number `first` of the whole batch."""
+        after = jnp.cumsum(documents.count[:, 0], dtype=jnp.int32)
+        before = after - documents.count[:, 0]
+        number = first + jnp.arange(count, dtype=jnp.int32)
+        row = jnp.sum(number[:, None] >= after[None, :-1], axis=1, dtype=jnp.int32)
+
+        def side(spans: Spans) -> Slots:
+            start, length = (
+                values.at[row, number - before[row]].get(mode="fill", fill_value=0)
+                for values in spans[:2]
+            )
+            slot = spans.owner + before[:, None] - first
+            is_held = (spans.owner >= 0) & (slot >= 0) & (slot < count)
+            return cls(row, start, length, jnp.where(is_held, slot, -1))
+
+        return side(documents.queries), side(documents.keys)
 
     @property
-    def holds(self) -> Bool[Array, "batch size"]:
-        return self.spans.owners(self.batch, self.size) >= 0
+    def holds(self) -> Bool[Array, "B L"]:
+        return self.owner >= 0
 
-    def overwrite(self, total: Array, own: Array) -> Array:
-        """`total`, with `own` at these documents' positions. Elsewhere `own` is undefined."""
-        return jnp.where(self.holds[..., None, None], own, total)
+    def in_rows_of(self, size: int) -> "Slots":
+        return dataclasses.replace(self, owner=pad_to(self.owner, {1: size}, -1))
 
-    def by_slot(self, rows: Shaped[Array, "batch size ..."]) -> Shaped[Array, "slots size ..."]:
+    def by_slot(self, rows: Shaped[Array, "B L ..."]) -> Shaped[Array, "slots L ..."]:
         """Puts each document at the start of a row of its own."""
-        position = self.spans.start[:, None] + jnp.arange(self.size, dtype=jnp.int32)
-        return rows.at[self.spans.row[:, None], position].get(mode="clip")
+        return rows.at[self.row[:, None], self.start[:, None] + self._index()].get(mode="clip")
 
-    def by_row(self, slots: Shaped[Array, "slots size ..."]) -> Shaped[Array, "batch size ..."]:
+    def by_row(self, slots: Shaped[Array, "slots L ..."]) -> Shaped[Array, "B L ..."]:
         """The inverse of `by_slot`."""
-        slot = jnp.maximum(self.spans.owners(self.batch, self.size), 0)
-        place = jnp.maximum(jnp.arange(self.size, dtype=jnp.int32) - self.spans.start[slot], 0)
-        return slots.at[slot, place].get(mode="clip")
+        slot = jnp.maximum(self.owner, 0)
+        return slots.at[slot, jnp.maximum(self._index() - self.start[slot], 0)].get(mode="clip")
 
     def lse_by_slot(self, lse: Array) -> Array:
-        inside = jnp.arange(self.size) < self.spans.length[:, None, None]
-        return jnp.where(inside, self.by_slot(lse.swapaxes(1, 2)).swapaxes(1, 2), EMPTY_ROW_LSE)
+        inside = self._index() < self.length[:, None]
+        by_slot = self.by_slot(lse.swapaxes(1, 2)).swapaxes(1, 2)
+        return jnp.where(inside[:, None], by_slot, EMPTY_ROW_LSE)
 
     def lse_by_row(self, lse: Array) -> Array:
         return self.by_row(lse.swapaxes(1, 2)).swapaxes(1, 2)
+
+    def _index(self) -> Int32[Array, "1 L"]:
+        return jnp.arange(self.owner.shape[1], dtype=jnp.int32)[None]
