@@ -18,7 +18,7 @@ endif
 # Importing Praxis without cached bytecode takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-fast test-gpu test-long test-old-jax test-praxis lint bench ask-cudnn offline-bundle tables pins
+.PHONY: train test test-fast test-gpu gpu-run test-long test-old-jax test-praxis lint bench ask-cudnn offline-bundle tables pins
 
 train: $(RUNTIME)
 	$(BIN)/praxis-cudnn-attn train $(ARGS)
@@ -29,10 +29,18 @@ test: lint
 test-fast: $(EVERYTHING)
 	$(PYTEST) -m "not slow and not long" $(ARGS)
 
-test-gpu:
-	@test -n "$(HAS_GPU)" || { echo "make test-gpu needs an NVIDIA GPU, and nvidia-smi lists none." >&2; exit 1; }
+define set-up-for-a-gpu
+	@test -n "$(HAS_GPU)" || { echo "make $@ needs an NVIDIA GPU, and nvidia-smi lists none." >&2; exit 1; }
 	$(MAKE) $(COMPILERS) $(VENV)/.dev
+endef
+
+test-gpu:
+	$(set-up-for-a-gpu)
 	$(BIN)/pytest --gpu -n 8 $(ARGS)
+
+gpu-run:
+	$(set-up-for-a-gpu)
+	$(BIN)/python -m scripts.gpu_run $(ARGS)
 
 test-long: $(EVERYTHING)
 	$(PYTEST) --cases 2000 $(ARGS)

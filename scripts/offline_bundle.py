@@ -1,7 +1,7 @@
 """Fills offline-bundle/ with what the GPU tests and the benchmark need on a host with no network.
 
-That host has x86-64 Linux, Python 3.12 with pip, JAX for CUDA, Flax, Optax and the usual scientific
-packages. It has no TensorFlow, so the bundle serves the layers and not the trainer.
+That host has x86-64 Linux, Python 3.12 with pip, JAX for CUDA, Flax, Optax, Triton 3.6 and the
+usual scientific packages. With no TensorFlow there, the bundle serves the layers, not the trainer.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ LIMIT_MIB = 64
 PACKAGES = {
     "Praxis": "praxis paxml lingvo clu ml-collections jax-bitempered-loss optax-shampoo",
     "Under Praxis": "typeguard wrapt six tqdm immutabledict termcolor",
-    "This package": "jaxtyping wadler-lindig",
+    "This package": "jaxtyping wadler-lindig jax-triton",
     "Fiddle": "fiddle graphviz libcst",
     # The host has these, but perhaps in versions too old for the rest.
     "pytest": "pytest pytest-xdist execnet iniconfig packaging pluggy pygments",
@@ -69,6 +69,7 @@ def pins() -> list[str]:
     known = [*install_pax.PACKAGES.values()]
     for file in sorted((CHECKOUT / "requirements").glob("*.txt")):
         known += file.read_text().split()
+    known += (CHECKOUT / "requirements" / "old-jax.txt").read_text().split()  # the host's JAX
     by_name = {pin.partition("==")[0]: pin for pin in known}
     names = " ".join(PACKAGES.values()).split()
     if missing := [name for name in names if name not in by_name]:
@@ -122,8 +123,7 @@ def main() -> None:
     print(
         f"{BUNDLE.name}/ holds {len(pins())} wheels, {size:.1f} MiB. "
         "Copy it with the checkout, then:\n"
-        f"  {BUNDLE.name}/run python -m pytest --gpu -n 8\n"
-        f"  {BUNDLE.name}/run python -m praxis_cudnn_attn bench"
+        f"  {BUNDLE.name}/run python -m scripts.gpu_run"
     )
 
 

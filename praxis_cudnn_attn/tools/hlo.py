@@ -8,7 +8,9 @@ from jax.stages import Compiled
 
 from praxis_cudnn_attn.attention.backends.cudnn import workspace as cudnn_workspace
 
-_KERNEL = re.compile(r'custom_call_target="(__cudnn\$fmha\w+|mosaic_gpu\w*|tpu_custom_call)')
+_KERNEL = re.compile(
+    r'custom_call_target="(__cudnn\$fmha\w+|mosaic_gpu\w*|tpu_custom_call|triton(?=_kernel_call))'
+)
 _COLLECTIVE = re.compile(
     r" (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
 )
@@ -64,3 +66,10 @@ def kernels(compiled: Compiled) -> dict[str, int]:
 
 def collectives(compiled: Compiled) -> dict[str, int]:
     return dict(collections.Counter(_COLLECTIVE.findall(compiled.as_text() or "")))
+
+
+def control_flow(compiled: Compiled) -> dict[str, int]:
+    """The loops and conditionals, at each of which a GPU's host may have to wait."""
+    return dict(
+        collections.Counter(re.findall(r" (while|conditional)\(", compiled.as_text() or ""))
+    )

@@ -4,7 +4,6 @@ import concurrent.futures
 import dataclasses
 import itertools
 import os
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.simulation import chips
-from praxis_cudnn_attn.tools import hlo
-from praxis_cudnn_attn.tools.bench import jobs, peers, reached
+from praxis_cudnn_attn.tools import hlo, reached, timing, triton_programs
+from praxis_cudnn_attn.tools.bench import flex, jobs, peers
 from praxis_cudnn_attn.tools.bench.workloads import Workload, short
 
-_SECONDS_OF_TIMING, _FEWEST_SAMPLES, _SHORTEST_SAMPLE = 0.5, 5, 0.02
 # What a peer raises when it cannot take a workload, or runs out of memory.
 _FAILURES = (RuntimeError, ValueError, TypeError, ImportError, ExceptionGroup, MemoryError)
 
@@ -35,11 +34,14 @@ class Row:
     problem: str | None = None  # why figures are missing
     backend: str | None = None
     launches: dict[str, int] = dataclasses.field(default_factory=dict)  # in a pass, on its data
+    logits_over_need: dict[str, float] = dataclasses.field(default_factory=dict)  # counted
     temporary_bytes: int | None = None  # with the workspace
     total_bytes: int | None = None
     workspace_bytes: int | None = None  # cuDNN's, where no GPU is here to count it
     kernels: dict[str, int] = dataclasses.field(default_factory=dict)
     collectives: dict[str, int] = dataclasses.field(default_factory=dict)
+    spilled_bytes: int | None = None  # this and the next: the most of any Triton program
+    shared_bytes: int | None = None
     compile_seconds: float | None = None
     error: float | None = None  # the worst array's relative distance from the reference
     seconds: float | None = None
@@ -66,9 +68,10 @@ class Bench:
             return [Row(workload.name, name, workload.tokens, problem) for name in names]
         if workload.scope == "longest":
             return [self._longest(workload, name) for name in names]
+        in_jax = [name for name in names if name != flex.NAME]
         if not self.runs:
-            return [self._compiled(workload, name) for name in names]
-        reference, *entries = (self._lower(workload, name) for name in (peers.REFERENCE, *names))
+            return [self._compiled(workload, name) for name in in_jax]
+        reference, *entries = (self._lower(workload, name) for name in (peers.REFERENCE, *in_jax))
         self.say(f"{workload.name}: compiling")
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
             capability = itertools.repeat(current_target().capability)
@@ -79,7 +82,22 @@ class Bench:
                 entry.row.problem = f"not run: the reference failed ({reference.row.problem})"
             else:
                 self._run(workload, entry, wanted)
-        return [_with_launches(entry, workload) for entry in entries]
+        rows = [_with_counts(entry, workload) for entry in entries]
+        if flex.NAME in names and reference.job and wanted is not None:
+            rows.append(self._flex(workload, reference.job, wanted))
+        return rows
+
+    def _flex(self, workload: Workload, job: jobs.Job, wanted: Any) -> Row:
+        self.say(f"{workload.name}: running {flex.NAME}")
+        row = Row(workload.name, flex.NAME, workload.tokens)
+        try:
+            _, (_, rows, ids) = job.create()
+            got, launch, wait = flex.prepare(workload, rows, ids[0])
+            if _is_right(row, workload, got, wanted):
+                row.seconds = timing.median_seconds(launch, wait)
+        except _FAILURES as error:
+            row.problem = _describe(error)
+        return row
 
     def _lower(self, workload: Workload, peer: str) -> _Entry:
         self.say(f"{workload.name}: tracing {peer} at {short(workload.tokens)} tokens")
@@ -100,7 +118,7 @@ class Bench:
         _compile(entry, current_target().capability)
         if entry.compiled:
             entry.row.compile_seconds = time.perf_counter() - start
-        return _with_launches(entry, workload)
+        return _with_counts(entry, workload)
 
     def _longest(self, workload: Workload, peer: str) -> Row:
         def attempt(tokens: int) -> tuple[Row, bool]:
@@ -129,7 +147,7 @@ class Bench:
     def _run(self, workload: Workload, entry: _Entry, wanted: Any) -> Any:
         """Returns the results. Given those that are `wanted`, it checks and times too."""
         row = entry.row
-        if entry.job is None or entry.compiled is None:
+        if entry.job is None or (compiled := entry.compiled) is None:
             return None
         if (row.total_bytes or 0) > self._limit():
             row.problem = "out of memory"  # a CPU would not raise: the process would be killed
@@ -137,26 +155,39 @@ class Bench:
         self.say(f"{workload.name}: running {row.peer}")
         try:
             state, data = entry.job.arguments()
-            state, got = entry.compiled(state, data)
+            state, got = compiled(state, data)
             got = jax.device_get(got)
             if wanted is None:
                 return got
-            if peers.computes_the_workload(row.peer, workload):
-                row.error = float(np.max(list(_errors(got, wanted))))
-                if not row.error <= _tolerance(workload):
-                    row.problem = "wrong result"
-                    return got
-            row.seconds = _median_seconds(entry.compiled, state, data)
+
+            def launch() -> Any:
+                nonlocal state
+                state, results = compiled(state, data)
+                return state, results
+
+            if _is_right(row, workload, got, wanted):
+                row.seconds = timing.median_seconds(launch)
         except _FAILURES as error:
             row.problem = _describe(error)
             return None
         return got
 
 
-def _with_launches(entry: _Entry, workload: Workload) -> Row:
+def _with_counts(entry: _Entry, workload: Workload) -> Row:
+    """Adds what the data reaches on the first device, and what Triton's programs need."""
+    row = entry.row
     for choice in entry.choices:
-        entry.row.launches |= reached.launches(choice, workload)
-    return entry.row
+        problem = choice.problem
+        ids = (workload.segment_ids(n)[: problem.batch] for n in (workload.q_len, workload.tokens))
+        mask = workload.mask(*map(jnp.asarray, ids))
+        if problem.mask.dense is not None:  # as a layer that is handed Praxis's array
+            mask = Mask(dense=mask.to_dense(problem.q_len, problem.kv_len))
+        if choice.is_fused and not problem.on_ring:
+            row.launches, row.logits_over_need = reached.count(choice, mask)
+    if entry.lowered and (programs := triton_programs.programs(entry.lowered)):
+        row.spilled_bytes = max(program.spilled_bytes for program in programs)
+        row.shared_bytes = max(program.shared_bytes for program in programs)
+    return row
 
 
 def _compile(entry: _Entry, capability: tuple[int, int]) -> None:
@@ -172,6 +203,14 @@ def _compile(entry: _Entry, capability: tuple[int, int]) -> None:
     row.kernels, row.collectives = hlo.kernels(compiled), hlo.collectives(compiled)
 
 
+def _is_right(row: Row, workload: Workload, got: Any, wanted: Any) -> bool:
+    if peers.computes_the_workload(row.peer, workload):
+        row.error = float(np.max(list(_errors(got, wanted))))
+        if not row.error <= _tolerance(workload):
+            row.problem = "wrong result"
+    return row.problem is None
+
+
 def _errors(got: Any, wanted: Any) -> Iterator[float]:
     for pair in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
         array, reference = (np.asarray(one, np.float32) for one in pair)
@@ -183,23 +222,6 @@ def _tolerance(workload: Workload) -> float:
     if workload.dtype == jnp.float32:
         return 5e-3  # a GPU multiplies float32 to three digits
     return 0.15 if workload.scope == "step" else 0.05
-
-
-def _median_seconds(compiled: jax.stages.Compiled, state: Any, data: Any) -> float:
-    """Short calls are queued several at a time, as in training, so that dispatch is hidden."""
-
-    def sample(calls: int) -> float:
-        nonlocal state
-        start = time.perf_counter()
-        for _ in range(calls):
-            state, results = compiled(state, data)
-        jax.block_until_ready((state, results))
-        return (time.perf_counter() - start) / calls
-
-    once = sample(1)
-    calls = max(int(_SHORTEST_SAMPLE / once), 1)
-    count = max(int(_SECONDS_OF_TIMING / (once * calls)), _FEWEST_SAMPLES)
-    return statistics.median(sample(calls) for _ in range(count))
 
 
 def _describe(error: BaseException) -> str:

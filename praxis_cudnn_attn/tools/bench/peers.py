@@ -11,25 +11,31 @@ from praxis import layers, pax_fiddle
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.layers.dot_product import CudnnDotProductAttention
 from praxis_cudnn_attn.tools import reference
+from praxis_cudnn_attn.tools.bench import flex
 from praxis_cudnn_attn.tools.bench.workloads import Workload
 
 PEERS = {
     "stock": "Praxis's DotProductAttention",
     "fused": "this package, after fuse_attention",
     "drop-in": "this package, with only tr_atten_tpl set",
+    "triton": "this package, with backend='triton'",
+    "cudnn-packed": "this package, with backend='cudnn'",
     "cudnn-dense": "JAX's cuDNN call with a T×S mask",
     "cudnn-causal": "JAX's cuDNN call with the causal flag alone, whatever the mask: the floor",
     "tokamax": "its public function: Mosaic on a GPU, xla_chunked on a CPU",
+    flex.NAME: "PyTorch's FlexAttention, where it is installed",
 }
 OURS = ("fused", "drop-in")
+_BACKENDS = {"fused": "auto", "triton": "triton", "cudnn-packed": "cudnn"}
 REFERENCE = "reference"  # stock Praxis around `reference.attend`: none of the code that it checks
 
 
 def usual_peers(workload: Workload) -> list[str]:
     if workload.scope in ("step", "longest") or workload.devices > 1:
         return ["stock", "fused"]
-    on_gpu = current_target().platform == "cuda"
-    return [peer for peer in PEERS if on_gpu or not peer.startswith("cudnn")]
+    if current_target().platform != "cuda":
+        return ["stock", *OURS, "tokamax"]
+    return [peer for peer in PEERS if peer != flex.NAME or flex.takes(workload)]
 
 
 def computes_the_workload(peer: str, workload: Workload) -> bool:
@@ -37,13 +43,16 @@ def computes_the_workload(peer: str, workload: Workload) -> bool:
 
 
 def takes_structure(peer: str) -> bool:
-    return peer == "fused"
+    return peer in _BACKENDS
 
 
 def template(peer: str, workload: Workload) -> Any:
     config = {
         "stock": pax_fiddle.Config(layers.DotProductAttention),
-        "fused": pax_fiddle.Config(CudnnDotProductAttention),
+        **{
+            name: pax_fiddle.Config(CudnnDotProductAttention, backend=backend)
+            for name, backend in _BACKENDS.items()
+        },
         "drop-in": pax_fiddle.Config(CudnnDotProductAttention),
         "cudnn-dense": pax_fiddle.Config(_CudnnDense),
         "cudnn-causal": pax_fiddle.Config(_CudnnCausal),

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from praxis_cudnn_attn.tools.bench import peers
+from praxis_cudnn_attn.tools.bench import goals, peers
 from praxis_cudnn_attn.tools.bench.measure import Row
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS, short
 from praxis_cudnn_attn.tools.hlo import GIB
 
 _PACKAGES = (
-    "praxis-cudnn-attn", "jax", "praxis", "tokamax", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13",
+    "praxis-cudnn-attn", "jax", "praxis", "tokamax", "triton", "jax-triton", "torch",
+    "nvidia-cudnn-cu12", "nvidia-cudnn-cu13",
 )  # fmt: skip
 
 
@@ -26,7 +27,14 @@ class Report:
     def as_json(self) -> dict[str, Any]:
         installed = {one.name: one.version for one in importlib.metadata.distributions()}
         versions = {name: installed[name] for name in _PACKAGES if name in installed}
-        return {"versions": versions, **dataclasses.asdict(self)}
+        verdicts = [dataclasses.asdict(verdict) for verdict in goals.verdicts(self.rows)]
+        return {"versions": versions, **dataclasses.asdict(self), "goals": verdicts}
+
+    def goal_table(self) -> tuple[list[str], list[list[str]]]:
+        return ["workload", "goal", "at most", "found", ""], [
+            [one.workload, one.what, _figure(one.limit), _figure(one.value), one.word]
+            for one in goals.verdicts(self.rows)
+        ]
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """The columns that some row fills, and the rows."""
@@ -36,9 +44,8 @@ class Report:
         return columns, [[row[name] for name in columns] for row in cells]
 
     def write(self, folder: Path) -> None:
-        columns, rows = self.table()
-        lines = ("| " + " | ".join(row) + " |" for row in (columns, ["---"] * len(columns), *rows))
-        markdown = "\n".join([f"Every figure was {self.method}.", "", *lines, ""])
+        tables = [_markdown(*table) for table in (self.table(), self.goal_table()) if table[1]]
+        markdown = "\n\n".join([f"Every figure was {self.method}.", *tables]) + "\n"
         text = json.dumps(self.as_json(), indent=1) + "\n"
         _replace(folder / "results.json", lambda path: path.write_text(text))
         _replace(folder / "results.md", lambda path: path.write_text(markdown, encoding="utf-8"))
@@ -78,6 +85,10 @@ class Report:
         figure.savefig(path, format="png", dpi=90)
 
 
+def _markdown(columns: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *rows))
+
+
 def _label(row: Row) -> str:
     searched = WORKLOADS[row.workload].scope == "longest"
     return f"{row.workload}: {short(row.tokens)}" if searched else row.workload
@@ -93,6 +104,7 @@ def _cells(row: Row, stock_seconds: float | None) -> dict[str, str]:
         "workload": _label(row),
         "peer": f"{row.peer} ({row.backend})" if row.backend else row.peer,
         "its data reaches": counts(row.launches, " × "),
+        "logits ÷ need": " ".join(f"{ratio:.2f}" for ratio in row.logits_over_need.values()),
         "ms": _figure(row.seconds and row.seconds * 1000),
         "× stock": _figure(speed_up),
         "error": "" if row.error is None else f"{row.error:.0e}",
@@ -101,6 +113,8 @@ def _cells(row: Row, stock_seconds: float | None) -> dict[str, str]:
         "of which workspace": _figure((row.workspace_bytes or 0) / GIB or None),
         "kernels": str(sum(row.kernels.values()) or ""),
         "collectives": counts(row.collectives),
+        "spilled bytes": _figure(row.spilled_bytes),
+        "shared KiB": _figure(row.shared_bytes and row.shared_bytes / 1024),
         "compile s": _figure(row.compile_seconds),
         "note": row.problem or ("another computation" if floor else ""),
     }

@@ -26,12 +26,13 @@ PATTERNS = {
     "web": "causal documents of uneven, log-normal lengths, 430 tokens on average",
     "chat": "the same, 150 tokens on average",
     "cappedweb": "web, with Pax's logit cap of 50",
+    "float32": "web, in float32",
     "packed": "causal documents of nearly equal lengths, about 1k tokens: tidier than real rows",
     "bias": "web, with a learned relative bias",
     "cross": "packed and bidirectional, with half as many queries as keys",
     "capped": "causal, with Pax's logit cap of 50",
 }
-_MEAN_DOCUMENT = {"web": 430, "cappedweb": 430, "bias": 430, "chat": 150}
+_MEAN_DOCUMENT = {"web": 430, "cappedweb": 430, "float32": 430, "bias": 430, "chat": 150}
 _LOG_SIGMA = 1.1  # of the documents' lengths
 _TOKENS_A_BATCH = 8 * 1024
 
@@ -101,11 +102,13 @@ def _catalogue() -> Iterator[Workload]:
                 pattern,
                 tokens,
                 batch=max(_TOKENS_A_BATCH // tokens, 1),
+                dtype=jnp.float32 if pattern == "float32" else jnp.bfloat16,
                 logit_cap=50.0 if pattern.startswith("capped") else 0.0,
             )
     for pattern in ("web", "packed"):
         for n in (2, 4, 8):
             yield Workload(f"layer-{pattern}-32k-x{n}", "layer", pattern, 2**15, sequence_shards=n)
+        yield Workload(f"step-{pattern}-8k-x8", "step", pattern, 2**13, batch=8, row_shards=8)
         for n in (1, 8):
             name = f"longest-{pattern}-x{n}"
             yield Workload(name, "longest", pattern, 2**17 * n, sequence_shards=n)
@@ -122,6 +125,8 @@ def _catalogue() -> Iterator[Workload]:
 WORKLOADS = {workload.name: workload for workload in _catalogue()}
 SETS = {
     "default": "kernel-*-8k,layer-web-8k,layer-web-32k,step-web-2k,step-web-8k",
+    "targets": "kernel-*web-8k,kernel-causal-8k,kernel-*web-32k,kernel-float32-2k,"
+    "step-web-2k,step-web-8k,layer-web-32k,step-web-8k-x8",
     "lengths": "layer-web-*k",
     "long": "layer-web-32k*,longest-web-*,step-web-*-x64",
     "cpu": "cpu-web-*",

@@ -1,0 +1,70 @@
+"""The figures that this package aims for, and how a run's rows compare with them."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from praxis_cudnn_attn.tools.bench.measure import Row
+
+_MOST_LOGITS_OVER_NEED = 1.4
+
+
+@dataclasses.dataclass(frozen=True)
+class Goal:
+    """The `fused` peer's figure may be at most `limit` times that of another."""
+
+    workload: str
+    figure: str  # a field of `Row`
+    other: str
+    limit: float
+
+
+GOALS = (
+    *(
+        Goal(f"kernel-{pattern}-{tokens}", "seconds", other, limit)
+        for pattern in ("web", "cappedweb")
+        for tokens, times_as_fast in (("8k", 3), ("32k", 10))
+        for other, limit in (("cudnn-causal", 1 / times_as_fast), ("flex", 1))
+    ),
+    Goal("kernel-causal-8k", "seconds", "cudnn-causal", 1.03),
+    Goal("kernel-float32-2k", "seconds", "stock", 1 / 2),
+    Goal("step-web-2k", "seconds", "stock", 1 / 1.3),
+    Goal("step-web-8k", "seconds", "stock", 1 / 2),
+    Goal("layer-web-32k", "temporary_bytes", "cudnn-causal", 1.15),
+    Goal("step-web-8k", "compile_seconds", "stock", 1.5),
+    Goal("step-web-8k-x8", "compile_seconds", "stock", 1.5),
+)
+_WORDS = {"seconds": "time", "temporary_bytes": "memory", "compile_seconds": "compile time"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    workload: str
+    what: str
+    limit: float
+    value: float | None  # None if it was not measured
+
+    @property
+    def word(self) -> str:
+        if self.value is None:
+            return "not measured"
+        return "met" if self.value <= self.limit else "MISSED"
+
+
+def verdicts(rows: Sequence[Row]) -> Iterator[Verdict]:
+    """For each goal that concerns a workload of these rows."""
+    by_name = {(row.workload, row.peer): row for row in rows}
+    for goal in GOALS:
+        if (goal.workload, "fused") in by_name:
+            ours, theirs = (
+                getattr(by_name.get((goal.workload, peer)), goal.figure, None)
+                for peer in ("fused", goal.other)
+            )
+            what = f"{_WORDS[goal.figure]} ÷ {goal.other}'s"
+            yield Verdict(
+                goal.workload, what, goal.limit, ours / theirs if ours and theirs else None
+            )
+    for row in rows:
+        if row.peer == "triton" and row.workload in ("kernel-web-8k", "kernel-web-32k"):
+            most = max(row.logits_over_need.values(), default=None)
+            yield Verdict(row.workload, "Triton's logits ÷ need", _MOST_LOGITS_OVER_NEED, most)
+            yield Verdict(row.workload, "Triton's spilled bytes", 0, row.spilled_bytes)
