@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from praxis_cudnn_attn import testing
     from praxis_cudnn_attn.attention.api import dot_product_attention
+    from praxis_cudnn_attn.attention.distance import DistanceBias
     from praxis_cudnn_attn.attention.masks import Mask
     from praxis_cudnn_attn.compat import make_pax_importable
     from praxis_cudnn_attn.flax import attention_fn
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
         CudnnLocalSelfAttention,
     )
     from praxis_cudnn_attn.layers.grouped_query import CudnnGroupedQueryAttention
+    from praxis_cudnn_attn.layers.local import (
+        CudnnLocalSelfAttentionAlibi,
+        CudnnLocalSelfAttentionRelativeBias,
+    )
     from praxis_cudnn_attn.layers.multi_query import (
         CudnnMultiQueryDotProductAttention,
         CudnnMultiQueryDotProductAttentionLPB,
@@ -37,6 +42,9 @@ _MODULES = {
     "CudnnLocalSelfAttention": "layers.dot_product",
     "CudnnMultiQueryDotProductAttention": "layers.multi_query",
     "CudnnMultiQueryDotProductAttentionLPB": "layers.multi_query",
+    "DistanceBias": "attention.distance",
+    "CudnnLocalSelfAttentionAlibi": "layers.local",
+    "CudnnLocalSelfAttentionRelativeBias": "layers.local",
     "Mask": "attention.masks",
     "attention_fn": "flax",
     "compile_target": "simulation.compile_only",
@@ -52,8 +60,11 @@ __all__ = [
     "CudnnDotProductAttentionWithLPB",
     "CudnnGroupedQueryAttention",
     "CudnnLocalSelfAttention",
+    "CudnnLocalSelfAttentionAlibi",
+    "CudnnLocalSelfAttentionRelativeBias",
     "CudnnMultiQueryDotProductAttention",
     "CudnnMultiQueryDotProductAttentionLPB",
+    "DistanceBias",
     "Mask",
     "attention_fn",
     "compile_target",

@@ -44,14 +44,15 @@ class Trial:
         shape = work.batch, work.tokens, work.heads, work.head_dim
         ids = jnp.asarray(work.segment_ids(work.tokens))
         mask = analysis.analysed(work.mask(ids, ids), sizes)
-        *rows, d_out = jax.random.normal(jax.random.key(0), (4, *shape), work.dtype)
+        query, key, value, d_out = jax.random.normal(jax.random.key(0), (4, *shape), work.dtype)
         self.problem = Problem(
             current_target(), *sizes, work.heads, work.heads, work.head_dim, jnp.dtype(work.dtype),
             Mask(), formula=Formula(work.head_dim**-0.5, work.logit_cap), full_float32=False,
         )  # fmt: skip
-        self.tilings, operands = tiles.for_problem(self.problem), Operands(*rows)
+        self.tilings, operands = tiles.for_problem(self.problem), Operands(query, key, value)
         result = jax.jit(lambda *x: TritonKernel(self.problem, x[0], self.tilings).forward(x[1]))
-        self.arguments = mask, operands, Saved(*result(mask, operands), d_out)
+        out, lse = result(mask, operands)
+        self.arguments = mask, operands, Saved(out, lse, d_out)
 
     def compiled(self, tiling: Tiling) -> Any:
         def run(mask: Mask, operands: Operands, saved: Saved) -> Any:

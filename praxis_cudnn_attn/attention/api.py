@@ -6,12 +6,13 @@ from typing import Any
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
+from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.options import Options, shown_in_signature
 from praxis_cudnn_attn.attention.parallel import meshes
-from praxis_cudnn_attn.attention.plan import AttentionPlan, checked_operands
+from praxis_cudnn_attn.attention.plan import AttentionPlan, Inputs, checked_inputs
 from praxis_cudnn_attn.attention.selection import Caller
-from praxis_cudnn_attn.attention.types import Formula, Operands
+from praxis_cudnn_attn.attention.types import Formula
 
 
 @shown_in_signature
@@ -19,7 +20,7 @@ def dot_product_attention(
     query: Float[Array, "B T N H"],
     key: Float[Array, "B S K H"],
     value: Float[Array, "B S K H"],
-    bias: Float[Array, "#B #N #T #S"] | None = None,
+    bias: Float[Array, "#B #N #T #S"] | DistanceBias | None = None,
     mask: Mask | None = None,
     *,
     scale: float | None = None,
@@ -43,7 +44,7 @@ def dot_product_attention(
       query: B rows of T queries, each with N heads of size H.
       key: S keys a row. K divides N, and each run of N/K query heads shares one key head.
       value: One for each key.
-      bias: It gets a gradient. Leading axes may be left out.
+      bias: It gets a gradient. Leading axes may be left out. A `DistanceBias` needs no T×S array.
       mask: Which keys each query sees. By default, all.
       scale: By default, 1/√H.
       logit_cap: Makes `cap(x) = logit_cap · tanh(x / logit_cap)`. By default, `cap(x) = x`.
@@ -58,11 +59,11 @@ def dot_product_attention(
     """
     if dropout_rate and dropout_key is None:
         raise ValueError(f"dropout_rate is {dropout_rate}, but there is no dropout_key. Pass one.")
-    operands = checked_operands(Operands(query, key, value, bias))
-    scale = 1 / math.sqrt(operands.query.shape[3]) if scale is None else scale
+    inputs = checked_inputs(Inputs(query, key, value, bias))
+    scale = 1 / math.sqrt(inputs.query.shape[3]) if scale is None else scale
     explicit = meshes.explicit_sharding(query)
     plan = AttentionPlan.create(
-        operands,
+        inputs,
         Mask() if mask is None else mask,
         Formula.of(scale, logit_cap, extra_logit, dropout_rate),
         Options(**options),

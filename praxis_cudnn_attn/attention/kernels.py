@@ -119,14 +119,18 @@ class PadToTiles(Kernel):
         out, d_out = (self._pad_rows(rows, self.q_len) for rows in (saved.out, saved.d_out))
         lse = pad_to(saved.lse, {2: self.q_len}, EMPTY_ROW_LSE)
         grads = self.inner.backward(self._pad(operands), Saved(out, lse, d_out))
-        return jax.tree.map(
-            _crop, grads, Grads(operands.query, operands.key, operands.value, operands.bias)
-        )
+        return jax.tree.map(_crop, grads, operands.differentiable)
 
     def launches(self) -> Launches:
         return self.inner.launches()
 
     def _pad(self, operands: Operands) -> Operands:
+        if (distances := operands.distances) is not None:
+            queries, keys = (
+                pad_to(distances.queries, {1: self.q_len}),
+                pad_to(distances.keys, {1: self.kv_len}),
+            )
+            operands = operands._replace(distances=distances._replace(queries=queries, keys=keys))
         return operands._replace(
             query=self._pad_rows(operands.query, self.q_len),
             key=self._pad_rows(operands.key, self.kv_len),

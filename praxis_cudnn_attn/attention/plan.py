@@ -1,21 +1,39 @@
 """One call, from its checked arguments and the choice of a backend to its output."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
-from praxis_cudnn_attn.attention import masks, selection, vjp
+from praxis_cudnn_attn.attention import distance, masks, selection, vjp
 from praxis_cudnn_attn.attention.backends import stock
+from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.kernels import per_row
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.parallel.plan import ShardingPlan
 from praxis_cudnn_attn.attention.selection import Caller, Choice
 from praxis_cudnn_attn.attention.target import current_target
-from praxis_cudnn_attn.attention.types import Formula, Operands, Problem, QueryRows, Refusal
+from praxis_cudnn_attn.attention.types import (
+    Formula,
+    KeyRows,
+    Operands,
+    Problem,
+    QueryRows,
+    Refusal,
+)
+
+
+class Inputs(NamedTuple):
+    """A caller's arrays."""
+
+    query: QueryRows
+    key: KeyRows
+    value: KeyRows
+    bias: Float[Array, "#B #N #T #S"] | DistanceBias | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +41,7 @@ from praxis_cudnn_attn.attention.types import Formula, Operands, Problem, QueryR
 class AttentionPlan:
     """A call whose backend has been chosen. A layer looks at the choice before it runs the plan."""
 
-    operands: Operands
+    inputs: Inputs
     mask: Mask
     choice: Choice = dataclasses.field(metadata={"static": True})
     sharding_plan: ShardingPlan | None = dataclasses.field(metadata={"static": True})
@@ -31,7 +49,7 @@ class AttentionPlan:
     @classmethod
     def create(
         cls,
-        operands: Operands,
+        inputs: Inputs,
         mask: Mask,
         formula: Formula,
         options: Options,
@@ -42,21 +60,28 @@ class AttentionPlan:
 
         `sharding` is that of the queries, if the caller knows it.
         """
-        operands = checked_operands(operands)
-        batch, q_len, heads, head_dim = operands.query.shape
-        _, kv_len, kv_heads, _ = operands.key.shape
-        mask = analysis.inherited(masks.canonical(mask, batch, heads, q_len, kv_len), mask)
+        inputs = checked_inputs(inputs)
+        batch, q_len, heads, head_dim = inputs.query.shape
+        _, kv_len, kv_heads, _ = inputs.key.shape
+        given, bias, terms = mask, inputs.bias, None
+        mask = analysis.inherited(masks.canonical(given, batch, heads, q_len, kv_len), given)
+        if isinstance(bias, DistanceBias):
+            terms = distance.Terms(bias.table is not None, bias.slopes is not None)
+            if bias.q_positions is None and given.q_offset is not None:
+                bias = dataclasses.replace(bias, q_positions=masks.positions(given, q_len))
+                inputs = inputs._replace(bias=bias)
         dtype, target = options.attention_dtype, current_target()
         problem = Problem(
             target, batch, q_len, kv_len, heads, kv_heads, head_dim,
-            dtype=jnp.result_type(*operands[:3]) if dtype is None else jnp.dtype(dtype),
+            dtype=jnp.result_type(*inputs[:3]) if dtype is None else jnp.dtype(dtype),
             mask=jax.tree.map(_shape_of, analysis.forgotten(mask)),
-            has_bias=operands.bias is not None,
+            has_bias=bias is not None and terms is None,
+            distance_terms=terms,
             formula=formula,
             options=options,
             full_float32=target.multiplies_full_float32(),
         )  # fmt: skip
-        if 0 in operands.query.shape + operands.key.shape:
+        if 0 in inputs.query.shape + inputs.key.shape:
             empty = Refusal("an input is empty", "nothing needs changing")
             caller = dataclasses.replace(caller, needs_stock=empty)
         sharding_plan = None
@@ -68,7 +93,7 @@ class AttentionPlan:
         if sharding_plan and choice.is_fused:
             choice = dataclasses.replace(choice, route=sharding_plan.route)
         selection.report(choice, caller)
-        return cls(operands, mask, choice, sharding_plan)
+        return cls(inputs, mask, choice, sharding_plan)
 
     @property
     def has_dropout(self) -> bool:
@@ -82,8 +107,8 @@ class AttentionPlan:
         fully_masked_value: Float[Array, "#B #T K H"] | None = None,
     ) -> QueryRows:
         """The output. A query that sees nothing gives `fully_masked_value`, or the values' mean."""
-        problem, mask, value = self.choice.problem, self.mask, self.operands.value
-        operands = self.operands.map_rows(lambda rows: rows.astype(problem.dtype))
+        problem, mask, value = self.choice.problem, self.mask, self.inputs.value
+        operands = self._operands().map_rows(lambda rows: rows.astype(problem.dtype))
         if mask.kv_padding is not None:
             operands = operands.without_keys(mask.kv_padding)
         dropout_key = dropout_key if self.has_dropout else None
@@ -91,7 +116,7 @@ class AttentionPlan:
             out, empty = vjp.attend(self.choice, self.sharding_plan, operands, mask, dropout_key)
         else:
             out, empty = stock.attend(problem, mask, operands, dropout_key)
-        out = out.astype(jnp.result_type(*self.operands[:3]))
+        out = out.astype(jnp.result_type(*self.inputs[:3]))
         # An extra logit takes all of the weight of a query that sees nothing, which then gives 0.
         gives_zero = zero_fully_masked or problem.formula.extra_logit is not None
         if gives_zero or masks.sees_itself(mask, *operands.lengths):
@@ -103,29 +128,45 @@ class AttentionPlan:
         for_each_head = jnp.repeat(fully_masked_value, out.shape[2] // value.shape[2], axis=2)
         return jnp.where(per_row(empty), for_each_head.astype(wide), out).astype(out.dtype)
 
+    def _operands(self) -> Operands:
+        query, key, value, bias = self.inputs
+        if not isinstance(bias, DistanceBias):
+            return Operands(query, key, value, bias)
+        (batch, q_len, heads, _), kv_len = query.shape, key.shape[1]
+        if not self.choice.problem.distance_terms:
+            return Operands(query, key, value, bias.to_dense(q_len, kv_len))
+        parts = distance.for_kernel(bias, (batch, heads, q_len, kv_len))
+        return Operands(query, key, value, None, *parts)
+
 
 def _shape_of(array: Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
-def checked_operands(operands: Operands) -> Operands:
-    """The operands as JAX arrays, with a bias that is full along T and S. Raises on a misfit."""
-    query, key, value = (jnp.asarray(rows) for rows in operands[:3])
+def checked_inputs(inputs: Inputs) -> Inputs:
+    """The inputs as JAX arrays, with a bias that is full along T and S. Raises on a misfit."""
+    query, key, value = (jnp.asarray(rows) for rows in inputs[:3])
     shapes = f"got query {query.shape}, key {key.shape} and value {value.shape}"
     same_rows_and_head_size = query.shape[::3] == key.shape[::3]
     if not (query.ndim == key.ndim == 4 and key.shape == value.shape and same_rows_and_head_size):
         raise ValueError(f"Expected query [B,T,N,H], and key and value [B,S,K,H]; {shapes}.")
     if query.shape[2] % key.shape[2]:
         raise ValueError(f"Expected the key heads K to divide the query heads N; {shapes}.")
-    for name, rows in zip(operands._fields, operands[:4], strict=False):
-        if rows is not None and not jnp.issubdtype(rows.dtype, jnp.floating):
-            raise ValueError(f"Expected a floating-point {name}, got {rows.dtype}. Cast it.")
-    if (bias := operands.bias) is None:
-        return Operands(query, key, value)
-    full = query.shape[0], query.shape[2], query.shape[1], key.shape[1]
+    full, bias = (query.shape[0], query.shape[2], query.shape[1], key.shape[1]), inputs.bias
+    if isinstance(bias, Mask):
+        raise TypeError("Expected an array or a DistanceBias as the bias, got a Mask. Pass mask=.")
+    if isinstance(bias, DistanceBias):
+        rows = checked_inputs(Inputs(query, key, value))
+        return rows._replace(bias=distance.checked(bias, *full))
+    bias = None if bias is None else jnp.asarray(bias)
+    for name, array in zip(inputs._fields, (query, key, value, bias), strict=True):
+        if array is not None and not jnp.issubdtype(array.dtype, jnp.floating):
+            raise ValueError(f"Expected a floating-point {name}, got {array.dtype}. Cast it.")
+    if bias is None:
+        return Inputs(query, key, value)
     shape = (1,) * (4 - bias.ndim) + bias.shape
     if len(shape) > 4 or any(size not in (1, most) for size, most in zip(shape, full, strict=True)):
         raise ValueError(
             f"Expected a bias that broadcasts to [B,N,T,S] = {full}, got {bias.shape}."
         )
-    return Operands(query, key, value, jnp.broadcast_to(bias, shape[:2] + full[2:]))
+    return Inputs(query, key, value, jnp.broadcast_to(bias, shape[:2] + full[2:]))

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator, Mapping
 
 from praxis_cudnn_attn.attention import backends, masks
-from praxis_cudnn_attn.attention.backends.base import FusedBackend
+from praxis_cudnn_attn.attention.backends.base import FusedBackend, by_choice
 from praxis_cudnn_attn.attention.kernels import Kernel
 from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.masks import Mask
@@ -85,23 +85,29 @@ def choose(problem: Problem, caller: Caller) -> Choice:
     name = problem.options.backend
     if name == "auto":
         return _first_willing(problem, caller)
+    problem = _as_served(problem, name)
     refusals = backends.get(name).refusals(problem)
     if caller.needs_stock and isinstance(backends.get(name), FusedBackend):
         refusals = [caller.needs_stock]
     if refusals:
         reasons = ". Also, ".join(str(caller.reworded(refusal)) for refusal in refusals)
         raise BackendError(f"backend={name!r} cannot run this attention: {reasons}.")
-    return Choice(_with_fallback(problem, name), name)
+    return Choice(problem, name)
 
 
 def _first_willing(problem: Problem, caller: Caller) -> Choice:
     if caller.needs_stock or problem.q_len == 1:
         single = Refusal("a single query has no matrix to save", "nothing needs changing")
-        return Choice(problem, "stock", (("fused", caller.needs_stock or single),))
+        return Choice(
+            _as_served(problem, "stock"), "stock", (("fused", caller.needs_stock or single),)
+        )
     declined: list[tuple[str, Refusal]] = []
     for name in _candidates(problem):
-        backend, served = backends.get(name), _with_fallback(problem, name)
-        refusals = backend.refusals(served) or filter(None, [backend.why_auto_passes(served)])
+        backend, served = backends.get(name), _as_served(problem, name)
+        preference = backend.why_auto_passes(served)
+        if served.hands_over and problem.distance_terms and not served.distance_terms:
+            preference = by_choice("it would need the bias as a T×S array", name)
+        refusals = backend.refusals(served) or filter(None, [preference])
         if objections := [(name, caller.reworded(refusal)) for refusal in refusals]:
             declined += objections
             continue
@@ -123,9 +129,11 @@ def _candidates(problem: Problem) -> list[str]:
     return names if here in platforms.values() else [backends.names()[0], *names]
 
 
-def _with_fallback(problem: Problem, chosen: str) -> Problem:
-    """Names the first backend that can take the data for which `chosen` has no kernel."""
+def _as_served(problem: Problem, chosen: str) -> Problem:
+    """The problem as `chosen` would get it, with a fallback for data that it has no kernel for."""
     backend = backends.get(chosen)
+    if problem.distance_terms and "distance_bias" not in backend.features:
+        problem = dataclasses.replace(problem, has_bias=True, distance_terms=None)
     if not isinstance(backend, FusedBackend) or backend.takes_any_data:
         return problem
     for name, other in backends.every().items():

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, UInt32
 
+from praxis_cudnn_attn.attention.distance import Distances, Terms, Weights
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.target import Target
@@ -33,7 +34,14 @@ class Operands(NamedTuple):
     key: KeyRows
     value: KeyRows
     bias: Bias | None = None
+    by_distance: Weights | None = None  # with `distances`, a bias that is not an array
+    distances: Distances | None = None
     seeds: UInt32[Array, "B N 2"] | None = None  # a dropout key for each row and head
+
+    @property
+    def differentiable(self) -> "Grads":
+        """The operands that get a gradient."""
+        return Grads(self.query, self.key, self.value, self.bias, self.by_distance)
 
     @property
     def lengths(self) -> tuple[int, int]:
@@ -79,6 +87,7 @@ class Grads(NamedTuple):
     key: KeyRows
     value: KeyRows
     bias: Bias | None = None
+    by_distance: Weights | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +139,7 @@ class Problem:
     head_dim: int
     dtype: jnp.dtype
     mask: Mask  # holds shapes in the place of arrays
-    has_bias: bool = False
+    has_bias: bool = False  # as an array
     formula: Formula = dataclasses.field(default_factory=Formula)
     options: Options = dataclasses.field(default_factory=Options)
     sequence_is_sharded: bool = False
@@ -139,6 +148,7 @@ class Problem:
     # Whether the fallback also gets the data for which the chosen backend would need several calls,
     # or would visit hidden tiles. `auto` sets it where the fallback is a kernel for this device.
     hands_over: bool = False
+    distance_terms: Terms | None = None  # those of a `DistanceBias`
     full_float32: bool = True  # whether JAX's matmul precision rules out TF32 products
 
 

@@ -34,7 +34,7 @@ def _count(choice: Choice, mask: Mask) -> tuple[Any, Any, Any]:
         for size, heads in ((problem.q_len, problem.heads), (problem.kv_len, problem.kv_heads))
     )
     bias = jnp.zeros((1, 1, problem.q_len, problem.kv_len)) if problem.has_bias else None
-    operands = Operands(query, key, key, bias)
+    operands = Operands(query, key, key, bias)  # a bias by distance changes no count
     launches = choice.prepare(mask, operands).launches() if choice.is_fused else {}
     names = {choice.backend, choice.shortcut, problem.fallback} - {None}
     computed = {

@@ -1,5 +1,7 @@
 """Calls the plain function beside stock Praxis's `_dot_atten`, on the same arrays."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from praxis import base_layer
@@ -19,32 +21,30 @@ def fused(dtype, **options):
     return with_gradients(lambda x, mask: dot_product_attention(*x, mask=mask, **options), dtype)
 
 
-def stock(dtype, *, logit_cap=None, extra_logit=None, zero_fully_masked=False):
-    """Takes `[B,1,T,S]` booleans for its mask."""
+def attend(x, allowed, *, logit_cap=None, extra_logit=None, zero_fully_masked=False):
+    """Stock Praxis. It takes `[B,1,T,S]` booleans for its mask."""
+    query, key, value, *bias = x
+    _, q_len, heads, head_dim = query.shape
+    config = samples.attention(
+        num_heads=heads,
+        dim_per_head=head_dim,
+        internal_enable_query_scale=False,
+        scale_logits_by_head_dims=True,
+        atten_logit_cap=logit_cap or 0,
+        attention_extra_logit=extra_logit,
+        zero_fully_masked=zero_fully_masked,
+    )
+    key, value = (jnp.repeat(rows, heads // rows.shape[2], axis=2) for rows in (key, value))
+    # Praxis scales the bias along with the product; the function does not.
+    bias = [jnp.broadcast_to(b * head_dim**0.5, (len(b), heads, q_len, key.shape[1])) for b in bias]
+    mask = jnp.where(allowed, 0, jnp.finfo(jnp.float32).min)
+    with base_layer.JaxContext.new_context():
+        layer = base_layer.instantiate(config)
+        return layer.apply({}, query, key, value, mask, *bias, method=layer._dot_atten)[0]
 
-    def attend(x, allowed):
-        query, key, value, *bias = x
-        _, q_len, heads, head_dim = query.shape
-        config = samples.attention(
-            num_heads=heads,
-            dim_per_head=head_dim,
-            internal_enable_query_scale=False,
-            scale_logits_by_head_dims=True,
-            atten_logit_cap=logit_cap or 0,
-            attention_extra_logit=extra_logit,
-            zero_fully_masked=zero_fully_masked,
-        )
-        key, value = (jnp.repeat(rows, heads // rows.shape[2], axis=2) for rows in (key, value))
-        # Praxis scales the bias along with the product; the function does not.
-        bias = [
-            jnp.broadcast_to(b * head_dim**0.5, (len(b), heads, q_len, key.shape[1])) for b in bias
-        ]
-        mask = jnp.where(allowed, 0, jnp.finfo(jnp.float32).min)
-        with base_layer.JaxContext.new_context():
-            layer = base_layer.instantiate(config)
-            return layer.apply({}, query, key, value, mask, *bias, method=layer._dot_atten)[0]
 
-    return with_gradients(attend, dtype)
+def stock(dtype, **options):
+    return with_gradients(functools.partial(attend, **options), dtype)
 
 
 def allowed_by(mask, batch, q_len, kv_len):

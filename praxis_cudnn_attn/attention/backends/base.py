@@ -27,8 +27,8 @@ class Backend(abc.ABC):
     Attributes:
       platform: JAX's name for the devices that it runs on, or None for any.
       dtypes: The dtypes of queries that it takes, the usual one first; or None for any.
-      features: Which of "bias", "logit_cap" and "dropout" it takes. The extra logit needs nothing
-        from a backend.
+      features: Which of "bias", "distance_bias", "logit_cap" and "dropout" it takes. Without the
+        second, it gets such a bias as an array. The extra logit needs nothing from a backend.
       mask_parts: The fields of `Mask` that it reads. None means that it calls `to_dense` on the
         whole mask, and so follows any field.
       private_imports: It declines if one of these has moved.

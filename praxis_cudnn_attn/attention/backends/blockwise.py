@@ -13,6 +13,7 @@ from jaxtyping import Bool
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base
+from praxis_cudnn_attn.attention.distance import Distances
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
     Launches,
@@ -36,7 +37,7 @@ _SHORT_ON_ACCELERATOR = 1024**2
 
 
 class Blockwise(base.FusedBackend):
-    features = frozenset({"bias", "logit_cap", "dropout"})
+    features = frozenset({"bias", "distance_bias", "logit_cap", "dropout"})
     mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
     takes_any_data = True
 
@@ -168,7 +169,9 @@ class _Tiles(Kernel):
                 if d_bias is not None and part.bias is not None:
                     corner = 0, 0, i * self.q_tile, j * self.kv_tile
                     d_bias = lax.dynamic_update_slice(d_bias, sum_like(part.bias, d_bias), corner)
-                return Grads(d_query, sums.key + part.key, sums.value + part.value, d_bias)
+                by_distance = jax.tree.map(jnp.add, sums.by_distance, part.by_distance)
+                d_key, d_value = sums.key + part.key, sums.value + part.value
+                return Grads(d_query, d_key, d_value, d_bias, by_distance)
 
             zeros = _zeros(operands, batch, kv_heads, self.kv_tile, head_dim)
             sums = _for_live(self.live[:, j], add_queries, grads._replace(key=zeros, value=zeros))
@@ -176,9 +179,7 @@ class _Tiles(Kernel):
                 key=_put(grads.key, sums.key, j), value=_put(grads.value, sums.value, j)
             )
 
-        blank = jax.tree.map(
-            jnp.zeros_like, Grads(operands.query, operands.key, operands.value, operands.bias)
-        )
+        blank = jax.tree.map(jnp.zeros_like, operands.differentiable)
         return lax.fori_loop(0, self.live.shape[1], fill_keys, blank)
 
     def _sweep_queries(
@@ -207,12 +208,17 @@ class _Tiles(Kernel):
         d_logits = probs * (kept * _dot_keys(d_out, self._keys(operands.value, j)) - delta)
         if cap := self.problem.formula.logit_cap:
             d_logits *= 1 - jnp.square(logits / cap)
+        by_distance = None
+        if operands.distances is not None:
+            _, pull_back = jax.vjp(self._distances(operands, i, j).dense, operands.by_distance)
+            (by_distance,) = pull_back(d_logits)
         kv_heads, scale = operands.key.shape[2], self.problem.formula.scale
         return Grads(
             query=scale * _times_keys(d_logits, self._keys(operands.key, j)),
             key=scale * _times_queries(d_logits, query, kv_heads),
             value=_times_queries(probs * kept, d_out, kv_heads),
             bias=d_logits,
+            by_distance=by_distance,
         )
 
     def _logits(self, operands: Operands, query: Array, i: Array, j: Array) -> Array:
@@ -222,9 +228,17 @@ class _Tiles(Kernel):
             logits += lax.dynamic_slice(
                 operands.bias, corner, (*operands.bias.shape[:2], *logits.shape[2:])
             )
+        if operands.by_distance is not None:
+            logits += self._distances(operands, i, j).dense(operands.by_distance)
         if cap := self.problem.formula.logit_cap:
             logits = cap * jnp.tanh(logits / cap)
         return logits
+
+    def _distances(self, operands: Operands, i: Array, j: Array) -> Distances:
+        assert operands.distances is not None
+        return operands.distances.of_tile(
+            i * self.q_tile, self.q_tile, j * self.kv_tile, self.kv_tile
+        )
 
     def _allowed(self, i: Array, j: Array) -> Array:
         tile = masks.tile(self.mask, i * self.q_tile, self.q_tile, j * self.kv_tile, self.kv_tile)

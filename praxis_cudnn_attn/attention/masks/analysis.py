@@ -1,6 +1,6 @@
 """What kernels read from a mask's data, worked out once and carried with the mask.
 
-A model calls `analysed` before its first layer. A backend asks the three questions at the end of
+A model calls `analysed` before its first layer. A backend asks the questions at the end of
 this module, and need not know whether that was done.
 """
 
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from praxis_cudnn_attn.attention.masks import documents as document_lists
@@ -30,12 +31,14 @@ class _Findings(NamedTuple):
     queries: Ranges
     keys: Ranges
     documents: Documents
+    dense_bits: Array | None  # the exception, which only a lone layer's mask has
 
 
 _AXES: Any = _Findings(
     Ranges._make(["bt"] * 3),
     Ranges._make(["bs"] * 3),
     Documents._make([Spans._make(["bt"] * 3), Spans._make(["bt", "bt", "bs"]), *["bw"] * 3]),
+    "bntx",  # type: ignore[arg-type]
 )
 
 
@@ -81,7 +84,8 @@ def analysed(mask: Mask, extent: Extent) -> Mask:
 def _analyse(mask: Mask, extent: Extent) -> _Findings:
     queries, kv_len = ranges.of_queries(mask, *extent), extent[2]
     listed = document_lists.read(queries, kv_len, causal=mask.causal)
-    return _Findings(queries, ranges.of_keys(mask, queries, kv_len), listed)
+    bits = None if mask.dense is None else jnp.packbits(mask.dense, axis=-1, bitorder="little")
+    return _Findings(queries, ranges.of_keys(mask, queries, kv_len), listed, bits)
 
 
 def inherited(edited: Mask, original: Mask) -> Mask:
@@ -96,7 +100,10 @@ def inherited(edited: Mask, original: Mask) -> Mask:
 def map_leaves(mask: Mask, function: Callable[[Array, str], Any]) -> Mask:
     """As `map_arrays`, but over the analysis too, so that the result is the same pytree."""
     mapped, findings = map_arrays(mask, function), _findings(mask)
-    return _attached(mapped, jax.tree.map(function, findings, _AXES)) if findings else mapped
+    if findings is None:
+        return mapped
+    axes = _AXES._replace(dense_bits=None) if findings.dense_bits is None else _AXES
+    return _attached(mapped, jax.tree.map(function, findings, axes))
 
 
 def _known(mask: Mask, extent: Extent) -> _Findings:
@@ -111,6 +118,11 @@ def key_ranges(mask: Mask, extent: Extent) -> Ranges:
 def query_ranges(mask: Mask, extent: Extent) -> Ranges:
     """For each key, the queries that see it."""
     return ranges.keys_in_window(_known(mask, extent).keys, mask)
+
+
+def dense_bits(mask: Mask, extent: Extent) -> Array | None:
+    """`mask.dense` with eight keys to a byte, the first in the lowest bit."""
+    return _known(mask, extent).dense_bits
 
 
 def documents(mask: Mask, extent: Extent, *, causal: bool) -> Documents:

@@ -16,15 +16,12 @@ from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.parallel import meshes, per_device
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
-from praxis_cudnn_attn.attention.parallel.plan import Layout, ShardingPlan
+from praxis_cudnn_attn.attention.parallel.plan import OPERAND_AXES, Layout, ShardingPlan
 from praxis_cudnn_attn.attention.parallel.vmap import folded_into_batch
 from praxis_cudnn_attn.attention.selection import Choice
-from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
+from praxis_cudnn_attn.attention.types import Grads, Operands, Result
 
-# Each kind of array's axis letters, as `Layout.spec` reads them: "t" is divided along the sequence,
-# and "s" is not. On a ring each device holds a share of the keys, so theirs is a "t", but it needs
-# the mask and the bias for all keys.
-_QUERIES, _KEYS, _BIAS, _STATISTIC = "btnh", "btkh", "bnts", "bnt"
+_QUERIES, _STATISTIC = OPERAND_AXES[0], "bnt"
 
 
 def arranged(
@@ -108,7 +105,8 @@ def _on_device(choice: Choice, layout: Layout, out_specs: Any, inputs: PassInput
 
     def sum_over_copies(grad: Array, spec: PartitionSpec) -> Array:
         divided = jax.tree.leaves(tuple(spec))
-        copies = tuple(axis for axis in layout.batch + layout.heads if axis not in divided)
+        axes = layout.batch + layout.heads + layout.sequence
+        copies = tuple(axis for axis in axes if axis not in divided)
         return lax.psum(grad, copies) if copies else grad
 
     summed: Grads = jax.tree.map(sum_over_copies, outcome, out_specs)
@@ -120,22 +118,25 @@ def _by_axes(
 ) -> tuple[Any, Any]:
     """`function(axis letters, shape)` for each array of a pass's arguments, and of its outcome."""
 
-    def each(kind: Any, arrays: Any, *letters: str) -> Any:
+    def each(arrays: Any, *letters: Any) -> Any:
+        """`letters` has an entry for each field of the tuple `arrays`."""
         pairs = zip(arrays, letters, strict=True)
-        return kind(
-            *(None if array is None else function(axes, array.shape) for array, axes in pairs)
-        )
+        return arrays._make(one(array, axes) for array, axes in pairs)
 
-    operands = each(Operands, inputs.operands, _QUERIES, _KEYS, _KEYS, _BIAS, "bnw")
+    def one(array: Any, axes: Any) -> Any:
+        if array is None:
+            return None
+        return function(axes, array.shape) if isinstance(axes, str) else each(array, *axes)
+
+    operands = one(inputs.operands, OPERAND_AXES)
     mask = analysis.map_leaves(inputs.mask, lambda array, axes: function(axes, array.shape))
     if inputs.saved is None:
         batch, q_len, heads, _ = inputs.operands.query.shape
         return PassInputs(operands, mask), Result(
             operands.query, function(_STATISTIC, (batch, heads, q_len))
         )
-    return PassInputs(
-        operands, mask, each(Saved, inputs.saved, _QUERIES, _STATISTIC, _QUERIES)
-    ), Grads(*operands[:4])
+    saved = each(inputs.saved, _QUERIES, _STATISTIC, _QUERIES)
+    return PassInputs(operands, mask, saved), operands.differentiable
 
 
 def _specs(layout: Layout, inputs: PassInputs) -> tuple[Any, Any]:

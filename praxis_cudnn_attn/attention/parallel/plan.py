@@ -16,6 +16,11 @@ from praxis_cudnn_attn.attention.types import Operands, Problem
 
 type Axes = tuple[str, ...]
 
+# The axis letters of each field of `Operands`, as `Layout.spec` reads them: "t" is divided along
+# the sequence, and "s" is not. On a ring each device holds a share of the keys, so theirs is a "t",
+# but it needs the mask and the bias for all keys. Letters that `spec` lacks are never divided.
+OPERAND_AXES: Any = "btnh", "btkh", "btkv", "bnts", "bnu", ("br", "bt", "bs"), "bnw"
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -152,6 +157,6 @@ class ShardingPlan:
 
         repeats = min(self.kv_heads, heads) // operands.key.shape[2]
         key, value = (grow(jnp.repeat(rows, repeats, axis=2), "bsk") for rows in operands[1:3])
-        bias, seeds = (grow(array, "bn") for array in operands[3:])
-        grown = Operands(grow(operands.query, "btn"), key, value, bias, seeds)
+        rest = jax.tree.map(lambda array: grow(array, "bn"[: array.ndim - 1]), operands[3:])
+        grown = Operands(grow(operands.query, "btn"), key, value, *rest)
         return grown, analysis.inherited(masks.map_arrays(mask, grow), mask)

@@ -54,18 +54,17 @@ class Ring(Kernel):
                 )
             # The key gradients travel with their keys, and the last hop takes them home.
             d_key, d_value = self._pass_on((total.key + part.key, total.value + part.value))
-            return Grads(total.query + part.query, d_key, d_value, d_bias)
+            by_distance = jax.tree.map(jnp.add, total.by_distance, part.by_distance)
+            return Grads(total.query + part.query, d_key, d_value, d_bias, by_distance)
 
         def step(hop: Array, state: tuple[_Keys, Grads]) -> tuple[_Keys, Grads]:
             keys = self._pass_on(state[0])
             return keys, add(state[1], keys, hop)
 
         own = operands.key, operands.value
-        given = Grads(operands.query, operands.key, operands.value, operands.bias)
-        blank = Grads(*(jnp.zeros_like(rows, jnp.float32) for rows in given[:3]))
-        blank = blank._replace(
-            bias=None if operands.bias is None else jnp.zeros_like(operands.bias)
-        )
+        given = operands.differentiable
+        blank = jax.tree.map(lambda array: jnp.zeros_like(array, jnp.float32), given)
+        blank = blank._replace(bias=jax.tree.map(jnp.zeros_like, operands.bias))
         _, total = lax.fori_loop(1, lax.axis_size(self.axes), step, (own, add(blank, own, 0)))
         return jax.tree.map(lambda grad, like: grad.astype(like.dtype), total, given)
 
@@ -94,6 +93,7 @@ class Ring(Kernel):
             bias = lax.dynamic_slice_in_dim(bias, first_key, kv_len, 3)
         if seeds is not None:
             seeds += jnp.stack([first_query, first_key]).astype(seeds.dtype)
-        share = Operands(operands.query, *keys, bias, seeds)
+        distances = operands.distances and operands.distances.of_tile(0, q_len, first_key, kv_len)
+        share = Operands(operands.query, *keys, bias, operands.by_distance, distances, seeds)
         mask = masks.with_batch(mask, operands.query.shape[0])
         return self.prepare(mask, share), share

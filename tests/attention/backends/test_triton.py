@@ -129,8 +129,8 @@ def test_offsets_past_32_bits():
     spec = Spec(
         batch=1, q_len=length, kv_len=length, heads=heads, kv_heads=heads, head_dim=size,
         value_dim=size, scale=1.0, logit_cap=0.0, dropout_rate=0.0, precision="ieee",
-        bias_batch=1, bias_heads=1, dense_batch=0, dense_heads=0, may_be_inexact=False,
-        by_keys=False, own=16, step=16, sweeps_twice=False,
+        bias_batch=1, bias_heads=1, dense_batch=0, dense_heads=0, distances=0, buckets=0,
+        has_slopes=False, may_be_inexact=False, by_keys=False, own=16, step=16, sweeps_twice=False,
     )  # fmt: skip
 
     def untouched(dtype, *shape):
@@ -145,7 +145,7 @@ def test_offsets_past_32_bits():
     bias, lse = untouched(np.float32, length, length), untouched(np.float32, heads, length)
     small = np.random.default_rng(0).normal(size=(4, 16, 16)).astype(np.float32)
     query[-16:, -1], key[-16:, -1], value[-16:, -1], bias[-16:, -16:] = small
-    facts = np.zeros((4, length), np.int32)
+    facts = np.zeros((5, length), np.int32)
     facts[0], facts[1] = length - 16, length
     given = {"query": query, "key": key, "value": value, "bias": bias}
     launch.library()
@@ -159,7 +159,7 @@ def test_offsets_past_32_bits():
 
 
 def test_the_emulator_refuses_a_read_outside_the_arrays(monkeypatch, fresh_traces):
-    monkeypatch.setattr(kernel, "_facts", lambda ranges, _: jnp.zeros((1, 1, 8), jnp.int32))
+    monkeypatch.setattr(kernel, "_facts", lambda *_: jnp.zeros((1, 1, 8), jnp.int32))
     with pytest.raises(jax.errors.JaxRuntimeError, match="outside its arrays"):
         dot_product_attention(*plain.operands(1, 64, 1, 16), backend="triton").block_until_ready()
 

@@ -16,7 +16,7 @@ from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
 class Triton(base.FusedBackend):
     platform = "cuda"
     dtypes = ("bfloat16", "float16", "float32")
-    features = frozenset({"bias", "logit_cap", "dropout"})
+    features = frozenset({"bias", "distance_bias", "logit_cap", "dropout"})
     mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
     private_imports = (*launch.PRIVATE_IMPORTS, CHECK_VARIANCE)
     takes_any_data = True

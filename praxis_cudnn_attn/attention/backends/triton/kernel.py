@@ -14,6 +14,7 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends.triton import launch
 from praxis_cudnn_attn.attention.backends.triton.spec import ALIGNMENT, Spec, Tiling, tile_side
 from praxis_cudnn_attn.attention.backends.triton.tiles import Tilings
+from praxis_cudnn_attn.attention.distance import Terms
 from praxis_cudnn_attn.attention.kernels import Kernel, Launches, pad_to, round_up
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.masks.ranges import Ranges
@@ -40,9 +41,16 @@ class TritonKernel(Kernel):
         inputs = self._inputs(operands, d_out=d_out, lse=saved.lse, delta=delta.swapaxes(1, 2))
         grads = self._run("query_gradient", operands, inputs, operands[:1])
         grads += self._run("key_gradients", operands, inputs, operands[1:3])
+        outcome = Grads(*grads)
         if operands.bias is not None:
-            grads += self._run("bias_gradient", operands, inputs, [operands.bias])
-        return Grads(*grads)
+            (d_bias,) = self._run("bias_gradient", operands, inputs, [operands.bias])
+            outcome = outcome._replace(bias=d_bias)
+        if (weights := operands.by_distance) is not None:
+            tiles = self._spec("distance_gradient", operands).own_tiles
+            by_tile = ShapeDtypeStruct((*weights.shape[:2], tiles, weights.shape[2]), jnp.float32)
+            (shares,) = self._run("distance_gradient", operands, inputs, [by_tile])
+            outcome = outcome._replace(by_distance=shares.sum(axis=2))
+        return outcome
 
     def launches(self) -> Launches:
         return {"triton": 1}
@@ -92,6 +100,8 @@ class TritonKernel(Kernel):
         own_len, other_len = (kv_len, q_len) if by_keys else (q_len, kv_len)
         tiling: Tiling = getattr(self.tilings, name)
         bias, dense = ((0, 0) if x is None else x.shape for x in (operands.bias, self.mask.dense))
+        distances = operands.distances
+        terms = self.problem.distance_terms or Terms(table=False, slopes=False)
         return Spec(
             batch, q_len, kv_len, heads, kv_heads, head_dim, value_dim,
             scale=formula.scale,
@@ -99,6 +109,9 @@ class TritonKernel(Kernel):
             dropout_rate=formula.dropout_rate,
             precision="tf32" if self._uses_tf32() else "ieee",
             bias_batch=bias[0], bias_heads=bias[1], dense_batch=dense[0], dense_heads=dense[1],
+            distances=distances.buckets.shape[1] if distances and terms.table else 0,
+            buckets=0 if operands.by_distance is None else operands.by_distance.shape[2] - 1,
+            has_slopes=terms.slopes,
             may_be_inexact=not masks.parts(self.mask) <= {"causal", "window", "q_offset"},
             by_keys=by_keys,
             own=min(tiling.own, tile_side(own_len)),
@@ -110,9 +123,17 @@ class TritonKernel(Kernel):
         mask, extent = self.mask, operands.extent
         kv_ids = None if mask.segment_ids is None else masks.key_ids(mask)
         given = operands.map_rows(self._for_tensor_cores)._asdict() | more
-        given["dense"] = mask.dense
-        given["q_facts"] = _facts(analysis.key_ranges(mask, extent), mask.segment_ids)
-        given["kv_facts"] = _facts(analysis.query_ranges(mask, extent), kv_ids)
+        given["dense"] = analysis.dense_bits(mask, extent)
+        buckets, q_positions, kv_positions = operands.distances or (None, None, None)
+        given["q_facts"] = _facts(analysis.key_ranges(mask, extent), mask.segment_ids, q_positions)
+        given["kv_facts"] = _facts(analysis.query_ranges(mask, extent), kv_ids, kv_positions)
+        if (weights := operands.by_distance) is not None and buckets is not None:
+            columns = [weights[..., -1:]]
+            if self.problem.distance_terms and self.problem.distance_terms.table:
+                columns.insert(
+                    0, jnp.take_along_axis(weights, buckets[:, None], axis=2, mode="clip")
+                )
+            given |= {"table": jnp.concatenate(columns, axis=2), "buckets": buckets}
         if operands.seeds is not None:
             given["q_noise"] = _noise(operands.seeds, extent[1], side=0)
             given["kv_noise"] = _noise(operands.seeds, extent[2], side=1)
@@ -134,9 +155,9 @@ def source(name: str) -> Any:
     return importlib.import_module(f"{__package__}.{name}")
 
 
-def _facts(ranges: Ranges, ids: Int32[Array, "B L"] | None) -> Int32[Array, "B FACTS L"]:
-    ids = jnp.zeros_like(ranges.start) if ids is None else ids
-    return jnp.stack([ranges.start, ranges.end, ranges.exact.astype(jnp.int32), ids], axis=1)
+def _facts(ranges: Ranges, ids: Array | None, positions: Array | None) -> Int32[Array, "B FACTS L"]:
+    given = (jnp.zeros_like(ranges.start) if row is None else row for row in (ids, positions))
+    return jnp.stack([ranges.start, ranges.end, ranges.exact.astype(jnp.int32), *given], axis=1)
 
 
 def _noise(seeds: UInt32[Array, "B N 2"], length: int, side: int) -> UInt32[Array, "B N L"]:

@@ -15,11 +15,13 @@ from praxis_cudnn_attn.attention.backends.triton.sweep import (
     Arrays,
     allowed,
     at_head,
+    distance,
     load_rows,
     other_rows,
     queries_and_keys,
     store_rows,
     sweep,
+    table_place,
     tile_logits,
 )
 
@@ -27,13 +29,14 @@ from praxis_cudnn_attn.attention.backends.triton.sweep import (
 @triton.jit
 def forward(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
-    q_facts: tl.tensor, kv_facts: tl.tensor, q_noise: tl.tensor, kv_noise: tl.tensor,
-    d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
+    table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
+    q_noise: tl.tensor, kv_noise: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
     out: tl.tensor, new_lse: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     arrays = Arrays(
-        query, key, value, bias, dense, q_facts, kv_facts, q_noise, kv_noise, d_out, lse, delta
-    )
+        query, key, value, bias, dense, table, buckets,
+        q_facts, kv_facts, q_noise, kv_noise, d_out, lse, delta,
+    )  # fmt: skip
     row, head, t = _own_tile(spec.heads, spec)
     at = at_head(arrays, row, head, spec)
     queries = load_rows(at.query, t, spec.q_len, spec.heads, spec.head_dim, spec.head_width)
@@ -71,13 +74,14 @@ def _add_keys(
 @triton.jit
 def query_gradient(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
-    q_facts: tl.tensor, kv_facts: tl.tensor, q_noise: tl.tensor, kv_noise: tl.tensor,
-    d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
+    table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
+    q_noise: tl.tensor, kv_noise: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
     d_query: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     arrays = Arrays(
-        query, key, value, bias, dense, q_facts, kv_facts, q_noise, kv_noise, d_out, lse, delta
-    )
+        query, key, value, bias, dense, table, buckets,
+        q_facts, kv_facts, q_noise, kv_noise, d_out, lse, delta,
+    )  # fmt: skip
     row, head, t = _own_tile(spec.heads, spec)
     held = _held_by_queries(at_head(arrays, row, head, spec), t, spec)
     blank = tl.full((spec.own, spec.head_width), 0, tl.float32)
@@ -115,14 +119,15 @@ def _add_to_queries(
 @triton.jit
 def key_gradients(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
-    q_facts: tl.tensor, kv_facts: tl.tensor, q_noise: tl.tensor, kv_noise: tl.tensor,
-    d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
+    table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
+    q_noise: tl.tensor, kv_noise: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
     d_key: tl.tensor, d_value: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program sums over all query heads that share its keys."""
     arrays = Arrays(
-        query, key, value, bias, dense, q_facts, kv_facts, q_noise, kv_noise, d_out, lse, delta
-    )
+        query, key, value, bias, dense, table, buckets,
+        q_facts, kv_facts, q_noise, kv_noise, d_out, lse, delta,
+    )  # fmt: skip
     row, kv_head, s = _own_tile(spec.kv_heads, spec)
     head = kv_head * spec.group
     at = at_head(arrays, row, head, spec)
@@ -158,14 +163,15 @@ def _add_to_keys(
 @triton.jit
 def bias_gradient(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
-    q_facts: tl.tensor, kv_facts: tl.tensor, q_noise: tl.tensor, kv_noise: tl.tensor,
-    d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
+    table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
+    q_noise: tl.tensor, kv_noise: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
     d_bias: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one tile of the bias, and sums over the rows and heads that share it."""
     arrays = Arrays(
-        query, key, value, bias, dense, q_facts, kv_facts, q_noise, kv_noise, d_out, lse, delta
-    )
+        query, key, value, bias, dense, table, buckets,
+        q_facts, kv_facts, q_noise, kv_noise, d_out, lse, delta,
+    )  # fmt: skip
     tile = tl.program_id(0)
     s = tile % spec.other_tiles * spec.step + tl.arange(0, spec.step)
     t = tile // spec.other_tiles % spec.own_tiles * spec.own + tl.arange(0, spec.own)
@@ -185,6 +191,53 @@ def bias_gradient(
     d_bias += (square * spec.q_len + t[:, None]) * spec.kv_len + s[None, :]
     inside = (t[:, None] < spec.q_len) & (s[None, :] < spec.kv_len)
     tl.store(d_bias, total.to(bias.dtype.element_ty), inside)
+
+
+@triton.jit
+def distance_gradient(
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
+    table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
+    q_noise: tl.tensor, kv_noise: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
+    d_weights: tl.tensor, spec: tl.constexpr,
+) -> None:  # fmt: skip
+    """For each tile of queries, its share of the gradient of each bucket, and of the slope."""
+    arrays = Arrays(
+        query, key, value, bias, dense, table, buckets,
+        q_facts, kv_facts, q_noise, kv_noise, d_out, lse, delta,
+    )  # fmt: skip
+    row, head, t = _own_tile(spec.heads, spec)
+    held = _held_by_queries(at_head(arrays, row, head, spec), t, spec)
+    blank = tl.full((spec.bucket_width,), 0, tl.float32)
+    (sums,) = sweep(_add_to_buckets, (blank,), held, arrays, row, head, t, spec)
+    column = tl.arange(0, spec.bucket_width)
+    d_weights += tl.program_id(0).to(tl.int64) * (spec.buckets + 1)
+    tl.store(d_weights + column, sums, column <= spec.buckets)
+
+
+@triton.jit
+def _add_to_buckets(
+    state: tl.tuple, held: tl.tuple, logits: tl.tensor, keys: tl.tensor,
+    at: Arrays, t: tl.tensor, s: tl.tensor, spec: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    sums, column = state[0], tl.arange(0, spec.bucket_width)
+    d_logits = _d_logits_by_queries(held, logits, at, t, s, spec)
+    distances = distance(at, t[:, None], s[None, :], spec)
+    if spec.has_slopes:
+        d_slope = -_total(d_logits * tl.abs(distances).to(tl.float32))
+        sums += tl.where(column == spec.buckets, d_slope, 0)
+    if spec.distances > 0:
+        # A turn for each bucket in the tile. Far from the diagonal there is only one.
+        buckets = tl.load(at.buckets + table_place(distances, spec))
+        lowest = tl.min(tl.min(tl.where(logits == HIDDEN, spec.buckets, buckets), 1))
+        highest = tl.max(tl.max(tl.where(logits == HIDDEN, -1, buckets), 1))
+        for bucket in range(lowest, highest + 1):
+            sums += tl.where(column == bucket, _total(tl.where(buckets == bucket, d_logits, 0)), 0)
+    return (sums,)
+
+
+@triton.jit
+def _total(tile: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(tile, 1))
 
 
 @triton.jit

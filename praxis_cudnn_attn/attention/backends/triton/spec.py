@@ -10,7 +10,7 @@ LOG2_E = math.log2(math.e)
 ALIGNMENT = 16
 
 # The rows of a side's facts, an int32 `[B,FACTS,L]` array. The first three are its `Ranges`.
-START, END, EXACT, ID = range(FACTS := 4)
+START, END, EXACT, ID, POSITION = range(FACTS := 5)
 
 
 class Tiling(NamedTuple):
@@ -41,6 +41,9 @@ class Spec:
     bias_heads: int
     dense_batch: int  # this and the next are 0 without `Mask.dense`
     dense_heads: int
+    distances: int  # how many a bias by distance has a table for, or 0
+    buckets: int
+    has_slopes: bool
     may_be_inexact: bool  # False if the ranges say everything, whatever the data
     by_keys: bool  # whether a program's own side is the keys
     own: int
@@ -81,6 +84,15 @@ class Spec:
         return tile_side(self.value_dim)
 
     @property
+    def bucket_width(self) -> int:
+        return tile_side(self.buckets + 1)
+
+    @property
+    def dense_bytes(self) -> int:
+        """In each row of the dense mask, which has a bit for each key."""
+        return -(-self.kv_len // 8)
+
+    @property
     def dropout_threshold(self) -> int:
         return int(self.dropout_rate * 2**32)
 
@@ -90,7 +102,7 @@ class Spec:
 
         A bias may be so large that scaling it would round the rest of the logit away.
         """
-        return 1.0 if self.bias_batch else LOG2_E
+        return 1.0 if self.bias_batch or self.distances or self.has_slopes else LOG2_E
 
 
 def tile_side(size: int) -> int:

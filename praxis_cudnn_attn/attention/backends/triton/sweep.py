@@ -16,6 +16,7 @@ from praxis_cudnn_attn.attention.backends.triton import spec as constants
 
 _START, _END = tl.constexpr(constants.START), tl.constexpr(constants.END)
 _EXACT, _ID = tl.constexpr(constants.EXACT), tl.constexpr(constants.ID)
+_POSITION = tl.constexpr(constants.POSITION)
 _FACTS, _ALIGNMENT = tl.constexpr(constants.FACTS), tl.constexpr(constants.ALIGNMENT)
 LOG2_E, HIDDEN = tl.constexpr(constants.LOG2_E), tl.constexpr(float("-inf"))
 
@@ -27,7 +28,9 @@ class Arrays(NamedTuple):
     key: Any  # [B,S,K,H]
     value: Any  # [B,S,K,V]
     bias: Any  # [#B,#N,T,S]
-    dense: Any  # [#B,#N,T,S]
+    dense: Any  # [#B,#N,T,S/8]: a bit for each key
+    table: Any  # [B,N,distances+1]: the bias at each distance, and then the slope
+    buckets: Any  # [B,distances]
     q_facts: Any  # [B,FACTS,T]
     kv_facts: Any  # [B,FACTS,S]
     q_noise: Any  # [B,N,T]: random words, for dropout
@@ -47,8 +50,11 @@ def at_head(arrays: Arrays, row: tl.tensor, head: tl.tensor, spec: tl.constexpr)
         arrays.query + queries * spec.head_dim,
         arrays.key + keys * spec.head_dim,
         arrays.value + keys * spec.value_dim,
-        arrays.bias + _square(row, head, spec.bias_batch, spec.bias_heads, spec),
-        arrays.dense + _square(row, head, spec.dense_batch, spec.dense_heads, spec),
+        arrays.bias + _first_row(row, head, spec.bias_batch, spec.bias_heads, spec) * spec.kv_len,
+        arrays.dense
+        + _first_row(row, head, spec.dense_batch, spec.dense_heads, spec) * spec.dense_bytes,
+        arrays.table + (row * spec.heads + head) * (spec.distances + 1),
+        arrays.buckets + row * spec.distances,
         arrays.q_facts + row * _FACTS * spec.q_len,
         arrays.kv_facts + row * _FACTS * spec.kv_len,
         arrays.q_noise + statistics,
@@ -60,11 +66,11 @@ def at_head(arrays: Arrays, row: tl.tensor, head: tl.tensor, spec: tl.constexpr)
 
 
 @triton.jit
-def _square(
+def _first_row(
     row: tl.tensor, head: tl.tensor, batch: tl.constexpr, heads: tl.constexpr, spec: tl.constexpr
 ) -> tl.tensor:
-    """Where a head's T×S square starts, in an array that rows or heads may share."""
-    return (row * (heads * (batch > 1)) + head * (1 * (heads > 1))) * spec.q_len * spec.kv_len
+    """Where a head's T rows start, in an array that rows or heads may share."""
+    return (row * (heads * (batch > 1)) + head * (1 * (heads > 1))) * spec.q_len
 
 
 @triton.jit
@@ -93,7 +99,7 @@ def sweep(
         exact_span = tl.where(tl.max(is_inexact.to(tl.int32)) == 0, span, 0)
 
     for turn in range((exact_span + spec.step - 1) // spec.step * heads):
-        at = at_head(arrays, row, head + turn % heads, spec)
+        at = at_head(arrays, row, head + turn % heads, spec) if heads > 1 else first_head
         edge = tl.multiple_of(first + turn // heads * spec.step, _ALIGNMENT)
         other = edge + tl.arange(0, spec.step)
         rows = other_rows(at, other, spec)
@@ -107,7 +113,7 @@ def sweep(
         # Ids that recur, and arbitrary arrays. Loads cannot run ahead of a loop that skips tiles.
         turns = (span - exact_span + spec.short_step - 1) // spec.short_step * heads
         for turn in tl.range(turns, num_stages=1):
-            at = at_head(arrays, row, head + turn % heads, spec)
+            at = at_head(arrays, row, head + turn % heads, spec) if heads > 1 else first_head
             edge = tl.multiple_of(first + turn // heads * spec.short_step, _ALIGNMENT)
             other = edge + tl.arange(0, spec.short_step)
             seen = allowed(at, own, other, spec)
@@ -128,7 +134,8 @@ def allowed(at: Arrays, own: tl.tensor, other: tl.tensor, spec: tl.constexpr) ->
     seen &= t >= _fact(at.kv_facts, _START, s, spec.kv_len)
     seen &= t < _fact(at.kv_facts, _END, s, spec.kv_len)
     if spec.dense_batch > 0:
-        seen &= _load_square(at.dense, t, s, spec) != 0
+        offsets = t.to(tl.int64) * spec.dense_bytes + (s >> 3)
+        seen &= (tl.load(at.dense + offsets, _inside(t, s, spec), 0) >> (s & 7)) & 1 != 0
     return seen
 
 
@@ -141,12 +148,29 @@ def tile_logits(
     factor: tl.constexpr = 1 / spec.logit_cap if spec.logit_cap > 0 else spec.unit
     logits = tl.dot(own_rows, tl.trans(rows), input_precision=spec.precision)
     logits *= spec.scale * factor
+    t, s = queries_and_keys(own, other, spec)
     if spec.bias_batch > 0:
-        t, s = queries_and_keys(own, other, spec)
-        logits += _load_square(at.bias, t, s, spec).to(tl.float32) * factor
+        offsets = t.to(tl.int64) * spec.kv_len + s
+        logits += tl.load(at.bias + offsets, _inside(t, s, spec), 0).to(tl.float32) * factor
+    if spec.distances > 0:
+        logits += tl.load(at.table + table_place(distance(at, t, s, spec), spec)) * factor
+    if spec.has_slopes:
+        slope = tl.load(at.table + spec.distances) * factor
+        logits -= slope * tl.abs(distance(at, t, s, spec)).to(tl.float32)
     if spec.logit_cap > 0:
         logits = _tanh(logits, rows.dtype == tl.bfloat16) * (spec.logit_cap * spec.unit)
     return logits
+
+
+@triton.jit
+def distance(at: Arrays, t: tl.tensor, s: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    keys = _fact(at.kv_facts, _POSITION, s, spec.kv_len)
+    return keys - _fact(at.q_facts, _POSITION, t, spec.q_len)
+
+
+@triton.jit
+def table_place(distances: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(distances + spec.distances // 2, 0), spec.distances - 1)
 
 
 @triton.jit
@@ -191,9 +215,8 @@ def _fact(facts: tl.tensor, name: tl.constexpr, index: tl.tensor, size: tl.const
 
 
 @triton.jit
-def _load_square(square: tl.tensor, t: tl.tensor, s: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    inside = (t < spec.q_len) & (s < spec.kv_len)
-    return tl.load(square + t.to(tl.int64) * spec.kv_len + s, inside, 0)
+def _inside(t: tl.tensor, s: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    return (t < spec.q_len) & (s < spec.kv_len)
 
 
 @triton.jit

@@ -16,6 +16,10 @@ class Tilings(NamedTuple):
     key_gradients: Tiling
     bias_gradient: Tiling = Tiling(32, 32, 4, 1)
 
+    @property
+    def distance_gradient(self) -> Tiling:
+        return self.query_gradient._replace(step=min(self.query_gradient.step, 32), stages=1)
+
 
 def _row(*tilings: tuple[int, ...]) -> Tilings:
     return Tilings(*(Tiling(*tiling) for tiling in tilings))  # type: ignore[arg-type]
@@ -57,7 +61,7 @@ def for_problem(problem: Problem) -> Tilings:
     width, (generation, minor) = max(64, tile_side(problem.head_dim)), problem.target.capability
     has_room = generation in (9, 10) or (generation, minor) == (8, 0)
     loads_more = problem.has_bias or problem.mask.dense is not None or problem.formula.dropout_rate
-    key = generation, width, bool(loads_more)
+    key = generation, width, bool(loads_more or problem.distance_terms)
     if has_room and problem.dtype.itemsize == 2 and key in _TUNED:
         return _TUNED[key]
     return _BY_BYTES[width * problem.dtype.itemsize * (1 if has_room else 2)]
