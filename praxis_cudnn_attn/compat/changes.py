@@ -69,6 +69,11 @@ CHANGES = (
     ),
     Change(
         _IF_NEEDED,
+        "Lets USE_FP8 call Flax's FP8 functions, which now take the FP8 dtype.",
+        ("praxis.layers.injection.fp8_nvidia_gpu.fp8_ops",),
+    ),
+    Change(
+        _IF_NEEDED,
         "Loads Lingvo's compiled ops on first use, since they need glibc 2.38.",
         ("lingvo.core.ops.gen_x_ops",),
     ),

@@ -60,6 +60,29 @@ class _LinenForPipelines:
         return self._linen.vmap(function, **options)
 
 
+class _Fp8WithOldArguments:
+    """`flax.linen.fp8_ops`, as it was before each call named its FP8 dtype."""
+
+    def __init__(self, fp8_ops: Any) -> None:
+        self._ops = fp8_ops
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def in_qdq(self, dtype: Any, *arrays: jax.Array) -> Any:
+        return self._ops.in_qdq(dtype, jnp.float8_e4m3fn, *arrays)
+
+    def out_qdq(self, dtype: Any, *arrays: jax.Array) -> Any:
+        """This quantises the gradient, which needs the wider range."""
+        return self._ops.out_qdq(dtype, jnp.float8_e5m2, *arrays)
+
+    def dot_general_with_precision(
+        self, lhs: Any, rhs: Any, dimensions: Any, *_: Any, **__: Any
+    ) -> Any:
+        """Flax sets the precision itself, and warns about the defaults that `einsum` now passes."""
+        return self._ops.dot_general_with_precision(lhs, rhs, dimensions)
+
+
 def mend() -> None:
     py_utils: Any = importlib.import_module("praxis.py_utils")
     uses_it = "PmapSharding.default" in inspect.getsource(py_utils)
@@ -73,3 +96,7 @@ def mend() -> None:
     pipeline: Any = importlib.import_module("praxis.layers.pipeline")
     if inspect.getsource(pipeline).count("spmd_axis_name=self.weight_split_dims_mapping") > 1:
         changes.put("praxis.layers.pipeline.nn", _LinenForPipelines(pipeline.nn))
+    fp8: Any = importlib.import_module("praxis.layers.injection.fp8_nvidia_gpu")
+    source = inspect.getsource(fp8)
+    if "in_qdq" in source and "float8_e4m3fn" not in source:
+        changes.put(f"{fp8.__name__}.fp8_ops", _Fp8WithOldArguments(fp8.fp8_ops))
