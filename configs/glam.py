@@ -1,5 +1,6 @@
 """A mixture of experts, with GLaM's extra logit and relative bias."""
 
+import math
 from typing import Any
 
 from paxml import experiment_registry
@@ -7,6 +8,9 @@ from paxml.tasks.lm import model_params
 from praxis.layers import glam
 
 from configs import gpt3
+
+_MORE_THAN_ANY_BATCH_NEEDS = 2**30
+_ROW_OF_A_GROUP = 2048
 
 
 @experiment_registry.register
@@ -28,9 +32,15 @@ class Glam(gpt3.Gpt3Small):
             num_transformer_layers=self.NUM_LAYERS,
             moe=True,
             e_dim=self.NUM_EXPERTS,
-            num_groups=self.ICI_MESH_SHAPE[1],
+            num_groups=_MORE_THAN_ANY_BATCH_NEEDS,
             capacity_factor=2.0,
             checkpoint_policy=self.CHECKPOINT_POLICY,
         )
+        # Routing takes memory that grows with the square of a group's tokens. So longer rows get
+        # more groups, where Praxis would make each one larger.
+        rows = self.PERCORE_BATCH_SIZE * math.prod(self.ICI_MESH_SHAPE) / self.ICI_MESH_SHAPE[1]
+        length = self.MAX_SEQ_LEN if self.MAX_SEQ_LEN % _ROW_OF_A_GROUP else _ROW_OF_A_GROUP
+        tokens = round(rows * length)
+        task.model.lm_tpl.stacked_transformer_tpl.block.min_group_size = tokens
         model_params.set_sharding_annotations_v1(task, True, self.ICI_MESH_SHAPE)
         return task

@@ -1,9 +1,8 @@
 """Turns fused attention on in a Pax config or experiment."""
 
-import logging
 from typing import Any
 
-from praxis_cudnn_attn.attention.log import log_once
+from praxis_cudnn_attn.attention.log import not_linear
 from praxis_cudnn_attn.attention.options import FIELDS, Options, shown_in_signature
 from praxis_cudnn_attn.layers import conversion
 
@@ -37,27 +36,13 @@ def fuse_attention[C](config: C, backend: str | None = None, **options: Any) -> 
     chosen = {name: value for name, value in given.items() if value is not None}
     Options(**chosen)  # raises now, and not when the model is traced
     result = conversion.fuse(config, chosen)
-    left_stock = ", ".join(result.left_stock)
+    left_stock = [f"{name} stays stock, since {why}" for name, why in result.left_stock.items()]
     if not result.fused:
-        found = (
-            f"only {left_stock}, which has no fused counterpart"
-            if left_stock
-            else "no attention template"
-        )
-        raise ValueError(
-            f"fuse_attention converted nothing: the config has {found}. "
-            "Leave this model stock, or use one of the classes in docs/reference.md."
-        )
-    if left_stock:
-        log_once(
-            logging.WARNING, f"fuse_attention left {left_stock} stock: it has no fused counterpart."
-        )
-    if result.dense_masks:
-        log_once(
-            logging.WARNING,
-            f"{', '.join(result.dense_masks)} still builds a T×S mask, because fuse_attention "
-            "does not know it or a class in its stack. Results are exact; memory is not linear.",
-        )
+        found = f"only {', '.join(result.left_stock)}" if left_stock else "no attention template"
+        reasons = "".join(f" {line}." for line in left_stock)
+        raise ValueError(f"fuse_attention converted nothing: the config has {found}.{reasons}")
+    for line in left_stock:
+        not_linear(f"{line}.")
     fused: C = result.config
     return fused
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+from absl import flags
 
 QUICK_CPU_CODEGEN = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
 
@@ -34,6 +35,7 @@ def pytest_configure(config):
     from praxis_cudnn_attn import compat
 
     compat.make_pax_importable()
+    flags.FLAGS.mark_as_parsed()  # Paxml reads its flags
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -12,12 +12,13 @@ from praxis.layers import (
 )
 
 from praxis_cudnn_attn.attention import options
+from praxis_cudnn_attn.attention.log import not_linear
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.parallel import meshes
-from praxis_cudnn_attn.attention.plan import AttentionPlan
+from praxis_cudnn_attn.attention.plan import AttentionPlan, Inputs
 from praxis_cudnn_attn.attention.selection import Caller
-from praxis_cudnn_attn.attention.types import Formula, Operands, Refusal
-from praxis_cudnn_attn.layers import praxis_masks
+from praxis_cudnn_attn.attention.types import Formula, Refusal
+from praxis_cudnn_attn.layers import derived, overrides, praxis_masks, relative_bias
 
 # A mixin that was itself a Praxis layer would reset the sharding fields of the other base.
 if TYPE_CHECKING:
@@ -25,15 +26,6 @@ if TYPE_CHECKING:
     class LayerMixin(base_layer.BaseLayer): ...
 else:
     LayerMixin = object
-
-# Steps of the stock computation that a fused kernel replaces without calling.
-_REPLACED_METHODS = (
-    "_atten_context",
-    "_atten_logits",
-    "_cap_logits",
-    "_log_softmax_with_extra_logit",
-)
-
 
 # What to change when a backend declines, in Praxis's own settings, by `Refusal.about`.
 REMEDIES = {
@@ -56,27 +48,45 @@ _OptionFields: Any = dataclasses.make_dataclass(
 class FusedAttention(_OptionFields, LayerMixin):
     """What every fused layer has: a field for each of `Options`, and no variable or child."""
 
+    _hook = "_dot_atten"  # the method of the stock class that this one replaces
+
     def _plan(
         self,
-        operands: Operands,
+        inputs: Inputs,
         mask: Mask,
         *,
         scale: float,
         dropout_rate: float,
         placement: NamedSharding | None,
         needs_stock: Refusal | None = None,
+        step: str = "",
     ) -> AttentionPlan:
-        """Chooses the backend. `needs_stock` is this layer's own reason, if any, to stay stock."""
+        """Chooses the backend. `needs_stock` is this layer's own reason, if any, to stay stock.
+
+        `step` names a call other than the layer's usual one.
+        """
         cap = max(self.atten_logit_cap or 0, 0)  # to Praxis, a negative cap is none
         extra_logit = getattr(self, "attention_extra_logit", None)
-        return AttentionPlan.create(
-            operands,
+        name = "/".join(self.path) or self.name or type(self).__name__
+        plan = AttentionPlan.create(
+            inputs,
             mask,
             Formula.of(scale, cap, extra_logit, dropout_rate),
             options.Options(**{field.name: getattr(self, field.name) for field in options.FIELDS}),
             placement,
-            Caller("/".join(self.path) or self.name or type(self).__name__, REMEDIES, needs_stock),
+            Caller(f"{name} ({step})" if step else name, REMEDIES, needs_stock),
         )
+        if plan.choice.is_fused and plan.mask.dense is not None and not step:
+            not_linear(
+                f"{type(self).__name__} is handed its mask as a T×S array. If only tr_atten_tpl is "
+                "set, convert the whole config with fuse_attention, or use CudnnAttentionMixin."
+            )
+        if plan.choice.is_fused and plan.choice.problem.has_bias:
+            not_linear(
+                f"{type(self).__name__} has its bias as a T×S array. Use backend='auto', with "
+                "Praxis's RelativeBias or a layer that has `distance_bias`: see docs/subclasses.md."
+            )
+        return plan
 
     def _placement(self, blnh: Any) -> NamedSharding | None:
         """Where the layer's annotation puts its queries, if it has one and there is a mesh."""
@@ -89,24 +99,19 @@ class FusedAttention(_OptionFields, LayerMixin):
         )
         return NamedSharding(mesh, spec)
 
-    def _overridden(self, hook: str = "_dot_atten") -> Refusal | None:
+    def _overridden(self, *also_replaced: str) -> Refusal | None:
         """Whether a subclass has changed a step that a fused kernel would skip."""
-        lineage = type(self).__mro__
-        ours = [cls for cls in lineage if cls.__module__.startswith(f"{__package__}.")]
-        known = {base for cls in ours for base in cls.__mro__}
-        for place, cls in enumerate(lineage):
-            # An override of the hook itself is skipped only if it comes after the fused one.
-            names = _REPLACED_METHODS + (hook,) * (place > lineage.index(ours[0]))
-            if cls not in known and (name := next((n for n in names if n in vars(cls)), None)):
-                return Refusal(
-                    f"{cls.__name__} overrides {name}, which a fused kernel would skip",
-                    "use backend='stock'",
-                )
-        return None
+        lineage = (cls for cls in type(self).__mro__ if cls is derived.original(cls))
+        ours = next(cls for cls in lineage if cls.__module__.startswith(f"{__package__}."))
+        return next(overrides.skipped(type(self), ours, self._hook, also_replaced), None)
 
 
 class FusedEinsumAttention(FusedAttention):
     """For the layers that have `qk_einsum`, `pv_einsum` and `atten_dropout` children."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with relative_bias.lazily(self):
+            return super().__call__(*args, **kwargs)
 
     def _dot_atten_one_step(
         self,
@@ -130,7 +135,7 @@ class FusedEinsumAttention(FusedAttention):
     def _dropout_key(self, plan: AttentionPlan) -> Array | None:
         return self.atten_dropout.next_prng_key() if plan.has_dropout else None
 
-    def _customisation(self) -> Refusal | None:
+    def _customisation(self, *also_replaced: str) -> Refusal | None:
         """Anything that changes the maths in a place that a fused kernel would skip."""
         for name in ("qk_einsum_tpl", "pv_einsum_tpl"):
             if (einsum := pax_fiddle.get_callable(getattr(self, name))) is not base_ops.EinsumOp:
@@ -150,4 +155,4 @@ class FusedEinsumAttention(FusedAttention):
                 "use the default dropout_tpl, or backend='stock'",
                 changes_maths=True,
             )
-        return self._overridden()
+        return self._overridden(*also_replaced)

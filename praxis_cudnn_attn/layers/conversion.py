@@ -15,11 +15,21 @@ from praxis.layers import (
     transformers,
 )
 
-from praxis_cudnn_attn.layers import dot_product, grouped_query, models, multi_query
+from praxis_cudnn_attn.attention.types import Refusal
+from praxis_cudnn_attn.layers import (
+    derived,
+    dot_product,
+    grouped_query,
+    local,
+    models,
+    multi_query,
+    overrides,
+)
 from praxis_cudnn_attn.layers.base import FusedAttention
 
-# Exact classes only: a subclass may change the maths in a way that a swap would drop.
 _LAYERS = {
+    attentions.LocalSelfAttentionAlibi: local.CudnnLocalSelfAttentionAlibi,
+    attentions.LocalSelfAttentionRelativeBias: local.CudnnLocalSelfAttentionRelativeBias,
     attentions.DotProductAttention: dot_product.CudnnDotProductAttention,
     attentions.DotProductAttentionWithLPB: dot_product.CudnnDotProductAttentionWithLPB,
     attentions.LocalSelfAttention: dot_product.CudnnLocalSelfAttention,
@@ -41,11 +51,6 @@ _STACKS = {
     transformers.StackedTransformerRepeated: models.FusedStackedTransformerRepeated,
     transformers.PipelinedTransformer: models.FusedPipelinedTransformer,
 }
-_STACK_FIELDS = (
-    "stacked_transformer_tpl",
-    "encoder_stacked_transformer_tpl",
-    "decoder_stacked_transformer_tpl",
-)
 _STOCK = {fused: stock for stock, fused in (_LAYERS | _MODELS | _STACKS).items()}
 
 
@@ -53,8 +58,7 @@ _STOCK = {fused: stock for stock, fused in (_LAYERS | _MODELS | _STACKS).items()
 class Conversion:
     config: Any
     fused: tuple[str, ...]  # the classes of the templates that are now fused
-    left_stock: tuple[str, ...]  # attention classes that have no fused counterpart
-    dense_masks: tuple[str, ...]  # models that still build their T×S mask
+    left_stock: dict[str, str]  # the attention classes that are not, and why
 
 
 def fuse(config: Any, options: dict[str, Any]) -> Conversion:
@@ -65,44 +69,77 @@ def fuse(config: Any, options: dict[str, Any]) -> Conversion:
             "Pass the config before it is instantiated, such as `experiment.task()`."
         )
     config = copy.deepcopy(config)
-    fused, left_stock, dense_masks = set(), set(), set()
+    fused, left_stock = set(), {}
     for node in configs(config):
-        if built_class(node) in _LAYERS:
-            fdl.update_callable(node, _LAYERS[built_class(node)])
+        cls = built_class(node)
+        if is_attention(cls) and not issubclass(cls, FusedAttention):
+            if reasons := why_it_stays_stock(cls):
+                left_stock[cls.__name__] = "; also, ".join(map(str, reasons))
+            else:
+                _convert(node, _LAYERS)
         if issubclass(built_class(node), FusedAttention):
             fdl.assign(node, **options)
             fused.add(built_class(node).__name__)
-        elif is_attention(built_class(node)):
-            left_stock.add(built_class(node).__name__)
     for node in configs(config):
-        cls = built_class(node)
-        if cls in _MODELS and _passes_masks_on([getattr(node, f, None) for f in _STACK_FIELDS]):
-            fdl.update_callable(node, _MODELS[cls])
-        elif issubclass(cls, tuple(_MODELS)) and not issubclass(cls, tuple(_MODELS.values())):
-            dense_masks.add(cls.__name__)
-    outermost = built_class(config)
-    if outermost in _STACKS and _passes_masks_on(config) and not _needs_segment_mask(config):
-        fdl.update_callable(config, _STACKS[outermost])
-    return Conversion(config, *(tuple(sorted(names)) for names in (fused, left_stock, dense_masks)))
+        # A model with no fused layer would gain nothing.
+        if issubclass(built_class(node), tuple(_MODELS)) and configs(node, FusedAttention):
+            _convert(node, _MODELS)
+    is_stack = issubclass(built_class(config), tuple(_STACKS))
+    if is_stack and fused and not _needs_segment_mask(config):
+        _convert(config, _STACKS)
+    return Conversion(config, tuple(sorted(fused)), left_stock)
+
+
+def why_it_stays_stock(cls: type) -> list[Refusal]:
+    """For an attention class that is not fused. Empty if `fuse` converts it."""
+    stock = next((base for base in cls.__mro__ if base in _LAYERS), None)
+    if stock is None:
+        reason = f"{cls.__name__} derives from none of Praxis's attention classes"
+        return [Refusal(reason, "derive it from one, or call dot_product_attention in it")]
+    ours = _LAYERS[stock]
+    found = list(overrides.obstacles(cls, ours, ours._hook))
+    if has_praxis_kernel(cls):
+        reason = (
+            f"{cls.__name__} has a kernel of Praxis's own, which may ignore padding and packing"
+        )
+        return [Refusal(reason, f"use {stock.__name__}, and fuse that; `verify` compares them")]
+    if found and not overrides.classes_of_the_user(cls):  # nobody here can change that class
+        return [Refusal(found[0].reason, "no fused kernel has its maths")]
+    return found
+
+
+def _convert(node: Any, counterparts: dict[Any, Any]) -> None:
+    cls: Any = built_class(node)
+    if not issubclass(cls, tuple(counterparts.values())):
+        stock = next(base for base in cls.__mro__ if base in counterparts)
+        ours = counterparts[stock]
+        fdl.update_callable(node, ours if cls is stock else derived.counterpart(cls, ours))
 
 
 def unfuse(config: Any) -> Any:
-    """A copy of `config` with Praxis's own classes, as a reference to compare with.
+    """A copy of `config` that runs Praxis's own attention, as a reference to compare with.
 
-    A subclass of a fused class becomes its nearest stock ancestor, so that a fault in its overrides
-    is not in the reference too. So do Praxis's own GPU kernels, which drop the mask.
+    A user's subclass keeps its overrides and variables. A class that brings a kernel of its own, as
+    Praxis's GPU layers do, is what is being checked, so it becomes its nearest stock ancestor.
     """
-
-    def is_kernel(cls: type) -> bool:
-        return issubclass(cls, (FusedAttention, *_STOCK)) or has_praxis_kernel(cls)
-
     config = copy.deepcopy(config)
     for node in configs(config):
-        if is_kernel(built_class(node)):
-            ancestors = (cls for cls in built_class(node).__mro__ if not is_kernel(cls))
-            stock = next(cls for cls in ancestors if issubclass(cls, tuple(_STOCK.values())))
-            fdl.update_callable(node, stock, drop_invalid_args=True)
+        cls: Any = derived.original(built_class(node))
+        if has_praxis_kernel(cls) or _has_own_kernel(cls):
+            cls = next(base for base in cls.__mro__ if base in _LAYERS)
+        cls = _STOCK.get(cls, cls)
+        if issubclass(cls, FusedAttention):
+            node.backend = "stock"
+        elif cls not in (built_class(node), object):
+            fdl.update_callable(node, cls, drop_invalid_args=True)
     return config
+
+
+def _has_own_kernel(cls: type) -> bool:
+    return issubclass(cls, FusedAttention) and any(
+        cls._hook in vars(base) and not overrides.hands_on(base, cls._hook)
+        for base in overrides.classes_of_the_user(cls)
+    )
 
 
 def configs(config: Any, kind: type = object) -> list[Any]:
@@ -128,21 +165,3 @@ def has_praxis_kernel(cls: type) -> bool:
 def _needs_segment_mask(stack: Any) -> bool:
     blocks = configs(stack, transformers.StackedTransformer)
     return any(block.packed_input or block.fold_padding_with_segment_mask for block in blocks)
-
-
-def _passes_masks_on(template: Any) -> bool:
-    """Whether only code that knows `Mask` stands between this stack and its attention."""
-    if template is None:
-        return True
-    if isinstance(template, (list, tuple)):
-        return all(map(_passes_masks_on, template))
-    cls = built_class(template)
-    if cls is transformers.PipelinedTransformer:
-        return _passes_masks_on(template.pipeline_stage)
-    if cls is transformers.StackedTransformerRepeated:
-        return _passes_masks_on(template.block)
-    if cls is transformers.StackedTransformer:
-        return _passes_masks_on(template.transformer_layer_params_tpl)
-    if cls is transformers.Transformer:
-        return _passes_masks_on([template.tr_atten_tpl, template.cross_atten_tpl])
-    return cls in _LAYERS.values()

@@ -9,10 +9,14 @@ from praxis import base_layer
 from praxis.layers import attentions, conformers
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.masks import Mask, Window
-from praxis_cudnn_attn.attention.types import Operands, Refusal
-from praxis_cudnn_attn.layers import praxis_masks
+from praxis_cudnn_attn.attention.distance import DistanceBias
+from praxis_cudnn_attn.attention.masks import Window
+from praxis_cudnn_attn.attention.plan import Inputs
+from praxis_cudnn_attn.attention.types import Refusal
+from praxis_cudnn_attn.layers import lazy, praxis_masks
+from praxis_cudnn_attn.layers import relative_bias as biases
 from praxis_cudnn_attn.layers.base import FusedEinsumAttention
+from praxis_cudnn_attn.layers.chunks import FusedChunks
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
 
 _LOGIT_SUMMARY_VERBOSITY = 4
@@ -29,26 +33,31 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
         query: Array,
         key: Array,
         value: Array,
-        atten_mask: Array | Mask,
-        relative_bias: Array | None = None,
+        atten_mask: praxis_masks.AttenMask,
+        relative_bias: Array | biases.LazyBias | None = None,
     ) -> tuple[Array, Any]:
         mask = masks.within(praxis_masks.from_praxis(atten_mask, query, key), self._window())
         scale = self._logit_scale(query.shape[-1])
-        # Praxis scales the logits after it has added the bias.
-        bias = relative_bias if relative_bias is None or scale == 1 else relative_bias * scale
+        needs_stock = self._needs_stock(relative_bias)
+        bias = biases.for_kernel(relative_bias)
+        if bias is None and not needs_stock:
+            bias = self._own_bias()
+        if bias is not None and scale != 1:  # Praxis scales the logits after it has added the bias
+            bias = bias * scale
         scaled_query = self._scale_query(self._shard_blnh(query))
         blnh = self.activation_split_dims_mapping.blnh if self.mesh_axis_names else None
         plan = self._plan(
-            Operands(scaled_query, self._shard_blnh(key), self._shard_blnh(value), bias),
+            Inputs(scaled_query, self._shard_blnh(key), self._shard_blnh(value), bias),
             mask,
             scale=scale,
             dropout_rate=self._dropout_rate(),
             placement=self._placement(blnh),
-            needs_stock=self._needs_stock(relative_bias),
+            needs_stock=needs_stock,
         )
         if not plan.choice.is_fused:
             dense = praxis_masks.to_praxis(atten_mask, query, key)
-            result: tuple[Array, Any] = super()._dot_atten(query, key, value, dense, relative_bias)
+            stock_bias = lazy.built(relative_bias)
+            result: tuple[Array, Any] = super()._dot_atten(query, key, value, dense, stock_bias)
             return result
         if self.attention_mask_summary:
             self.add_summary(
@@ -67,6 +76,11 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
         return None
 
     @nn.nowrap
+    def _own_bias(self) -> DistanceBias | None:
+        """What the stock class adds in its `_atten_logits`."""
+        return None
+
+    @nn.nowrap
     def _logit_scale(self, head_dim: int) -> float:
         return float(head_dim**-0.5) if self.scale_logits_by_head_dims else 1.0
 
@@ -76,7 +90,7 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
         return None
 
     @nn.nowrap
-    def _needs_stock(self, relative_bias: Array | None) -> Refusal | None:
+    def _needs_stock(self, relative_bias: object) -> Refusal | None:
         if self.ngrammer_tpl is not None and self.ngrammer_tpl.ngram_using_attention_scores:
             return Refusal(
                 "the ngrammer reads the attention probabilities",
@@ -94,7 +108,7 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
 
 
 class CudnnDotProductAttentionWithLPB(
-    CudnnDotProductAttention, attentions.DotProductAttentionWithLPB
+    FusedChunks, CudnnDotProductAttention, attentions.DotProductAttentionWithLPB
 ):
     """Fused `DotProductAttentionWithLPB`."""
 
@@ -114,7 +128,7 @@ class _WithContext(CudnnDotProductAttention):
         return (left is not None and left < 1) or (right is not None and right < 0)
 
     @nn.nowrap
-    def _needs_stock(self, relative_bias: Array | None) -> Refusal | None:
+    def _needs_stock(self, relative_bias: object) -> Refusal | None:
         if self._context_excludes_query():
             return Refusal(
                 "the context window leaves out the query's own position", "use backend='stock'"
@@ -135,7 +149,7 @@ class CudnnLocalSelfAttention(_WithContext, attentions.LocalSelfAttention):
         return super()._logit_scale(head_dim) if self.simulated else 1.0
 
     @nn.nowrap
-    def _needs_stock(self, relative_bias: Array | None) -> Refusal | None:
+    def _needs_stock(self, relative_bias: object) -> Refusal | None:
         if not self.simulated and (
             relative_bias is not None or None in (self.left_context, self.right_context)
         ):
@@ -150,8 +164,13 @@ class CudnnLocalSelfAttention(_WithContext, attentions.LocalSelfAttention):
         if self.simulated:
             return None
         # A fully masked query averages the values around its own block.
-        size = self.block_size or max(1, self.right_context, self.left_context - 1)
+        size = self._block_size()
         around = attentions.extract_block_context(
             value, size, self.left_context, self.right_context
         )
         return jnp.repeat(around.mean(axis=2), size, axis=1)[:, : query.shape[1]]
+
+    @nn.nowrap
+    def _block_size(self) -> int:
+        size: int = self.block_size or max(1, self.right_context, self.left_context - 1)
+        return size

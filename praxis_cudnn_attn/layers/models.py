@@ -1,65 +1,72 @@
 """Models and stacks that hand their layers a `Mask`, where Praxis builds a T×S array."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import fiddle as fdl
+import jax
 import jax.numpy as jnp
+from fiddle import daglish
 from jax import Array
 from praxis import pax_fiddle
-from praxis.layers import transformer_models, transformers
+from praxis.layers import transformers
+from praxis.layers.transformer_models import (
+    LanguageModelType,
+    TransformerEncoderDecoder,
+    TransformerLm,
+)
 
 from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.log import not_linear
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.layers import stack_masks
+from praxis_cudnn_attn.layers import lazy, stack_masks
 from praxis_cudnn_attn.layers.base import LayerMixin
-from praxis_cudnn_attn.layers.stack_masks import StackMask
+from praxis_cudnn_attn.layers.overrides import classes_of_the_user
+from praxis_cudnn_attn.layers.praxis_masks import LazyMask
 
 
-class FusedTransformerLm(transformer_models.TransformerLm):
+class FusedTransformerLm(TransformerLm):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = _bind(transformer_models.TransformerLm.__call__, self, args, kwargs)
+        call = _bind(TransformerLm.__call__, self, args, kwargs)
         if call["segment_mask"] is None:
-            causal = self.model_type != transformer_models.LanguageModelType.BIDIRECTIONAL
+            causal = self.model_type != LanguageModelType.BIDIRECTIONAL
             follows = call["causal_attention_mask"]
             prefix = follows <= 0.5 if causal and follows is not None else None
             ids = _ids(call["segment_ids"], call["paddings"])
-            mask = _carry(Mask(causal=causal, segment_ids=ids, prefix=prefix)).mask
+            mask = _with_int32_ids(Mask(causal=causal, segment_ids=ids, prefix=prefix))
             # This model's stacks add no padding, so the analysis will outlast them.
-            call["segment_mask"] = StackMask(
-                stack_masks.with_analysis(mask, ids.shape, ids.shape[1])
-            )
-        return super().__call__(**call)
+            mask = stack_masks.with_analysis(mask, len(ids), ids.shape[1], ids.shape[1])
+            call["segment_mask"] = LazyMask.of(mask, self.fprop_dtype)
+        return _run(self, lambda lm: super().__call__, call)
 
 
-class FusedTransformerEncoderDecoder(transformer_models.TransformerEncoderDecoder):
+class FusedTransformerEncoderDecoder(TransformerEncoderDecoder):
     def encode(self, *args: Any, **kwargs: Any) -> Any:
-        call = _bind(transformer_models.TransformerEncoderDecoder.encode, self, args, kwargs)
+        call = _bind(TransformerEncoderDecoder.encode, self, args, kwargs)
         if call["input_segment_mask"] is None:
             ids = _ids(call["input_segment_ids"], call["input_paddings"])
-            call["input_segment_mask"] = _ahead_of(
-                self.encoder, _carry(Mask(segment_ids=ids)), call["input_paddings"]
-            )
-        return super().encode(**call)
+            mask = LazyMask.of(_with_int32_ids(Mask(segment_ids=ids)), self.fprop_dtype)
+            call["input_segment_mask"] = _ahead_of(self.encoder, mask, call["input_paddings"])
+        return _run(self, lambda model: super().encode, call)
 
     def fprop_with_encoder_output(self, *args: Any, **kwargs: Any) -> Any:
-        call = _bind(
-            transformer_models.TransformerEncoderDecoder.fprop_with_encoder_output,
-            self,
-            args,
-            kwargs,
-        )
+        call = _bind(TransformerEncoderDecoder.fprop_with_encoder_output, self, args, kwargs)
         target_ids = _ids(call["target_segment_ids"], call["target_paddings"])
         if call["target_segment_mask"] is None:
-            mask = _carry(Mask(causal=True, segment_ids=target_ids))
+            own = _with_int32_ids(Mask(causal=True, segment_ids=target_ids))
+            mask = LazyMask.of(own, self.fprop_dtype)
             call["target_segment_mask"] = _ahead_of(self.decoder, mask, call["target_paddings"])
         if call["cross_segment_mask"] is None:
             input_ids = _ids(call["input_segment_ids"], call["input_paddings"])
-            mask = _carry(Mask(segment_ids=target_ids, kv_segment_ids=input_ids))
+            cross = _with_int32_ids(Mask(segment_ids=target_ids, kv_segment_ids=input_ids))
+            mask = LazyMask.of(cross, self.fprop_dtype)
             if _stock_block(self.decoder) is not None:
-                mask = stack_masks.for_cross_attention(mask, call["input_paddings"])
+                cross = stack_masks.for_cross_attention(mask, call["input_paddings"])
+                mask = LazyMask.of(cross, self.fprop_dtype, is_final=True)
             call["cross_segment_mask"] = mask
-        return super().fprop_with_encoder_output(**call)
+        ours = FusedTransformerEncoderDecoder
+        return _run(self, lambda model: super(ours, model).fprop_with_encoder_output, call)
 
 
 class _OutermostStack(LayerMixin):
@@ -69,8 +76,14 @@ class _OutermostStack(LayerMixin):
         self, inputs: Array, paddings: Array, segment_mask: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         if segment_mask is None:
-            segment_mask = _ahead_of(self, StackMask(Mask()), paddings)
-        return super().__call__(inputs, paddings, segment_mask, *args, **kwargs)
+            nothing = Mask(kv_padding=jnp.zeros(paddings.shape, bool))
+            segment_mask = _ahead_of(self, LazyMask.of(nothing, inputs.dtype), paddings)
+
+        def method_of(stack: Any) -> Callable[..., Any]:
+            stock = super().__call__
+            return lambda mask: stock(inputs, paddings, mask, *args, **kwargs)
+
+        return _run(self, method_of, {"mask": segment_mask})
 
 
 class FusedStackedTransformer(_OutermostStack, transformers.StackedTransformer):
@@ -85,13 +98,56 @@ class FusedPipelinedTransformer(_OutermostStack, transformers.PipelinedTransform
     pass
 
 
-def _ahead_of(stack: Any, carried: StackMask, paddings: Array) -> StackMask:
+def _run(layer: Any, method_of: Callable[[Any], Callable[..., Any]], call: dict[str, Any]) -> Any:
+    """Calls a method. If a user's class cannot take a `LazyMask`, it is called again with arrays.
+
+    `jax.numpy` builds the array by itself, but `jax.lax` and `isinstance` do not.
+    """
+    if not (users := _users_classes_in_stacks(layer)):
+        return method_of(layer)(**call)
+    before = jax.tree.map(lambda leaf: leaf, layer.variables)
+    try:
+        return method_of(layer)(**call)
+    except Exception as error:  # whatever their code makes of it
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:100]}"
+    if not layer.is_initializing():
+        _rewind(layer.variables, before)
+    afresh = layer.clone(parent=layer.scope.rewound())  # Flax lets a scope claim each name once
+    result = method_of(afresh)(**{name: lazy.built(value) for name, value in call.items()})
+    not_linear(
+        f"{' or '.join(users)} needs the attention mask as a T×S array ({cause}). "
+        "Results are exact. For linear memory, hand it on untouched."
+    )
+    return result
+
+
+def _users_classes_in_stacks(layer: Any) -> list[str]:
+    names = ("stacked_transformer_tpl", "block", "pipeline_stage", "transformer_layer_params_tpl")
+    stacks = [value for name, value in vars(layer).items() if name.endswith(names)]
+    nodes = (node for node, _ in daglish.iterate(stacks) if isinstance(node, fdl.Buildable))
+    built = (fdl.get_callable(node) for node in nodes)
+    classes = (one for cls in built if isinstance(cls, type) for one in classes_of_the_user(cls))
+    return sorted({cls.__name__ for cls in classes})
+
+
+def _rewind(variables: Any, before: Mapping[str, Any]) -> None:
+    """Undoes a failed call's changes, so that no auxiliary loss or running mean counts twice."""
+    for name, value in list(variables.items()):
+        if isinstance(value, Mapping):
+            _rewind(value, before.get(name, {}))
+        elif name not in before:
+            del variables[name]
+        elif isinstance(variables, dict):  # a frozen collection has not changed
+            variables[name] = before[name]
+
+
+def _ahead_of(stack: Any, given: LazyMask, paddings: Array) -> LazyMask:
     """Finishes the mask once for all blocks, if it is certain what each of them would add."""
     if (block := _stock_block(stack)) is None:
-        return carried
+        return given
     added = None if block.fold_padding_with_segment_mask else paddings
-    shape = paddings.shape[0], paddings.shape[1]
-    return stack_masks.for_self_attention(carried, shape, added, causal=block.mask_self_attention)
+    mask = stack_masks.for_self_attention(given, added, causal=block.mask_self_attention)
+    return LazyMask.of(mask, given.dtype, is_final=True)
 
 
 def _stock_block(stack: Any) -> Any:
@@ -118,7 +174,7 @@ def _ids(segment_ids: Array | None, paddings: Array) -> Array:
     return jnp.asarray(1 - paddings, jnp.int32) if segment_ids is None else jnp.asarray(segment_ids)
 
 
-def _carry(mask: Mask) -> StackMask:
+def _with_int32_ids(mask: Mask) -> Mask:
+    """Praxis compares ids of any dtype, so fractional ones are distinct documents too."""
     assert mask.segment_ids is not None
-    # Praxis compares ids of any dtype, so fractional ones are distinct documents too.
-    return StackMask(masks.with_batch(masks.with_int32_ids(mask), mask.segment_ids.shape[0]))
+    return masks.with_batch(masks.with_int32_ids(mask), mask.segment_ids.shape[0])

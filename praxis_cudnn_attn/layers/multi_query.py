@@ -1,6 +1,6 @@
 """Fused `MultiQueryDotProductAttention`."""
 
-import dataclasses
+import contextvars
 from collections.abc import Callable
 from typing import Any
 
@@ -13,35 +13,32 @@ from jax.sharding import NamedSharding
 from praxis.layers import multi_query_attention
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.attention.types import Operands, Refusal
-from praxis_cudnn_attn.layers import praxis_masks
+from praxis_cudnn_attn.attention.plan import Inputs
+from praxis_cudnn_attn.attention.types import Refusal
+from praxis_cudnn_attn.layers import lazy, praxis_masks
+from praxis_cudnn_attn.layers import relative_bias as biases
 from praxis_cudnn_attn.layers.base import FusedEinsumAttention
+from praxis_cudnn_attn.layers.chunks import FusedChunks
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
 
-
-@dataclasses.dataclass
-class _Request:
-    """Passes for `atten_mask`. Praxis hides the heads' mesh axis from `_dot_atten`."""
-
-    mask: Array | Mask
-    placement: NamedSharding | None
+# Where the running layer's queries lie. Praxis hides the heads' mesh axis from `_dot_atten`.
+_placement: contextvars.ContextVar[NamedSharding | None] = contextvars.ContextVar(
+    "placement", default=None
+)
 
 
 class CudnnMultiQueryDotProductAttention(
-    FusedEinsumAttention, multi_query_attention.MultiQueryDotProductAttention
+    FusedChunks, FusedEinsumAttention, multi_query_attention.MultiQueryDotProductAttention
 ):
     """`MultiQueryDotProductAttention` on a fused kernel, with native grouped heads."""
 
-    def __call__(
-        self, query_vec: Array, key_vec: Array, value_vec: Array, atten_mask: Array | Mask,
-        query_segment_pos: Array | None = None, key_segment_pos: Array | None = None,
-    ) -> tuple[Array, Any]:  # fmt: skip
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Array, Any]:
         blnh = self.activation_split_dims_mapping.blnh if self.mesh_axis_names else None
-        request = _Request(atten_mask, self._placement(blnh))
-        encoded, probs = super().__call__(
-            query_vec, key_vec, value_vec, request, query_segment_pos, key_segment_pos
-        )
+        token = _placement.set(self._placement(blnh))
+        try:
+            encoded, probs = super().__call__(*args, **kwargs)
+        finally:
+            _placement.reset(token)
         return encoded, UnavailableProbabilities() if probs is None else probs
 
     def _dot_atten(
@@ -49,27 +46,30 @@ class CudnnMultiQueryDotProductAttention(
         query: Array,
         key: Array,
         value: Array,
-        atten_mask: _Request,
-        relative_bias: Array | None = None,
+        atten_mask: praxis_masks.AttenMask,
+        relative_bias: Array | biases.LazyBias | None = None,
     ) -> tuple[Array, Array | None]:
         """With several key heads, Praxis maps this over them, and it sees one group."""
-        mask = praxis_masks.from_praxis(atten_mask.mask, query, key)
-        operands = Operands(
-            self._scale_query(query), key[:, :, None], value[:, :, None], relative_bias
+        mask = praxis_masks.from_praxis(atten_mask, query, key)
+        inputs = Inputs(
+            self._scale_query(query),
+            key[:, :, None],
+            value[:, :, None],
+            biases.for_kernel(relative_bias),
         )
         groups = self.num_kv_heads
         plan = self._plan(
-            operands if groups == 1 else _all_groups(operands, groups),
+            inputs if groups == 1 else _all_groups(inputs, groups),
             masks.within(mask, getattr(self, "local_window_size", None)),
             scale=1.0,
             dropout_rate=self._dropout_rate(),
-            placement=atten_mask.placement,
+            placement=_placement.get(),
             needs_stock=self._needs_stock(),
         )
         if not plan.choice.is_fused:
-            dense = praxis_masks.to_praxis(atten_mask.mask, query, key)
+            dense = praxis_masks.to_praxis(atten_mask, query, key)
             result: tuple[Array, Array | None] = super()._dot_atten(
-                query, key, value, dense, relative_bias
+                query, key, value, dense, lazy.built(relative_bias)
             )
             return result
         # This field is newer than Praxis 1.4.0, as is `local_window_size`.
@@ -92,31 +92,33 @@ class CudnnMultiQueryDotProductAttentionLPB(
 ):
     """Fused `MultiQueryDotProductAttentionLPB`."""
 
+    _adds_its_mask = True
 
-def _all_groups(group: Operands, count: int) -> Operands:
+
+def _all_groups(group: Inputs, count: int) -> Inputs:
     """Undoes Praxis's `vmap` over groups: the result holds every head, and is not mapped."""
 
-    def join(operands: Operands, stacked: Callable[[Array], Array]) -> Operands:
+    def join(inputs: Inputs, stacked: Callable[[Array], Array]) -> Inputs:
         query, key, value = (
-            jax.lax.collapse(jnp.moveaxis(stacked(rows), 0, 2), 2, 4) for rows in operands[:3]
+            jax.lax.collapse(jnp.moveaxis(stacked(rows), 0, 2), 2, 4) for rows in inputs[:3]
         )
         bias = (
             None
-            if operands.bias is None
-            else jax.lax.collapse(jnp.moveaxis(stacked(operands.bias), 0, 1), 1, 3)
+            if inputs.bias is None
+            else jax.lax.collapse(jnp.moveaxis(stacked(jnp.asarray(inputs.bias)), 0, 1), 1, 3)
         )
-        return Operands(query, key, value, bias)
+        return Inputs(query, key, value, bias)
 
     gather = custom_vmap(
-        lambda operands: join(operands, lambda array: jax.lax.broadcast(array, (count,)))
+        lambda inputs: join(inputs, lambda array: jax.lax.broadcast(array, (count,)))
     )
 
     @gather.def_vmap
-    def rule(_: int, __: Any, operands: Operands) -> tuple[Operands, Operands]:
-        joined = join(operands, lambda array: array)
+    def rule(_: int, __: Any, inputs: Inputs) -> tuple[Inputs, Inputs]:
+        joined = join(inputs, lambda array: array)
         return joined, jax.tree.map(lambda _: False, joined)
 
-    joined: Operands = gather(group)
+    joined: Inputs = gather(group)
     return joined
 
 

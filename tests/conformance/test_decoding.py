@@ -1,17 +1,19 @@
 """Prefill on a fused kernel, then Praxis's own steps, give stock's tokens."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from praxis import base_layer, decoder_hparams, layers, pax_fiddle, py_utils
+from praxis import base_layer, decoder_hparams, decoder_utils, layers, pax_fiddle, py_utils
 from praxis.layers import attentions, grouped_query_attention, multi_query_attention
 
 from praxis_cudnn_attn import fuse_attention
 from praxis_cudnn_attn.attention import selection
 from tests.support import samples
 from tests.support.backends import only
-from tests.support.parity import noise, precision
+from tests.support.parity import assert_matches, noise, precision
 
 PROMPT, STEPS = 9, 4
 _LENGTHS = {"seqlen": PROMPT + STEPS, "max_decode_steps": STEPS, "fprop_for_prefix": True}
@@ -79,3 +81,56 @@ def test_same_tokens(backend, cls, fields, decoder):
     assert {choice.backend for choice in choices.values()} == {backend.name}
     np.testing.assert_array_equal(tokens, decode(stock))
     assert len(np.unique(tokens)) > 2  # so they depend on the context
+
+
+def chunks(cls, backend, *, samples_of_prefix=0, mask_value=0.0, **fields):
+    """The outputs of two chunks of 8 tokens, after a prompt of 6."""
+    config = samples.attention(cls, **fields)
+    if backend:
+        config = fuse_attention(config, backend.name)
+    layer, copies = base_layer.instantiate(config), max(samples_of_prefix, 1)
+    prompt, rest = noise(1, 2, 6, samples.WIDTH), noise(2, 2 * copies, 16, samples.WIDTH)
+    allowed = np.tri(22, dtype=bool) & (np.arange(22) >= np.arange(2 * copies)[:, None, None, None])
+    mask = np.where(allowed, np.float32(mask_value), samples.additive(allowed))
+
+    def run(layer):
+        layer(prompt, prompt, prompt, attentions.causal_mask(prompt))
+        if samples_of_prefix:
+            layer.lazy_broadcast_prefix(samples_of_prefix, 16)
+        else:
+            layer.transform_decode_state(decoder_utils.pad_state_fn(16))
+        return [
+            layer.extend_step(
+                rest[:, at : at + 8], atten_mask=jnp.asarray(mask[:, :, 6 + at : 14 + at]),
+                time_step=6 + at, segment_pos=None,
+            )
+            for at in (0, 8)
+        ]  # fmt: skip
+
+    with base_layer.JaxContext.new_context(), precision(jnp.float32):
+        start = functools.partial(layer.init_with_output, method=run, mutable=True)
+        return jax.jit(lambda: start(jax.random.key(0))[0])()
+
+
+@only("triton")
+@pytest.mark.parametrize(
+    ("cls", "fields"),
+    [
+        (attentions.DotProductAttentionWithLPB, {"attention_extra_logit": 0.0}),
+        (attentions.DotProductAttentionWithLPB, {"samples_of_prefix": 2, "atten_logit_cap": 1.0}),
+        (multi_query_attention.MultiQueryDotProductAttention, {}),
+        (multi_query_attention.MultiQueryDotProductAttentionLPB, {"samples_of_prefix": 2}),
+    ],
+    ids=["plain", "lazy prefix", "multi-query", "multi-query lazy prefix"],
+)
+def test_a_prompt_in_chunks(backend, cls, fields):
+    with selection.recording() as choices:
+        got = chunks(cls, backend, **fields)
+    assert choices["attention (a chunk of extend_step)"].backend == backend.name
+    assert_matches(got, chunks(cls, None, **fields))
+
+
+@only("blockwise")
+def test_a_mask_that_stock_would_add_as_a_bias_does_not_pass_silently(backend):
+    cls = multi_query_attention.MultiQueryDotProductAttentionLPB
+    assert np.isnan(chunks(cls, backend, mask_value=-1.0)).all()

@@ -258,7 +258,7 @@ def leave_the_bias_unscaled(patch):
     right = CudnnDotProductAttention._plan
 
     def wrong(layer, x, mask, *, scale, **settings):
-        return right(layer, x._replace(bias=x.bias / scale), mask, scale=scale, **settings)
+        return right(layer, x._replace(bias=x.bias * (1 / scale)), mask, scale=scale, **settings)
 
     patch.setattr(CudnnDotProductAttention, "_plan", wrong)
     needed = "relative_bias_tpl", "scale_logits_by_head_dims"

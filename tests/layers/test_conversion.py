@@ -65,8 +65,8 @@ def test_a_class_that_stays_stock_is_named(log):
     layer.tr_atten_tpl = pax_fiddle.Config(attentions.DotProductAttentionXL)
     fused = fuse_attention(config)
     assert fused.encoder_stacked_transformer_tpl == config.encoder_stacked_transformer_tpl
-    assert "left DotProductAttentionXL stock" in log()[0]
-    assert "still builds a T×S mask" in log()[1]
+    (line,) = log()
+    assert "DotProductAttentionXL stays stock, since DotProductAttentionXL overrides" in line
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_all_convert_with_no_dense_mask_left(classes):
     assert len(classes) == 56
     for name, experiment in classes.items():
         result = conversion.fuse(stock_experiments.read(experiment).task, {})
-        assert (len(result.fused), result.left_stock, result.dense_masks) == (1, (), ()), name
+        assert (len(result.fused), result.left_stock) == (1, {}), name
     assert "All 56 convert" in page
 
 

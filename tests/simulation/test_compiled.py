@@ -15,14 +15,21 @@ import pytest
 from jax.ad_checkpoint import checkpoint_policies
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from praxis import layers
-from praxis.layers import checkpoint_policy
+from praxis import base_layer, layers, pax_fiddle
+from praxis.layers import attentions, checkpoint_policy, multi_query_attention
 
-from praxis_cudnn_attn import Mask, compat, compile_target, dot_product_attention, fuse_attention
+from praxis_cudnn_attn import (
+    DistanceBias,
+    Mask,
+    compat,
+    compile_target,
+    dot_product_attention,
+    fuse_attention,
+)
 from praxis_cudnn_attn.tools import hlo, triton_programs
 from praxis_cudnn_attn.tools.bench import jobs
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
-from tests.support import meshes, samples
+from tests.support import meshes, samples, subclasses
 from tests.support.backends import needs_mosaic
 from tests.support.parity import Pair
 
@@ -100,20 +107,23 @@ SHARED_KIB = {"a100": 163, "h100": 227, "b200": 227}
 EVERYTHING = {"logit_cap": 50, "dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
 
 
-def triton_needs(chip, head_dim, dtype, *, bias=False, kv_heads=4, **options):
+def triton_needs(chip, head_dim, dtype, *, bias=False, table=False, kv_heads=4, **options):
     with compile_target(chip) as devices:
         rows = meshes.rows_on(devices)
 
         def loss(x, ids):
             mask = Mask(causal=True, segment_ids=ids)
+            if table:
+                x = *x[:3], DistanceBias(table=x[3], buckets=np.arange(513) // 17)
             return dot_product_attention(*x, mask=mask, backend="triton", **options).sum()
 
         shapes = [(1, 8192, heads, head_dim) for heads in (16, kv_heads, kv_heads)]
         x = [jax.ShapeDtypeStruct(shape, dtype, sharding=rows) for shape in shapes]
         x += [jax.ShapeDtypeStruct((1, 16, 8192, 8192), jnp.float32)] * bias
+        x += [jax.ShapeDtypeStruct((16, 32), jnp.float32)] * table
         lowered = jax.jit(jax.grad(loss)).lower(x, jax.ShapeDtypeStruct((1, 8192), jnp.int32))
     programs = triton_programs.programs(lowered)
-    assert len(programs) == 3 + bias
+    assert len(programs) == 3 + bias + table
     assert max(program.shared_bytes for program in programs) <= SHARED_KIB[chip] * 1024
     return programs
 
@@ -126,7 +136,9 @@ def mostly_long(*cases, usual):
 @pytest.mark.parametrize(
     ("head_dim", "case"),
     mostly_long(
-        *itertools.product((64, 128), ("plain", "capped", "float16", "dropout", "bias", "all")),
+        *itertools.product(
+            (64, 128), ("plain", "capped", "float16", "dropout", "bias", "all", "by distance")
+        ),
         usual=[(128, "capped")],
     ),
 )
@@ -135,6 +147,7 @@ def test_triton_spills_no_register_in_16_bits(chip, head_dim, case):
         "plain": {"kv_heads": 16},
         "dropout": EVERYTHING,
         "bias": {"bias": True},
+        "by distance": {"table": True},
         "all": EVERYTHING | {"bias": True},
     }.get(case, {"logit_cap": 50})
     programs = triton_needs(
@@ -309,3 +322,67 @@ def test_a_stock_model_has_a_square_array():
 def test_a_whole_model_s_memory_is_linear():
     short, long = (benchmark(f"step-web-{size}", layers=2, vocab=256) for size in ("8k", "32k"))
     assert temporary(long) <= 4.5 * temporary(short)
+
+
+def model_memory(config, call, sides, length):
+    ids = [np.ones((1, length), np.int32)] * sides
+    return hlo.memory(lowered_model(config, call, *ids, backend="auto").compile(), (9, 0)).temporary
+
+
+def t5():
+    bias = pax_fiddle.Config(layers.RelativeBias)
+    return samples.encoder_decoder(
+        atten=pax_fiddle.Config(layers.DotProductAttention, relative_bias_tpl=bias)
+    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "classes",
+    [
+        {"lm": subclasses.Lm, "block": subclasses.Block, "bias": layers.RelativeBias},
+        {"atten": subclasses.QkNorm, "bias": subclasses.Alibi},
+        {"stack": subclasses.Stack, "atten": subclasses.LearnedQkNorm},
+        None,
+    ],
+    ids=["subclasses with a relative bias", "ALiBi", "QK-norm", "T5"],
+)
+def test_a_team_s_own_model_has_linear_memory(classes):
+    job = t5(), samples.call_encoder_decoder, 2
+    if classes:
+        job = subclasses.model(**classes), samples.call_language_model, 1
+    short, long = (model_memory(*job, length) for length in (2**13, 2**15))
+    print(f"Temporary MiB at 8k and 32k: {short / 2**20:.0f}, {long / 2**20:.0f}")
+    assert long <= 4.5 * short
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [attentions.DotProductAttentionWithLPB, multi_query_attention.MultiQueryDotProductAttention],
+)
+def test_a_chunk_of_2k_on_a_cache_of_32k_takes_little_memory(cls):
+    config = samples.attention(cls, dim_per_head=128, fprop_dtype=jnp.bfloat16)
+    layer = base_layer.instantiate(fuse_attention(config))
+
+    def start(x):
+        return layer.init(jax.random.key(0), x, x, x, Mask(causal=True), mutable=True)
+
+    def step(cache, params, x, mask, time):
+        variables = {"params": params, "decoder_cache": cache}
+        where = {"atten_mask": mask, "time_step": time, "segment_pos": None}
+        return layer.apply(variables, x, **where, method="extend_step", mutable=["decoder_cache"])
+
+    with compile_target("h100") as devices, base_layer.JaxContext.new_context():
+        cache, chunk = (
+            jax.ShapeDtypeStruct((1, n, samples.WIDTH), "bfloat16") for n in (2**15, 2048)
+        )
+        mask = jax.ShapeDtypeStruct((1, 1, 2048, 2**15), jnp.float32)
+        anywhere = NamedSharding(meshes.mesh(devices, only=1), PartitionSpec())
+        jitted = jax.jit(step, in_shardings=anywhere, donate_argnums=0)
+        variables = base_layer.maybe_unbox_value(jax.eval_shape(start, cache))
+        compiled = jitted.lower(
+            variables["decoder_cache"], variables["params"], chunk, mask, 0
+        ).compile()
+    assert hlo.kernels(compiled)["triton"] == 1
+    print(f"Temporary MiB: {temporary(compiled) / 2**20:.1f}")
+    assert temporary(compiled) < 64 * 2**20

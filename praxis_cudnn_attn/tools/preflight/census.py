@@ -97,16 +97,9 @@ def _fused(kind: type | None, choice: Choice) -> Layers:
 def _left_stock(kind: type) -> Layers:
     name = kind.__name__
     if issubclass(kind, FusedAttention):
-        refusal = Refusal(f"{name} bypasses the fused call", "call super() from its override")
-    elif conversion.has_praxis_kernel(kind):
-        refusal = Refusal(
-            f"{name} has a kernel of Praxis's own, which may ignore padding and packing",
-            "use the class that it derives from, and fuse that; `verify` compares them",
-        )
+        reasons = [Refusal(f"{name} bypasses the fused call", "call super() from its override")]
     else:
-        refusal = Refusal(
-            f"{name} was left stock",
-            "call fuse_attention last; it converts only the exact classes in docs/reference.md",
-        )
-    obstacle = Obstacle.of("fused", refusal)
-    return Layers((), name, "stock", "the class's own", "", "", (obstacle,))
+        reasons = conversion.why_it_stays_stock(kind)
+    refusals = reasons or [Refusal(f"{name} was left stock", "call fuse_attention last")]
+    obstacles = tuple(Obstacle.of("fused", refusal) for refusal in refusals)
+    return Layers((), name, "stock", "the class's own", "", "", obstacles)

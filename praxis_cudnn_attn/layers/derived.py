@@ -1,0 +1,33 @@
+"""Fused counterparts of users' own subclasses, made on demand.
+
+The counterpart of `Theirs(DotProductAttention)` derives from `(Theirs, CudnnDotProductAttention)`.
+That puts our methods between theirs and Praxis's, so their calls to `super()` are fused.
+
+Saved configs and pickles name such a class by an attribute of this module, whose name spells out
+both bases. Asking for that attribute makes the class again.
+"""
+
+import functools
+import pkgutil
+
+_BETWEEN = "+"
+
+
+@functools.cache
+def counterpart(theirs: type, ours: type) -> type:
+    name = _BETWEEN.join(f"{cls.__module__}:{cls.__qualname__}" for cls in (theirs, ours))
+    name = name.replace(".", "/")  # a dot would be read as a nested class
+    namespace = {"__module__": __name__, "__qualname__": name, "__doc__": theirs.__doc__}
+    globals()[name] = derived = type(theirs)(theirs.__name__, (theirs, ours), namespace)
+    return derived
+
+
+def original(cls: type) -> type:
+    """The user's class from which `cls` was made, or `cls` if it was not made here."""
+    return cls.__bases__[0] if cls.__module__ == __name__ else cls
+
+
+def __getattr__(name: str) -> type:
+    if name.count(_BETWEEN) != 1:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return counterpart(*map(pkgutil.resolve_name, name.replace("/", ".").split(_BETWEEN)))

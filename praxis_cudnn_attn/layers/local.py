@@ -1,0 +1,66 @@
+"""Praxis's blocked local layers that add a bias by distance to their logits."""
+
+import math
+
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+from praxis.layers import attentions
+
+from praxis_cudnn_attn.attention.distance import DistanceBias
+from praxis_cudnn_attn.attention.types import Refusal
+from praxis_cudnn_attn.layers.dot_product import CudnnLocalSelfAttention
+
+
+class _WithOwnBias(CudnnLocalSelfAttention):
+    @nn.nowrap
+    def _needs_stock(self, relative_bias: object) -> Refusal | None:
+        if self.simulated:
+            return Refusal("Praxis adds this layer's bias only to blocks", "set simulated=False")
+        return super()._needs_stock(relative_bias)
+
+    @nn.nowrap
+    def _places(self) -> Array:
+        """For each distance from -R to R, its place in the window, counted from the left."""
+        left, right = self.left_context - 1, self.right_context
+        reach = max(left, right)
+        return jnp.clip(jnp.arange(-reach, reach + 1), -left, right) + left
+
+
+class CudnnLocalSelfAttentionAlibi(_WithOwnBias, attentions.LocalSelfAttentionAlibi):
+    """Fused `LocalSelfAttentionAlibi`."""
+
+    @nn.nowrap
+    def _own_bias(self) -> DistanceBias:
+        slopes = (2.0 ** (-8 / self.num_heads)) ** jnp.arange(1, 1 + self.num_heads)
+        # The constant shows under a cap, or beside an extra logit.
+        steps = self._places() + self._block_size() - 1
+        return DistanceBias(table=slopes[:, None] * steps[None].astype(slopes.dtype))
+
+    @nn.nowrap
+    def _needs_stock(self, relative_bias: object) -> Refusal | None:
+        if math.log2(self.num_heads) % 1:
+            return Refusal(
+                "Praxis has slopes only for 2ⁿ heads", "use 2ⁿ heads", changes_maths=True
+            )
+        return super()._needs_stock(relative_bias)
+
+
+class CudnnLocalSelfAttentionRelativeBias(_WithOwnBias, attentions.LocalSelfAttentionRelativeBias):
+    """Fused `LocalSelfAttentionRelativeBias`."""
+
+    @nn.nowrap
+    def _own_bias(self) -> DistanceBias:
+        table = self.theta.pos_emb_compressed
+        self.add_summary("pos_emb_compressed", jnp.sum(table))
+        return DistanceBias(table=table, buckets=self._places() + self.block_size - 2)
+
+    @nn.nowrap
+    def _needs_stock(self, relative_bias: object) -> Refusal | None:
+        if self.block_size < 2:
+            return Refusal(
+                "with blocks of 1, Praxis gives every key one bias",
+                "use longer blocks",
+                changes_maths=True,
+            )
+        return super()._needs_stock(relative_bias)
