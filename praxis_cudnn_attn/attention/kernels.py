@@ -38,7 +38,7 @@ class Kernel(abc.ABC):
         """Each gradient has the shape and dtype of its operand."""
 
     def launches(self) -> Launches:
-        """How often a pass calls each kernel, by name, on this mask's data."""
+        """How often a pass calls each kernel, on this data. A name starts with its backend's."""
         return {type(self).__name__: 1}
 
 

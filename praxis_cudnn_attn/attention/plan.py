@@ -14,6 +14,7 @@ from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.kernels import per_row
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.options import Options
+from praxis_cudnn_attn.attention.parallel import partitioning
 from praxis_cudnn_attn.attention.parallel.plan import ShardingPlan
 from praxis_cudnn_attn.attention.selection import Caller, Choice
 from praxis_cudnn_attn.attention.target import current_target
@@ -83,7 +84,7 @@ class AttentionPlan:
         )  # fmt: skip
         if 0 in inputs.query.shape + inputs.key.shape:
             empty = Refusal("an input is empty", "nothing needs changing")
-            caller = dataclasses.replace(caller, needs_stock=empty)
+            caller = dataclasses.replace(caller, needs_stock=[empty])
         sharding_plan = None
         if options.backend != "stock" and not caller.needs_stock:
             sharding_plan = ShardingPlan.create(sharding, problem)
@@ -92,7 +93,7 @@ class AttentionPlan:
         choice = selection.choose(problem, caller)
         if sharding_plan and choice.is_fused:
             choice = dataclasses.replace(choice, route=sharding_plan.route)
-        selection.report(choice, caller)
+        selection.report(choice, caller, mask)
         return cls(inputs, mask, choice, sharding_plan)
 
     @property
@@ -127,6 +128,25 @@ class AttentionPlan:
             fully_masked_value = jnp.mean(value.astype(wide), axis=1, keepdims=True)
         for_each_head = jnp.repeat(fully_masked_value, out.shape[2] // value.shape[2], axis=2)
         return jnp.where(per_row(empty), for_each_head.astype(wide), out).astype(out.dtype)
+
+    def shares(self) -> dict[str, Array]:
+        """The share of this call that each backend runs, on this data, over all devices."""
+        if not self.choice.is_fused:
+            return {self.choice.backend: jnp.float32(1)}
+        operands = self._operands().map_rows(lambda rows: rows.astype(self.choice.problem.dtype))
+        operands = jax.lax.stop_gradient(operands)
+        return partitioning.shares(self.choice, self.sharding_plan, operands, self.mask)
+
+    def documents_a_row(self) -> Array:
+        """The mean. A run of padding that sees itself is a document too."""
+        extent = *self.inputs.query.shape[:2], self.inputs.key.shape[1]
+        if not masks.arrays(self.mask):
+            return jnp.float32(1)
+        # Read as causal, the queries of a document need only start at the same key.
+        documents = analysis.documents(
+            self.mask, extent, causal=self.mask.causal or self.mask.dense is not None
+        )
+        return documents.count.astype(jnp.float32).mean()
 
     def _operands(self) -> Operands:
         query, key, value, bias = self.inputs

@@ -4,18 +4,17 @@ import contextlib
 import contextvars
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from praxis_cudnn_attn.attention import backends, masks
-from praxis_cudnn_attn.attention.backends.base import FusedBackend, by_choice
+from praxis_cudnn_attn.attention import backends, masks, self_check
+from praxis_cudnn_attn.attention.backends.base import ANOTHER_BACKEND, FusedBackend, by_choice
 from praxis_cudnn_attn.attention.kernels import Kernel
 from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import BY_CHOICE, Operands, Problem, Refusal
 
-_recorded: contextvars.ContextVar["dict[str, Choice] | None"] = contextvars.ContextVar(
-    "recorded", default=None
-)
+type _Watcher = Callable[[str, "Choice", Mask], None]
+_watcher: contextvars.ContextVar[_Watcher | None] = contextvars.ContextVar("watcher", default=None)
 
 
 class BackendError(ValueError):
@@ -29,12 +28,12 @@ class Caller:
     Attributes:
       name: A layer's path, or the function's name.
       remedies: By `Refusal.about`, the remedy in terms of this caller's own settings.
-      needs_stock: The caller's own reason, if it has one, why no fused backend will do.
+      needs_stock: The caller's own reasons, if it has any, why no fused backend will do.
     """
 
     name: str = "dot_product_attention"
     remedies: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    needs_stock: Refusal | None = None
+    needs_stock: Sequence[Refusal] = ()
 
     def reworded(self, refusal: Refusal) -> Refusal:
         return dataclasses.replace(refusal, remedy=self.remedies.get(refusal.about, refusal.remedy))
@@ -85,31 +84,30 @@ def choose(problem: Problem, caller: Caller) -> Choice:
     name = problem.options.backend
     if name == "auto":
         return _first_willing(problem, caller)
-    problem = _as_served(problem, name)
-    refusals = backends.get(name).refusals(problem)
-    if caller.needs_stock and isinstance(backends.get(name), FusedBackend):
-        refusals = [caller.needs_stock]
-    if refusals:
+    choice = Choice(_as_served(problem, name), name)
+    refusals = backends.get(name).refusals(choice.problem)
+    if caller.needs_stock and choice.is_fused:
+        refusals = list(caller.needs_stock)
+    if refusals := refusals or _faults(choice):
         reasons = ". Also, ".join(str(caller.reworded(refusal)) for refusal in refusals)
         raise BackendError(f"backend={name!r} cannot run this attention: {reasons}.")
-    return Choice(problem, name)
+    return choice
 
 
 def _first_willing(problem: Problem, caller: Caller) -> Choice:
     if caller.needs_stock or problem.q_len == 1:
         single = Refusal("a single query has no matrix to save", "nothing needs changing")
-        return Choice(
-            _as_served(problem, "stock"), "stock", (("fused", caller.needs_stock or single),)
-        )
+        reasons = tuple(("fused", refusal) for refusal in caller.needs_stock or [single])
+        return Choice(_as_served(problem, "stock"), "stock", reasons)
     declined: list[tuple[str, Refusal]] = []
     for name in _candidates(problem):
         backend, served = backends.get(name), _as_served(problem, name)
         preference = backend.why_auto_passes(served)
         if served.hands_over and problem.distance_terms and not served.distance_terms:
             preference = by_choice("it would need the bias as a T×S array", name)
-        refusals = backend.refusals(served) or filter(None, [preference])
-        if objections := [(name, caller.reworded(refusal)) for refusal in refusals]:
-            declined += objections
+        refusals = backend.refusals(served) or ([preference] if preference else [])
+        if refusals := refusals or _faults(Choice(served, name)):
+            declined += [(name, _for_auto(caller.reworded(refusal))) for refusal in refusals]
             continue
         may_be_packed = problem.mask.segment_ids is not None or problem.mask.dense is not None
         if served.hands_over and may_be_packed and (why := backend.why_packed_rows_leave(served)):
@@ -119,6 +117,26 @@ def _first_willing(problem: Problem, caller: Caller) -> Choice:
             declined += _missing_fallback(problem)
         return Choice(served, name, tuple(declined))
     raise AssertionError("The stock backend refuses nothing.")
+
+
+def _for_auto(refusal: Refusal) -> Refusal:
+    """Leaves out the remedy of using `auto`, which this caller does already."""
+    others = [one for one in refusal.remedy.split(", or ") if one != ANOTHER_BACKEND]
+    return dataclasses.replace(refusal, remedy=", or ".join(others) or "no setting changes that")
+
+
+def _faults(choice: Choice) -> list[Refusal]:
+    """From running the kernel, so this comes after every other question."""
+    backend = backends.get(choice.backend)
+    if not isinstance(backend, FusedBackend):
+        return []
+    if not (backend.takes_any_data or choice.problem.fallback) and _may_fall_back(choice.problem):
+        return [Refusal("no other kernel here can take the masks that it cannot", ANOTHER_BACKEND)]
+    return [refusal] if (refusal := self_check.refusal(choice)) else []
+
+
+def _may_fall_back(problem: Problem) -> bool:
+    return bool(masks.arrays(problem.mask)) or problem.has_bias
 
 
 def _candidates(problem: Problem) -> list[str]:
@@ -131,42 +149,56 @@ def _candidates(problem: Problem) -> list[str]:
 
 def _as_served(problem: Problem, chosen: str) -> Problem:
     """The problem as `chosen` would get it, with a fallback for data that it has no kernel for."""
-    backend = backends.get(chosen)
+    backend, served = backends.get(chosen), problem
     if problem.distance_terms and "distance_bias" not in backend.features:
-        problem = dataclasses.replace(problem, has_bias=True, distance_terms=None)
-    if not isinstance(backend, FusedBackend) or backend.takes_any_data:
-        return problem
-    for name, other in backends.every().items():
-        if isinstance(other, FusedBackend) and other.takes_any_data and not other.refusals(problem):
+        served = dataclasses.replace(problem, has_bias=True, distance_terms=None)
+    if not isinstance(backend, FusedBackend) or backend.takes_any_data or backend.refusals(served):
+        return served
+    for name, other in _general_backends():
+        if not other.refusals(served) and not (
+            _may_fall_back(served) and _faults(Choice(served, name))
+        ):
             hands_over = problem.options.backend == "auto" and other.platform is not None
-            return dataclasses.replace(problem, fallback=name, hands_over=hands_over)
-    return problem
+            return dataclasses.replace(served, fallback=name, hands_over=hands_over)
+    return served
 
 
 def _missing_fallback(problem: Problem) -> Iterator[tuple[str, Refusal]]:
     """A kernel for any data that this device would have, if it were installed."""
+    for name, backend in _general_backends():
+        refusals = backend.refusals(problem)
+        if refusals and all(refusal.about == "installation" for refusal in refusals):
+            yield name, refusals[0]
+
+
+def _general_backends() -> Iterator[tuple[str, FusedBackend]]:
     for name, backend in backends.every().items():
         if isinstance(backend, FusedBackend) and backend.takes_any_data:
-            refusals = backend.refusals(problem)
-            if refusals and all(refusal.about == "installation" for refusal in refusals):
-                yield name, refusals[0]
+            yield name, backend
 
 
-def report(choice: Choice, caller: Caller) -> None:
+def report(choice: Choice, caller: Caller, mask: Mask) -> None:
     """Logs each distinct choice once. It is a warning if a better backend could not run."""
-    if (recorded := _recorded.get()) is not None:
-        recorded[caller.name] = choice
+    if (watch := _watcher.get()) is not None:
+        watch(caller.name, choice, mask)
     else:
         is_forced = any(refusal.about != BY_CHOICE for _, refusal in choice.declined)
         log_once(logging.WARNING if is_forced else logging.INFO, str(choice))
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[dict[str, Choice]]:
-    """Collects, by caller, the choices made while tracing, in place of logging them."""
-    choices: dict[str, Choice] = {}
-    token = _recorded.set(choices)
+def watching(watch: _Watcher) -> Iterator[None]:
+    """Gives `watch` each caller's name, choice and mask while tracing, in place of logging."""
+    token = _watcher.set(watch)
     try:
-        yield choices
+        yield
     finally:
-        _recorded.reset(token)
+        _watcher.reset(token)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[dict[str, Choice]]:
+    """Collects the choices by caller."""
+    choices: dict[str, Choice] = {}
+    with watching(lambda name, choice, _: choices.update({name: choice})):
+        yield choices

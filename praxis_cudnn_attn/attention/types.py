@@ -148,8 +148,13 @@ class Problem:
     # Whether the fallback also gets the data for which the chosen backend would need several calls,
     # or would visit hidden tiles. `auto` sets it where the fallback is a kernel for this device.
     hands_over: bool = False
+    value_dim: int | None = None  # if it is not `head_dim`
     distance_terms: Terms | None = None  # those of a `DistanceBias`
     full_float32: bool = True  # whether JAX's matmul precision rules out TF32 products
+
+    @property
+    def value_size(self) -> int:
+        return self.value_dim or self.head_dim
 
 
 @dataclasses.dataclass(frozen=True)

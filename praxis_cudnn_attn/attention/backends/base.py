@@ -143,6 +143,6 @@ def no_query_offset(problem: Problem) -> Iterator[Refusal]:
     if problem.mask.q_offset is not None:
         yield Refusal(
             "it cannot offset the queries, as Mask.q_offset or a window on a ring of devices does",
-            f"{ANOTHER_BACKEND}, or a mesh that divides the heads",
+            f"{ANOTHER_BACKEND}, or use a mesh that divides the heads",
             about="q_offset",
         )

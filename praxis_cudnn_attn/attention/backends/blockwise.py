@@ -44,7 +44,7 @@ class Blockwise(base.FusedBackend):
     def limits(self, problem: Problem) -> Iterator[Refusal]:
         if problem.dtype == jnp.float64:
             reason = "it accumulates in float32, and the inputs are float64"
-            yield Refusal(reason, "use backend='stock'")
+            yield Refusal(reason, "cast the inputs to float32", changes_maths=True)
 
     def why_auto_passes(self, problem: Problem) -> Refusal | None:
         limit = _SHORT_ON_CPU if problem.target.platform == "cpu" else _SHORT_ON_ACCELERATOR
@@ -58,10 +58,22 @@ class Blockwise(base.FusedBackend):
         return "tiles, skipping the empty ones"
 
     def prepare(self, problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+        tiles = self._tiles(problem, mask, operands)
+        rows, columns = tiles.live.shape
+        return PadToTiles(
+            tiles, rows * tiles.q_tile, columns * tiles.kv_tile, operands.query.shape[3]
+        )
+
+    def logits_computed(self, problem: Problem, mask: Mask, operands: Operands) -> dict[str, Array]:
+        tiles = self._tiles(problem, mask, operands)
+        each = len(operands.query) * tiles.q_tile * tiles.kv_tile
+        return {"both passes": tiles.live.sum(dtype=jnp.float32) * each}
+
+    def _tiles(self, problem: Problem, mask: Mask, operands: Operands) -> "_Tiles":
         budget = _CPU_TILE if problem.target.platform == "cpu" else _ACCELERATOR_TILE
         if problem.fallback:  # a branch's buffers are reserved even if it never runs
             budget = min(_ACCELERATOR_TILE, operands.query.size // 16)
-        batch, _, heads, head_dim = operands.query.shape
+        batch, _, heads, _ = operands.query.shape
         side = next((side for side in (1024, 512, 256) if batch * heads * side**2 <= budget), 128)
         # As few tiles as that side allows, made equal so that little padding is needed.
         q_tile, kv_tile = (
@@ -69,10 +81,9 @@ class Blockwise(base.FusedBackend):
         )
         lengths = round_up(operands.lengths[0], q_tile), round_up(operands.lengths[1], kv_tile)
         live = _live_tiles(mask, operands, lengths, q_tile, kv_tile)
-        tiles = _Tiles(
+        return _Tiles(
             problem, masks.extended(mask, operands.lengths, lengths), live, q_tile, kv_tile
         )
-        return PadToTiles(tiles, *lengths, head_dim)
 
 
 BACKEND = Blockwise()

@@ -97,6 +97,16 @@ class Mosaic(base.FusedBackend):
         fits = documents.fill_their_rows(causal=plain.causal)
         return RuntimeBranch([(fits, lambda: _by_position(problem, plain, operands))], fallback)
 
+    def logits_computed(self, problem: Problem, mask: Mask, operands: Operands) -> dict[str, Array]:
+        """At least these: the backward pass skips only what lies above the diagonal."""
+        batch, q_len, kv_len = operands.extent
+        is_triangle = mask.causal and mask.prefix is None and q_len == kv_len
+        return {
+            "backward": jnp.float32(
+                batch * q_len * (kv_len + 1) / 2 if is_triangle else batch * q_len * kv_len
+            )
+        }
+
 
 BACKEND = Mosaic()
 

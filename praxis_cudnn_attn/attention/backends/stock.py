@@ -3,6 +3,8 @@
 Where this backend is chosen, a Praxis layer calls its own base class instead.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
@@ -18,6 +20,9 @@ class Stock(Backend):
 
     def describe(self, problem: Problem) -> str:
         return "dense T×S logits"
+
+    def logits_computed(self, problem: Problem, mask: Mask, operands: Operands) -> dict[str, Array]:
+        return {"both passes": jnp.float32(math.prod(operands.extent))}
 
 
 BACKEND = Stock()

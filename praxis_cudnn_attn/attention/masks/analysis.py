@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from praxis_cudnn_attn.attention.masks import documents as document_lists
@@ -84,7 +83,7 @@ def analysed(mask: Mask, extent: Extent) -> Mask:
 def _analyse(mask: Mask, extent: Extent) -> _Findings:
     queries, kv_len = ranges.of_queries(mask, *extent), extent[2]
     listed = document_lists.read(queries, kv_len, causal=mask.causal)
-    bits = None if mask.dense is None else jnp.packbits(mask.dense, axis=-1, bitorder="little")
+    bits = None if mask.dense is None else ranges.as_bits(mask, *extent[1:])
     return _Findings(queries, ranges.of_keys(mask, queries, kv_len), listed, bits)
 
 
@@ -121,7 +120,7 @@ def query_ranges(mask: Mask, extent: Extent) -> Ranges:
 
 
 def dense_bits(mask: Mask, extent: Extent) -> Array | None:
-    """`mask.dense` with eight keys to a byte, the first in the lowest bit."""
+    """`ranges.as_bits`, if the mask has a dense part."""
     return _known(mask, extent).dense_bits
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Bool, Int32, UInt8
 
 from praxis_cudnn_attn.attention.masks.edits import split_prefix
 from praxis_cudnn_attn.attention.masks.mask import Mask, key_ids, parts, positions, window_sides
@@ -46,21 +46,31 @@ def of_queries(mask: Mask, batch: int, q_len: int, kv_len: int) -> Ranges:
     """Each query's keys, if the mask had no window."""
     mask = dataclasses.replace(mask, window=None)
     if mask.dense is not None:
-        allowed = mask.to_dense(q_len, kv_len)
-        found = _hull(allowed.any(axis=1), allowed.all(axis=1))
+        bits = as_bits(mask, q_len, kv_len)
+        found = _hull(jnp.bitwise_or.reduce(bits, axis=1), jnp.bitwise_and.reduce(bits, axis=1))
     elif mask.prefix is not None:
         halves = split_prefix(mask)[0], dataclasses.replace(mask, prefix=None)
         found = _union(*(of_queries(half, batch, q_len, kv_len) for half in halves))
     elif mask.segment_ids is not None:
         found = _with_the_same_id(mask)
     elif mask.kv_padding is not None:
-        found = _hull(~mask.kv_padding[:, None], ~mask.kv_padding[:, None])
+        bits = jnp.packbits(~mask.kv_padding[:, None], axis=-1, bitorder="little")
+        found = _hull(bits, bits)
     else:
         found = _everything((batch, q_len), kv_len)
     found = Ranges(*(jnp.broadcast_to(part, (batch, q_len)) for part in found))
     is_causal = mask.causal and mask.prefix is None
     after_last = positions(mask, q_len) + 1 if is_causal else None
     return found.between(None, after_last).without(mask.q_padding)
+
+
+def as_bits(mask: Mask, q_len: int, kv_len: int) -> UInt8[Array, "#B #N T S/8"]:
+    """The mask without its window, eight keys to a byte and the first in the lowest bit.
+
+    All else is read from this, so the compiler need never store a byte for each key.
+    """
+    allowed = dataclasses.replace(mask, window=None).to_dense(q_len, kv_len)
+    return jnp.packbits(allowed, axis=-1, bitorder="little")
 
 
 def of_keys(mask: Mask, queries: Ranges, kv_len: int) -> Ranges:
@@ -110,12 +120,16 @@ def _everything(shape: tuple[int, int], size: int) -> Ranges:
     )
 
 
-def _hull(by_any_head: Bool[Array, "B T S"], by_every_head: Bool[Array, "B T S"]) -> Ranges:
-    size = by_any_head.shape[-1]
-    index = lax.broadcasted_iota(jnp.int32, by_any_head.shape, 2)
-    start = jnp.min(jnp.where(by_any_head, index, size), axis=-1)
-    end = jnp.max(jnp.where(by_any_head, index + 1, 0), axis=-1)
-    return Ranges(start, end, jnp.count_nonzero(by_every_head, axis=-1) == end - start)
+def _hull(by_any_head: UInt8[Array, "B T S/8"], by_every_head: UInt8[Array, "B T S/8"]) -> Ranges:
+    bits, place = (
+        by_any_head.astype(jnp.int32),
+        8 * lax.broadcasted_iota(jnp.int32, by_any_head.shape, 2),
+    )
+    lowest, after_highest = 31 - lax.clz(bits & -bits), 32 - lax.clz(bits)
+    start = jnp.min(jnp.where(bits > 0, place + lowest, 8 * bits.shape[2]), axis=-1)
+    end = jnp.max(jnp.where(bits > 0, place + after_highest, 0), axis=-1)
+    count = jnp.sum(lax.population_count(by_every_head), axis=-1, dtype=jnp.int32)
+    return Ranges(start, end, count == end - start)
 
 
 def _with_the_same_id(mask: Mask) -> Ranges:

@@ -44,7 +44,7 @@ def arranged(
     if exchanges:
         operands = operands.map_rows(lambda rows: _exchange(rows, plan.given))
     if plan.for_kernel.sequence:
-        mask = masks.with_key_ids(analysis.forgotten(mask))  # each step has a mask of its own
+        mask = _for_ring(mask)
     out, empty = attend(plan.for_kernel, operands, mask)
     if exchanges:
         out = _exchange(out, plan.given, back=True)
@@ -68,6 +68,33 @@ def run_pass(choice: Choice, layout: Layout | None, inputs: PassInputs) -> Outco
         inputs
     )
     return meshes.vary(outcome, meshes.varying_axes(inputs.operands.query))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def shares(
+    choice: Choice, plan: ShardingPlan | None, operands: Operands, mask: Mask
+) -> dict[str, Array]:
+    """Each device asks its own kernel which branch it would take. With no plan, all are as one."""
+    if plan is None:
+        return per_device.shares(choice, (), PassInputs(operands, mask))
+    layout, (operands, mask) = plan.for_kernel, plan.grown(operands, mask)
+    inputs = PassInputs(operands, _for_ring(mask) if layout.sequence else mask)
+
+    def on_device(inputs: PassInputs) -> dict[str, Array]:
+        axes = layout.batch + layout.sequence + layout.heads
+        found: dict[str, Array] = lax.pmean(
+            per_device.shares(choice, layout.sequence, inputs), axes
+        )
+        return found
+
+    specs = _specs(layout, inputs)[:1], PartitionSpec()
+    found: dict[str, Array] = _shard_map(on_device, layout, *specs, check_vma=False)(inputs)
+    return found
+
+
+def _for_ring(mask: Mask) -> Mask:
+    """Each step has a mask of its own, which is cut from this one."""
+    return masks.with_key_ids(analysis.forgotten(mask))
 
 
 def _exchange(rows: Array, layout: Layout, *, back: bool = False) -> Array:

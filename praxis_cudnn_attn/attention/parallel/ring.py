@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.kernels import Kernel, merge
+from praxis_cudnn_attn.attention.kernels import Kernel, Launches, merge
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
 
@@ -67,6 +67,9 @@ class Ring(Kernel):
         blank = blank._replace(bias=jax.tree.map(jnp.zeros_like, operands.bias))
         _, total = lax.fori_loop(1, lax.axis_size(self.axes), step, (own, add(blank, own, 0)))
         return jax.tree.map(lambda grad, like: grad.astype(like.dtype), total, given)
+
+    def launches_for(self, operands: Operands) -> Launches:
+        raise NotImplementedError
 
     def _pass_on[T](self, arrays: T) -> T:
         size = lax.axis_size(self.axes)

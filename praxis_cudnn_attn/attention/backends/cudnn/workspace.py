@@ -16,6 +16,11 @@ def is_deterministic() -> bool:
     return bool(_DETERMINISTIC.search(os.environ.get("XLA_FLAGS", "")))
 
 
+def is_quadratic(capability: tuple[int, int]) -> bool:
+    """Whether it holds a T×S array even without a bias."""
+    return is_deterministic() and capability[0] != 10
+
+
 def bytes_for_each_sequence(
     capability: tuple[int, int],
     *,
@@ -33,6 +38,6 @@ def bytes_for_each_sequence(
         each_head += query_gradient
     if kv_heads != heads:  # the keys' and values' gradients, before each group is summed
         each_head += 4 * kv_len * head_dim
-    if bias_gradient or (is_deterministic() and capability[0] != 10):
+    if bias_gradient or is_quadratic(capability):
         each_head += 2 * q_len * kv_len  # the logits' gradients, even if the bias is shared
     return heads * each_head

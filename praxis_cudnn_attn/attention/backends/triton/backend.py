@@ -8,7 +8,7 @@ from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.backends.triton import launch, tiles
 from praxis_cudnn_attn.attention.backends.triton.kernel import TritonKernel
 from praxis_cudnn_attn.attention.kernels import Kernel
-from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.parallel.meshes import CHECK_VARIANCE, OutsideVarianceChecks
 from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
 
@@ -36,7 +36,7 @@ class Triton(base.FusedBackend):
         return "only the tiles that the mask leaves alive"
 
     def prepare(self, problem: Problem, mask: Mask, operands: Operands) -> Kernel:
-        tilings = tiles.for_problem(problem)
+        tilings, mask = tiles.for_problem(problem), analysis.analysed(mask, operands.extent)
         return OutsideVarianceChecks(lambda mask: TritonKernel(problem, mask, tilings), mask)
 
     def logits_computed(self, problem: Problem, mask: Mask, operands: Operands) -> dict[str, Array]:

@@ -99,7 +99,8 @@ class TritonKernel(Kernel):
         formula, by_keys = self.problem.formula, name == "key_gradients"
         own_len, other_len = (kv_len, q_len) if by_keys else (q_len, kv_len)
         tiling: Tiling = getattr(self.tilings, name)
-        bias, dense = ((0, 0) if x is None else x.shape for x in (operands.bias, self.mask.dense))
+        squares = operands.bias, analysis.dense_bits(self.mask, operands.extent)
+        bias, dense = ((0, 0) if array is None else array.shape for array in squares)
         distances = operands.distances
         terms = self.problem.distance_terms or Terms(table=False, slopes=False)
         return Spec(

@@ -1,0 +1,198 @@
+"""The check of each kernel before its first use, with faults planted in the emulators."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from praxis_cudnn_attn import DistanceBias, Mask, dot_product_attention, testing
+from praxis_cudnn_attn.attention import selection, self_check, target
+from praxis_cudnn_attn.attention.backends import blockwise, splash
+from praxis_cudnn_attn.attention.self_check import hard_case
+from praxis_cudnn_attn.simulation import cudnn, mosaic, triton
+from tests.support import meshes
+from tests.support.backends import needs_mosaic
+
+IDS = jnp.ones((2, 2048), jnp.int32)
+
+
+@pytest.fixture(autouse=True)
+def _checking(monkeypatch, tmp_path, fresh_traces):
+    monkeypatch.setenv(self_check.SETTING, "1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    self_check.forget()
+    yield
+    monkeypatch.undo()
+    self_check.forget()
+    cudnn.register()
+
+
+def chosen(mask=None, *, heads=1, **options):
+    """Traces a step on a mesh, as Pax would."""
+    x = jax.ShapeDtypeStruct((2, 2048, heads, 16), jnp.bfloat16)
+
+    def loss(x):
+        return dot_product_attention(
+            x, x[:, :, :1], x[:, :, :1], mask=mask or Mask(causal=True), **options
+        ).sum()
+
+    with meshes.mesh(data=2), selection.recording() as choices:
+        jax.jit(jax.checkpoint(loss)).trace(x)
+    return choices["dot_product_attention"]
+
+
+def spoil(patch, owner, name, change):
+    right = owner[name] if isinstance(owner, dict) else getattr(owner, name)
+    wrong = lambda *args, **kwargs: change(right(*args, **kwargs))  # noqa: E731
+    (patch.setitem if isinstance(owner, dict) else patch.setattr)(owner, name, wrong)
+
+
+def cudnn_leaves_a_key_unwritten(patch):
+    spoil(patch, cudnn, "_backward", lambda g: [g[0], g[1].at[0, -1].set(jnp.nan), *g[2:]])
+    return testing.emulated_cudnn(), {}, "cudnn", "triton", "gradient of the key is not finite"
+
+
+def mosaic_halves_a_gradient(patch):
+    for name in mosaic.STAND_INS:
+        if "_vjp" in name:
+            spoil(patch, mosaic.STAND_INS, name, lambda g: (g[0] / 2, *g[1:]))
+    return testing.emulated_cudnn(), {"logit_cap": 50}, "mosaic", "triton", "query is off by 5e-01"
+
+
+def triton_cannot_launch(patch):
+    patch.setattr(triton, "interpret", lambda *_: 1 / 0)
+    options = {"attention_dtype": jnp.float32}
+    return testing.emulated_cudnn(), options, "triton", "blockwise", "it raised JaxRuntimeError"
+
+
+def splash_drops_the_mask(patch):
+    patch.setattr(splash, "_segment_ids", lambda _, x, sizes: (jnp.zeros((2, sizes[0]), int),) * 2)
+    options = {"mask": Mask(causal=True, segment_ids=IDS)}
+    return testing.emulated_tpu(), options, "splash", "blockwise", "with packed rows, the output"
+
+
+def blockwise_skips_every_tile(patch):
+    spoil(patch, blockwise, "_live_tiles", jnp.zeros_like)
+    options = {"bias": DistanceBias(slopes=jnp.ones(1))}
+    return testing.emulated_tpu(), options, "blockwise", "stock", "the output is off by 1e+00"
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        cudnn_leaves_a_key_unwritten,
+        pytest.param(mosaic_halves_a_gradient, marks=needs_mosaic),
+        triton_cannot_launch,
+        splash_drops_the_mask,
+        blockwise_skips_every_tile,
+    ],
+)
+def test_a_faulty_kernel_is_passed_over_or_raises_if_named(plant, monkeypatch, log, tmp_path):
+    emulation, options, faulty, next_best, symptom = plant(monkeypatch)
+    with emulation:
+        assert chosen(**options).backend == next_best
+        with pytest.raises(selection.BackendError, match="failed its self-check"):
+            chosen(backend=faulty, **options)
+    line = next(line for line in log() if line.startswith(f"{faulty} is not used"))
+    assert symptom in line
+    assert f"jax {jax.__version__}" in line
+    assert not list(tmp_path.iterdir())  # an emulator's verdict says nothing about a real chip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "backend"),
+    [
+        ({"mask": Mask(causal=True, segment_ids=IDS, kv_padding=IDS == 0), "heads": 2}, "cudnn"),
+        (
+            {
+                "bias": DistanceBias(table=jnp.ones((1, 5)), slopes=jnp.ones(1)),
+                "mask": Mask(window=(300, 9), q_offset=IDS[:, 0]),
+                "dropout_rate": 0.5,
+                "dropout_key": jax.random.key(0),
+                "logit_cap": 50,
+            },
+            "triton",
+        ),
+    ],
+    ids=["packed", "every option"],
+)
+def test_sound_kernels_pass(options, backend, log):
+    with testing.emulated_cudnn():
+        assert chosen(**options).backend == backend
+    assert log() == []
+
+
+@pytest.fixture
+def checks_on_a_real_chip(monkeypatch):
+    """Counts the checks on a device that has only the portable backends, and is not emulated."""
+    runs, run = [], hard_case.run
+    monkeypatch.delenv(self_check.SETTING)
+    monkeypatch.setattr(target, "_default_device", lambda: target.Target("other", "a new chip"))
+    monkeypatch.setattr(hard_case, "run", lambda case: runs.append(case) or run(case))
+
+    def in_a_new_process():
+        self_check.forget()
+        runs.clear()
+        assert chosen().backend == "blockwise"
+        return len(runs)
+
+    return in_a_new_process
+
+
+def test_verdicts_are_kept_and_a_bad_cache_costs_only_a_check(
+    checks_on_a_real_chip, tmp_path, monkeypatch
+):
+    assert [checks_on_a_real_chip(), checks_on_a_real_chip()] == [1, 0]
+    (verdict,) = tmp_path.rglob("*.json")
+    for damage in (b"\xff{", b"[]"):
+        verdict.write_bytes(damage)
+        assert checks_on_a_real_chip() == 1
+    monkeypatch.setenv("XDG_CACHE_HOME", str(verdict))  # a file, so nothing can be written in it
+    assert checks_on_a_real_chip() == 1
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(self_check.store, "versions", lambda _: "a newer driver")
+    assert checks_on_a_real_chip() == 1
+
+
+def test_it_can_be_turned_off(checks_on_a_real_chip, monkeypatch):
+    monkeypatch.setenv(self_check.SETTING, "0")
+    assert checks_on_a_real_chip() == 0
+
+
+ONE_BAD_HOST = """
+import sys
+import jax, jax.numpy as jnp
+from praxis_cudnn_attn import dot_product_attention, testing
+from praxis_cudnn_attn.simulation import cudnn
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+if jax.process_index() == 1:
+    cudnn._forward = None
+with testing.emulated_cudnn():
+    x = jax.ShapeDtypeStruct((1, 256, 1, 16), jnp.bfloat16)
+    jax.eval_shape(dot_product_attention, x, x, x)
+"""
+
+
+@pytest.mark.slow
+def test_all_hosts_leave_a_kernel_that_fails_on_one():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    with contextlib.ExitStack() as stack:
+        hosts = []
+        for index in "01":
+            command = [sys.executable, "-c", ONE_BAD_HOST, address, index]
+            hosts.append(
+                stack.enter_context(
+                    subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ)
+                )
+            )
+            stack.callback(hosts[-1].kill)
+        for log in (host.communicate(timeout=200)[1] for host in hosts):
+            assert "Attention backend: triton" in log
+            assert "on process 1, it raised" in log
