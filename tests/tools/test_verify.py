@@ -1,14 +1,21 @@
 """`praxis-cudnn-attn verify`."""
 
+import itertools
 import json
 import os
 
+import numpy as np
 import pytest
 from etils import epath
+from jax.experimental import io_callback
 from paxml import train
 
+from praxis_cudnn_attn import dot_product_attention
+from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention.backends import blockwise
 from praxis_cudnn_attn.tools.cli import main
-from tests.support import experiments
+from praxis_cudnn_attn.tools.preflight import repeats
+from tests.support import experiments, plain
 
 pytestmark = pytest.mark.slow
 
@@ -43,3 +50,20 @@ def test_a_layer_that_drops_the_mask_is_caught(capsys):
     verdict = capsys.readouterr().out.splitlines()[-1]
     assert verdict.startswith("FAIL")
     assert "The worst variable is lm/" in verdict
+
+
+def test_a_backward_pass_that_varies_is_reported(monkeypatch, fresh_traces):
+    with selection.recording() as choices:
+        dot_product_attention(*plain.operands(1, 8, 1, 8), backend="blockwise")
+    (steady,) = repeats.of(choices.values())
+    assert (steady.passed, steady.variation) == (True, 0)
+
+    right, draws = blockwise._Tiles.backward, itertools.count()
+
+    def racing(*args):
+        grads = right(*args)
+        glitch = io_callback(lambda: np.float32(next(draws) == 3), np.float32(0))
+        return grads._replace(key=grads.key.at[0, 5].add(glitch))
+
+    monkeypatch.setattr(blockwise._Tiles, "backward", racing)
+    assert [one.passed for one in repeats.of(choices.values())] == [False]

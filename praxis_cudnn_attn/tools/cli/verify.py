@@ -58,6 +58,12 @@ def _show(report: "Verification") -> None:
             for one in (report.loss, *shown)
         ),
     )
+    for one in report.repeats:
+        verdict = "" if one.passed else " FAIL: that is more than rounding, as a race would give."
+        print(
+            f"{one.runs} runs of {one.backend}'s two passes, on {one.tokens} tokens, vary by "
+            f"{_number(one.variation, '.1e')}.{verdict}"
+        )
     for label, lines in (("Note", report.notes), ("Warning", report.warnings)):
         for line in lines:
             print(f"{label}: {line}")

@@ -1,5 +1,6 @@
 """A task's loss and gradients, as Paxml's training step computes them."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 from paxml import trainer_lib
 from praxis import base_layer, pax_fiddle, py_utils
 
+from praxis_cudnn_attn.comparison.agreement import LOSS
+from praxis_cudnn_attn.comparison.variants import by_name, keeping_to_the_mask
 from praxis_cudnn_attn.compat.private import Private
-from praxis_cudnn_attn.tools.preflight.agreement import LOSS
 
 # Paxml has no public way to the gradients, and this casts the weights as training does.
 _LOSS_FUNCTION = Private("paxml.trainer_lib", "_get_default_loss_fn")
@@ -18,17 +20,20 @@ _LOSS_FUNCTION = Private("paxml.trainer_lib", "_get_default_loss_fn")
 class Model:
     """Build and call it inside the mesh, if it is to be sharded."""
 
-    def __init__(self, task_config: Any, batch: Any, *, do_eval: bool, exact: bool) -> None:
+    def __init__(
+        self, task_config: Any, batch: Any, *, do_eval: bool, exact: bool, is_reference: bool
+    ) -> None:
         """`exact` stops accelerators from multiplying float32 at a lower precision."""
         self._task = pax_fiddle.instantiate(task_config)
         self._specs = jax.eval_shape(lambda batch: batch, batch)
         self._weights = self._task.model.abstract_init_with_metadata(self._specs)
         self._do_eval, self._precision = do_eval, "highest" if exact else None
+        self._rules = keeping_to_the_mask if is_reference else contextlib.nullcontext
         self.loss_and_gradients = jax.jit(self._loss_and_gradients)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(one.full_shape) for name, one in _by_name(self._weights).items()}
+        return {name: tuple(one.full_shape) for name, one in by_name(self._weights).items()}
 
     @functools.cached_property
     def metadata(self) -> Any:
@@ -90,16 +95,9 @@ class Model:
             merged = type(variables)({**variables, base_layer.PARAMS: params})
             return loss_of(merged, batch, jax.random.PRNGKey(0))[0]
 
-        with jax.default_matmul_precision(self._precision):
+        with jax.default_matmul_precision(self._precision), self._rules():
             value, gradients = jax.value_and_grad(loss, allow_int=True)(
                 variables[base_layer.PARAMS]
             )
-        named = _by_name(gradients).items()
+        named = by_name(gradients).items()
         return {LOSS: value} | {n: g for n, g in named if jnp.issubdtype(g.dtype, jnp.floating)}
-
-
-def _by_name(tree: Any) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }

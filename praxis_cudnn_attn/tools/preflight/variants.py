@@ -1,15 +1,12 @@
-"""The versions of a task that are compared: fused, stock, and stock in another dtype."""
+"""The versions of a task that are compared: fused and stock."""
 
 import copy
 import dataclasses
 from typing import Any
 
-import fiddle as fdl
-import jax.numpy as jnp
-
 from praxis_cudnn_attn import pax
+from praxis_cudnn_attn.comparison.variants import fused_layers
 from praxis_cudnn_attn.layers import conversion
-from praxis_cudnn_attn.layers.base import FusedAttention
 from praxis_cudnn_attn.tools.preflight.job import Job
 
 
@@ -40,25 +37,3 @@ def of(job: Job, backend: str | None) -> Variants:
         "`train --fuse`."
     )
     return Variants(fused, stock, converted=True, notes=(note,))
-
-
-def fused_layers(task: Any) -> list[Any]:
-    return conversion.configs(task, FusedAttention)
-
-
-def in_dtype(task: Any, dtype: Any) -> Any:
-    """A copy of `task` in which every layer computes in `dtype`."""
-    task = copy.deepcopy(task)
-    for node in conversion.configs(task):
-        if fdl.ordered_arguments(node).get("fprop_dtype") is not None:
-            node.fprop_dtype = jnp.dtype(dtype)
-    return task
-
-
-def has_dropout(task: Any) -> bool:
-    return any(
-        (name.endswith(("dropout_prob", "droppath_prob")) and bool(value))
-        or (name in ("keep_prob", "survival_prob") and value is not None and value < 1)
-        for node in conversion.configs(task)
-        for name, value in fdl.ordered_arguments(node).items()
-    )

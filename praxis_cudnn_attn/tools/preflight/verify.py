@@ -2,34 +2,28 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from praxis import base_layer
 
 from praxis_cudnn_attn.attention.target import current_target
+from praxis_cudnn_attn.comparison import measure
+from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison
+from praxis_cudnn_attn.comparison.measure import Say
+from praxis_cudnn_attn.comparison.variants import fused_layers, has_dropout
 from praxis_cudnn_attn.tools.preflight import (
-    agreement,
     batches,
     census,
     checkpoint,
     input_specs,
     job,
+    repeats,
     variants,
 )
-from praxis_cudnn_attn.tools.preflight.agreement import LOSS, Comparison, Squares
 from praxis_cudnn_attn.tools.preflight.census import Layers
 from praxis_cudnn_attn.tools.preflight.gradients import Model
-
-# One rounding can tip a ReLU or an expert's routing, and so move a gradient far. Unlike a fault,
-# that does not recur once the weights are nudged by a few of bfloat16's steps.
-_ATTEMPTS = 3
-_NUDGE = 2**-6
-
-type Say = Callable[[str], None]
+from praxis_cudnn_attn.tools.preflight.repeats import Repeat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,16 +40,10 @@ class Verification:
     losses: dict[str, float | None]
     loss: Comparison
     gradients: tuple[Comparison, ...]  # the worst first
+    repeats: tuple[Repeat, ...]
     layers: tuple[Layers, ...]
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Models:
-    float32: Model
-    stock: Model
-    fused: Model
 
 
 def verify(
@@ -74,7 +62,7 @@ def verify(
     with mesh or contextlib.nullcontext():
         with census.taking() as seen:
             tasks = variants.of(config, backend)
-            if tasks.fused == tasks.stock:
+            if tasks.fused == tasks.stock and not fused_layers(tasks.fused):
                 raise ValueError(
                     f"{config.name} has no attention that is or can be fused, so there is nothing "
                     "to compare. `explain` lists its layers."
@@ -82,8 +70,15 @@ def verify(
             say("Reading the batches")
             data = batches.first(config, batch_count, batch_size)
             say("Tracing the models")
-            dtype, do_eval = _coarsest_dtype(tasks.fused), variants.has_dropout(tasks.stock)
-            models = _models(tasks, dtype, data[0], do_eval)
+            do_eval = has_dropout(tasks.stock)
+
+            def build(task: Any, exact: bool, is_reference: bool) -> Model:
+                return Model(task, data[0], do_eval=do_eval, exact=exact, is_reference=is_reference)
+
+            models = measure.Models.of(
+                tasks.fused, tasks.stock, config.task.model.fprop_dtype, build
+            )
+            dtype = models.dtype
             models.fused.trace()
         say("Restoring the weights" if saved else "Making new weights")
         stock = models.stock
@@ -92,9 +87,11 @@ def verify(
             if saved
             else stock.new_variables()
         )
-        losses, results, attempts = _compare(models, variables, data, dtype, say)
+        losses, results, attempts = measure.compare(models, variables, data, say)
+    say("Repeating a long backward pass")
+    repeated = tuple(repeats.of(seen.choices.values()))
     gradients = sorted((c for c in results.values() if c.name != LOSS), key=lambda c: -c.excess)
-    layers, passed = seen.layers(), _passes(results)
+    layers, passed = seen.layers(), measure.passes(results) and all(one.passed for one in repeated)
     notes = [*tasks.notes, *_notes(config, mesh, dtype, do_eval)]
     if attempts > 1:
         notes.append(f"Each row is its best of {attempts} attempts, with the weights nudged.")
@@ -110,6 +107,7 @@ def verify(
         losses=losses,
         loss=results[LOSS],
         gradients=tuple(gradients),
+        repeats=repeated,
         layers=layers,
         notes=tuple(notes),
         warnings=(*seen.warnings, *batches.blind_spots(data), *_warnings(layers, losses, passed)),
@@ -120,96 +118,6 @@ def _local_mesh(config: job.Job) -> jax.sharding.Mesh | None:
     here = jax.local_devices()
     fits = config.mesh and config.device_count <= len(here)
     return config.arrange(here[: config.device_count]) if fits else None
-
-
-def _coarsest_dtype(task: Any) -> Any:
-    """A float32 model that opts in to 16-bit attention is judged as a 16-bit model."""
-    asked = (layer.attention_dtype for layer in variants.fused_layers(task))
-    if any(dtype is not None and jnp.dtype(dtype).itemsize == 2 for dtype in asked):
-        return min(task.model.fprop_dtype, jnp.dtype(jnp.bfloat16), key=lambda d: d.itemsize)
-    return task.model.fprop_dtype
-
-
-def _models(tasks: variants.Variants, dtype: Any, batch: Any, do_eval: bool) -> _Models:
-    def build(task: Any, exact: bool) -> Model:
-        return Model(task, batch, do_eval=do_eval, exact=exact)
-
-    wide = dtype == jnp.float32
-    float32 = build(variants.in_dtype(tasks.stock, jnp.float32), exact=True)
-    as_configured = dtype == tasks.stock.model.fprop_dtype
-    stock_task = tasks.stock if as_configured else variants.in_dtype(tasks.stock, dtype)
-    models = _Models(
-        float32, float32 if wide else build(stock_task, wide), build(tasks.fused, wide)
-    )
-    if different := models.fused.shapes.items() ^ float32.shapes.items():
-        raise ValueError(
-            f"The fused model's variables are not stock Praxis's: {min(different)[0]} differs. "
-            "A subclass that adds or reshapes a variable has no stock layer to be compared with."
-        )
-    return models
-
-
-def _compare(
-    models: _Models, variables: Any, data: Sequence[Any], dtype: Any, say: Say
-) -> tuple[dict[str, float | None], dict[str, Comparison], int]:
-    """The losses, each comparison at its best, and the number of attempts."""
-    losses, sums = _measure(models, variables, data, say)
-    best, attempts = agreement.compare(sums, dtype), 1
-    while attempts < _ATTEMPTS and not _passes(best) and None not in losses.values():
-        attempts += 1
-        say("Nudging the weights, to tell a fault from an unlucky rounding")
-        _, sums = _measure(models, _nudged(variables, attempts), data, say)
-        for name, again in agreement.compare(sums, dtype).items():
-            if best[name].fused_error is not None:  # a NaN is never bad luck
-                best[name] = min(best[name], again, key=lambda one: one.excess)
-    return losses, best, attempts
-
-
-def _passes(results: dict[str, Comparison]) -> bool:
-    return all(one.excess <= 1 for one in results.values())
-
-
-def _measure(
-    models: _Models, variables: Any, data: Sequence[Any], say: Say
-) -> tuple[dict[str, float | None], dict[str, Squares]]:
-    losses: dict[str, list[float]] = {"float32": [], "stock": [], "fused": []}
-    sums: dict[str, Any] = {}
-    for number, batch in enumerate(data, 1):
-        squares, reference = [], None
-        for label, values in losses.items():
-            say(f"Batch {number} of {len(data)}: {label}")
-            # Only two sets of gradients are held at a time.
-            result = getattr(models, label).loss_and_gradients(variables, batch)
-            values.append(float(result[LOSS]))
-            squares.append(jax.device_get(_squared_distances(result, reference)))
-            reference = reference or result
-            sizes = {name: array.size for name, array in result.items()}
-            del result
-        for name, size in sizes.items():
-            sums[name] = sums.get(name, 0) + np.array([size, *(one[name] for one in squares)])
-    means = {label: sum(values) / len(values) for label, values in losses.items()}
-    finite = {label: mean if np.isfinite(mean) else None for label, mean in means.items()}
-    return finite, {name: Squares(*map(float, total)) for name, total in sums.items()}
-
-
-@jax.jit
-def _squared_distances(result: dict[str, Any], origin: dict[str, Any] | None) -> dict[str, Any]:
-    return {
-        name: jnp.sum(jnp.square(array.astype(jnp.float32) - (origin[name] if origin else 0)))
-        for name, array in result.items()
-    }
-
-
-@jax.jit
-def _nudged(variables: Any, seed: int) -> Any:
-    def nudge(array: jax.Array) -> jax.Array:
-        if not jnp.issubdtype(array.dtype, jnp.floating):
-            return array
-        noise = jax.random.normal(jax.random.key(seed), array.shape)
-        return (array * (1 + _NUDGE * noise)).astype(array.dtype)
-
-    params = jax.tree.map(nudge, variables[base_layer.PARAMS])
-    return type(variables)({**variables, base_layer.PARAMS: params})
 
 
 def _notes(config: job.Job, mesh: Any, dtype: Any, do_eval: bool) -> Iterator[str]:

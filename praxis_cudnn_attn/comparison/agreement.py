@@ -46,18 +46,18 @@ class Comparison:
         return self.fused_error / self.allowed_error
 
 
-def compare(sums: Mapping[str, Squares], dtype: Any) -> dict[str, Comparison]:
+def judge(sums: Mapping[str, Squares], dtype: Any) -> dict[str, Comparison]:
     """Judges the loss, and each gradient, of a model that computes in `dtype`."""
     floor = _FLOOR_16_BIT if jnp.dtype(dtype).itemsize == 2 else _FLOOR_32_BIT
     sizes = {name: math.sqrt(one.reference / one.size) for name, one in sums.items()}
     gradients = [size for name, size in sizes.items() if name != LOSS and 0 < size < math.inf]
     smallest = _SMALLEST_SCALE * statistics.median(gradients or [1.0])
 
-    def judge(name: str, one: Squares) -> Comparison:
+    def one_array(name: str, one: Squares) -> Comparison:
         scale = max(sizes[name], smallest)
         stock, fused = (math.sqrt(error / one.size) / scale for error in (one.stock, one.fused))
         times = max(_TIMES_STOCK, math.exp(_DEVIATIONS / math.sqrt(one.size)))
         errors = stock, fused, times * stock + floor
         return Comparison(name, *(error if math.isfinite(error) else None for error in errors))
 
-    return {name: judge(name, one) for name, one in sums.items()}
+    return {name: one_array(name, one) for name, one in sums.items()}

@@ -1,0 +1,163 @@
+"""Compares any attention, block, stack or model config with stock, on batches made up for it."""
+
+import contextlib
+import copy
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import fiddle as fdl
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from praxis import base_layer, layers, pax_fiddle
+
+from praxis_cudnn_attn import pax
+from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.comparison import calls, measure, variants
+from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison
+from praxis_cudnn_attn.layers import conversion
+
+
+def assert_matches_stock(
+    config: Any, backend: str | None, batch_size: int | None, seq_len: int
+) -> None:
+    config = _layer_of(config)
+    fused, stock = copy.deepcopy(config), conversion.unfuse(config)
+    if stock == config and not variants.fused_layers(config):
+        fused = pax.fuse_attention(config)
+    for layer in variants.fused_layers(fused) if backend else ():
+        layer.backend = backend
+    batches = dict(_batches(stock, batch_size or _usual_rows(config), seq_len))
+    build = functools.partial(
+        _Model, batch=next(iter(batches.values())), do_eval=variants.has_dropout(stock)
+    )
+    models = measure.Models.of(fused, stock, config.fprop_dtype or config.dtype, build)
+    variables, failures = models.float32.new_variables(), []
+    with selection.recording() as choices:
+        for name, batch in batches.items():
+            _, results, _ = measure.compare(models, variables, [batch], lambda _: None)
+            wrong = sorted(
+                (one for one in results.values() if one.excess > 1), key=lambda one: -one.excess
+            )
+            failures += [f"On the {name} batch, {_describe(one)}." for one in wrong[:3]]
+    backends = sorted({choice.backend for choice in choices.values()} - {"stock"})
+    if failures:
+        where = f" on {' and '.join(backends)}" if backends else ""
+        raise AssertionError(
+            "\n".join([f"The config{where} differs from stock Praxis.", *failures])
+        )
+    if choices and not backends:
+        reason = next(iter(choices.values()))
+        warnings.warn(f"No fused kernel ran, so none was compared. {reason}", stacklevel=3)
+
+
+def _describe(one: Comparison) -> str:
+    name = "the output" if one.name in (LOSS, "output") else f"the gradient of {one.name}"
+    if one.fused_error is None or one.allowed_error is None:
+        return f"{name} is not finite"
+    return f"{name} is off by {one.fused_error:.1e}, and the limit is {one.allowed_error:.1e}"
+
+
+def _layer_of(config: Any) -> Any:
+    """A named copy of the layer to run. A task or a Pax model only wraps one."""
+    if not isinstance(config, fdl.Buildable):
+        raise TypeError(f"Expected a pax_fiddle.Config, got {type(config).__name__}.")
+    config, dtype = copy.deepcopy(config), None
+    while not calls.can_call(conversion.built_class(config)):
+        dtype = getattr(config, "fprop_dtype", None) or dtype
+        inner = (getattr(config, name, None) for name in ("model", "lm_tpl", "model_tpl"))
+        if (found := next(filter(None, inner), None)) is None:
+            raise TypeError(
+                "Expected a config of an attention layer, a Transformer, a stack, a language or "
+                f"sequence model, or a task, got {conversion.built_class(config).__name__}."
+            )
+        config = found
+    return config.set(name=config.name or "layer", fprop_dtype=config.fprop_dtype or dtype)
+
+
+def _usual_rows(config: Any) -> int:
+    pipelines = conversion.configs(config, layers.PipelinedTransformer)
+    sizes = (one.num_pipeline_microbatches or one.pipeline_microbatch_size for one in pipelines)
+    return int(np.lcm.reduce([2, *sizes]))
+
+
+def _batches(config: Any, rows: int, length: int) -> Iterator[tuple[str, calls.Batch]]:
+    """Id 0 is padding. Documents end at no round number, and one has a single token."""
+    place = np.arange(length) / length
+    shares = {
+        "causal": [np.ones(length)],
+        "padded": [place < 0.57, place < 0.93, place >= 0.21],
+        "packed": [
+            (1 + np.searchsorted([0.11, 0.11 + 1 / length, 0.63], place, "right")) * (place < 0.9),
+            1 + (place >= 0.43),
+        ],
+    }
+    for name, kinds in shares.items():
+        ids = np.array([kinds[row % len(kinds)] for row in range(rows)], np.int32)
+        yield name, calls.batch_for(config, ids)
+
+
+class _Model:
+    def __init__(
+        self, config: Any, exact: bool, is_reference: bool, *, batch: calls.Batch, do_eval: bool
+    ) -> None:
+        self._layer, self._batch = pax_fiddle.instantiate(config), batch
+        self._context = base_layer.JaxContext.HParams(do_eval=do_eval)
+        self._precision = "highest" if exact else None
+        self._rules = variants.keeping_to_the_mask if is_reference else contextlib.nullcontext
+        self.loss_and_gradients: Callable[[Any, Any], dict[str, Array]] = jax.jit(self._run)
+
+    @functools.cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        with selection.recording():
+            made = jax.eval_shape(self._initialize)
+        return {name: one.shape for name, one in variants.by_name(made).items()}
+
+    def new_variables(self) -> Any:
+        """Moved off their first values, since one that starts at 0 would hide its own use."""
+        with selection.recording():
+            variables = jax.device_get(jax.jit(self._initialize)())
+        random = np.random.default_rng(0)
+
+        def moved(array: Any) -> Any:
+            size = np.sqrt(np.mean(np.square(array, dtype=np.float32))) or 0.5
+            return (array + 0.2 * size * random.standard_normal(array.shape)).astype(array.dtype)
+
+        return variables | {base_layer.PARAMS: jax.tree.map(moved, variables[base_layer.PARAMS])}
+
+    def _initialize(self) -> Any:
+        found = []
+
+        def init(*args: Any, **kwargs: Any) -> Any:
+            keys = dict.fromkeys((base_layer.PARAMS, base_layer.RANDOM), jax.random.key(0))
+            out, variables = self._layer.init_with_output(keys, *args, **kwargs)
+            found.append(base_layer.maybe_unbox_value(variables))
+            return out
+
+        with base_layer.JaxContext.new_context(hparams=self._context):
+            calls.call(self._layer, init, self._batch)
+        kept = base_layer.PARAMS, base_layer.NON_TRAINABLE
+        return {name: found[0][name] for name in kept if name in found[0]}
+
+    def _run(self, variables: Any, batch: calls.Batch) -> dict[str, Array]:
+        def forward(params: Any, inputs: Any) -> Array:
+            def apply(*args: Any, **kwargs: Any) -> Any:
+                given = variables | {base_layer.PARAMS: params}
+                rngs = {base_layer.RANDOM: jax.random.key(1)}
+                mutable = [base_layer.AUX_LOSS, base_layer.NON_TRAINABLE]
+                return self._layer.apply(given, *args, rngs=rngs, mutable=mutable, **kwargs)[0]
+
+            return calls.call(self._layer, apply, batch._replace(inputs=inputs)).astype(jnp.float32)
+
+        with (
+            base_layer.JaxContext.new_context(hparams=self._context),
+            jax.default_matmul_precision(self._precision),
+            self._rules(),
+        ):
+            out, pull_back = jax.vjp(forward, variables[base_layer.PARAMS], batch.inputs)
+            params, inputs = pull_back(jax.random.normal(jax.random.key(2), out.shape))
+        results = {LOSS: jnp.mean(jnp.square(out)), "output": out, **variants.by_name(params)}
+        return results if inputs is None else results | {"the inputs": inputs}

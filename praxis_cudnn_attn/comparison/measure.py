@@ -1,0 +1,122 @@
+"""Runs the three versions of a model on the same batches, and judges the fused one."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from praxis import base_layer
+
+from praxis_cudnn_attn.comparison import agreement, variants
+from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison, Squares
+
+# One rounding can tip a ReLU or an expert's routing, and so move a gradient far. Unlike a fault,
+# that does not recur once the weights are nudged by a few of bfloat16's steps.
+_ATTEMPTS = 3
+_NUDGE = 2**-6
+
+type Say = Callable[[str], None]
+
+
+class Model(Protocol):
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the variables, by name."""
+
+    def loss_and_gradients(self, variables: Any, batch: Any) -> dict[str, jax.Array]:
+        """`LOSS`, and each other array that is to be compared, by name."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Models[M: Model]:
+    float32: M
+    stock: M
+    fused: M
+    dtype: Any  # the coarsest in which the fused one computes
+
+    @classmethod
+    def of(
+        cls, fused: Any, stock: Any, dtype: Any, build: Callable[[Any, bool, bool], M]
+    ) -> "Models[M]":
+        """`dtype` is the configs' own. `build` takes a config, `exact` and `is_reference`."""
+        coarsest = variants.coarsest_dtype(fused, dtype)
+        wide = coarsest == jnp.float32
+        float32 = build(variants.in_dtype(stock, jnp.float32), True, True)
+        stock = stock if coarsest == dtype else variants.in_dtype(stock, coarsest)
+        models = cls(
+            float32,
+            float32 if wide else build(stock, False, True),
+            build(fused, wide, False),
+            coarsest,
+        )
+        if different := models.fused.shapes.items() ^ float32.shapes.items():
+            raise ValueError(
+                f"The fused model's variables are not stock Praxis's: {min(different)[0]} differs. "
+                "A class with its own kernel and variables has nothing to be compared with."
+            )
+        return models
+
+
+def compare(
+    models: Models[Any], variables: Any, data: Sequence[Any], say: Say
+) -> tuple[dict[str, float | None], dict[str, Comparison], int]:
+    """The losses, each comparison at its best, and the number of attempts."""
+    losses, sums = _measure(models, variables, data, say)
+    best, attempts = agreement.judge(sums, models.dtype), 1
+    while attempts < _ATTEMPTS and not passes(best) and None not in losses.values():
+        attempts += 1
+        say("Nudging the weights, to tell a fault from an unlucky rounding")
+        _, sums = _measure(models, _nudged(variables, attempts), data, say)
+        for name, again in agreement.judge(sums, models.dtype).items():
+            if best[name].fused_error is not None:  # a NaN is never bad luck
+                best[name] = min(best[name], again, key=lambda one: one.excess)
+    return losses, best, attempts
+
+
+def passes(results: dict[str, Comparison]) -> bool:
+    return all(one.excess <= 1 for one in results.values())
+
+
+def _measure(
+    models: Models[Any], variables: Any, data: Sequence[Any], say: Say
+) -> tuple[dict[str, float | None], dict[str, Squares]]:
+    losses: dict[str, list[float]] = {"float32": [], "stock": [], "fused": []}
+    sums: dict[str, Any] = {}
+    for number, batch in enumerate(data, 1):
+        squares, reference = [], None
+        for label, values in losses.items():
+            say(f"Batch {number} of {len(data)}: {label}")
+            # Only two sets of gradients are held at a time.
+            result = getattr(models, label).loss_and_gradients(variables, batch)
+            values.append(float(result[LOSS]))
+            squares.append(jax.device_get(_squared_distances(result, reference)))
+            reference = reference or result
+            sizes = {name: array.size for name, array in result.items()}
+            del result
+        for name, size in sizes.items():
+            sums[name] = sums.get(name, 0) + np.array([size, *(one[name] for one in squares)])
+    means = {label: sum(values) / len(values) for label, values in losses.items()}
+    finite = {label: mean if np.isfinite(mean) else None for label, mean in means.items()}
+    return finite, {name: Squares(*map(float, total)) for name, total in sums.items()}
+
+
+@jax.jit
+def _squared_distances(result: dict[str, Any], origin: dict[str, Any] | None) -> dict[str, Any]:
+    return {
+        name: jnp.sum(jnp.square(array.astype(jnp.float32) - (origin[name] if origin else 0)))
+        for name, array in result.items()
+    }
+
+
+@jax.jit
+def _nudged(variables: Any, seed: int) -> Any:
+    def nudge(array: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            return array
+        noise = jax.random.normal(jax.random.key(seed), array.shape)
+        return (array * (1 + _NUDGE * noise)).astype(array.dtype)
+
+    params = jax.tree.map(nudge, variables[base_layer.PARAMS])
+    return type(variables)({**variables, base_layer.PARAMS: params})

@@ -1,0 +1,90 @@
+"""The versions of a config that are compared, and how the reference is kept to the mask."""
+
+import contextlib
+import copy
+import inspect
+from typing import Any
+
+import fiddle as fdl
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from praxis_cudnn_attn.layers import conversion, praxis_masks
+from praxis_cudnn_attn.layers.base import FusedAttention
+
+
+def fused_layers(task: Any) -> list[Any]:
+    return conversion.configs(task, FusedAttention)
+
+
+def in_dtype(task: Any, dtype: Any) -> Any:
+    """A copy of `task` in which every layer computes in `dtype`."""
+    task = copy.deepcopy(task)
+    for node in conversion.configs(task):
+        is_set = fdl.ordered_arguments(node).get("fprop_dtype") is not None
+        if is_set or (node is task and hasattr(node, "fprop_dtype")):
+            node.fprop_dtype = jnp.dtype(dtype)
+    return task
+
+
+def has_dropout(task: Any) -> bool:
+    return any(
+        (name.endswith(("dropout_prob", "droppath_prob")) and bool(value))
+        or (name in ("keep_prob", "survival_prob") and value is not None and value < 1)
+        for node in conversion.configs(task)
+        for name, value in fdl.ordered_arguments(node).items()
+    )
+
+
+def coarsest_dtype(fused: Any, dtype: Any) -> Any:
+    """A float32 model that opts in to 16-bit attention is judged as a 16-bit model."""
+    asked = (layer.attention_dtype for layer in fused_layers(fused))
+    if any(one is not None and jnp.dtype(one).itemsize == 2 for one in asked):
+        return min(jnp.dtype(dtype), jnp.dtype(jnp.bfloat16), key=lambda one: one.itemsize)
+    return jnp.dtype(dtype)
+
+
+def keeping_to_the_mask() -> contextlib.AbstractContextManager[None]:
+    """Hides in Praxis's own `_dot_atten` all that the layer's caller hid.
+
+    A reference keeps a subclass's overrides. One that dropped the mask would otherwise be wrong in
+    the reference too, and pass.
+    """
+    given: dict[int, Any] = {}
+
+    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        layer, name = context.module, context.method_name
+        if name not in ("__call__", "_dot_atten") or not conversion.is_attention(type(layer)):
+            return method(*args, **kwargs)
+        mask = args[3] if len(args) > 3 else kwargs.get("atten_mask")
+        if name == "__call__":
+            is_outermost = id(layer) not in given
+            given.setdefault(id(layer), mask)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                if is_outermost:
+                    del given[id(layer)]
+        outer = given.get(id(layer))
+        if len(args) > 3 and outer is not None and _is_praxis_s(method):
+            query, key = args[:2]
+            if outer.shape[-1] == key.shape[1] and outer.shape[-2] in (1, query.shape[1]):
+                mask = jnp.minimum(mask, praxis_masks.to_praxis(outer, query, key))
+                args = *args[:3], mask, *args[4:]
+        return method(*args, **kwargs)
+
+    manager: contextlib.AbstractContextManager[None] = nn.intercept_methods(intercept)
+    return manager
+
+
+def _is_praxis_s(method: Any) -> bool:
+    function = inspect.unwrap(getattr(method, "func", method))
+    return str(function.__module__).startswith("praxis.")
+
+
+def by_name(tree: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }

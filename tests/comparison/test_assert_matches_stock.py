@@ -1,0 +1,72 @@
+"""`testing.assert_matches_stock`."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from praxis import layers, pax_fiddle
+
+from praxis_cudnn_attn import CudnnDotProductAttention, testing
+from praxis_cudnn_attn.simulation import cudnn
+from tests.support import experiments, samples, subclasses
+
+pytestmark = pytest.mark.slow
+
+
+class FusedQkNorm(subclasses.LearnedQkNorm, CudnnDotProductAttention):
+    pass
+
+
+class OwnKernel(CudnnDotProductAttention):
+    def _dot_atten(self, query, key, value, atten_mask, relative_bias=None):
+        return value, None
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        samples.attention(FusedQkNorm),
+        samples.stack(mask_self_attention=True, packed_input=True),
+        pytest.param(samples.encoder_decoder(), marks=pytest.mark.long),
+        pytest.param(
+            samples.stack().transformer_layer_params_tpl.set(
+                input_dims=32, hidden_dims=32, num_heads=2
+            ),
+            marks=pytest.mark.long,
+        ),
+        pax_fiddle.Config(layers.LanguageModel, lm_tpl=subclasses.model(atten=subclasses.QkNorm)),
+    ],
+    ids=["subclass with variables", "stack", "encoder-decoder", "block", "Pax model"],
+)
+def test_a_right_config_passes(config):
+    testing.assert_matches_stock(config)
+
+
+@pytest.mark.parametrize(
+    ("cls", "batch"), [(experiments.OnlyCausal, "padded"), (OwnKernel, "causal")]
+)
+def test_a_class_that_drops_the_mask_fails(cls, batch):
+    with pytest.raises(AssertionError, match=rf"Praxis.\nOn the {batch} batch, the .* is off by"):
+        testing.assert_matches_stock(samples.attention(cls), seq_len=264)
+
+
+def test_a_faulty_kernel_is_named_with_the_batch_and_the_variable(monkeypatch, fresh_traces):
+    config, right = samples.attention(fprop_dtype=jnp.bfloat16), cudnn._backward
+
+    def wrong_when_packed(*arrays, **settings):
+        grads = right(*arrays, **settings)
+        return [*grads[:2], grads[2] * (0.8 if arrays[6].ndim == 2 else 1)]
+
+    with testing.emulated_cudnn():
+        testing.assert_matches_stock(config, backend="cudnn", seq_len=64)
+    with monkeypatch.context() as patch:
+        patch.setattr(cudnn, "_backward", wrong_when_packed)
+        jax.clear_caches()
+        message = r"(?s)on cudnn differs.*\nOn the padded batch, the gradient of value/w is off"
+        with testing.emulated_cudnn(), pytest.raises(AssertionError, match=message):
+            testing.assert_matches_stock(config, backend="cudnn", seq_len=64)
+    cudnn.register()
+
+
+def test_a_config_that_it_cannot_call():
+    with pytest.raises(TypeError, match=r"Expected a config of an attention layer.*got Linear"):
+        testing.assert_matches_stock(pax_fiddle.Config(layers.Linear))
