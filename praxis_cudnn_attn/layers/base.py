@@ -1,6 +1,7 @@
 """What all fused layers share: their options, and the bridge to the plain function."""
 
 import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from jax import Array
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     class LayerMixin(base_layer.BaseLayer): ...
 else:
     LayerMixin = object
+
+SHARE_SUMMARY, DOCUMENTS_SUMMARY = "share_on_", "documents_a_row"
 
 # What to change when a backend declines, in Praxis's own settings, by `Refusal.about`.
 REMEDIES = {
@@ -58,10 +61,10 @@ class FusedAttention(_OptionFields, LayerMixin):
         scale: float,
         dropout_rate: float,
         placement: NamedSharding | None,
-        needs_stock: Refusal | None = None,
+        needs_stock: Iterable[Refusal] = (),
         step: str = "",
     ) -> AttentionPlan:
-        """Chooses the backend. `needs_stock` is this layer's own reason, if any, to stay stock.
+        """Chooses the backend. `needs_stock` is this layer's own reasons, if any, to stay stock.
 
         `step` names a call other than the layer's usual one.
         """
@@ -74,7 +77,7 @@ class FusedAttention(_OptionFields, LayerMixin):
             Formula.of(scale, cap, extra_logit, dropout_rate),
             options.Options(**{field.name: getattr(self, field.name) for field in options.FIELDS}),
             placement,
-            Caller(f"{name} ({step})" if step else name, REMEDIES, needs_stock),
+            Caller(f"{name} ({step})" if step else name, REMEDIES, tuple(needs_stock)),
         )
         if plan.choice.is_fused and plan.mask.dense is not None and not step:
             not_linear(
@@ -86,7 +89,18 @@ class FusedAttention(_OptionFields, LayerMixin):
                 f"{type(self).__name__} has its bias as a T×S array. Use backend='auto', with "
                 "Praxis's RelativeBias or a layer that has `distance_bias`: see docs/subclasses.md."
             )
+        if not step:
+            self._summarise(plan)
         return plan
+
+    def _summarise(self, plan: AttentionPlan) -> None:
+        """Tells Pax's summaries what ran. The program holds several kernels, and the data picks."""
+        if self.is_initializing() or not self.is_mutable_collection(base_layer.SUMMARIES):
+            return
+        for backend, share in plan.shares().items():
+            self.add_summary(f"{SHARE_SUMMARY}{backend}", share)
+        if plan.choice.is_fused:
+            self.add_summary(DOCUMENTS_SUMMARY, plan.documents_a_row)
 
     def _placement(self, blnh: Any) -> NamedSharding | None:
         """Where the layer's annotation puts its queries, if it has one and there is a mesh."""
@@ -99,11 +113,11 @@ class FusedAttention(_OptionFields, LayerMixin):
         )
         return NamedSharding(mesh, spec)
 
-    def _overridden(self, *also_replaced: str) -> Refusal | None:
+    def _overridden(self, *also_replaced: str) -> Iterator[Refusal]:
         """Whether a subclass has changed a step that a fused kernel would skip."""
         lineage = (cls for cls in type(self).__mro__ if cls is derived.original(cls))
         ours = next(cls for cls in lineage if cls.__module__.startswith(f"{__package__}."))
-        return next(overrides.skipped(type(self), ours, self._hook, also_replaced), None)
+        return overrides.skipped(type(self), ours, self._hook, also_replaced)
 
 
 class FusedEinsumAttention(FusedAttention):
@@ -135,13 +149,13 @@ class FusedEinsumAttention(FusedAttention):
     def _dropout_key(self, plan: AttentionPlan) -> Array | None:
         return self.atten_dropout.next_prng_key() if plan.has_dropout else None
 
-    def _customisation(self, *also_replaced: str) -> Refusal | None:
+    def _customisation(self, *also_replaced: str) -> Iterator[Refusal]:
         """Anything that changes the maths in a place that a fused kernel would skip."""
         for name in ("qk_einsum_tpl", "pv_einsum_tpl"):
             if (einsum := pax_fiddle.get_callable(getattr(self, name))) is not base_ops.EinsumOp:
-                return Refusal(
+                yield Refusal(
                     f"{name} is {einsum.__name__}, which a fused kernel would skip",
-                    "use the default einsum, or backend='stock'",
+                    "use the default einsum",
                     changes_maths=True,
                 )
         dropout = self.dropout_tpl
@@ -150,9 +164,9 @@ class FusedEinsumAttention(FusedAttention):
             or dropout.noise_shape
             or dropout.noise_shape_broadcast_dims
         ):
-            return Refusal(
+            yield Refusal(
                 "dropout_tpl is not plain dropout of each probability",
-                "use the default dropout_tpl, or backend='stock'",
+                "use the default dropout_tpl",
                 changes_maths=True,
             )
-        return self._overridden(*also_replaced)
+        yield from self._overridden(*also_replaced)

@@ -2,11 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
 from jax import Array
 from praxis import base_layer
 
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.plan import Inputs
 from praxis_cudnn_attn.layers import praxis_masks
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
@@ -15,6 +18,8 @@ if TYPE_CHECKING:
     from praxis_cudnn_attn.layers.base import FusedEinsumAttention as _Fused
 else:
     _Fused = object
+
+_HIDES_WHEN_ADDED = -9000  # the usual -10,000 is below this in every dtype
 
 
 class FusedChunks(_Fused):
@@ -35,10 +40,14 @@ class FusedChunks(_Fused):
 
         rows = query.reshape(-1, *query.shape[-3:])
         key, value = (self._whole_state(name, batch_shape) for name in names)
+        is_additive = self._adds_its_mask and isinstance(atten_mask, jax.Array | np.ndarray)
+        mask = praxis_masks.from_praxis(atten_mask, rows, key)
+        if is_additive:
+            mask = Mask(dense=atten_mask > _HIDES_WHEN_ADDED)
         blnh = self.activation_split_dims_mapping.blnh if self.mesh_axis_names else None
         plan = self._plan(
             Inputs(self._scale_query(rows), key, value),
-            praxis_masks.from_praxis(atten_mask, rows, key),
+            mask,
             scale=1.0,  # Praxis's step ignores `scale_logits_by_head_dims`
             dropout_rate=0.0,
             # A chunk is short, so only its rows and heads are divided.
@@ -50,9 +59,10 @@ class FusedChunks(_Fused):
             dense = praxis_masks.to_praxis(atten_mask, rows, key)
             return super()._dot_atten_one_step(query, *names, dense, *args, **kwargs)
         encoded = plan.run(None, zero_fully_masked=getattr(self, "zero_fully_masked", False))
-        if self._adds_its_mask and plan.mask.dense is not None and hasattr(atten_mask, "dtype"):
-            # Stock would use such a value as a bias. A result that ignored it must not pass.
-            encoded = jnp.where(jnp.any(plan.mask.dense & (atten_mask != 0)), jnp.nan, encoded)
+        if is_additive:
+            # Stock would use any other value as a bias. A result that ignored it must not pass.
+            is_bias = (atten_mask >= _HIDES_WHEN_ADDED) & (atten_mask != 0)
+            encoded = jnp.where(jnp.any(is_bias), jnp.nan, encoded)
         return encoded.reshape(query.shape), UnavailableProbabilities()
 
     @nn.nowrap

@@ -129,7 +129,7 @@ def unfuse(config: Any) -> Any:
             cls = next(base for base in cls.__mro__ if base in _LAYERS)
         cls = _STOCK.get(cls, cls)
         if issubclass(cls, FusedAttention):
-            node.backend = "stock"
+            node.backend, node.attention_dtype = "stock", None
         elif cls not in (built_class(node), object):
             fdl.update_callable(node, cls, drop_invalid_args=True)
     return config

@@ -1,5 +1,6 @@
 """Fused `DotProductAttention`, and the classes that Praxis derives from it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -38,7 +39,7 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
     ) -> tuple[Array, Any]:
         mask = masks.within(praxis_masks.from_praxis(atten_mask, query, key), self._window())
         scale = self._logit_scale(query.shape[-1])
-        needs_stock = self._needs_stock(relative_bias)
+        needs_stock = list(self._needs_stock(relative_bias))
         bias = biases.for_kernel(relative_bias)
         if bias is None and not needs_stock:
             bias = self._own_bias()
@@ -90,21 +91,21 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
         return None
 
     @nn.nowrap
-    def _needs_stock(self, relative_bias: object) -> Refusal | None:
+    def _needs_stock(self, relative_bias: object) -> Iterator[Refusal]:
         if self.ngrammer_tpl is not None and self.ngrammer_tpl.ngram_using_attention_scores:
-            return Refusal(
+            yield Refusal(
                 "the ngrammer reads the attention probabilities",
-                "turn off ngram_using_attention_scores, or use backend='stock'",
+                "turn off ngram_using_attention_scores",
                 changes_maths=True,
             )
         if (
             base_layer.JaxContext.has_context()
             and self.jax_context.summary_verbosity >= _LOGIT_SUMMARY_VERBOSITY
         ):
-            return Refusal(
+            yield Refusal(
                 "summaries at verbosity 4 read all the logits", "set summary_verbosity to 3 or less"
             )
-        return self._customisation()
+        yield from self._customisation()
 
 
 class CudnnDotProductAttentionWithLPB(
@@ -128,12 +129,14 @@ class _WithContext(CudnnDotProductAttention):
         return (left is not None and left < 1) or (right is not None and right < 0)
 
     @nn.nowrap
-    def _needs_stock(self, relative_bias: object) -> Refusal | None:
+    def _needs_stock(self, relative_bias: object) -> Iterator[Refusal]:
         if self._context_excludes_query():
-            return Refusal(
-                "the context window leaves out the query's own position", "use backend='stock'"
+            yield Refusal(
+                "the context window leaves out the query's own position",
+                "widen it to hold the query",
+                changes_maths=True,
             )
-        return super()._needs_stock(relative_bias)
+        yield from super()._needs_stock(relative_bias)
 
 
 class CudnnDotProductAttentionWithContext(_WithContext, conformers.DotProductAttentionWithContext):
@@ -149,15 +152,15 @@ class CudnnLocalSelfAttention(_WithContext, attentions.LocalSelfAttention):
         return super()._logit_scale(head_dim) if self.simulated else 1.0
 
     @nn.nowrap
-    def _needs_stock(self, relative_bias: object) -> Refusal | None:
+    def _needs_stock(self, relative_bias: object) -> Iterator[Refusal]:
         if not self.simulated and (
             relative_bias is not None or None in (self.left_context, self.right_context)
         ):
-            return Refusal(
+            yield Refusal(
                 "Praxis's blocked layer takes no bias, and needs both contexts",
                 "set simulated=True",
             )
-        return super()._needs_stock(relative_bias)
+        yield from super()._needs_stock(relative_bias)
 
     @nn.nowrap
     def _fully_masked_value(self, query: Array, value: Array) -> Array | None:

@@ -1,6 +1,7 @@
 """Praxis's blocked local layers that add a bias by distance to their logits."""
 
 import math
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 from flax import linen as nn
@@ -14,10 +15,10 @@ from praxis_cudnn_attn.layers.dot_product import CudnnLocalSelfAttention
 
 class _WithOwnBias(CudnnLocalSelfAttention):
     @nn.nowrap
-    def _needs_stock(self, relative_bias: object) -> Refusal | None:
+    def _needs_stock(self, relative_bias: object) -> Iterator[Refusal]:
         if self.simulated:
-            return Refusal("Praxis adds this layer's bias only to blocks", "set simulated=False")
-        return super()._needs_stock(relative_bias)
+            yield Refusal("Praxis adds this layer's bias only to blocks", "set simulated=False")
+        yield from super()._needs_stock(relative_bias)
 
     @nn.nowrap
     def _places(self) -> Array:
@@ -38,12 +39,10 @@ class CudnnLocalSelfAttentionAlibi(_WithOwnBias, attentions.LocalSelfAttentionAl
         return DistanceBias(table=slopes[:, None] * steps[None].astype(slopes.dtype))
 
     @nn.nowrap
-    def _needs_stock(self, relative_bias: object) -> Refusal | None:
+    def _needs_stock(self, relative_bias: object) -> Iterator[Refusal]:
         if math.log2(self.num_heads) % 1:
-            return Refusal(
-                "Praxis has slopes only for 2ⁿ heads", "use 2ⁿ heads", changes_maths=True
-            )
-        return super()._needs_stock(relative_bias)
+            yield Refusal("Praxis has slopes only for 2ⁿ heads", "use 2ⁿ heads", changes_maths=True)
+        yield from super()._needs_stock(relative_bias)
 
 
 class CudnnLocalSelfAttentionRelativeBias(_WithOwnBias, attentions.LocalSelfAttentionRelativeBias):
@@ -56,11 +55,11 @@ class CudnnLocalSelfAttentionRelativeBias(_WithOwnBias, attentions.LocalSelfAtte
         return DistanceBias(table=table, buckets=self._places() + self.block_size - 2)
 
     @nn.nowrap
-    def _needs_stock(self, relative_bias: object) -> Refusal | None:
+    def _needs_stock(self, relative_bias: object) -> Iterator[Refusal]:
         if self.block_size < 2:
-            return Refusal(
+            yield Refusal(
                 "with blocks of 1, Praxis gives every key one bias",
                 "use longer blocks",
                 changes_maths=True,
             )
-        return super()._needs_stock(relative_bias)
+        yield from super()._needs_stock(relative_bias)

@@ -1,7 +1,7 @@
 """Fused `MultiQueryDotProductAttention`."""
 
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -78,13 +78,13 @@ class CudnnMultiQueryDotProductAttention(
         return self._shard_blnh(encoded) if groups == 1 else _own_group(encoded, query), None
 
     @nn.nowrap
-    def _needs_stock(self) -> Refusal | None:
+    def _needs_stock(self) -> Iterator[Refusal]:
         if self.chunked_attn_num_seq_split > 1:
-            return Refusal(
+            yield Refusal(
                 "chunked_attn_num_seq_split hides later chunks, whatever the mask says",
                 "set it to 1, which for a causal model with no extra logit gives the same result",
             )
-        return self._customisation()
+        yield from self._customisation()
 
 
 class CudnnMultiQueryDotProductAttentionLPB(
