@@ -1,7 +1,8 @@
-"""Writes the docs' generated tables: `python -m scripts.tables [support] [experiments]`."""
+"""Writes the docs' generated tables: `python -m scripts.tables [PAGE …]`."""
 
 import collections
 import dataclasses
+import json
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from praxis_cudnn_attn.attention import backends, selection
+from praxis_cudnn_attn.attention.distance import Terms
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.selection import Caller
@@ -47,7 +49,9 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "float32": {"dtype": jnp.dtype(jnp.float32)},
     "logit cap": {"formula": Formula(logit_cap=50.0)},
     "extra logit": {"formula": Formula(extra_logit=0.0)},
-    "relative bias": {"has_bias": True},
+    "relative bias or ALiBi": {"distance_terms": Terms(table=True, slopes=False)},
+    "bias as an array": {"has_bias": True},
+    "keys of 192, values of 128": {"head_dim": 192, "value_dim": 128},
     "grouped heads": {"kv_heads": 2},
     "head size 256": {"head_dim": 256},
     "head size 512": {"head_dim": 512},
@@ -104,8 +108,8 @@ packed causal batch in bfloat16, with {_TOKENS:,} tokens and 16 heads of 128.
 
 ## How the mask reaches the kernel
 
-On H100 and v6e, for a backend that is asked for by name. `blockwise` takes every mask,
-and skips the tiles that it empties.
+On H100 and v6e, for a backend that is asked for by name. Under `auto`, `triton` also gets the
+batches that would take cuDNN several calls. `blockwise` takes every mask, and skips empty tiles.
 
 {_table(["Mask", *native], forms)}
 
@@ -153,7 +157,30 @@ All {sum(map(len, groups.values()))} convert. `explain` gives the details for an
 """
 
 
+def hardware(folder: Path = DOCS / "hardware") -> str:
+    records = [json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))]
+    rows = [
+        [
+            f"{one['count']} × {one['card']}",
+            one["date"],
+            one["versions"],
+            ", ".join(f"{count} {outcome}" for outcome, count in sorted(one["results"].items())),
+            f"{sum(one['seconds'].values()):.0f}",
+        ]
+        for one in records
+    ]
+    columns = ["Hardware", "Date", "Versions", "Tests", "Seconds"]
+    return f"""\
+# What has run on real hardware
+
+`make test-gpu` runs the conformance suite on the real kernels, and the mesh tests too if there are
+several GPUs. It leaves a record in `docs/hardware/`, from which `make tables` writes this page.
+
+{_table(columns, rows or [["none", "", "", "", ""]])}
+"""
+
+
 if __name__ == "__main__":
-    for page in sys.argv[1:] or ("support", "experiments"):
-        text = {"support": support, "experiments": experiments}[page]()
+    for page in sys.argv[1:] or ("support", "hardware", "experiments"):
+        text = {"support": support, "hardware": hardware, "experiments": experiments}[page]()
         (DOCS / f"{page}.md").write_text(text, encoding="utf-8")

@@ -2,10 +2,11 @@
 
 import gc
 import os
-from pathlib import Path
 
 import pytest
 from absl import flags
+
+from tests.support.hardware import Record
 
 QUICK_CPU_CODEGEN = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
 
@@ -19,10 +20,14 @@ def pytest_configure(config):
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if config.getoption("gpu"):
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share one card
+        # A kernel that is wrong should fail its tests, with their detail, and not be passed over.
+        os.environ["PRAXIS_CUDNN_ATTN_SELF_CHECK"] = "0"
         import jax
 
         if jax.default_backend() != "gpu":
             raise pytest.UsageError(f"--gpu needs a GPU, and JAX found only {jax.devices()}.")
+        if not hasattr(config, "workerinput"):
+            config.pluginmanager.register(Record())
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"
         # Most of the time goes to compiling programs that run once. Child processes inherit these.
@@ -39,9 +44,13 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if config.getoption("gpu") and collection_path.parent == Path(__file__).parent:
-        return collection_path.name != "conformance"
-    return None
+    """On real kernels, only the tests that take any backend run. Meshes need several GPUs."""
+    if not config.getoption("gpu") or not collection_path.name.startswith("test_"):
+        return None
+    import jax
+
+    folders = {"conformance", "parallel"} if jax.local_device_count() > 1 else {"conformance"}
+    return collection_path.parent.name not in folders
 
 
 def pytest_collection_finish():

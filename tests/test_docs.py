@@ -11,6 +11,7 @@ import praxis_cudnn_attn
 from praxis_cudnn_attn.tools.cli import arguments
 from scripts import tables
 from tests.support.backends import needs_mosaic
+from tests.support.hardware import Record
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -36,7 +37,7 @@ def test_commands_exist():
     text = "\n".join(PAGES.values())
     commands = re.findall(r"^praxis-cudnn-attn (.*)", "".join(blocks(text, "sh")), re.MULTILINE)
     parsed = {arguments.parse(shlex.split(line, comments=True)).command for line in commands}
-    assert parsed == {"train", "install-pax", "explain", "verify", "doctor", "bench"}
+    assert parsed == {"train", "install-pax", "explain", "verify", "tune", "doctor", "bench"}
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert set(re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE)) == set(targets)
 
@@ -59,3 +60,15 @@ def test_every_public_name_is_in_the_reference():
 @needs_mosaic
 def test_the_support_table_is_current():
     assert PAGES[ROOT / "docs" / "support.md"] == tables.support(), "Run `make tables`."
+
+
+def test_the_table_of_real_hardware_follows_the_records(tmp_path):
+    assert PAGES[ROOT / "docs" / "hardware.md"] == tables.hardware(), "Run `make tables`."
+    assert "| none |" in tables.hardware(tmp_path)
+    record = Record(tmp_path)
+    for outcome in ("passed", "passed", "failed"):
+        record.pytest_runtest_logreport(
+            pytest.TestReport("a.py::test", ("a.py", 0, ""), {}, outcome, None, "call", duration=2)
+        )
+    record.pytest_sessionfinish()
+    assert "| 1 failed, 2 passed | 6 |" in tables.hardware(tmp_path)

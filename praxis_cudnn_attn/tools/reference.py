@@ -14,7 +14,7 @@ def attend(
     query: Float[Array, "B T N H"],
     key: Float[Array, "B S N H"],
     value: Float[Array, "B S N H"],
-    allowed: Bool[Array, "#B 1 T S"],
+    allowed: Bool[Array, "#B #N T S"],
     bias: Float[Array, "#B #N T S"] | None = None,
     logit_cap: float | None = None,
 ) -> Float[Array, "B T N H"]:

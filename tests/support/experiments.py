@@ -85,3 +85,34 @@ class DropsTheMask(WithoutMixin):
 def losses(output):
     """By step."""
     return {int(step): float(loss) for step, loss in re.findall(r"step +(\d+)  loss (\S+)", output)}
+
+
+@experiment_registry.register
+class Decodes(Packed):
+    def decode_datasets(self):
+        return self.eval_datasets()
+
+    def task(self):
+        task = super().task()
+        task.model.decoder_tpl.set(seqlen=64, max_decode_steps=8, fprop_for_prefix=True)
+        return task
+
+
+@experiment_registry.register
+class TwoObstacles(WithoutMixin):
+    def task(self):
+        task = super().task()
+        task.summary_verbosity = 4
+        atten = task.model.lm_tpl.stacked_transformer_tpl.transformer_layer_params_tpl.tr_atten_tpl
+        atten.set(cls=CudnnDotProductAttention, atten_dropout_prob=0.1)
+        atten.dropout_tpl.noise_shape_broadcast_dims = [1]
+        return task
+
+
+@experiment_registry.register
+class Lone(WithoutMixin):
+    def task(self):
+        task = super().task()
+        stack = task.model.lm_tpl.stacked_transformer_tpl
+        stack.transformer_layer_params_tpl.tr_atten_tpl.cls = CudnnDotProductAttention
+        return task

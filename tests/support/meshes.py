@@ -1,14 +1,17 @@
-"""Meshes of CPU devices, or of compile-only ones."""
+"""Meshes of this machine's devices, or of compile-only ones."""
 
 import math
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
 def mesh(devices=None, **sizes):
-    chosen = (devices or jax.devices())[: math.prod(sizes.values())]
+    chosen = (devices or jax.devices())[: (count := math.prod(sizes.values()))]
+    if len(chosen) < count:
+        pytest.skip(f"it needs {count} devices")
     return Mesh(np.reshape(chosen, tuple(sizes.values())), tuple(sizes))
 
 

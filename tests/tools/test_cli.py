@@ -16,7 +16,7 @@ from fiddle.absl_flags import FiddleFlagSerializer
 from praxis_cudnn_attn import Mask
 from praxis_cudnn_attn.tools.bench import peers, workloads
 from praxis_cudnn_attn.tools.cli import install_pax, main
-from praxis_cudnn_attn.tools.cli.bench import may_have_gpu
+from praxis_cudnn_attn.tools.cli.devices import may_have_gpu
 from tests.support import experiments
 
 PACKED, MISSPELT = "tests.support.experiments.Packed", "USE_CUDNN_FLASH_ATENTION=False"

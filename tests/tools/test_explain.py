@@ -63,3 +63,27 @@ def test_memory_shows_a_step_that_fits_only_when_fused(capsys):
     # Only for rows of one document: 2 heads of 16.
     assert fused["workspace_gib"] == pytest.approx(2 * 2**17 * 4 * 17 / 2**30, abs=1e-3)
     assert 0 < fused["total_gib"] - fused["workspace_gib"] < 2
+
+
+@pytest.mark.parametrize(
+    ("name", "reasons"),
+    [
+        ("Packed", []),
+        ("Lone", ["convert the whole config with fuse_attention"]),
+        ("TwoObstacles", ["summaries at verbosity 4", "dropout_tpl is not plain dropout"]),
+    ],
+)
+def test_it_says_whether_memory_is_linear_and_gives_every_reason(capsys, name, reasons):
+    flags = f"--exp=tests.support.experiments.{name}", "--no-memory", "--require-linear"
+    status, report = explain(capsys, *flags)
+    assert (status, report["linear"]) == (int(bool(reasons)), not reasons)
+    said = " ".join(report["not_linear"])
+    assert [reason for reason in reasons if reason not in said] == []
+    assert "backend='stock'" not in said
+
+
+def test_prefill_and_decoding_are_covered(capsys):
+    _, report = explain(capsys, "--exp=tests.support.experiments.Decodes", "--no-memory")
+    prefill, step = report["decoding"]
+    assert (prefill["backend"], step["backend"]) == ("cudnn", "stock")
+    assert "T=56" in prefill["shape"]

@@ -86,6 +86,7 @@ def test_the_main_job_trains_on_cudnn_follows_stock_and_resumes(tmp_path):
     )
     assert all(data.get_next().segment_ids.max(axis=1).sum() > 8 for _ in range(30))
     assert "held-out eval loss" in output
+    assert re.search(r"step   30 .* attention: 100% on cudnn, \d+\.\d documents a row", output)
     assert fused[30] < fused[1] / 2
 
     shutil.rmtree(tmp_path / "checkpoints" / "checkpoint_30")

@@ -53,6 +53,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         help="fail unless every layer gets one of these",
     )
     explain.add_argument(
+        "--require-linear", action="store_true", help="fail unless memory is linear in length"
+    )
+    explain.add_argument(
         "--seq-len", type=_positive, help="tokens a row, if the config does not say"
     )
     explain.add_argument(
@@ -67,6 +70,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     verify.add_argument(
         "--batches", type=_positive, default=2, help="how many to compare (default: 2)"
+    )
+
+    tune = command("tune", "Time each backend on the experiment's own batches.", _EXPERIMENT)
+    tune.add_argument("--batches", type=_positive, default=4, help="how many to use (default: 4)")
+    tune.add_argument("--batch-size", type=_positive, help="rows in the global batch")
+    tune.add_argument(
+        "--target", choices=GPUS, default="h100", help="the GPU to count for, if there is none here"
     )
 
     doctor = command("doctor", "Check this installation, and give the remedy for each problem.")
@@ -95,7 +105,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
             "--backend", choices=("auto", *backends.names()), help="force this backend"
         )
         reads.add_argument("--batch-size", type=_positive, help="rows in the global batch")
-    for reports in (explain, verify, doctor, bench):
+    for reports in (explain, verify, tune, doctor, bench):
         reports.add_argument("--json", action="store_true", help="print JSON in place of tables")
 
     options, pax_flags = parser.parse_known_args(argv)
@@ -104,6 +114,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "train": ("",),
         "explain": ("--exp", "--fdl"),
         "verify": ("--exp", "--fdl", "--tfds_data_dir"),
+        "tune": ("--exp", "--fdl", "--tfds_data_dir"),
     }
     for flag in options.pax_flags:
         allowed = takes.get(options.command, ())

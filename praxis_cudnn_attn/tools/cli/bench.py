@@ -7,20 +7,13 @@ from typing import Any
 
 import jax
 
-from praxis_cudnn_attn.compat.private import Private
 from praxis_cudnn_attn.simulation import chips
 from praxis_cudnn_attn.simulation.compile_only import compile_target
 from praxis_cudnn_attn.tools.bench import peers, workloads
 from praxis_cudnn_attn.tools.bench.measure import Bench
 from praxis_cudnn_attn.tools.bench.report import Report
 from praxis_cudnn_attn.tools.cli import display
-
-# JAX's public questions start its backends, which can no longer be chosen then.
-_HAS_GPU = Private("jax._src.hardware_utils", "has_visible_nvidia_gpu")
-
-
-def may_have_gpu() -> bool:
-    return not _HAS_GPU.exists() or bool(_HAS_GPU.get()())
+from praxis_cudnn_attn.tools.cli.devices import may_have_gpu
 
 
 def run(options: argparse.Namespace) -> int:

@@ -27,6 +27,7 @@ def run(options: argparse.Namespace) -> int:
             options.target,
             backend=options.backend,
             require=options.require,
+            require_linear=options.require_linear,
             batch_size=options.batch_size,
             seq_len=options.seq_len,
             with_memory=not options.no_memory,
@@ -48,10 +49,8 @@ def _show(report: "Explanation") -> None:
         f"{report.experiment} on {report.target}: {where} of {report.batch_size} rows "
         f"of {report.seq_len} tokens\n"
     )
-    display.table(
-        "Attention",
-        ("Layers", "Class", "On each device", "Backend", "Mask form"),
-        (
+    for title, groups in (("Attention", report.layers), ("Decoding", report.decoding)):
+        rows = [
             (
                 _names(group.paths),
                 group.layer_class,
@@ -59,9 +58,12 @@ def _show(report: "Explanation") -> None:
                 group.backend,
                 "; ".join(filter(None, (group.form, group.route))),
             )
-            for group in report.layers
-        ),
-    )
+            for group in groups
+        ]
+        if rows:
+            display.table(
+                title, ("Layers", "Class", "On each device", "Backend", "Mask form"), rows
+            )
     declined = [
         (
             _names(group.paths),
@@ -76,6 +78,10 @@ def _show(report: "Explanation") -> None:
         display.table(
             "Backends passed over", ("Layers", "Not", "Because", "To unlock it"), declined
         )
+    if report.linear:
+        print("Attention's memory is linear in length.")
+    else:
+        print("Attention's memory is not linear in length:", *report.not_linear, sep="\n  - ")
     if report.memory:
         _show_memory(report.memory)
     for label, lines in (("Note", report.notes), ("FAIL", report.failures)):

@@ -54,6 +54,7 @@ class Census:
     choices: dict[str, Choice]
     classes: dict[str, type]
     warnings: list[str]
+    stepping: dict[str, type]  # the layers that took a decoding step of one token
 
     def layers(self) -> tuple[Layers, ...]:
         groups: dict[Layers, list[str]] = {}
@@ -64,16 +65,27 @@ class Census:
             groups.setdefault(described, []).append(path)
         return tuple(dataclasses.replace(key, paths=tuple(paths)) for key, paths in groups.items())
 
+    def steps(self) -> Iterator[Layers]:
+        for kind in dict.fromkeys(self.stepping.values()):
+            paths = tuple(path for path, other in self.stepping.items() if other is kind)
+            form = "each token after it: Praxis's own, since one query has no matrix to save"
+            yield Layers(paths, kind.__name__, "stock", form, "T=1", "", ())
+
 
 @contextlib.contextmanager
 def taking() -> Iterator[Census]:
     # Templates alone would mislead: configs hold some that no layer is built from.
     classes: dict[str, type] = {}
+    stepping: dict[str, type] = {}
 
     def notice(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
         if context.method_name == "__call__" and conversion.is_attention(type(layer)):
             classes["/".join(layer.path)] = type(layer)
+        if context.method_name == "extend_step" and conversion.is_attention(type(layer)):
+            query = args[0] if args else kwargs["query_vec"]
+            if query.ndim == 2:
+                stepping["/".join(layer.path)] = type(layer)
         return method(*args, **kwargs)
 
     log_once.cache_clear()
@@ -82,7 +94,7 @@ def taking() -> Iterator[Census]:
         selection.recording() as choices,
         nn.intercept_methods(notice),
     ):
-        yield Census(choices, classes, warnings)
+        yield Census(choices, classes, warnings, stepping)
 
 
 def _fused(kind: type | None, choice: Choice) -> Layers:

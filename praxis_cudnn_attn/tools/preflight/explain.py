@@ -4,9 +4,18 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from praxis_cudnn_attn.attention.backends.cudnn import workspace
+from praxis_cudnn_attn.attention.log import NOT_LINEAR
 from praxis_cudnn_attn.simulation import chips
 from praxis_cudnn_attn.simulation.compile_only import compile_target
-from praxis_cudnn_attn.tools.preflight import census, input_specs, job, train_step, variants
+from praxis_cudnn_attn.tools.preflight import (
+    census,
+    decoding,
+    input_specs,
+    job,
+    train_step,
+    variants,
+)
 from praxis_cudnn_attn.tools.preflight.census import Layers
 from praxis_cudnn_attn.tools.preflight.train_step import Memory
 
@@ -30,6 +39,9 @@ class Explanation:
     seq_len: int
     converted: bool
     layers: tuple[Layers, ...]
+    decoding: tuple[Layers, ...]  # prefill and the steps after it, if the experiment decodes
+    linear: bool  # whether training's attention takes memory linear in length
+    not_linear: tuple[str, ...]  # why not
     memory: StepMemory | None
     notes: tuple[str, ...]
     failures: tuple[str, ...]
@@ -41,6 +53,7 @@ def explain(
     *,
     backend: str | None = None,
     require: Sequence[str] | None = None,
+    require_linear: bool = False,
     batch_size: int | None = None,
     seq_len: int | None = None,
     with_memory: bool = True,
@@ -58,6 +71,8 @@ def explain(
         layers = seen.layers()
         if not layers:
             raise ValueError(f"{config.name} has no attention layer, so nothing can be fused.")
+        say("Tracing the decoding, if there is any")
+        decoded, decoding_notes = decoding.layers(config, tasks.fused, specs, devices)
         memory = None
         if with_memory:
             capacity = chips.memory_limit_gib(target)
@@ -68,6 +83,11 @@ def explain(
                 train_step.lower(config, tasks.stock, specs, devices), capacity
             )
             memory = StepMemory(capacity, stock, fused, tuple(_left_out(config)))
+    reasons = tuple(_why_not_linear(seen, layers))
+    failures = list(_failures(layers, require, memory))
+    if require_linear and reasons:
+        failures.append("Memory is not linear in length.")
+    others = (line for line in seen.warnings if not line.startswith(NOT_LINEAR))
     return Explanation(
         config.name,
         target,
@@ -75,10 +95,28 @@ def explain(
         *input_specs.extent(specs),
         converted=tasks.converted,
         layers=layers,
+        decoding=decoded,
+        linear=not reasons,
+        not_linear=reasons,
         memory=memory,
-        notes=(*tasks.notes, *seen.warnings, *_moved_by_choice(layers, require or ())),
-        failures=tuple(_failures(layers, require, memory)),
+        notes=(*tasks.notes, *others, *decoding_notes, *_moved_by_choice(layers, require or ())),
+        failures=tuple(failures),
     )
+
+
+def _why_not_linear(seen: census.Census, layers: Sequence[Layers]) -> Iterator[str]:
+    for line in seen.warnings:
+        # A class that stays stock is reported below, and only if a layer is built from it.
+        if line.startswith(NOT_LINEAR) and " stays stock, " not in line:
+            yield line.removeprefix(NOT_LINEAR)
+    for group in layers:
+        if group.backend == "stock":
+            why = [one for one in group.declined if one.backend in ("fused", "blockwise")]
+            reasons = "; also, ".join(f"{one.reason}; {one.remedy}" for one in why)
+            yield f"{group.paths[0]} builds T×S logits, since {reasons or 'its backend is stock'}."
+    on_cudnn = [one for one in seen.choices.values() if "cudnn" in (one.backend, one.shortcut)]
+    if any(workspace.is_quadratic(one.problem.target.capability) for one in on_cudnn):
+        yield "Under XLA's determinism flags, cuDNN's workspace is T×S. Use backend='triton'."
 
 
 def _left_out(config: job.Job) -> Iterator[str]:

@@ -21,6 +21,7 @@ class Job:
     task: Any  # the configs of the task,
     dataset: Any  # of the training input,
     specs_provider: Any  # and of what describes that input's batches
+    decodes: bool = False
 
     @property
     def name(self) -> str:
@@ -61,8 +62,15 @@ def _read(experiment: Any, device_count: int) -> Job:
         # Paxml's default provider calls a method that Paxml has deprecated.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             specs_provider = experiment.get_input_specs_provider_params()
+            decodes = _decodes(experiment)
     task.model.fprop_dtype = jnp.dtype(task.model.fprop_dtype or task.model.dtype)
-    return Job(experiment, task, datasets[0], specs_provider)
+    return Job(experiment, task, datasets[0], specs_provider, decodes)
+
+
+def _decodes(experiment: Any) -> bool:
+    """Paxml has renamed this method, and calls the old one from the new."""
+    datasets = getattr(experiment, "decode_datasets", None) or experiment.decoder_datasets
+    return bool(datasets())
 
 
 def _mesh_shape(ici: Sequence[int] | None, dcn: Sequence[int] | None) -> list[int]:
