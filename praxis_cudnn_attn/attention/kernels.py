@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Shaped
 
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Bias, Grads, Operands, Result, Saved
 
 type Launches = dict[str, Array | int]
@@ -42,6 +44,8 @@ class Kernel(abc.ABC):
         return {type(self).__name__: 1}
 
 
+type Prepare = Callable[[Mask, Operands], Kernel]
+type Span = tuple[Array | int, int]  # a start and a length
 # Whether the mask's data fits a kernel, and how to build that kernel.
 type Case = tuple[Bool[Array, ""], Callable[[], Kernel]]
 
@@ -100,6 +104,76 @@ class MergeKeySets(Kernel):
     def launches(self) -> Launches:
         a, b = self.first.launches(), self.second.launches()
         return {name: a.get(name, 0) + b.get(name, 0) for name in a | b}
+
+
+class Block(Kernel):
+    """Attention within a rectangle of the queries and keys. Outside it, nothing sees anything."""
+
+    def __init__(
+        self,
+        prepare: Prepare,
+        mask: Mask,
+        operands: Operands,
+        queries: Span,
+        keys: Span,
+        *,
+        causal: bool,
+    ) -> None:
+        """Of `mask`, only the ids and paddings apply. `causal` is by the rectangle's own corner."""
+        self._queries, self._keys = queries, keys
+        inside = masks.tile(mask, *queries, *keys)
+        inside = dataclasses.replace(inside, causal=causal, q_offset=None)
+        self._inner = prepare(inside, self._cut(operands))
+
+    def forward(self, operands: Operands) -> Result:
+        out, lse = self._inner.forward(self._cut(operands))
+        start, q_len = self._queries[0], operands.lengths[0]
+        return Result(_placed(out, start, q_len, 1), _placed(lse, start, q_len, 2, -jnp.inf))
+
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        pairs = zip(saved, (1, 2, 1), strict=True)
+        saved = Saved(*(lax.dynamic_slice_in_dim(one, *self._queries, axis) for one, axis in pairs))
+        grads, (q_len, kv_len) = self._inner.backward(self._cut(operands), saved), operands.lengths
+        d_key, d_value = (
+            _placed(rows, self._keys[0], kv_len, 1) for rows in (grads.key, grads.value)
+        )
+        d_query = _placed(grads.query, self._queries[0], q_len, 1)
+        return grads._replace(query=d_query, key=d_key, value=d_value)
+
+    def launches(self) -> Launches:
+        return self._inner.launches()
+
+    def _cut(self, operands: Operands) -> Operands:
+        assert operands.bias is None
+        key, value = (lax.dynamic_slice_in_dim(rows, *self._keys, 1) for rows in operands[1:3])
+        return operands._replace(
+            query=lax.dynamic_slice_in_dim(operands.query, *self._queries, 1),
+            key=key,
+            value=value,
+            distances=operands.distances
+            and operands.distances.of_tile(*self._queries, *self._keys),
+        ).reseeded(self._queries[0], self._keys[0])
+
+
+def _placed(part: Array, start: Array | int, size: int, axis: int, fill: float = 0) -> Array:
+    whole = jnp.full_like(part, fill, shape=(*part.shape[:axis], size, *part.shape[axis + 1 :]))
+    return lax.dynamic_update_slice_in_dim(whole, part, start, axis)
+
+
+class Nothing(Kernel):
+    """For a mask that hides everything."""
+
+    def forward(self, operands: Operands) -> Result:
+        shape = *operands.query.shape[:3], operands.value.shape[3]
+        out = jnp.zeros_like(operands.query, shape=shape)
+        return Result(out, jnp.full_like(out[..., 0], -jnp.inf, jnp.float32).swapaxes(1, 2))
+
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        grads: Grads = jax.tree.map(jnp.zeros_like, operands.differentiable)
+        return grads
+
+    def launches(self) -> Launches:
+        return {}
 
 
 @dataclasses.dataclass
@@ -196,8 +270,12 @@ def sum_like(gradient: Float[Array, "#B #N T S"], bias: Bias) -> Bias:
 
 def pad_to(array: Array, sizes: dict[int, int], fill: float = 0) -> Array:
     """Lengthens each axis in `sizes` to the size given for it."""
-    widths = [(0, sizes.get(axis, size) - size) for axis, size in enumerate(array.shape)]
-    return jnp.pad(array, widths, constant_values=fill) if any(w for _, w in widths) else array
+    if all(array.shape[axis] == size for axis, size in sizes.items()):
+        return array
+    widths = [
+        (0, sizes[axis] - size if axis in sizes else 0) for axis, size in enumerate(array.shape)
+    ]
+    return jnp.pad(array, widths, constant_values=fill)
 
 
 def round_up(size: int, multiple: int) -> int:

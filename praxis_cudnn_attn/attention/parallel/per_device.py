@@ -1,17 +1,22 @@
 """A pass as one device runs it, on its share of the arrays."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from praxis_cudnn_attn.attention.kernels import Kernel
-from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention import backends, masks
+from praxis_cudnn_attn.attention.kernels import Kernel, Nothing, RuntimeBranch
+from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.parallel import zigzag
 from praxis_cudnn_attn.attention.parallel.ring import Ring
 from praxis_cudnn_attn.attention.selection import Choice
-from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
+from praxis_cudnn_attn.attention.strictness import usual_promotion
+from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
 
 
 class PassInputs(NamedTuple):
@@ -28,19 +33,15 @@ type Outcome = Result | Grads
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def run(choice: Choice, ring_axes: tuple[str, ...], inputs: PassInputs) -> Outcome:
     operands, _, saved = inputs
-    # JAX may trace a backward pass, or a device's share, long after the backend was chosen.
-    with choice.problem.target.in_force():
+    with _as_when_chosen(choice.problem):
         kernel = _kernel(choice, ring_axes, inputs)
         return kernel.forward(operands) if saved is None else kernel.backward(operands, saved)
 
 
 def shares(choice: Choice, ring_axes: tuple[str, ...], inputs: PassInputs) -> dict[str, Array]:
     """Each backend's share of the kernels that a pass launches."""
-    with choice.problem.target.in_force():
-        kernel = _kernel(choice, ring_axes, inputs)
-        launches = (
-            kernel.launches_for(inputs.operands) if isinstance(kernel, Ring) else kernel.launches()
-        )
+    with _as_when_chosen(choice.problem):
+        launches = _kernel(choice, ring_axes, inputs).launches()
     calls: dict[str, Array] = {}
     for name, count in launches.items():
         backend = name.split()[0]
@@ -49,6 +50,29 @@ def shares(choice: Choice, ring_axes: tuple[str, ...], inputs: PassInputs) -> di
 
 
 def _kernel(choice: Choice, ring_axes: tuple[str, ...], inputs: PassInputs) -> Kernel:
-    if ring_axes:
-        return Ring(ring_axes, inputs.mask, choice.prepare)
-    return choice.prepare(inputs.mask, inputs.operands)
+    operands, mask, _ = inputs
+    if not ring_axes:
+        return choice.prepare(mask, operands)
+    kind = zigzag.Zigzag if zigzag.suits(mask, operands) else Ring
+    return kind(ring_axes, mask, functools.partial(_unless_empty, choice), operands)
+
+
+def _unless_empty(choice: Choice, mask: Mask, operands: Operands) -> Kernel:
+    """A step of a ring may have nothing to see, and some kernels would visit its tiles anyway."""
+    backend = backends.get(choice.backend)
+    if backend.skips_hidden_tiles or choice.problem.hands_over or not masks.arrays(mask):
+        return choice.prepare(mask, operands)
+    mask = analysis.analysed(mask, operands.extent)
+    is_empty = ~jnp.any(analysis.key_ranges(mask, operands.extent).live)
+    return RuntimeBranch([(is_empty, Nothing)], lambda: choice.prepare(mask, operands))
+
+
+@contextlib.contextmanager
+def _as_when_chosen(problem: Problem) -> Iterator[None]:
+    """JAX may trace a backward pass, or a device's share, long after the backend was chosen."""
+    with (
+        problem.target.in_force(),
+        usual_promotion(),
+        jax.default_matmul_precision(problem.precision),
+    ):
+        yield

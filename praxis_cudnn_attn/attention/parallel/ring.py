@@ -1,18 +1,22 @@
-"""Ring attention: each device keeps its queries, while the keys and values go round."""
+"""Ring attention: each device keeps its queries, while the keys and values go round.
+
+No transfer waits for the kernel beside it. A step sends on the keys that it is using, and the key
+gradients that the step before it made.
+"""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.kernels import Kernel, Launches, merge
+from praxis_cudnn_attn.attention.kernels import Kernel, Launches, Prepare, merge
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
 
 type _Keys = tuple[Array, Array]  # and values
+type Hop = Array | None  # how far the keys have come. None is the first step, on a device's own
 
 
 def needs_offsets(mask: Mask, q_len: int, kv_len: int) -> bool:
@@ -24,79 +28,100 @@ def needs_offsets(mask: Mask, q_len: int, kv_len: int) -> bool:
 class Ring(Kernel):
     """A kernel over all devices of the ring. At each step, a device runs its own on one share.
 
-    `mask` and the bias cover this device's queries and all the keys.
+    `mask` and the bias cover this device's queries and all the keys. Only the shapes of `like` are
+    read.
     """
 
     axes: tuple[str, ...]
     mask: Mask
-    prepare: Callable[[Mask, Operands], Kernel]
+    prepare: Prepare
+    like: Operands
 
     def forward(self, operands: Operands) -> Result:
         def step(hop: Array, state: tuple[_Keys, Result]) -> tuple[_Keys, Result]:
-            keys = self._pass_on(state[0])
+            keys, total = state
             kernel, share = self._step(operands, keys, hop)
-            return keys, merge(state[1], kernel.forward(share))
+            return self._pass_on(keys), merge(total, kernel.forward(share))
 
-        kernel, share = self._step(operands, (operands.key, operands.value), 0)
+        kernel, share = self._step(operands, own := (operands.key, operands.value), None)
         out, lse = kernel.forward(share)
-        start = (operands.key, operands.value), Result(out.astype(jnp.float32), lse)
-        _, (out, lse) = lax.fori_loop(1, lax.axis_size(self.axes), step, start)
+        start = self._pass_on(own), Result(out.astype(jnp.float32), lse)
+        _, (out, lse) = lax.fori_loop(1, self._size, step, start)
         return Result(out.astype(operands.query.dtype), lse)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        def add(total: Grads, keys: _Keys, hop: Array | int) -> Grads:
+        def add(total: Grads, keys: _Keys, hop: Hop) -> Grads:
             kernel, share = self._step(operands, keys, hop)
             part = kernel.backward(share, saved)
             d_bias = total.bias
             if d_bias is not None and part.bias is not None:
-                d_bias = lax.dynamic_update_slice_in_dim(
-                    d_bias, part.bias, self._first_key(operands, hop), 3
-                )
-            # The key gradients travel with their keys, and the last hop takes them home.
-            d_key, d_value = self._pass_on((total.key + part.key, total.value + part.value))
-            by_distance = jax.tree.map(jnp.add, total.by_distance, part.by_distance)
-            return Grads(total.query + part.query, d_key, d_value, d_bias, by_distance)
+                first_key = self._source(hop) * operands.lengths[1]
+                d_bias = lax.dynamic_update_slice_in_dim(d_bias, part.bias, first_key, 3)
+            summed: Grads = jax.tree.map(
+                jnp.add, total._replace(bias=None), part._replace(bias=None)
+            )
+            return summed._replace(bias=d_bias)
+
+        def followed(total: Grads) -> Grads:
+            """The key gradients travel one step behind their keys, and the last takes them home."""
+            d_key, d_value = self._pass_on((total.key, total.value))
+            return total._replace(key=d_key, value=d_value)
 
         def step(hop: Array, state: tuple[_Keys, Grads]) -> tuple[_Keys, Grads]:
-            keys = self._pass_on(state[0])
-            return keys, add(state[1], keys, hop)
+            keys, total = state
+            return self._pass_on(keys), add(followed(total), keys, hop)
 
-        own = operands.key, operands.value
-        given = operands.differentiable
+        own, given = (operands.key, operands.value), operands.differentiable
         blank = jax.tree.map(lambda array: jnp.zeros_like(array, jnp.float32), given)
         blank = blank._replace(bias=jax.tree.map(jnp.zeros_like, operands.bias))
-        _, total = lax.fori_loop(1, lax.axis_size(self.axes), step, (own, add(blank, own, 0)))
-        return jax.tree.map(lambda grad, like: grad.astype(like.dtype), total, given)
+        _, total = lax.fori_loop(1, self._size, step, (self._pass_on(own), add(blank, own, None)))
+        return jax.tree.map(lambda grad, like: grad.astype(like.dtype), followed(total), given)
 
-    def launches_for(self, operands: Operands) -> Launches:
-        raise NotImplementedError
+    def launches(self) -> Launches:
+        def of_step(hop: Hop) -> Launches:
+            return self._step(self.like, (self.like.key, self.like.value), hop)[0].launches()
+
+        first, later = of_step(None), jax.vmap(of_step)(jnp.arange(1, self._size, dtype=jnp.int32))
+        return {name: first.get(name, 0) + jnp.sum(later.get(name, 0)) for name in first | later}
+
+    @property
+    def _size(self) -> int:
+        return lax.axis_size(self.axes)
 
     def _pass_on[T](self, arrays: T) -> T:
-        size = lax.axis_size(self.axes)
-        return lax.ppermute(arrays, self.axes, [(i, (i + 1) % size) for i in range(size)])
+        return lax.ppermute(
+            arrays, self.axes, [(i, (i + 1) % self._size) for i in range(self._size)]
+        )
 
-    def _first_key(self, operands: Operands, hop: Array | int) -> Array:
-        return (lax.axis_index(self.axes) - hop) % lax.axis_size(self.axes) * operands.lengths[1]
+    def _source(self, hop: Hop) -> Array:
+        """The device from which these keys set out."""
+        here = lax.axis_index(self.axes)
+        return here if hop is None else (here - hop) % self._size
 
-    def _step(self, operands: Operands, keys: _Keys, hop: Array | int) -> tuple[Kernel, Operands]:
-        """The kernel and operands for the keys that have made `hop` hops."""
+    def _step(self, operands: Operands, keys: _Keys, hop: Hop) -> tuple[Kernel, Operands]:
         q_len, kv_len = operands.lengths
-        first_query, first_key = lax.axis_index(self.axes) * q_len, self._first_key(operands, hop)
+        first_query, first_key = lax.axis_index(self.axes) * q_len, self._source(hop) * kv_len
         mask = masks.shifted(masks.tile(self.mask, 0, q_len, first_key, kv_len), first_query)
         if not needs_offsets(self.mask, q_len, kv_len):
-            # A step's keys are then the queries' own, or all earlier, or all later. Saying so with
-            # the causal flag or with padding lets backends serve that cannot offset the queries.
             mask = dataclasses.replace(mask, q_offset=None)
-            if mask.causal and not isinstance(hop, int):
-                exempt = jnp.zeros((1, kv_len), bool) if mask.prefix is None else mask.prefix
-                mask = masks.hide_keys(mask, (first_key > first_query) & ~exempt)
-                mask = dataclasses.replace(mask, causal=False, prefix=None)
-        bias, seeds = operands.bias, operands.seeds
-        if bias is not None:
-            bias = lax.dynamic_slice_in_dim(bias, first_key, kv_len, 3)
-        if seeds is not None:
-            seeds += jnp.stack([first_query, first_key]).astype(seeds.dtype)
-        distances = operands.distances and operands.distances.of_tile(0, q_len, first_key, kv_len)
-        share = Operands(operands.query, *keys, bias, operands.by_distance, distances, seeds)
+        bias, distances = operands.bias, operands.distances
+        share = operands._replace(
+            key=keys[0],
+            value=keys[1],
+            bias=None if bias is None else lax.dynamic_slice_in_dim(bias, first_key, kv_len, 3),
+            distances=distances and distances.of_tile(0, q_len, first_key, kv_len),
+        ).reseeded(first_query, first_key)
         mask = masks.with_batch(mask, operands.query.shape[0])
-        return self.prepare(mask, share), share
+        if hop is None or not mask.causal or mask.q_offset is not None:
+            return self.prepare(mask, share), share
+        return self._off_the_diagonal(mask, share, first_key < first_query), share
+
+    def _off_the_diagonal(self, mask: Mask, share: Operands, is_earlier: Array) -> Kernel:
+        """Another device's keys, under a causal mask, are all earlier or all later.
+
+        Saying so with padding lets backends serve that cannot offset the queries.
+        """
+        batch, _, kv_len = share.extent
+        exempt = jnp.zeros((batch, kv_len), bool) if mask.prefix is None else mask.prefix
+        mask = masks.hide_keys(mask, ~is_earlier & ~exempt)
+        return self.prepare(dataclasses.replace(mask, causal=False, prefix=None), share)

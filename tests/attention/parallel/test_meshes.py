@@ -1,5 +1,7 @@
 """On 4 and 8 CPU devices, outputs and gradients equal those of stock Praxis on one."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,11 @@ from praxis.layers import multi_query_attention
 
 from praxis_cudnn_attn import Mask, dot_product_attention
 from praxis_cudnn_attn.attention import backends, selection
+from praxis_cudnn_attn.attention.kernels import Nothing
+from praxis_cudnn_attn.attention.parallel.ring import Ring
+from praxis_cudnn_attn.attention.parallel.zigzag import Zigzag
+from praxis_cudnn_attn.attention.target import current_target
+from praxis_cudnn_attn.attention.types import Operands, Problem
 from tests.support import meshes, plain, samples
 from tests.support.backends import each, only
 from tests.support.parity import Pair, noise, with_gradients
@@ -188,3 +195,42 @@ def test_a_model_with_praxis_s_own_seq_axis(backend, kind, sizes, atten, route):
         pair.check(backend, (), segment_ids)
     assert all(choice.route.startswith(route) for choice in choices.values())
     assert choices
+
+
+@only("blockwise")
+@pytest.mark.parametrize("size", [3, 8])
+def test_a_balanced_ring_keeps_the_order_of_the_tokens(backend, size):
+    mask = Mask(causal=True, segment_ids=PACKED, kv_padding=PACKED == 0, q_padding=PACKED == 2)
+    assert check(
+        backend, meshes.rows_on(seq=size), plain.operands(2, LENGTH, 1, 8), mask
+    ).startswith("ring")
+
+
+@dataclasses.dataclass
+class Counting(Nothing):
+    logits: jax.Array
+
+    def launches(self):
+        return {"logits": self.logits}
+
+
+@only("triton")
+def test_the_busiest_device_of_a_causal_ring_does_little_more_than_the_mean(backend):
+    length, mask = 2**12, Mask(causal=True)
+    problem = Problem(current_target(), 1, length, length, 1, 1, 128, jnp.dtype("bfloat16"), mask)
+
+    def counting(mask, operands):
+        return Counting(backends.get("triton").logits_computed(problem, mask, operands)["forward"])
+
+    def on_each_device(kind):
+        def count():
+            rows = Operands(*[jnp.zeros((1, length, 1, 1))] * 3)
+            return kind(("seq",), mask, counting, rows).launches()["logits"][None]
+
+        on_mesh = {"mesh": meshes.mesh(seq=8), "in_specs": (), "out_specs": P("seq")}
+        return np.asarray(jax.jit(jax.shard_map(count, check_vma=False, **on_mesh))())
+
+    plain_ring, balanced = on_each_device(Ring), on_each_device(Zigzag)
+    assert plain_ring.max() > 1.8 * plain_ring.mean()
+    assert balanced.max() <= 1.15 * balanced.mean()
+    assert balanced.sum() <= 1.01 * (8 * length) ** 2 / 2

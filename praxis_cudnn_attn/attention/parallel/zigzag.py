@@ -1,0 +1,97 @@
+"""Balances a causal ring, on which the last device would have twice the mean work.
+
+The row is cut into two chunks for each of the n devices, and within attention device i holds
+chunks i and 2n-1-i: an early one and a late one. With four devices:
+
+    chunk    0 1 2 3 4 5 6 7
+    outside  0 0 1 1 2 2 3 3
+    within   0 1 2 3 3 2 1 0
+
+Of the four pairs of its own chunks with another device's, a device then sees exactly two, whole.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.kernels import Block, Kernel, Launches, MergeKeySets, Prepare
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.parallel.ring import Ring, needs_offsets
+from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
+
+
+def suits(mask: Mask, operands: Operands) -> bool:
+    """A window spreads the work by itself, and a T×S array is too large to move."""
+    is_triangle = mask.causal and mask.prefix is None and not needs_offsets(mask, *operands.lengths)
+    has_square = mask.dense is not None or operands.bias is not None
+    return is_triangle and not has_square and operands.lengths[0] % 2 == 0
+
+
+class Zigzag(Kernel):
+    def __init__(self, axes: tuple[str, ...], mask: Mask, prepare: Prepare, like: Operands) -> None:
+        self._axes, self._size = axes, lax.axis_size(axes)
+        dealt = masks.map_arrays(
+            mask,
+            lambda array, letters: self._deal(array) if "t" in letters else self._reorder(array),
+        )
+        self._ring = _BalancedRing(axes, dealt, prepare, self._operands(like))
+
+    def forward(self, operands: Operands) -> Result:
+        out, lse = self._ring.forward(self._operands(operands))
+        return Result(self._collect(out), self._collect(lse, axis=2))
+
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        saved = Saved(self._deal(saved.out), self._deal(saved.lse, axis=2), self._deal(saved.d_out))
+        grads = self._ring.backward(self._operands(operands), saved)
+        query, key, value = map(self._collect, (grads.query, grads.key, grads.value))
+        return grads._replace(query=query, key=key, value=value)
+
+    def launches(self) -> Launches:
+        return self._ring.launches()
+
+    def _operands(self, operands: Operands) -> Operands:
+        if (distances := operands.distances) is not None:
+            queries, keys = self._deal(distances.queries), self._reorder(distances.keys)
+            operands = operands._replace(distances=distances._replace(queries=queries, keys=keys))
+        return operands.map_rows(self._deal)
+
+    def _routes(self, parity: int) -> list[tuple[int, int]]:
+        """Where each device's even, or odd, chunk goes."""
+        chunks = range(parity, 2 * self._size, 2)
+        return [(chunk // 2, min(chunk, 2 * self._size - 1 - chunk)) for chunk in chunks]
+
+    def _swapped_if_odd(self, halves: list[Array]) -> list[Array]:
+        """An odd device's early chunk is its odd one."""
+        is_odd = lax.axis_index(self._axes) % 2 == 1
+        return [jnp.where(is_odd, b, a) for a, b in (halves, halves[::-1])]
+
+    def _deal(self, array: Array, axis: int = 1) -> Array:
+        halves = enumerate(jnp.split(array, 2, axis))
+        arrived = [lax.ppermute(half, self._axes, self._routes(parity)) for parity, half in halves]
+        return jnp.concatenate(self._swapped_if_odd(arrived), axis)
+
+    def _collect(self, array: Array, axis: int = 1) -> Array:
+        halves = self._swapped_if_odd(jnp.split(array, 2, axis))
+        routes = ([(to, start) for start, to in self._routes(parity)] for parity in (0, 1))
+        pairs = zip(halves, routes, strict=True)
+        return jnp.concatenate([lax.ppermute(half, self._axes, back) for half, back in pairs], axis)
+
+    def _reorder(self, keys: Array) -> Array:
+        """A `[B,S]` array that covers all keys, in the order in which the devices now hold them."""
+        early = np.arange(self._size, dtype=np.int32)
+        order = np.stack([early, 2 * self._size - 1 - early], axis=1).ravel()
+        return keys.reshape(keys.shape[0], len(order), -1)[:, order].reshape(keys.shape)
+
+
+@dataclasses.dataclass
+class _BalancedRing(Ring):
+    def _off_the_diagonal(self, mask: Mask, share: Operands, is_earlier: Array) -> Kernel:
+        half = share.lengths[0] // 2
+        # The late queries see the early keys. From an earlier device the early queries see them
+        # too, and from a later one the late queries also see the late keys.
+        corner = jnp.where(is_earlier, 0, half).astype(jnp.int32), half
+        always = Block(self.prepare, mask, share, (half, half), (0, half), causal=False)
+        return MergeKeySets(always, Block(self.prepare, mask, share, corner, corner, causal=False))
