@@ -1,5 +1,6 @@
 """Which backend runs, and what the user is told."""
 
+import importlib
 import sys
 
 import jax
@@ -42,12 +43,12 @@ def packed(length):
         ("h100", {"q_len": 333, "head_dim": 20}, "cudnn", None),
         ("h100", {"head_dim": 256}, "cudnn", None),
         ("a100", {"extra_logit": 0.0, "bias": True}, "cudnn", None),
-        ("b200", {"head_dim": 256}, "triton", "at most 128 on b200, not 256"),
+        ("a100", {"head_dim": 256}, "triton", "at most 128 on a100, not 256"),
         ("h100", {"head_dim": 512}, "blockwise", "at most 256 on h100, not 512"),
         ("h100", {"head_dim": 512, "q_len": 512}, "stock", "not worth its loop"),
         ("h100", {"logit_cap": 50}, CAPPED, "no logit cap"),
         ("a100", {"logit_cap": 50}, CAPPED, "no logit cap"),
-        ("b200", {"mask": Mask(window=(4, 4))}, "triton", "window must be causal"),
+        ("a100", {"mask": Mask(window=(4, 4))}, "triton", "window must be causal"),
         ("h100", {"dtype": jnp.float32, "q_len": 512}, "triton", "cast the inputs to bfloat16"),
         ("h100", DROPOUT, "triton", "dropout cannot follow"),
         ("h100", {"mask": packed(4096)}, "cudnn", None),
@@ -137,6 +138,15 @@ def test_a_tokamax_with_a_race_is_never_used(monkeypatch):
     assert choose("h100", logit_cap=50).backend == "triton"
     with pytest.raises(selection.BackendError, match=r"0.0.17 has a race.*install tokamax 0.0.18"):
         choose("h100", backend="mosaic")
+
+
+def test_blackwell_gets_no_kernel_that_is_known_to_fail_there(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+    monkeypatch.setattr(importlib.import_module("triton"), "__version__", "3.6.0")
+    said = str(choose("b200", bias=True))
+    assert "Not cudnn: on Blackwell it has no deterministic bias gradient" in said
+    assert "Triton 3.6.0 has a race on Blackwell" in said
+    assert choose("h100", dtype=jnp.float32).backend == "triton"
 
 
 def test_a_cudnn_with_known_faults_is_declined(monkeypatch):

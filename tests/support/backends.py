@@ -7,6 +7,7 @@ A test that takes `backend` runs on every variant of every backend, unless it is
 import contextlib
 import dataclasses
 import functools
+import importlib.metadata
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,10 @@ from praxis_cudnn_attn.attention.types import Problem
 from praxis_cudnn_attn.simulation import targets
 
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Mosaic needs JAX 0.12")
+
+needs_triton_on_b200 = pytest.mark.skipif(
+    importlib.metadata.version("triton").startswith("3.6"), reason="it has a race on Blackwell"
+)
 
 _EMULATED_ON = {"cuda": "h100", "tpu": "v6e", None: None}
 

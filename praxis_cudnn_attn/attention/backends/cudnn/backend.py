@@ -10,13 +10,14 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.backends.cudnn import bias as cudnn_bias
 from praxis_cudnn_attn.attention.backends.cudnn import documents as cudnn_documents
-from praxis_cudnn_attn.attention.backends.cudnn import public_call
-from praxis_cudnn_attn.attention.kernels import Case, Kernel, MergeKeySets, RuntimeBranch
+from praxis_cudnn_attn.attention.backends.cudnn import public_call, workspace
+from praxis_cudnn_attn.attention.kernels import Block, Case, Kernel, MergeKeySets, RuntimeBranch
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
 
 _AMPERE, _HOPPER = (8, 0), (9, 0)
 _OLDEST_VERSION = 91002  # cuDNN's own frontend refuses attention on 9.10.0 and 9.10.1
+_DETERMINISTIC_ON_BLACKWELL = 91800
 _NO_STATISTICS = "this JAX does not share cuDNN's softmax statistics"
 
 
@@ -25,6 +26,7 @@ class Cudnn(base.FusedBackend):
     dtypes = ("bfloat16", "float16")
     features = frozenset({"bias"})
     mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
+    skips_hidden_tiles = True
     # It has no `private_imports`. Those of the packed layout turn off only that: see `documents`.
 
     def limits(self, problem: Problem) -> Iterator[Refusal]:
@@ -33,7 +35,7 @@ class Cudnn(base.FusedBackend):
             yield base.wrong_device(problem, "an NVIDIA GPU, Ampere or newer")
             return
         # Any mask can be a bias, but one is built only where a T×S array exists already.
-        if not problem.has_bias and mask.dense is None:
+        if not problem.has_bias and mask.dense is None and not _is_after_a_cache(problem):
             yield from base.no_query_offset(problem)
             if not _window_is_native(problem, mask):
                 reason = "its window must be causal, over at least as many keys as queries"
@@ -41,12 +43,23 @@ class Cudnn(base.FusedBackend):
                     reason, "use a window of (left, 0)", changes_maths=True, about="window"
                 )
         yield from base.head_limit(problem, 256 if capability[0] == _HOPPER[0] else 128)
+        is_old = (
+            problem.target.cudnn_version or _DETERMINISTIC_ON_BLACKWELL
+        ) < _DETERMINISTIC_ON_BLACKWELL
+        if capability[0] == 10 and workspace.is_deterministic() and (problem.has_bias or is_old):
+            what = "bias gradient" if problem.has_bias else "backward pass before 9.18"
+            reason = f"on Blackwell it has no deterministic {what}"
+            yield Refusal(reason, f"{base.ANOTHER_BACKEND}, or drop XLA's determinism flags")
         if refusal := _library_fault(problem):
             yield refusal
 
     def why_auto_passes(self, problem: Problem) -> Refusal | None:
         if not problem.hands_over or problem.has_bias:
             return None
+        if _is_after_a_cache(problem):
+            reason = "with an offset, padding or documents would take two conditionals"
+            is_plain = masks.parts(problem.mask) == {"causal", "q_offset"}
+            return None if is_plain else base.by_choice(reason, "cudnn")
         if _needs_bias(problem, problem.mask):
             return base.by_choice("it would need the mask as a T×S bias", "cudnn")
         if problem.mask.prefix is not None and problem.mask.dense is None:
@@ -91,8 +104,12 @@ def _library_fault(problem: Problem) -> Refusal | None:
 
 def _feature_that_needs_statistics(problem: Problem) -> str | None:
     mask = problem.mask
-    if problem.formula.extra_logit is not None:
+    if problem.formula.has_extra_logit:
         return "the extra logit"
+    if problem.formula.returns_lse:
+        return "return_residual"
+    if _is_after_a_cache(problem):
+        return "an offset"
     if problem.on_ring:
         return "a ring of devices"
     if mask.prefix is not None and mask.dense is None and not _needs_bias(problem, mask):
@@ -102,6 +119,8 @@ def _feature_that_needs_statistics(problem: Problem) -> str | None:
 
 def _describe_mask(problem: Problem) -> str:
     mask = problem.mask
+    if _is_after_a_cache(problem):
+        return f"one call for the first {problem.known_offset} keys, and a causal one for the rest"
     if _needs_bias(problem, mask):
         return "dense bias"
     native = ["window" if mask.window else "causal"] if mask.causal else []
@@ -119,7 +138,24 @@ def _describe_mask(problem: Problem) -> str:
     return f"{documents}; {problem.fallback} if a document is in several pieces"
 
 
+def _is_after_a_cache(problem: Problem) -> bool:
+    """Whether it is causal with a known offset, so that every query sees all of the first keys."""
+    offset, mask = problem.known_offset, problem.mask
+    is_simple = (
+        masks.parts(mask) <= base.DOCUMENTS | {"causal", "q_offset"} and not problem.has_bias
+    )
+    return bool(offset and 0 < offset < problem.kv_len and mask.causal and is_simple)
+
+
 def _kernel_for(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+    if mask.q_offset is not None and _is_after_a_cache(problem):
+        offset = problem.known_offset or 0
+        (q_len, kv_len), prepare = operands.lengths, functools.partial(_kernel_for, problem)
+        own = offset, min(q_len, kv_len - offset)
+        return MergeKeySets(
+            Block(prepare, mask, operands, (0, q_len), (0, offset), causal=False),
+            Block(prepare, mask, operands, (0, q_len), own, causal=True),
+        )
     if _needs_bias(problem, mask):
         return cudnn_bias.biased(problem, mask, operands)
     if not masks.arrays(mask):

@@ -1,8 +1,10 @@
 """What the Triton kernel takes: every mask and option, on any GPU from Ampere on."""
 
+import importlib
 from collections.abc import Iterator
 
 from jax import Array
+from packaging.version import Version
 
 from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.backends.triton import launch, tiles
@@ -12,14 +14,17 @@ from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.parallel.meshes import CHECK_VARIANCE, OutsideVarianceChecks
 from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
 
+# Older ones leave out barriers before the tensor cores' instructions.
+_OLDEST_FOR_BLACKWELL = Version("3.7")
+
 
 class Triton(base.FusedBackend):
     platform = "cuda"
     dtypes = ("bfloat16", "float16", "float32")
-    features = frozenset({"bias", "distance_bias", "logit_cap", "dropout"})
+    features = frozenset({"bias", "distance_bias", "logit_cap", "dropout", "value_size"})
     mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
     private_imports = (*launch.PRIVATE_IMPORTS, CHECK_VARIANCE)
-    takes_any_data = True
+    takes_any_data = skips_hidden_tiles = True
 
     def limits(self, problem: Problem) -> Iterator[Refusal]:
         if problem.target.capability < (8, 0):
@@ -31,6 +36,11 @@ class Triton(base.FusedBackend):
         except (ImportError, AttributeError) as error:  # the second, beside another JAX
             reason = f"jax-triton does not load ({error})"
             yield base.not_installed(reason, "install the cuda12 or cuda13 extra")
+            return
+        version = Version(importlib.import_module("triton").__version__)
+        if problem.target.capability[0] == 10 and version < _OLDEST_FOR_BLACKWELL:
+            reason = f"Triton {version} has a race on Blackwell"
+            yield base.not_installed(reason, f"install Triton {_OLDEST_FOR_BLACKWELL} or newer")
 
     def describe(self, problem: Problem) -> str:
         return "only the tiles that the mask leaves alive"

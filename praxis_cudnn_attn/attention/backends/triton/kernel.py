@@ -143,7 +143,8 @@ class TritonKernel(Kernel):
         return [given["q_facts"] if array is None else array for array in arrays]
 
     def _uses_tf32(self) -> bool:
-        return self.problem.dtype == jnp.float32 and not self.problem.full_float32
+        is_full = self.problem.target.multiplies_full_float32(self.problem.precision)
+        return self.problem.dtype == jnp.float32 and not is_full
 
     def _for_tensor_cores(self, rows: Array) -> Array:
         """They would truncate float32 to TF32, which makes every product a little too small."""

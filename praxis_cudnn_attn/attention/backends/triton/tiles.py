@@ -36,7 +36,7 @@ _TUNED = {
     (8, 64, False): _row(_SQUARE, _SHALLOW, _NARROW),
     (8, 64, True): _row(_SQUARE, _NARROW, _NARROW),
     (8, 128, False): _row(_SQUARE, _SHALLOW, (64, 32, 8, 3)),
-    (8, 128, True): _row(_SQUARE, _NARROW, _NARROW_TWICE),
+    (8, 128, True): _row(_SQUARE, _NARROW, (64, 32, 8, 2, True)),
     (9, 64, False): _row(_SQUARE, _SHALLOW, _SHALLOW),
     (9, 64, True): _row(_SQUARE, _SHALLOW, _SHALLOW),
     (9, 128, False): _row(_SQUARE, _SHALLOW, _NARROW_TWICE),
@@ -51,14 +51,17 @@ _TUNED = {
 # twice the bytes, the 99 KiB of the GPUs that are not made for data centres.
 _BY_BYTES = {
     256: _row((64, 64, 4, 2), (64, 32, 4, 2), (64, 32, 4, 2)),
-    512: _row((64, 32, 8, 2), (64, 16, 8, 2), (64, 16, 8, 2, True)),
+    512: _row((64, 32, 4, 2), (64, 16, 4, 2), (64, 16, 4, 2, True)),
     1024: _row((32, 16, 4, 2), (16, 16, 4, 2), (16, 16, 4, 2, True), (16, 16, 4, 1)),
     2048: _row((16, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1, True), (16, 16, 4, 1)),
 }
 
 
 def for_problem(problem: Problem) -> Tilings:
-    width, (generation, minor) = max(64, tile_side(problem.head_dim)), problem.target.capability
+    width, (generation, minor) = (
+        max(64, tile_side(max(problem.head_dim, problem.value_size))),
+        problem.target.capability,
+    )
     has_room = generation in (9, 10) or (generation, minor) == (8, 0)
     loads_more = problem.has_bias or problem.mask.dense is not None or problem.formula.dropout_rate
     key = generation, width, bool(loads_more or problem.distance_terms)
