@@ -1,77 +1,159 @@
 """Attention as a plain JAX function."""
 
+import dataclasses
 import math
-from typing import Any
+from typing import Any, Literal
 
+import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.distance import DistanceBias
+from praxis_cudnn_attn.attention.inputs import Inputs, checked
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.options import Options, shown_in_signature
 from praxis_cudnn_attn.attention.parallel import meshes
-from praxis_cudnn_attn.attention.plan import AttentionPlan, Inputs, checked_inputs
+from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import Caller
-from praxis_cudnn_attn.attention.types import Formula
+from praxis_cudnn_attn.attention.strictness import usual_promotion
+from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Formula
 
 
 @shown_in_signature
+@usual_promotion()
 def dot_product_attention(
     query: Float[Array, "B T N H"],
     key: Float[Array, "B S K H"],
-    value: Float[Array, "B S K H"],
+    value: Float[Array, "B S K V"],
     bias: Float[Array, "#B #N #T #S"] | DistanceBias | None = None,
-    mask: Mask | None = None,
+    mask: Mask | Bool[Array, "#B #N #T #S"] | None = None,
     *,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     logit_cap: float | None = None,
-    extra_logit: float | None = None,
+    extra_logit: Float[ArrayLike, " #N"] | None = None,
     zero_fully_masked: bool = False,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
+    broadcast_dropout: bool = False,
+    return_residual: bool = False,
     sharding: NamedSharding | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: Int[ArrayLike, " B"] | None = None,
+    key_value_seq_lengths: Int[ArrayLike, " B"] | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: Literal["xla", "cudnn"] | None = None,
     **options: Any,
-) -> Float[Array, "B T N H"]:
-    """Attention, on a fused kernel wherever one is exact.
+) -> Any:
+    """Attention, on a fused kernel wherever one is exact. It can replace `jax.nn`'s.
 
     For each row and head, with j running over the keys that the mask lets query i see:
 
         logit[i,j] = cap(scale · query[i]·key[j] + bias[i,j])
-        prob[i,j]  = exp(logit[i,j]) / (exp(extra_logit) + Σⱼ exp(logit[i,j]))
-        out[i]     = Σⱼ dropout(prob[i,j]) · value[j]
+        lse[i]     = log(exp(extra_logit) + Σⱼ exp(logit[i,j]))
+        out[i]     = Σⱼ dropout(exp(logit[i,j] - lse[i])) · value[j]
 
     Args:
-      query: B rows of T queries, each with N heads of size H.
+      query: B rows of T queries, each with N heads of size H. B may be left out of all three.
       key: S keys a row. K divides N, and each run of N/K query heads shares one key head.
-      value: One for each key.
+      value: One for each key, with a head size of its own.
       bias: It gets a gradient. Leading axes may be left out. A `DistanceBias` needs no T×S array.
-      mask: Which keys each query sees. By default, all.
-      scale: By default, 1/√H.
+      mask: Which keys each query sees. By default, all. An array is True for those that it sees.
+      scale: By default, 1/√H. If it is traced, it is applied to the queries, and gets a gradient.
       logit_cap: Makes `cap(x) = logit_cap · tanh(x / logit_cap)`. By default, `cap(x) = x`.
-      extra_logit: By default, the denominator has no such term.
+      extra_logit: A number, or a sink for each head, which gets a gradient. By default, none.
       zero_fully_masked: Whether a query that sees nothing gives 0. By default it gives the mean
-        of all values, as in Praxis.
+        of all values, as in Praxis and `jax.nn`.
       dropout_rate: The share of probabilities to drop.
       dropout_key: The random key for dropout.
+      broadcast_dropout: Whether all rows and heads drop the same probabilities.
+      return_residual: Whether to return `lse` too. It is float32 and `[B,T,N]`, and minus infinity
+        if its sum is empty. It has a gradient, which costs a second backward pass.
       sharding: How `query` lies on a mesh. Needed only to divide a sequence round a ring.
+      is_causal: This and the next three are as in `jax.nn`, and apply together with `mask`.
+      query_seq_lengths: Later queries see nothing, and give 0.
+      key_value_seq_lengths: Nothing sees later keys.
+      local_window_size: `(left, right)`, or one number for both.
+      implementation: "cudnn" means `backend="cudnn"`. "xla" leaves the choice to `backend`.
       **options: `backend`, `attention_dtype` and `max_segments`, as on the layers. See
         docs/reference.md.
+
+    Returns:
+      The `[B,T,N,V]` output, or with `return_residual` that and `lse`.
     """
     if dropout_rate and dropout_key is None:
         raise ValueError(f"dropout_rate is {dropout_rate}, but there is no dropout_key. Pass one.")
-    inputs = checked_inputs(Inputs(query, key, value, bias))
-    scale = 1 / math.sqrt(inputs.query.shape[3]) if scale is None else scale
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(
+            f"Expected implementation to be None, 'xla' or 'cudnn', got {implementation!r}."
+        )
+    if implementation == "cudnn":
+        options = {"backend": "cudnn"} | options
+    rows = [jnp.asarray(one) for one in (query, key, value)]
+    has_batch = {one.ndim for one in rows} != {3}
+    query, key, value = rows if has_batch else (one[None] for one in rows)
+    inputs = checked(Inputs(query, key, value, bias, extra_logit))
+    if isinstance(scale, jax.core.Tracer):
+        wide = query.astype(jnp.promote_types(query.dtype, jnp.float32)) * scale.reshape(())
+        inputs, scale = inputs._replace(query=wide.astype(query.dtype)), 1.0
+
+    structure = _structure(mask, is_causal, local_window_size)
+    if (unused_keys := _beyond(key_value_seq_lengths, key)) is not None:
+        structure = masks.hide_keys(structure, unused_keys)
+    if (unused_queries := _beyond(query_seq_lengths, query)) is not None:
+        structure = masks.hide_queries(structure, unused_queries)
+
+    scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
+    flags = {"shares_dropout": broadcast_dropout, "returns_lse": return_residual}
     explicit = meshes.explicit_sharding(query)
     plan = AttentionPlan.create(
         inputs,
-        Mask() if mask is None else mask,
-        Formula.of(scale, logit_cap, extra_logit, dropout_rate),
+        structure,
+        Formula.of(scale, logit_cap, dropout_rate, **flags),
         Options(**options),
         sharding or explicit,
         Caller(),
     )
 
-    def run(plan: AttentionPlan, dropout_key: Array | None) -> Array:
-        return plan.run(dropout_key, zero_fully_masked=zero_fully_masked)
+    def run(plan: AttentionPlan, dropout_key: Array | None, unused: Array | None) -> list[Array]:
+        out, lse = plan.result(dropout_key, zero_fully_masked)
+        results = [out if unused is None else jnp.where(unused[..., None, None], 0, out)]
+        if return_residual:
+            alone = -jnp.inf if plan.inputs.extra_logit is None else plan.inputs.extra_logit
+            lse = lse.swapaxes(1, 2)
+            results.append(
+                jnp.where(lse == EMPTY_ROW_LSE, alone, lse).astype(jnp.float32)[..., None]
+            )
+        return results
 
-    return meshes.with_automatic_axes(run, explicit)(plan, dropout_key)
+    out, *lse = meshes.with_automatic_axes(run, explicit)(plan, dropout_key, unused_queries)
+    results = [one if has_batch else one[0] for one in (out, *(one[..., 0] for one in lse))]
+    return tuple(results) if return_residual else results[0]
+
+
+def _structure(mask: Any, is_causal: bool, window: Any) -> Mask:
+    if mask is not None and not isinstance(mask, Mask):
+        allowed = jnp.asarray(mask)
+        if allowed.dtype != bool or allowed.ndim > 4:
+            raise TypeError(
+                "Expected mask to be a Mask, or booleans that broadcast to [B,N,T,S] and are True "
+                f"where a query sees a key, got {allowed.dtype} {allowed.shape}."
+            )
+        mask = Mask(dense=allowed.reshape((1,) * (4 - allowed.ndim) + allowed.shape))
+    structure = masks.with_arrays(mask or Mask())
+    if is_causal:
+        structure = dataclasses.replace(structure, causal=True, prefix=None)
+    return masks.within(structure, (window, window) if isinstance(window, int) else window)
+
+
+def _beyond(lengths: Any, rows: Array) -> Bool[Array, "B L"] | None:
+    if lengths is None:
+        return None
+    lengths = jnp.asarray(lengths)
+    if lengths.shape != rows.shape[:1] or not jnp.issubdtype(lengths.dtype, jnp.integer):
+        raise ValueError(
+            f"Expected an integer length for each of {rows.shape[0]} rows, got {lengths.dtype} "
+            f"{lengths.shape}."
+        )
+    return jnp.arange(rows.shape[1])[None] >= lengths[:, None]

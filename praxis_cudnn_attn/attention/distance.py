@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int, Int32
 
+from praxis_cudnn_attn.attention.strictness import usual_promotion
+
 # For each row and head: a bias for each bucket, and then the slope.
 type Weights = Float32[Array, "B N buckets+1"]
 
@@ -42,6 +44,7 @@ class DistanceBias:
         )
         return dataclasses.replace(self, table=table, slopes=slopes)
 
+    @usual_promotion()
     def to_dense(self, q_len: int, kv_len: int) -> Float32[Array, "#B #N T S"]:
         """The same bias as an array."""
         weights, distances = _with_defaults(self, q_len, kv_len)
@@ -66,7 +69,7 @@ class Distances(NamedTuple):
         reach = self.buckets.shape[1] // 2
         distance = self.keys[:, None, :] - self.queries[:, :, None]
         by_distance = jnp.take_along_axis(weights, self.buckets[:, None], axis=2, mode="clip")
-        place = (jnp.clip(distance, -reach, reach) + reach).reshape(len(distance), 1, -1)
+        place = (jnp.clip(distance, -reach, reach) + reach).reshape(distance.shape[0], 1, -1)
         looked_up = jnp.take_along_axis(by_distance, place, axis=2, mode="clip")
         looked_up = looked_up.reshape(*looked_up.shape[:2], *distance.shape[1:])
         return looked_up - weights[..., -1:, None] * jnp.abs(distance[:, None]).astype(jnp.float32)

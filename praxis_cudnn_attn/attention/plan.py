@@ -1,40 +1,34 @@
 """One call, from its checked arguments and the choice of a backend to its output."""
 
 import dataclasses
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
 from praxis_cudnn_attn.attention import distance, masks, selection, vjp
 from praxis_cudnn_attn.attention.backends import stock
 from praxis_cudnn_attn.attention.distance import DistanceBias
-from praxis_cudnn_attn.attention.kernels import per_row
+from praxis_cudnn_attn.attention.inputs import Inputs, checked
+from praxis_cudnn_attn.attention.kernels import pad_to, per_row
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.parallel import partitioning
 from praxis_cudnn_attn.attention.parallel.plan import ShardingPlan
 from praxis_cudnn_attn.attention.selection import Caller, Choice
+from praxis_cudnn_attn.attention.strictness import usual_promotion
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import (
+    EMPTY_ROW_LSE,
     Formula,
-    KeyRows,
     Operands,
     Problem,
     QueryRows,
     Refusal,
+    Result,
 )
-
-
-class Inputs(NamedTuple):
-    """A caller's arrays."""
-
-    query: QueryRows
-    key: KeyRows
-    value: KeyRows
-    bias: Float[Array, "#B #N #T #S"] | DistanceBias | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -48,6 +42,7 @@ class AttentionPlan:
     sharding_plan: ShardingPlan | None = dataclasses.field(metadata={"static": True})
 
     @classmethod
+    @usual_promotion()
     def create(
         cls,
         inputs: Inputs,
@@ -61,11 +56,14 @@ class AttentionPlan:
 
         `sharding` is that of the queries, if the caller knows it.
         """
-        inputs = checked_inputs(inputs)
+        inputs = checked(inputs)
         batch, q_len, heads, head_dim = inputs.query.shape
-        _, kv_len, kv_heads, _ = inputs.key.shape
+        _, kv_len, kv_heads, value_dim = inputs.value.shape
+        formula = dataclasses.replace(formula, has_extra_logit=inputs.extra_logit is not None)
         given, bias, terms = mask, inputs.bias, None
-        mask = analysis.inherited(masks.canonical(given, batch, heads, q_len, kv_len), given)
+        if (offset := _known_offset(given)) == 0:
+            given = dataclasses.replace(given, q_offset=None)
+        mask = analysis.inherited(masks.canonical(given, batch, heads, q_len, kv_len), mask)
         if isinstance(bias, DistanceBias):
             terms = distance.Terms(bias.table is not None, bias.slopes is not None)
             if bias.q_positions is None and given.q_offset is not None:
@@ -80,7 +78,9 @@ class AttentionPlan:
             distance_terms=terms,
             formula=formula,
             options=options,
-            full_float32=target.multiplies_full_float32(),
+            value_dim=None if value_dim == head_dim else value_dim,
+            known_offset=offset or None,
+            precision=jax.config.jax_default_matmul_precision,
         )  # fmt: skip
         if 0 in inputs.query.shape + inputs.key.shape:
             empty = Refusal("an input is empty", "nothing needs changing")
@@ -105,41 +105,51 @@ class AttentionPlan:
         dropout_key: Array | None,
         *,
         zero_fully_masked: bool,
-        fully_masked_value: Float[Array, "#B #T K H"] | None = None,
+        fully_masked_value: Float[Array, "#B #T K V"] | None = None,
     ) -> QueryRows:
         """The output. A query that sees nothing gives `fully_masked_value`, or the values' mean."""
-        problem, mask, value = self.choice.problem, self.mask, self.inputs.value
-        operands = self._operands().map_rows(lambda rows: rows.astype(problem.dtype))
+        return self.result(dropout_key, zero_fully_masked, fully_masked_value).out
+
+    @usual_promotion()
+    def result(
+        self,
+        dropout_key: Array | None,
+        zero_fully_masked: bool,
+        fully_masked_value: Array | None = None,
+    ) -> Result:
+        """As `run`, with the log-sum-exp. That is `EMPTY_ROW_LSE` for a query that sees nothing."""
+        problem, mask, operands = self.choice.problem, self.mask, self._operands()
+        value, extra = self.inputs.value, self.inputs.extra_logit
         if mask.kv_padding is not None:
             operands = operands.without_keys(mask.kv_padding)
-        dropout_key = dropout_key if self.has_dropout else None
+        key = dropout_key if self.has_dropout else None
         if self.choice.is_fused:
-            out, empty = vjp.attend(self.choice, self.sharding_plan, operands, mask, dropout_key)
+            extra = None if extra is None else extra.astype(jnp.float32)
+            out, lse = vjp.attend(self.choice, self.sharding_plan, operands, mask, extra, key)
         else:
-            out, empty = stock.attend(problem, mask, operands, dropout_key)
-        out = out.astype(jnp.result_type(*self.inputs[:3]))
+            out, lse = stock.attend(problem, analysis.forgotten(mask), operands, extra, key)
+        out = out[..., : value.shape[3]].astype(jnp.result_type(*self.inputs[:3]))
         # An extra logit takes all of the weight of a query that sees nothing, which then gives 0.
-        gives_zero = zero_fully_masked or problem.formula.extra_logit is not None
-        if gives_zero or masks.sees_itself(mask, *operands.lengths):
-            return out
+        if zero_fully_masked or extra is not None or masks.sees_itself(mask, *operands.lengths):
+            return Result(out, lse)
         # The gradient of the mean sums over queries, which is too coarse in 16 bits.
         wide = jnp.promote_types(out.dtype, jnp.float32)
         if fully_masked_value is None:
             fully_masked_value = jnp.mean(value.astype(wide), axis=1, keepdims=True)
         for_each_head = jnp.repeat(fully_masked_value, out.shape[2] // value.shape[2], axis=2)
-        return jnp.where(per_row(empty), for_each_head.astype(wide), out).astype(out.dtype)
+        filled = jnp.where(per_row(lse == EMPTY_ROW_LSE), for_each_head.astype(wide), out)
+        return Result(filled.astype(out.dtype), lse)
 
     def shares(self) -> dict[str, Array]:
         """The share of this call that each backend runs, on this data, over all devices."""
         if not self.choice.is_fused:
             return {self.choice.backend: jnp.float32(1)}
-        operands = self._operands().map_rows(lambda rows: rows.astype(self.choice.problem.dtype))
-        operands = jax.lax.stop_gradient(operands)
+        operands = jax.lax.stop_gradient(self._operands())
         return partitioning.shares(self.choice, self.sharding_plan, operands, self.mask)
 
     def documents_a_row(self) -> Array:
         """The mean. A run of padding that sees itself is a document too."""
-        extent = *self.inputs.query.shape[:2], self.inputs.key.shape[1]
+        extent = Operands(*self.inputs[:3]).extent
         if not masks.arrays(self.mask):
             return jnp.float32(1)
         # Read as causal, the queries of a document need only start at the same key.
@@ -149,7 +159,14 @@ class AttentionPlan:
         return documents.count.astype(jnp.float32).mean()
 
     def _operands(self) -> Operands:
-        query, key, value, bias = self.inputs
+        """In the dtype, head size and kind of bias that the chosen backend takes."""
+        problem, bias = self.choice.problem, self.inputs.bias
+        query, key, value = (
+            pad_to(rows.astype(problem.dtype), {3: size})
+            for rows, size in zip(
+                self.inputs[:3], (problem.head_dim,) * 2 + (problem.value_size,), strict=True
+            )
+        )
         if not isinstance(bias, DistanceBias):
             return Operands(query, key, value, bias)
         (batch, q_len, heads, _), kv_len = query.shape, key.shape[1]
@@ -163,30 +180,10 @@ def _shape_of(array: Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
-def checked_inputs(inputs: Inputs) -> Inputs:
-    """The inputs as JAX arrays, with a bias that is full along T and S. Raises on a misfit."""
-    query, key, value = (jnp.asarray(rows) for rows in inputs[:3])
-    shapes = f"got query {query.shape}, key {key.shape} and value {value.shape}"
-    same_rows_and_head_size = query.shape[::3] == key.shape[::3]
-    if not (query.ndim == key.ndim == 4 and key.shape == value.shape and same_rows_and_head_size):
-        raise ValueError(f"Expected query [B,T,N,H], and key and value [B,S,K,H]; {shapes}.")
-    if query.shape[2] % key.shape[2]:
-        raise ValueError(f"Expected the key heads K to divide the query heads N; {shapes}.")
-    full, bias = (query.shape[0], query.shape[2], query.shape[1], key.shape[1]), inputs.bias
-    if isinstance(bias, Mask):
-        raise TypeError("Expected an array or a DistanceBias as the bias, got a Mask. Pass mask=.")
-    if isinstance(bias, DistanceBias):
-        rows = checked_inputs(Inputs(query, key, value))
-        return rows._replace(bias=distance.checked(bias, *full))
-    bias = None if bias is None else jnp.asarray(bias)
-    for name, array in zip(inputs._fields, (query, key, value, bias), strict=True):
-        if array is not None and not jnp.issubdtype(array.dtype, jnp.floating):
-            raise ValueError(f"Expected a floating-point {name}, got {array.dtype}. Cast it.")
-    if bias is None:
-        return Inputs(query, key, value)
-    shape = (1,) * (4 - bias.ndim) + bias.shape
-    if len(shape) > 4 or any(size not in (1, most) for size, most in zip(shape, full, strict=True)):
-        raise ValueError(
-            f"Expected a bias that broadcasts to [B,N,T,S] = {full}, got {bias.shape}."
-        )
-    return Inputs(query, key, value, jnp.broadcast_to(bias, shape[:2] + full[2:]))
+def _known_offset(mask: Mask) -> int | None:
+    if mask.q_offset is None or any(
+        isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(mask.q_offset)
+    ):
+        return None
+    values = np.unique(mask.q_offset)
+    return int(values[0]) if len(values) == 1 else None

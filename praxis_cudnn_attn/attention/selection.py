@@ -102,10 +102,7 @@ def _first_willing(problem: Problem, caller: Caller) -> Choice:
     declined: list[tuple[str, Refusal]] = []
     for name in _candidates(problem):
         backend, served = backends.get(name), _as_served(problem, name)
-        preference = backend.why_auto_passes(served)
-        if served.hands_over and problem.distance_terms and not served.distance_terms:
-            preference = by_choice("it would need the bias as a T×S array", name)
-        refusals = backend.refusals(served) or ([preference] if preference else [])
+        refusals = backend.refusals(served) or _preferences(problem, served, name)
         if refusals := refusals or _faults(Choice(served, name)):
             declined += [(name, _for_auto(caller.reworded(refusal))) for refusal in refusals]
             continue
@@ -117,6 +114,12 @@ def _first_willing(problem: Problem, caller: Caller) -> Choice:
             declined += _missing_fallback(problem)
         return Choice(served, name, tuple(declined))
     raise AssertionError("The stock backend refuses nothing.")
+
+
+def _preferences(problem: Problem, served: Problem, name: str) -> list[Refusal]:
+    if served.hands_over and problem.distance_terms and not served.distance_terms:
+        return [by_choice("it would need the bias as a T×S array", name)]
+    return [reason] if (reason := backends.get(name).why_auto_passes(served)) else []
 
 
 def _for_auto(refusal: Refusal) -> Refusal:
@@ -152,6 +155,9 @@ def _as_served(problem: Problem, chosen: str) -> Problem:
     backend, served = backends.get(chosen), problem
     if problem.distance_terms and "distance_bias" not in backend.features:
         served = dataclasses.replace(problem, has_bias=True, distance_terms=None)
+    if problem.value_dim and "value_size" not in backend.features:
+        size = max(problem.head_dim, problem.value_dim)
+        served = dataclasses.replace(served, head_dim=size, value_dim=None)
     if not isinstance(backend, FusedBackend) or backend.takes_any_data or backend.refusals(served):
         return served
     for name, other in _general_backends():

@@ -37,9 +37,8 @@ class Target:
     def __str__(self) -> str:
         return f"{self.name} ({self.surroundings.label})" if self.surroundings else self.name
 
-    def multiplies_full_float32(self) -> bool:
-        """Whether JAX's matmul precision now asks for more than TF32's 10 bits."""
-        precision = jax.config.jax_default_matmul_precision
+    def multiplies_full_float32(self, precision: str | None) -> bool:
+        """Whether this matmul precision of JAX's asks for more than TF32's 10 bits."""
         if precision in (None, "default"):
             return not self.defaults_to_tf32
         return precision not in ("high", "tensorfloat32", "bfloat16", "TF32_TF32_F32")

@@ -28,7 +28,7 @@ def both_passes(
         key = None if operands.seeds is None else jax.random.key(0)
 
         def dense(floats: Grads) -> Array:
-            return stock.attend(choice.problem, mask, Operands(*floats), key)[0]
+            return stock.attend(choice.problem, mask, Operands(*floats), None, key).out
 
         out, pull_back = jax.vjp(dense, operands.differentiable)
         return out, pull_back(d_out)[0]
@@ -66,7 +66,7 @@ def operands_for(problem: Problem) -> tuple[Operands, Any]:
         normal(1, p.heads, p.q_len, p.kv_len) if p.has_bias else None,
     )
     if terms := p.distance_terms:
-        used = np.float32([terms.table] * _BUCKETS + [terms.slopes / 32])
+        used = np.array([terms.table] * _BUCKETS + [terms.slopes / 32], np.float32)
         rows = (
             np.arange(2 * _REACH + 1) * _BUCKETS // (2 * _REACH + 1),
             np.arange(p.q_len),
@@ -97,7 +97,7 @@ def _mask(problem: Problem, edges: tuple[list[float], ...], *, recurs: bool) -> 
     def ids(size: int) -> Any:
         place = np.arange(size) / size
         rows = [np.searchsorted(edges[row % 2], place, "right") for row in range(problem.batch)]
-        return np.int32(rows) % (2 if recurs else size)
+        return np.array(rows, np.int32) % (2 if recurs else size)
 
     q_ids, kv_ids = ids(problem.q_len), ids(problem.kv_len)
     last = len(edges[0]) or -1  # the first row's last document is its padding
@@ -107,7 +107,7 @@ def _mask(problem: Problem, edges: tuple[list[float], ...], *, recurs: bool) -> 
         "q_padding": lambda: q_ids == last,
         "kv_padding": lambda: kv_ids == (1 if recurs else last),
         "prefix": lambda: np.arange(problem.kv_len) + 0 * kv_ids < problem.kv_len // 3,
-        "q_offset": lambda: np.arange(problem.batch, dtype=np.int32) * 29 + 11,
+        "q_offset": lambda: np.int32(problem.known_offset or np.arange(problem.batch) * 29 + 11),
         "dense": lambda: np.tril(q_ids[:, None, :, None] == kv_ids[:, None, None, :]),
     }
     given: dict[str, Any] = {

@@ -6,8 +6,9 @@ of a head. In a shape, `#B` means B or 1.
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, UInt32
 
@@ -58,6 +59,13 @@ class Operands(NamedTuple):
         query, key, value = map(function, (self.query, self.key, self.value))
         return self._replace(query=query, key=key, value=value)
 
+    def reseeded(self, first_query: Array | int, first_key: Array | int) -> "Operands":
+        """For a part of the call that starts here, and must not repeat another part's dropout."""
+        if self.seeds is None:
+            return self
+        corner = jnp.stack([first_query, first_key]).astype(self.seeds.dtype)
+        return self._replace(seeds=self.seeds + corner[None, None])
+
     def without_keys(self, unseen: Bool[Array, "#B S"]) -> "Operands":
         """Zeroes the keys and values that no query sees.
 
@@ -96,16 +104,14 @@ class Formula:
 
     scale: float = 1.0
     logit_cap: float | None = None
-    extra_logit: float | None = None
     dropout_rate: float = 0.0
+    shares_dropout: bool = False  # whether all rows and heads drop the same probabilities
+    has_extra_logit: bool = False
+    returns_lse: bool = False
 
     def __post_init__(self) -> None:
-        for name, number in vars(self).items():
-            if number is not None and not abs(number) <= float(jnp.finfo(jnp.float32).max):
-                raise ValueError(
-                    f"Expected {name} to be finite in float32, got {number}. "
-                    "Leave it out for the default."
-                )
+        for name in ("scale", "logit_cap"):
+            check_finite(name, getattr(self, name))
         if self.logit_cap is not None and self.logit_cap < 0:
             raise ValueError(
                 "Expected a logit_cap that is positive, or 0 or None for none, "
@@ -117,13 +123,21 @@ class Formula:
             )
 
     @classmethod
-    def of(
-        cls, scale: float, logit_cap: float | None, extra_logit: float | None, dropout_rate: float
-    ) -> "Formula":
-        """Takes any spelling of a number, and writes a step that has no effect as None."""
-        cap = float(logit_cap) if logit_cap else None
-        extra = None if extra_logit is None or extra_logit == -jnp.inf else float(extra_logit)
-        return cls(float(scale), cap, extra, float(dropout_rate))
+    def of(cls, scale: Any, logit_cap: Any, dropout_rate: Any, **flags: bool) -> "Formula":
+        """Takes any spelling of a number, and writes a cap that has no effect as None."""
+        for name, number in (("logit_cap", logit_cap), ("dropout_rate", dropout_rate)):
+            if isinstance(number, jax.core.Tracer):
+                raise TypeError(f"Expected {name} to be known when tracing. Pass a Python number.")
+        return cls(
+            float(scale), float(logit_cap) if logit_cap else None, float(dropout_rate), **flags
+        )
+
+
+def check_finite(name: str, number: float | None) -> None:
+    if number is not None and not abs(number) <= float(jnp.finfo(jnp.float32).max):
+        raise ValueError(
+            f"Expected {name} to be finite in float32, got {number}. Leave it out for the default."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,7 +164,8 @@ class Problem:
     hands_over: bool = False
     value_dim: int | None = None  # if it is not `head_dim`
     distance_terms: Terms | None = None  # those of a `DistanceBias`
-    full_float32: bool = True  # whether JAX's matmul precision rules out TF32 products
+    known_offset: int | None = None  # `mask.q_offset`, if it is one number and known when tracing
+    precision: str | None = None  # JAX's matmul precision
 
     @property
     def value_size(self) -> int:

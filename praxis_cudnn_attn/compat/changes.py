@@ -88,6 +88,16 @@ CHANGES = (
         ("jax._src.interpreters.partial_eval.dce_rules",),
     ),
     Change(
+        "once attention is traced with no `sharding=`, if the compilation cache is on",
+        "Sets jax_remove_custom_partitioning_ptr_from_cache_key, without which it never hits.",
+        ("jax.config",),
+    ),
+    Change(
+        "once attention_fn is imported",
+        "Lets a Mask pass the step at which a decoding layer of Flax adds its own mask.",
+        ("flax.linen.attention.combine_masks", "flax.nnx.nn.attention.combine_masks"),
+    ),
+    Change(
         "while `train` runs",
         "Checks the overrides, applies --fuse and --emulate, and shortens an error.",
         ("paxml.main.run", "paxml.main.get_experiment"),

@@ -13,10 +13,11 @@ from praxis.layers import (
 )
 
 from praxis_cudnn_attn.attention import options
+from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.log import not_linear
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.parallel import meshes
-from praxis_cudnn_attn.attention.plan import AttentionPlan, Inputs
+from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import Caller
 from praxis_cudnn_attn.attention.types import Formula, Refusal
 from praxis_cudnn_attn.layers import derived, overrides, praxis_masks, relative_bias
@@ -72,9 +73,9 @@ class FusedAttention(_OptionFields, LayerMixin):
         extra_logit = getattr(self, "attention_extra_logit", None)
         name = "/".join(self.path) or self.name or type(self).__name__
         plan = AttentionPlan.create(
-            inputs,
+            inputs._replace(extra_logit=extra_logit),
             mask,
-            Formula.of(scale, cap, extra_logit, dropout_rate),
+            Formula.of(scale, cap, dropout_rate),
             options.Options(**{field.name: getattr(self, field.name) for field in options.FIELDS}),
             placement,
             Caller(f"{name} ({step})" if step else name, REMEDIES, tuple(needs_stock)),

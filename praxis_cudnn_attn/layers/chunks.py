@@ -9,8 +9,8 @@ from flax import linen as nn
 from jax import Array
 from praxis import base_layer
 
+from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.attention.plan import Inputs
 from praxis_cudnn_attn.layers import praxis_masks
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
 

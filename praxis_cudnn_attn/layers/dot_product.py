@@ -11,8 +11,8 @@ from praxis.layers import attentions, conformers
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.distance import DistanceBias
+from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.masks import Window
-from praxis_cudnn_attn.attention.plan import Inputs
 from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import lazy, praxis_masks
 from praxis_cudnn_attn.layers import relative_bias as biases

@@ -6,8 +6,8 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from praxis.layers import grouped_query_attention, sharding
 
+from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.attention.plan import Inputs
 from praxis_cudnn_attn.layers.base import FusedAttention
 from praxis_cudnn_attn.layers.praxis_masks import AttenMask, LazyMask
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities

@@ -36,7 +36,7 @@ class FusedTransformerLm(TransformerLm):
             ids = _ids(call["segment_ids"], call["paddings"])
             mask = _with_int32_ids(Mask(causal=causal, segment_ids=ids, prefix=prefix))
             # This model's stacks add no padding, so the analysis will outlast them.
-            mask = stack_masks.with_analysis(mask, len(ids), ids.shape[1], ids.shape[1])
+            mask = stack_masks.with_analysis(mask, ids.shape[0], ids.shape[1], ids.shape[1])
             call["segment_mask"] = LazyMask.of(mask, self.fprop_dtype)
         return _run(self, lambda lm: super().__call__, call)
 

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 from praxis.layers import multi_query_attention
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.plan import Inputs
+from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import lazy, praxis_masks
 from praxis_cudnn_attn.layers import relative_bias as biases

@@ -55,7 +55,7 @@ class LazyMask(LazyArray):
 def from_praxis(mask: AttenMask, query: Array, key: Array) -> Mask:
     """Reads an attention layer's `atten_mask`, in which a large negative number hides a key."""
     if isinstance(mask, (LazyMask, Mask)):
-        return mask.mask if isinstance(mask, LazyMask) else mask
+        return mask.mask if isinstance(mask, LazyMask) else masks.with_arrays(mask)
     batch, q_len, kv_len = query.shape[0], query.shape[1], key.shape[1]
     shape = mask.shape
     if (

@@ -73,7 +73,7 @@ def _lazy_bias(
     bias = _describe(child, *positions)
     if bias is None:
         return None
-    batch = 1 if bias.q_positions is None else len(bias.q_positions)
+    batch = 1 if bias.q_positions is None else bias.q_positions.shape[0]
     shape = batch, heads, positions[0].shape[1], positions[1].shape[1]
     return LazyBias(bias, call_child, shape, jnp.dtype(child.fprop_dtype))
 

@@ -89,8 +89,7 @@ def for_self_attention(given: LazyMask, paddings: Array | None, *, causal: bool)
         padding, merged = paddings > 0.5, mask.causal or given.shape[2] > 1
         mask = masks.hide_keys(mask, padding)
         if merged:
-            hidden = padding if mask.q_padding is None else padding | mask.q_padding
-            mask = dataclasses.replace(mask, q_padding=hidden)
+            mask = masks.hide_queries(mask, padding)
     batch, *_, length = given.shape
     return with_analysis(analysis.inherited(mask, original), batch, length, length)
 

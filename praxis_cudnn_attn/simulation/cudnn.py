@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.interpreters import mlir
 
 from praxis_cudnn_attn.attention.backends.cudnn import workspace
+from praxis_cudnn_attn.attention.strictness import usual_promotion
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.compat import changes
 from praxis_cudnn_attn.compat.private import Private
@@ -22,7 +23,9 @@ def register() -> None:
     for name, function in (("fwd", _forward), ("bwd", _backward)):
         primitive = Private(changes.CUDNN, f"_dot_product_attention_{name}_p")
         changes.record(str(primitive))
-        mlir.register_lowering(primitive.get(), mlir.lower_fun(function), platform="cpu")
+        mlir.register_lowering(
+            primitive.get(), mlir.lower_fun(usual_promotion()(function)), platform="cpu"
+        )
 
 
 class _Side(NamedTuple):

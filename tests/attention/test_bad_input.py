@@ -1,5 +1,6 @@
 """Each error says what was expected and what came."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -29,6 +30,7 @@ ROWS, IDS = np.zeros((2, 6, 4, 8), np.float32), np.zeros((2, 6), np.int32)
         ({"logit_cap": -1}, "logit_cap that is positive"),
         ({"logit_cap": np.inf}, "logit_cap to be finite in float32, got inf"),
         ({"logit_cap": 1e39}, "logit_cap to be finite"),
+        ({"extra_logit": np.zeros(3)}, "one for each of 4 heads"),
         ({"scale": np.nan}, "scale to be finite"),
         ({"extra_logit": np.inf}, "extra_logit to be finite"),
         (
@@ -55,8 +57,21 @@ def test_an_attention_dtype_that_cannot_hold_probabilities(dtype):
 
 
 def test_an_array_for_a_mask():
-    with pytest.raises(TypeError, match=r"Mask\(dense=array\)"):
-        dot_product_attention(ROWS, ROWS, ROWS, mask=np.ones((2, 1, 6, 6), bool))
+    with pytest.raises(TypeError, match=r"a Mask, or booleans.*got float32"):
+        dot_product_attention(ROWS, ROWS, ROWS, mask=np.ones((2, 1, 6, 6), np.float32))
+
+
+def test_a_mask_for_a_bias():
+    with pytest.raises(TypeError, match=r"got a Mask\. Pass mask="):
+        dot_product_attention(ROWS, ROWS, ROWS, Mask(causal=True))
+
+
+def test_a_second_derivative():
+    def loss(x):
+        return jnp.sum(dot_product_attention(x, x, x, backend="blockwise") ** 2)
+
+    with pytest.raises(NotImplementedError, match=r"no second derivative\. Use backend='stock'"):
+        jax.grad(lambda x: jax.grad(loss)(x).sum())(ROWS)
 
 
 @pytest.mark.parametrize("context", [compile_target, testing.emulated_cudnn])

@@ -106,7 +106,7 @@ def test_a_faulty_kernel_is_passed_over_or_raises_if_named(plant, monkeypatch, l
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("options", "backend"),
+    ("options", "name"),
     [
         ({"mask": Mask(causal=True, segment_ids=IDS, kv_padding=IDS == 0), "heads": 2}, "cudnn"),
         (
@@ -122,9 +122,9 @@ def test_a_faulty_kernel_is_passed_over_or_raises_if_named(plant, monkeypatch, l
     ],
     ids=["packed", "every option"],
 )
-def test_sound_kernels_pass(options, backend, log):
+def test_sound_kernels_pass(options, name, log):
     with testing.emulated_cudnn():
-        assert chosen(**options).backend == backend
+        assert chosen(**options).backend == name
     assert log() == []
 
 

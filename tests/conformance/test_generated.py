@@ -9,12 +9,12 @@ import pytest
 from praxis import layers, pax_fiddle
 from praxis.layers import attentions, conformers, grouped_query_attention, multi_query_attention
 
-from praxis_cudnn_attn import CudnnDotProductAttention, Mask, dot_product_attention
+from praxis_cudnn_attn import CudnnDotProductAttention, DistanceBias, Mask, dot_product_attention
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.backends.cudnn import public_call
 from praxis_cudnn_attn.layers import praxis_masks
 from tests.support import backends, meshes, plain, samples
-from tests.support.parity import assert_matches, with_gradients
+from tests.support.parity import assert_matches, noise, with_gradients
 
 DRAWS = 5
 LENGTHS = (1, 2, 7, 16, 24, 33, 64, 72, 131)
@@ -24,7 +24,7 @@ BACKENDS = [
     backends.Backend("cudnn", jnp.bfloat16, "b200"),
     backends.Backend("cudnn", jnp.float16, "h100"),
     backends.Backend("triton", jnp.float16, "a100"),
-    backends.Backend("auto", jnp.bfloat16, "b200"),
+    backends.Backend("auto", jnp.bfloat16, "a100"),
 ]
 
 # The backward pass starts from the rounded output, which shows where the softmax over two or three
@@ -84,6 +84,11 @@ class Case:
         self.transform = random.pick(None, None, "remat", "vmap", "mesh", "mesh")
         shards = next(n for n in (4, 2, 1) if self.q_len % n == self.kv_len % n == 0)
         self.mesh = {"seq": shards, random.pick("data", "model"): 2}
+        # Only for the plain function.
+        self.value_dim = random.pick(self.head_dim, self.head_dim, 8, 24)
+        self.by_distance = self.bias and random.chance(0.5)
+        self.sinks = self.options["extra_logit"] is not None and random.chance(0.5)
+        self.traced_scale = random.chance(0.2)
 
     def mask(self, draw):
         random, batch, q_len, kv_len = Random(self.seed, draw), self.batch, self.q_len, self.kv_len
@@ -150,9 +155,30 @@ class Case:
         dtype = self.backend.dtype
         sharding = meshes.rows_on(**self.mesh) if self.transform == "mesh" else None
 
+        distance = np.arange(self.kv_len) - np.arange(self.q_len)[:, None]
+
         def attend(x, mask):
             options = {"backend": self.backend.name, "sharding": sharding, **self.options}
+            if self.by_distance:  # its table is the first row of the array
+                table = jnp.resize(x[3][0, :, 0], (x[3].shape[1], 5))
+                x = *x[:3], DistanceBias(table=table, q_positions=np.arange(self.q_len)[None])
+            if self.sinks:
+                options["extra_logit"] = jnp.full(self.heads, options["extra_logit"])
+            if self.traced_scale:
+                options["scale"] = 1 / jnp.sqrt(self.head_dim)
             return dot_product_attention(*x, mask=mask, **options)
+
+        def on_praxis(x, allowed):
+            query, key, value, *bias = x
+            if self.by_distance:
+                table = jnp.resize(bias[0][0, :, 0], (bias[0].shape[1], 5))
+                bias = [table[None, :, np.clip(distance, -2, 2) + 2]]
+            # Praxis needs one head size, so the values go through it a slice at a time.
+            size = self.head_dim
+            value = jnp.pad(value, [(0, 0)] * 3 + [(0, -self.value_dim % size)])
+            parts = jnp.split(value, value.shape[3] // size, axis=3)
+            outs = [plain.attend([query, key, v, *bias], allowed, **self.options) for v in parts]
+            return jnp.concatenate(outs, axis=3)[..., : self.value_dim]
 
         def row_by_row(x, mask):
             x = [jnp.broadcast_to(one, (self.batch, *one.shape[1:])) for one in x]
@@ -160,13 +186,16 @@ class Case:
 
         transformed = {"remat": jax.checkpoint(attend), "vmap": row_by_row}
         fused = with_gradients(transformed.get(self.transform, attend), dtype)
-        stock = {kind: plain.stock(kind, **self.options) for kind in (jnp.float32, dtype)}
+        stock = {kind: with_gradients(on_praxis, kind) for kind in (jnp.float32, dtype)}
         random = Random(self.seed, DRAWS)
         bias = random.pick(1, self.batch), random.pick(1, self.heads), self.q_len, self.kv_len
         x = plain.operands(
             self.batch, self.q_len, self.heads, self.head_dim,
             kv_len=self.kv_len, kv_heads=self.kv_heads, bias=bias if self.bias else None,
         )  # fmt: skip
+        x[2] = noise(2, *x[2].shape[:3], self.value_dim)
+        if self.by_distance:
+            x[3] = x[3][:1]
         for draw in range(DRAWS):
             mask, allowed = self.mask(draw), self.allowed(draw)
             got = fused(x, mask)

@@ -30,7 +30,7 @@ from praxis_cudnn_attn.tools import hlo, triton_programs
 from praxis_cudnn_attn.tools.bench import jobs
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from tests.support import meshes, samples, subclasses
-from tests.support.backends import needs_mosaic
+from tests.support.backends import needs_mosaic, needs_triton_on_b200
 from tests.support.parity import Pair
 
 pytestmark = pytest.mark.slow
@@ -132,7 +132,7 @@ def mostly_long(*cases, usual):
     return [pytest.param(*one, marks=[] if one in usual else pytest.mark.long) for one in cases]
 
 
-@pytest.mark.parametrize("chip", SHARED_KIB)
+@pytest.mark.parametrize("chip", ["a100", "h100", pytest.param("b200", marks=needs_triton_on_b200)])
 @pytest.mark.parametrize(
     ("head_dim", "case"),
     mostly_long(
@@ -192,7 +192,9 @@ def test_sharded_rows_and_heads_add_no_collective(stated):
     assert set(hlo.kernels(compiled)) == {*ONE_CUDNN_CALL, "triton"}
 
 
-@pytest.mark.parametrize("chip", ["a100", "b200"])
+@pytest.mark.parametrize(
+    "chip", ["a100", pytest.param("b200", marks=[needs_triton_on_b200, pytest.mark.long])]
+)
 def test_other_gpus_take_packed_rows_with_no_bias(chip):
     compiled = program_for(chip, (1, 2**14, 4, 128))
     assert hlo.kernels(compiled) == dict.fromkeys(ONE_CUDNN_CALL, 2) | {"triton": 3}
@@ -386,3 +388,20 @@ def test_a_chunk_of_2k_on_a_cache_of_32k_takes_little_memory(cls):
     assert hlo.kernels(compiled)["triton"] == 1
     print(f"Temporary MiB: {temporary(compiled) / 2**20:.1f}")
     assert temporary(compiled) < 64 * 2**20
+
+
+def test_no_transfer_of_a_ring_waits_for_the_kernel_beside_it():
+    text = program_for("h100", (1, 2**15, 1, 128), packed=False, mesh={"seq": 8}).as_text()
+    bodies = set(re.findall(r" while\(.*body=(%[\w.\-]+)", text))
+    assert len(bodies) == 2  # one for each pass
+    for body in bodies:
+        lines = text.partition(f"\n{body} (")[2].partition("\n}")[0].splitlines()[1:]
+        kinds = {}  # for each value, what it was computed from
+        for line in lines:
+            name, *sources = re.findall(r"%[\w.\-]+", line)
+            is_transfer = re.search(r" (collective-permute|async)-start\(", line)
+            own = "kernel" if "__cudnn$fmha" in line else is_transfer and "transfer"
+            before = set().union(*(kinds.get(one, ()) for one in sources))
+            assert not own or before <= {own}, line[:200]
+            kinds[name] = before | {own} - {None}
+        assert set().union(*kinds.values()) == {"kernel", "transfer"}

@@ -103,8 +103,8 @@ class TwoObstacles(WithoutMixin):
     def task(self):
         task = super().task()
         task.summary_verbosity = 4
-        atten = task.model.lm_tpl.stacked_transformer_tpl.transformer_layer_params_tpl.tr_atten_tpl
-        atten.set(cls=CudnnDotProductAttention, atten_dropout_prob=0.1)
+        stack = task.model.lm_tpl.stacked_transformer_tpl.set(atten_dropout_prob=0.1)
+        atten = stack.transformer_layer_params_tpl.tr_atten_tpl.set(cls=CudnnDotProductAttention)
         atten.dropout_tpl.noise_shape_broadcast_dims = [1]
         return task
 

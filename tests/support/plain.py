@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from praxis import base_layer
@@ -18,7 +19,13 @@ def operands(batch, q_len, heads, head_dim, *, kv_len=None, kv_heads=None, bias=
 
 
 def fused(dtype, **options):
-    return with_gradients(lambda x, mask: dot_product_attention(*x, mask=mask, **options), dtype)
+    run = with_gradients(lambda x, mask: dot_product_attention(*x, mask=mask, **options), dtype)
+
+    def strictly(*args):
+        with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+            return run(*args)
+
+    return strictly
 
 
 def attend(x, allowed, *, logit_cap=None, extra_logit=None, zero_fully_masked=False):

@@ -4,6 +4,7 @@ import abc
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
+import jax
 from jax import Array
 
 from praxis_cudnn_attn.attention import backends, masks
@@ -27,11 +28,13 @@ class Backend(abc.ABC):
     Attributes:
       platform: JAX's name for the devices that it runs on, or None for any.
       dtypes: The dtypes of queries that it takes, the usual one first; or None for any.
-      features: Which of "bias", "distance_bias", "logit_cap" and "dropout" it takes. Without the
-        second, it gets such a bias as an array. The extra logit needs nothing from a backend.
+      features: What it takes, of "bias", "logit_cap", "dropout", and "symbolic_batch", as
+        `jax.export` has. Without "distance_bias" it gets such a bias as an array, and without
+        "value_size" all heads padded to one size. The extra logit needs nothing from a backend.
       mask_parts: The fields of `Mask` that it reads. None means that it calls `to_dense` on the
         whole mask, and so follows any field.
       private_imports: It declines if one of these has moved.
+      skips_hidden_tiles: Whether a mask that hides everything costs it next to nothing.
     """
 
     platform: ClassVar[str | None] = None
@@ -39,6 +42,7 @@ class Backend(abc.ABC):
     features: ClassVar[frozenset[str]] = frozenset()
     mask_parts: ClassVar[frozenset[str] | None] = frozenset()
     private_imports: ClassVar[tuple[Private, ...]] = ()
+    skips_hidden_tiles: ClassVar[bool] = False
 
     @abc.abstractmethod
     def describe(self, problem: Problem) -> str:
@@ -48,6 +52,10 @@ class Backend(abc.ABC):
         """Every reason why this backend cannot give the exact result. Empty if it can."""
         if self.platform and self.platform != problem.target.platform:
             return [wrong_device(problem, _PLATFORMS.get(self.platform, self.platform))]
+        sizes = problem.q_len, problem.kv_len, problem.heads, problem.head_dim
+        sizes += () if "symbolic_batch" in self.features else (problem.batch,)  # type: ignore[assignment]
+        if isinstance(self, FusedBackend) and any(map(jax.export.is_symbolic_dim, sizes)):
+            return [Refusal("a size is symbolic", "export with fixed sizes", about="export")]
         found = [*self._undeclared(problem), *self.limits(problem)]
         is_installed = all(refusal.about != "installation" for refusal in found)
         if is_installed and (name := first_missing(self.private_imports)):
@@ -132,10 +140,8 @@ def not_installed(reason: str, remedy: str = SUPPORTED_VERSIONS) -> Refusal:
 
 
 def head_limit(problem: Problem, limit: int) -> Iterator[Refusal]:
-    if problem.head_dim > limit:
-        reason = (
-            f"its head size is at most {limit} on {problem.target.name}, not {problem.head_dim}"
-        )
+    if (size := max(problem.head_dim, problem.value_size)) > limit:
+        reason = f"its head size is at most {limit} on {problem.target.name}, not {size}"
         yield Refusal(reason, "use more, smaller heads", changes_maths=True, about="head size")
 
 

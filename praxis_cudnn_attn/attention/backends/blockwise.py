@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.random import threefry2x32_p
 from jaxtyping import Bool
 
@@ -37,9 +36,9 @@ _SHORT_ON_ACCELERATOR = 1024**2
 
 
 class Blockwise(base.FusedBackend):
-    features = frozenset({"bias", "distance_bias", "logit_cap", "dropout"})
+    features = frozenset({"bias", "distance_bias", "logit_cap", "dropout", "symbolic_batch"})
     mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
-    takes_any_data = True
+    takes_any_data = skips_hidden_tiles = True
 
     def limits(self, problem: Problem) -> Iterator[Refusal]:
         if problem.dtype == jnp.float64:
@@ -66,7 +65,7 @@ class Blockwise(base.FusedBackend):
 
     def logits_computed(self, problem: Problem, mask: Mask, operands: Operands) -> dict[str, Array]:
         tiles = self._tiles(problem, mask, operands)
-        each = len(operands.query) * tiles.q_tile * tiles.kv_tile
+        each = operands.query.shape[0] * tiles.q_tile * tiles.kv_tile
         return {"both passes": tiles.live.sum(dtype=jnp.float32) * each}
 
     def _tiles(self, problem: Problem, mask: Mask, operands: Operands) -> "_Tiles":
@@ -74,6 +73,7 @@ class Blockwise(base.FusedBackend):
         if problem.fallback:  # a branch's buffers are reserved even if it never runs
             budget = min(_ACCELERATOR_TILE, operands.query.size // 16)
         batch, _, heads, _ = operands.query.shape
+        batch = 1 if jax.export.is_symbolic_dim(batch) else batch
         side = next((side for side in (1024, 512, 256) if batch * heads * side**2 <= budget), 128)
         # As few tiles as that side allows, made equal so that little padding is needed.
         q_tile, kv_tile = (
@@ -178,7 +178,7 @@ class _Tiles(Kernel):
                 if with_queries:
                     d_query = _put(d_query, self._queries(d_query, i) + part.query, i)
                 if d_bias is not None and part.bias is not None:
-                    corner = 0, 0, i * self.q_tile, j * self.kv_tile
+                    corner = self._corner(i, j)
                     d_bias = lax.dynamic_update_slice(d_bias, sum_like(part.bias, d_bias), corner)
                 by_distance = jax.tree.map(jnp.add, sums.by_distance, part.by_distance)
                 d_key, d_value = sums.key + part.key, sums.value + part.value
@@ -235,7 +235,7 @@ class _Tiles(Kernel):
     def _logits(self, operands: Operands, query: Array, i: Array, j: Array) -> Array:
         logits = self.problem.formula.scale * _dot_keys(query, self._keys(operands.key, j))
         if operands.bias is not None:
-            corner = 0, 0, i * self.q_tile, j * self.kv_tile
+            corner = self._corner(i, j)
             logits += lax.dynamic_slice(
                 operands.bias, corner, (*operands.bias.shape[:2], *logits.shape[2:])
             )
@@ -250,6 +250,10 @@ class _Tiles(Kernel):
         return operands.distances.of_tile(
             i * self.q_tile, self.q_tile, j * self.kv_tile, self.kv_tile
         )
+
+    def _corner(self, i: Array, j: Array) -> list[Array]:
+        """In a `[B,N,T,S]` array. Under `jax_enable_x64`, the counters' dtypes would differ."""
+        return [jnp.int32(index) for index in (0, 0, i * self.q_tile, j * self.kv_tile)]
 
     def _allowed(self, i: Array, j: Array) -> Array:
         tile = masks.tile(self.mask, i * self.q_tile, self.q_tile, j * self.kv_tile, self.kv_tile)
@@ -291,17 +295,12 @@ def _for_live[T](live: Array, step: Callable[[Array, T], T], state: T) -> T:
 
 def _take(rows: Array, index: Array, size: int) -> Array:
     """Tile `index` of a `[B,T,N,H]` array, as `[B,N,size,H]`."""
-    return _row_major(lax.dynamic_slice_in_dim(rows, index * size, size, 1)).swapaxes(1, 2)
+    return lax.dynamic_slice_in_dim(rows, index * size, size, 1).swapaxes(1, 2)
 
 
 def _put(rows: Array, tile: Array, index: Array) -> Array:
-    tile = _row_major(tile.swapaxes(1, 2).astype(rows.dtype))
+    tile = tile.swapaxes(1, 2).astype(rows.dtype)
     return lax.dynamic_update_slice_in_dim(rows, tile, index * tile.shape[1], 1)
-
-
-def _row_major(tile: Array) -> Array:
-    """Keeps XLA from transposing the whole array to suit its tiles, even in a fast branch."""
-    return with_layout_constraint(tile, Layout((0, 1, 2, 3)))
 
 
 def _zeros(operands: Operands, *shape: int) -> Array:

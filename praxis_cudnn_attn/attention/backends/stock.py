@@ -3,19 +3,20 @@
 Where this backend is chosen, a Praxis layer calls its own base class instead.
 """
 
+import functools
 import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Float
 
 from praxis_cudnn_attn.attention.backends.base import Backend
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.attention.types import Operands, Problem, QueryRows
+from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Operands, Problem, Result
 
 
 class Stock(Backend):
-    features = frozenset({"bias", "logit_cap", "dropout"})
+    features = frozenset({"bias", "logit_cap", "dropout", "value_size"})
     mask_parts = None
 
     def describe(self, problem: Problem) -> str:
@@ -28,10 +29,15 @@ class Stock(Backend):
 BACKEND = Stock()
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def attend(
-    problem: Problem, mask: Mask, operands: Operands, dropout_key: Array | None
-) -> tuple[QueryRows, Bool[Array, "B N T"]]:
-    """The output, and which queries see nothing."""
+    problem: Problem,
+    mask: Mask,
+    operands: Operands,
+    extra_logit: Float[Array, " N"] | None,
+    dropout_key: Array | None,
+) -> Result:
+    """A query that sees nothing gives 0 and `EMPTY_ROW_LSE`."""
     formula, query = problem.formula, operands.query
     groups = query.shape[2] // operands.key.shape[2]
     key, value = (jnp.repeat(rows, groups, axis=2) for rows in (operands.key, operands.value))
@@ -45,12 +51,17 @@ def attend(
     logits = jnp.where(allowed, logits, jnp.finfo(wide).min)
 
     # Subtracting a log-sum-exp would not do: beside a logit of -1e9, the log is lost in rounding.
-    extra_logit = -jnp.inf if formula.extra_logit is None else formula.extra_logit
-    top = jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True, initial=extra_logit))
+    extra = jnp.finfo(wide).min if extra_logit is None else extra_logit[:, None, None]
+    top = jax.lax.stop_gradient(
+        jnp.maximum(jnp.max(logits, -1, keepdims=True, initial=jnp.finfo(wide).min), extra)
+    )
     weights = jnp.exp(logits - top)
-    total = weights.sum(axis=-1, keepdims=True) + jnp.exp(extra_logit - top)
+    total = weights.sum(axis=-1, keepdims=True)
+    if extra_logit is not None:
+        total += jnp.exp(extra - top)
     probs = jnp.where(allowed, weights / total, 0)
     if dropout_key is not None:
-        keep = 1 - formula.dropout_rate
-        probs *= jax.random.bernoulli(dropout_key, keep, probs.shape) / keep
-    return jnp.einsum("bnts,bsnh->btnh", probs.astype(value.dtype), value), ~allowed.any(axis=-1)
+        keep, shape = 1 - formula.dropout_rate, probs.shape[2 * formula.shares_dropout :]
+        probs *= jax.random.bernoulli(dropout_key, keep, shape) / keep
+    lse = jnp.where(allowed.any(axis=-1), (top + jnp.log(total))[..., 0], EMPTY_ROW_LSE)
+    return Result(jnp.einsum("bnts,bsnh->btnh", probs.astype(value.dtype), value), lse)

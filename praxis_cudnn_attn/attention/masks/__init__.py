@@ -1,15 +1,17 @@
 """The one mask type, the ways to edit it, and (in `analysis`) what is read from its data."""
 
-from praxis_cudnn_attn.attention.masks.checks import canonical, with_int32_ids
+from praxis_cudnn_attn.attention.masks.checks import canonical, with_arrays, with_int32_ids
 from praxis_cudnn_attn.attention.masks.edits import (
     extended,
     hide_keys,
+    hide_queries,
     shifted,
     split_prefix,
     tile,
     with_batch,
     with_key_ids,
     within,
+    within_array,
 )
 from praxis_cudnn_attn.attention.masks.mask import (
     Mask,
@@ -31,6 +33,7 @@ __all__ = [
     "canonical",
     "extended",
     "hide_keys",
+    "hide_queries",
     "key_ids",
     "map_arrays",
     "parts",
@@ -39,8 +42,10 @@ __all__ = [
     "shifted",
     "split_prefix",
     "tile",
+    "with_arrays",
     "with_batch",
     "with_int32_ids",
     "with_key_ids",
     "within",
+    "within_array",
 ]

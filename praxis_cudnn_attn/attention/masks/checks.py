@@ -26,11 +26,6 @@ def canonical(mask: Mask, batch: int, heads: int, q_len: int, kv_len: int) -> Ma
     Afterwards every array has a full batch axis, and integers are int32. `dense` is full along T
     and S, and may keep size 1 along B and N. A window holds only the sides that can hide a key.
     """
-    if not isinstance(mask, Mask):
-        raise TypeError(
-            f"Expected a Mask, got {type(mask).__name__}. "
-            "Wrap a boolean array as Mask(dense=array), with True where a query may see a key."
-        )
     sizes = {"b": batch, "n": heads, "t": q_len, "s": kv_len}
     _check(mask, sizes)
     mask = _simplify_window(mask, q_len, kv_len)
@@ -45,13 +40,28 @@ def canonical(mask: Mask, batch: int, heads: int, q_len: int, kv_len: int) -> Ma
     return with_batch(mask, batch)
 
 
+def with_arrays(mask: Mask) -> Mask:
+    """Takes lists for arrays, a number for `q_offset`, and any pair of integers for the window."""
+
+    def as_array(given: Any, letters: str) -> Any:
+        if not hasattr(given, "shape"):
+            is_traced = any(isinstance(one, jax.Array) for one in jax.tree.leaves(given))
+            given = jnp.asarray(given) if is_traced else np.asarray(given)
+        return given.reshape(1) if letters == "b" and given.ndim == 0 else given
+
+    window: Any = mask.window
+    if isinstance(window, (list, tuple)):
+        window = tuple(int(side) if isinstance(side, np.integer) else side for side in window)
+    return dataclasses.replace(map_arrays(mask, as_array), window=window)
+
+
 def with_int32_ids(mask: Mask) -> Mask:
     """Turns ids of any numeric dtype into int32 ones, equal exactly where they were equal."""
     given = {name: ids for name, ids in arrays(mask).items() if name.endswith("segment_ids")}
     sides = list(given.values())
     if not all(np.can_cast(ids.dtype, np.int32) for ids in sides):
         # A cast could merge two ids. Each one's rank among the ids of its row cannot.
-        batch = max(len(ids) for ids in sides)
+        (batch,) = jnp.broadcast_shapes(*(ids.shape[:1] for ids in sides))
         rows = jnp.concatenate([jnp.broadcast_to(ids, (batch, ids.shape[1])) for ids in sides], 1)
         ranks = jax.vmap(lambda row: jnp.searchsorted(jnp.sort(row), row, method="sort"))(rows)
         sides = jnp.split(ranks, [ids.shape[1] for ids in sides[:-1]], axis=1)

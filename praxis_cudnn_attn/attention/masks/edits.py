@@ -21,6 +21,15 @@ def hide_keys(mask: Mask, hidden: Bool[Array, "#B S"]) -> Mask:
     return dataclasses.replace(mask, kv_padding=padding)
 
 
+def hide_queries(mask: Mask, hidden: Bool[Array, "#B T"]) -> Mask:
+    padding = hidden if mask.q_padding is None else mask.q_padding | hidden
+    return dataclasses.replace(mask, q_padding=padding)
+
+
+def within_array(mask: Mask, allowed: Bool[Array, "#B #N #T #S"]) -> Mask:
+    return dataclasses.replace(mask, dense=allowed if mask.dense is None else mask.dense & allowed)
+
+
 def within(mask: Mask, window: Window | None) -> Mask:
     """The mask, limited to `window` too."""
     if window is None:
@@ -56,7 +65,7 @@ def tile(mask: Mask, q_start: Array | int, q_len: int, kv_start: Array | int, kv
 def shifted(mask: Mask, distance: Array | int) -> Mask:
     """The mask with its queries `distance` further along the keys."""
     offset = jnp.zeros(1, jnp.int32) if mask.q_offset is None else mask.q_offset
-    return dataclasses.replace(mask, q_offset=offset + distance)
+    return dataclasses.replace(mask, q_offset=offset + jnp.int32(distance))
 
 
 def extended(mask: Mask, lengths: tuple[int, int], new_lengths: tuple[int, int]) -> Mask:
@@ -77,7 +86,7 @@ def with_batch(mask: Mask, batch: int) -> Mask:
         mask,
         lambda array, axes: (
             array
-            if axes == "bnts" or len(array) == batch
+            if axes == "bnts" or array.shape[0] == batch
             else jnp.broadcast_to(array, (batch, *array.shape[1:]))
         ),
     )

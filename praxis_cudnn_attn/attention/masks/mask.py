@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from praxis_cudnn_attn.attention.strictness import usual_promotion
+
 type Window = tuple[int | None, int | None]
 
 # A window's side of this size is no limit. Under it, sums of positions stay within 32 bits.
@@ -40,7 +42,7 @@ class Mask:
       q_padding: True for queries that see nothing.
       kv_padding: True for keys that nothing sees.
       prefix: True for keys to which `causal` does not apply.
-      q_offset: The key position of query 0, for `causal` and `window`.
+      q_offset: The key position of query 0, for `causal` and `window`. A number will do.
       dense: True where a query may see a key.
     """
 
@@ -55,6 +57,7 @@ class Mask:
     q_offset: Int[Array, " #B"] | None = field(default=None, metadata={"axes": "b"})
     dense: Bool[Array, "#B #N #T #S"] | None = field(default=None, metadata={"axes": "bnts"})
 
+    @usual_promotion()
     def to_dense(self, q_len: int, kv_len: int) -> Bool[Array, "#B #N T S"]:
         """True where a query sees a key. This is the definition of the fields."""
         ahead = jnp.arange(kv_len) - positions(self, q_len)[:, None, :, None]

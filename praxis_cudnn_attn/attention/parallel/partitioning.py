@@ -20,22 +20,22 @@ from praxis_cudnn_attn.attention.parallel.plan import OPERAND_AXES, Layout, Shar
 from praxis_cudnn_attn.attention.parallel.vmap import folded_into_batch
 from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.attention.types import Grads, Operands, Result
+from praxis_cudnn_attn.compat import changes
 
-_QUERIES, _STATISTIC = OPERAND_AXES[0], "bnt"
+_OUTPUT, _STATISTIC = "btnv", "bnt"
+_IGNORES_ADDRESS = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 
 def arranged(
-    attend: Callable[[Layout | None, Operands, Mask], tuple[Array, Array]],
+    attend: Callable[[Layout | None, Operands, Mask], Result],
     plan: ShardingPlan | None,
     operands: Operands,
     mask: Mask,
-) -> tuple[Array, Array]:
+) -> Result:
     """Calls `attend` on the arrays as the plan wants them, and undoes that for its results.
 
-    Those are a `[B,T,N,H]` and a `[B,N,T]` array. JAX differentiates these steps by itself.
+    JAX differentiates these steps by itself.
     """
-    # Inside a caller's `shard_map`, this lets JAX sum the gradient of whatever the devices share.
-    operands, mask = meshes.vary((operands, mask), meshes.varying_axes((operands, mask)))
     if plan is None:
         return attend(None, operands, mask)
     batch, _, heads, _ = operands.query.shape
@@ -45,10 +45,10 @@ def arranged(
         operands = operands.map_rows(lambda rows: _exchange(rows, plan.given))
     if plan.for_kernel.sequence:
         mask = _for_ring(mask)
-    out, empty = attend(plan.for_kernel, operands, mask)
+    out, lse = attend(plan.for_kernel, operands, mask)
     if exchanges:
         out = _exchange(out, plan.given, back=True)
-    return out[:batch, :, :heads], empty[:batch, :heads]
+    return Result(out[:batch, :, :heads], lse[:batch, :heads])
 
 
 def run_pass(choice: Choice, layout: Layout | None, inputs: PassInputs) -> Outcome:
@@ -99,7 +99,7 @@ def _for_ring(mask: Mask) -> Mask:
 
 def _exchange(rows: Array, layout: Layout, *, back: bool = False) -> Array:
     """Trades the sequence shards of a `[B,T,N,H]` array for head shards, or back."""
-    specs = [side.spec(_QUERIES, rows.shape) for side in (layout, layout.exchanged())]
+    specs = [side.spec(_OUTPUT, rows.shape) for side in (layout, layout.exchanged())]
     source, destination = reversed(specs) if back else specs
     split, join = (1, 2) if back else (2, 1)
 
@@ -159,10 +159,9 @@ def _by_axes(
     mask = analysis.map_leaves(inputs.mask, lambda array, axes: function(axes, array.shape))
     if inputs.saved is None:
         batch, q_len, heads, _ = inputs.operands.query.shape
-        return PassInputs(operands, mask), Result(
-            operands.query, function(_STATISTIC, (batch, heads, q_len))
-        )
-    saved = each(inputs.saved, _QUERIES, _STATISTIC, _QUERIES)
+        out = function(_OUTPUT, (batch, q_len, heads, inputs.operands.value.shape[3]))
+        return PassInputs(operands, mask), Result(out, function(_STATISTIC, (batch, heads, q_len)))
+    saved = each(inputs.saved, _OUTPUT, _STATISTIC, _OUTPUT)
     return PassInputs(operands, mask, saved), operands.differentiable
 
 
@@ -179,6 +178,11 @@ def _placed_by_compiler(choice: Choice) -> Callable[[PassInputs], Outcome]:
         in_specs, out_specs = _specs(layout, inputs)
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (out_specs, (in_specs,)))
         return mesh, functools.partial(_on_device, choice, layout, out_specs), *shardings
+
+    if jax.config.jax_compilation_cache_dir and not getattr(jax.config, _IGNORES_ADDRESS, True):
+        # The program holds the address of `partition`, so it would never be found in that cache.
+        changes.record("jax.config")
+        jax.config.update(_IGNORES_ADDRESS, True)
 
     def call(inputs: PassInputs) -> Outcome:
         # A new function for each call, since the rule depends on which arrays there are.
@@ -201,7 +205,7 @@ def _propagation_rule(inputs: PassInputs) -> str:
     def factors(letters: str, shape: tuple[int, ...]) -> str:
         letters = letters.replace("tk", "sn" if same_heads else "sk")
         return " ".join(
-            letter if size > 1 else f"{letter}1"
+            f"{letter}1" if size == 1 else letter
             for letter, size in zip(letters, shape, strict=True)
         )
 

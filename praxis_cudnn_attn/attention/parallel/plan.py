@@ -136,6 +136,7 @@ class ShardingPlan:
             mask=mask,
             sequence_is_sharded=bool(self.given.sequence),
             on_ring=bool(layout.sequence),
+            known_offset=None if layout.sequence else problem.known_offset,
         )
 
     def grown(self, operands: Operands, mask: Mask) -> tuple[Operands, Mask]:

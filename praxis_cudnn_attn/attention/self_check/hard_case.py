@@ -46,6 +46,7 @@ def like(choice: "Choice") -> "Choice":
         ),
         options=Options(),
         sequence_is_sharded=False,
+        known_offset=problem.known_offset and 40,
     )
     return type(choice)(small, choice.backend)
 
@@ -96,10 +97,12 @@ def _mismatch(array: Any, reference: Any) -> str:
     return f"is off by {error:.0e}" if error > _TOLERANCE else ""
 
 
-def _dense(problem: Problem, operands: Operands, allowed: Any, d_out: Any) -> list[Any]:
+def _dense(problem: Problem, operands: Any, allowed: Any, d_out: Any) -> list[Any]:
     """The output, and then the fields of `Grads`. Inside, heads come before positions."""
     formula, group = problem.formula, problem.heads // problem.kv_heads
-    query, key, value, d_out = (np.float32(rows).swapaxes(1, 2) for rows in (*operands[:3], d_out))  # type: ignore[arg-type]
+    query, key, value, d_out = (
+        np.asarray(rows, np.float32).swapaxes(1, 2) for rows in (*operands[:3], d_out)
+    )
     key, value = np.repeat(key, group, axis=1), np.repeat(value, group, axis=1)
     logits = formula.scale * query @ key.mT
     if operands.bias is not None:

@@ -1,0 +1,76 @@
+"""A caller's arrays, checked and brought to one form."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from praxis_cudnn_attn.attention import distance
+from praxis_cudnn_attn.attention.distance import DistanceBias
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.types import check_finite
+
+
+class Inputs(NamedTuple):
+    query: Float[Array, "B T N H"]
+    key: Float[Array, "B S K H"]
+    value: Float[Array, "B S K V"]
+    bias: Float[Array, "#B #N #T #S"] | DistanceBias | None = None
+    extra_logit: Any = None  # a number, or one for each head
+
+
+def checked(inputs: Inputs) -> Inputs:
+    """JAX arrays, with a bias that is full along T and S, and an extra logit for each head."""
+    query, key, value = (
+        _floats(name, rows) for name, rows in zip(Inputs._fields, inputs[:3], strict=False)
+    )
+    shapes = f"got query {query.shape}, key {key.shape} and value {value.shape}"
+    fits = query.shape[::3] == key.shape[::3] and key.shape[:3] == value.shape[:3]
+    if not (query.ndim == key.ndim == value.ndim == 4 and fits):
+        raise ValueError(f"Expected query [B,T,N,H], key [B,S,K,H] and value [B,S,K,V]; {shapes}.")
+    batch, q_len, heads, _ = query.shape
+    if heads % key.shape[2]:
+        raise ValueError(f"Expected the key heads K to divide the query heads N; {shapes}.")
+    bias = _bias(inputs.bias, (batch, heads, q_len, key.shape[1]))
+    return Inputs(query, key, value, bias, _extra_logit(inputs.extra_logit, heads))
+
+
+def _floats(name: str, given: Any) -> Array:
+    array = jnp.asarray(given)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise ValueError(f"Expected a floating-point {name}, got {array.dtype}. Cast it.")
+    return array
+
+
+def _bias(bias: Any, full: tuple[int, int, int, int]) -> Array | DistanceBias | None:
+    if isinstance(bias, Mask):
+        raise TypeError("Expected an array or a DistanceBias as the bias, got a Mask. Pass mask=.")
+    if bias is None:
+        return None
+    if isinstance(bias, DistanceBias):
+        return distance.checked(bias, *full)
+    bias = _floats("bias", bias)
+    shape = (1,) * (4 - bias.ndim) + bias.shape
+    if len(shape) > 4 or any(size not in (1, most) for size, most in zip(shape, full, strict=True)):
+        raise ValueError(
+            f"Expected a bias that broadcasts to [B,N,T,S] = {full}, got {bias.shape}."
+        )
+    return jnp.broadcast_to(bias, shape[:2] + full[2:])
+
+
+def _extra_logit(given: Any, heads: int) -> Array | None:
+    if given is None:
+        return None
+    if not isinstance(given, jax.Array) and np.ndim(given) == 0:
+        if given == -np.inf:
+            return None
+        check_finite("extra_logit", float(given))
+    array = jnp.asarray(given)
+    if array.shape not in ((), (1,), (heads,)):
+        raise ValueError(
+            f"Expected extra_logit to be a number, or one for each of {heads} heads, "
+            f"got {array.shape}."
+        )
+    return jnp.broadcast_to(array.astype(jnp.promote_types(array.dtype, jnp.float32)), heads)

@@ -1,0 +1,79 @@
+"""`jax.export`, by which Pax serves, and the persistent compilation cache."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export
+from praxis import base_layer, layers
+
+from praxis_cudnn_attn import Mask, compile_target, dot_product_attention, fuse_attention
+from tests.support import samples, subclasses
+from tests.support.parity import Pair, assert_matches
+from tests.support.samples import PACKED
+
+
+@pytest.mark.parametrize("batch", ["2", "b"])
+def test_a_fused_model_exports(batch):
+    config = subclasses.model(bias=layers.RelativeBias)
+    variables = Pair(config, samples.call_language_model).variables((), PACKED)
+
+    def serving(config):
+        lm = base_layer.instantiate(config)
+
+        def serve(ids):
+            with base_layer.JaxContext.new_context(
+                hparams=base_layer.JaxContext.HParams(do_eval=True)
+            ):
+                places = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
+                return lm.apply(
+                    variables, ids + places % 7, ids * 0.0, segment_ids=ids, segment_pos=places
+                )
+
+        return jax.jit(serve)
+
+    shape = jax.ShapeDtypeStruct(export.symbolic_shape(f"{batch}, {samples.LENGTH}"), jnp.int32)
+    exported = export.export(serving(fuse_attention(config, "blockwise")))(shape)
+    ids = PACKED if batch == "2" else np.concatenate([PACKED, PACKED[:1] * 0])
+    assert_matches(exported.call(ids), serving(config)(ids))
+
+
+@pytest.mark.slow
+def test_a_gpu_kernel_exports_with_the_documented_checks_turned_off():
+    attend = jax.jit(
+        lambda x: dot_product_attention(x, x, x, mask=Mask(causal=True), backend="triton")
+    )
+    names = "triton_kernel_call", "triton_kernel_call_ffi"
+    checks = [export.DisabledSafetyCheck.custom_call(name) for name in names]
+    with compile_target("h100"):
+        x = jax.ShapeDtypeStruct((1, 128, 1, 16), jnp.bfloat16)
+        exported = export.export(attend, platforms=["cuda"], disabled_checks=checks)(x)
+    assert "triton_kernel_call" in exported.mlir_module()
+
+
+CACHED = """
+import jax, jax.numpy as jnp
+from praxis_cudnn_attn import dot_product_attention
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ["data"]), jax.P("data"))
+x = jax.device_put(jnp.ones((2, 16, 1, 8)), rows)
+jax.jit(lambda x: dot_product_attention(x, x, x, backend="blockwise"))(x)
+"""
+
+
+@pytest.mark.slow
+def test_the_compilation_cache_hits_on_several_devices_with_no_stated_sharding(tmp_path):
+    settings = os.environ | {
+        "JAX_NUM_CPU_DEVICES": "2",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+
+    def entries():
+        subprocess.run([sys.executable, "-c", CACHED], env=settings, check=True)
+        return sorted(tmp_path.glob("jit__lambda*"))
+
+    assert entries() == entries() != []
