@@ -10,6 +10,7 @@ from flax import linen as nn
 from flax import nnx
 
 from praxis_cudnn_attn import Mask, attention_fn
+from praxis_cudnn_attn.attention import selection
 from tests.support.backends import only
 from tests.support.parity import assert_matches, noise, with_gradients
 from tests.support.samples import LENGTH, PACKED, WIDTH
@@ -66,22 +67,69 @@ def test_any_number_of_batch_axes(batch):
 
 
 def test_dropout_reaches_the_kernel():
-    def run(**fields):
+    def run(inputs=INPUTS, **fields):
         layer = nn.MultiHeadDotProductAttention(
             num_heads=4, attention_fn=BLOCKWISE, dropout_rate=0.5, **fields
         )
         return layer.init_with_output(
-            {"params": jax.random.key(0), "dropout": jax.random.key(1)}, INPUTS
+            {"params": jax.random.key(0), "dropout": jax.random.key(1)}, inputs
         )[0]
 
     assert not np.allclose(
         run(deterministic=False, broadcast_dropout=False), run(deterministic=True)
     )
-    with pytest.raises(ValueError, match="set broadcast_dropout=False"):
-        run(deterministic=False)
+    # By default, Flax drops the same probabilities in every row.
+    rows = np.broadcast_to(INPUTS[:1], INPUTS.shape)
+    np.testing.assert_array_equal(*run(rows, deterministic=False))
+    assert not np.allclose(*run(rows, deterministic=False, broadcast_dropout=False))
 
 
-def test_weights_cannot_be_sown():
-    layer = nn.MultiHeadDotProductAttention(num_heads=4, attention_fn=attention_fn)
-    with pytest.raises(ValueError, match="never builds the weights"):
-        layer.init(jax.random.key(0), INPUTS, sow_weights=True)
+def test_sown_weights_come_from_flax_s_own_function(log):
+    def sown(function, mask):
+        layer = nn.MultiHeadDotProductAttention(num_heads=4, attention_fn=function)
+        arguments = {"mask": mask, "sow_weights": True, "mutable": True}
+        return layer.init_with_output(jax.random.key(0), INPUTS, **arguments)
+
+    assert_matches(
+        sown(attention_fn, Mask(causal=True, segment_ids=PACKED)),
+        sown(nn.dot_product_attention, DENSE),
+    )
+    assert "since sow_weights asks for the weights" in log()[0]
+
+
+def test_a_precision_reaches_the_kernel():
+    layer = nn.MultiHeadDotProductAttention(4, attention_fn=BLOCKWISE, precision="highest")
+    with selection.recording() as choices:
+        jax.eval_shape(layer.init, jax.random.key(0), INPUTS)
+    assert choices["dot_product_attention"].problem.precision == "highest"
+
+
+@pytest.mark.parametrize(
+    ("run", "stock"), [(linen, nn.dot_product_attention), (in_nnx, nnx.dot_product_attention)]
+)
+def test_flax_cannot_override_a_structure(run, stock):
+    causal = functools.partial(BLOCKWISE, structure=Mask(causal=True))
+    documents = nn.make_attention_mask(PACKED, PACKED, jnp.equal)
+    assert_matches(run(causal, jnp.float32, documents), run(stock, jnp.float32, DENSE))
+
+
+@pytest.mark.parametrize("given_as", ["structure", "mask"])
+def test_decoding_equals_the_whole_sequence(given_as):
+    x, ids = INPUTS[:, 5:13], PACKED[:, 5:13]
+    mask = Mask(causal=True, window=(2, 0), segment_ids=ids)
+    bound, passed = ({}, {"mask": mask}) if given_as == "mask" else ({"structure": mask}, {})
+    function = functools.partial(attention_fn, **bound)
+    layer = nnx.MultiHeadAttention(4, WIDTH, attention_fn=function, rngs=nnx.Rngs(0))
+    whole = layer(x, decode=False, **passed)
+    layer.init_cache(x.shape)
+    steps = [layer(x[:, at : at + 1], decode=True, **passed) for at in range(8)]
+    assert_matches(jnp.concatenate(steps, axis=1), whole)
+
+    module = nn.MultiHeadDotProductAttention(4, attention_fn=function)
+    whole, variables = module.init_with_output(jax.random.key(0), x, **passed)
+    module, steps = module.clone(decode=True), []
+    cache = {"cache": module.init(jax.random.key(0), x)["cache"]}
+    for at in range(8):
+        out, cache = module.apply(variables | cache, x[:, at : at + 1], mutable="cache", **passed)
+        steps.append(out)
+    assert_matches(jnp.concatenate(steps, axis=1), whole)

@@ -1,0 +1,94 @@
+"""Runs JAX's or Flax's own attention tests, with this package's function in the place of theirs.
+
+    python -m scripts.upstream_tests JAX/tests/nn_test.py -k DotProductAttention
+    python -m scripts.upstream_tests FLAX/tests/linen/linen_attention_test.py
+    python -m scripts.upstream_tests FLAX/tests/nnx/nn/attention_test.py
+
+The paths are in checkouts of those projects. Calls run on `blockwise`, which `auto` would pass over
+at such short lengths, unless BACKEND names another. At the end it says how many were fused.
+"""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import pytest
+from flax import linen, nnx
+
+from praxis_cudnn_attn import attention_fn, dot_product_attention
+from praxis_cudnn_attn.attention import selection
+
+
+def _fused(function: Any) -> Any:
+    @functools.wraps(function)
+    def call(query: Any, *args: Any, **kwargs: Any) -> Any:
+        backend = "auto" if query.dtype.itemsize > 4 else os.environ.get("BACKEND", "blockwise")
+        result = function(query, *args, backend=backend, **kwargs)
+        # Our residual is float32, and JAX's tests give it a gradient of the queries' dtype.
+        return (result[0], result[1].astype(query.dtype)) if isinstance(result, tuple) else result
+
+    return call
+
+
+class Swap:
+    """A pytest plugin."""
+
+    def __init__(self, in_flax: bool) -> None:
+        self._in_flax, self._was_fused, self._passed = in_flax, False, [0, 0]
+
+    @pytest.fixture(autouse=True)
+    def _swapped(self, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+        if self._in_flax:
+            ours, theirs = (
+                _fused(attention_fn),
+                (linen.dot_product_attention, nnx.dot_product_attention),
+            )
+            for module in (linen, nnx):
+                monkeypatch.setattr(module, "dot_product_attention", ours)
+            for cls in (
+                linen.MultiHeadDotProductAttention,
+                linen.MultiHeadAttention,
+                linen.SelfAttention,
+                nnx.MultiHeadAttention,
+            ):
+                _replace_default(monkeypatch, cls, theirs, ours)
+        else:
+            monkeypatch.setattr(jax.nn, "dot_product_attention", _fused(dot_product_attention))
+        self._was_fused = False
+        with selection.watching(self._watch):
+            yield
+
+    def _watch(self, _: str, choice: selection.Choice, __: Any) -> None:
+        self._was_fused |= choice.is_fused
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" and report.passed:
+            self._passed[self._was_fused] += 1
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        passed = sum(self._passed)
+        terminalreporter.write_line(f"{self._passed[True]} of {passed} that passed were fused.")
+
+
+def _replace_default(
+    patch: pytest.MonkeyPatch, cls: Any, theirs: tuple[Any, ...], ours: Any
+) -> None:
+    init = inspect.unwrap(cls.__init__)
+
+    def swapped(value: Any) -> Any:
+        return ours if any(value is one for one in theirs) else value
+
+    patch.setattr(
+        init, "__defaults__", init.__defaults__ and tuple(map(swapped, init.__defaults__))
+    )
+    keywords = {name: swapped(value) for name, value in (init.__kwdefaults__ or {}).items()}
+    patch.setattr(init, "__kwdefaults__", keywords)
+
+
+if __name__ == "__main__":
+    arguments = sys.argv[1:]
+    sys.exit(pytest.main(arguments, plugins=[Swap(not any("nn_test" in one for one in arguments))]))
