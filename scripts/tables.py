@@ -48,7 +48,7 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "float16": {"dtype": jnp.dtype(jnp.float16)},
     "float32": {"dtype": jnp.dtype(jnp.float32)},
     "logit cap": {"formula": Formula(logit_cap=50.0)},
-    "extra logit": {"formula": Formula(extra_logit=0.0)},
+    "extra logit": {"formula": Formula(has_extra_logit=True)},
     "relative bias or ALiBi": {"distance_terms": Terms(table=True, slopes=False)},
     "bias as an array": {"has_bias": True},
     "keys of 192, values of 128": {"head_dim": 192, "value_dim": 128},

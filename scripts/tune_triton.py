@@ -47,7 +47,7 @@ class Trial:
         query, key, value, d_out = jax.random.normal(jax.random.key(0), (4, *shape), work.dtype)
         self.problem = Problem(
             current_target(), *sizes, work.heads, work.heads, work.head_dim, jnp.dtype(work.dtype),
-            Mask(), formula=Formula(work.head_dim**-0.5, work.logit_cap), full_float32=False,
+            Mask(), formula=Formula(work.head_dim**-0.5, work.logit_cap),
         )  # fmt: skip
         self.tilings, operands = tiles.for_problem(self.problem), Operands(query, key, value)
         result = jax.jit(lambda *x: TritonKernel(self.problem, x[0], self.tilings).forward(x[1]))

@@ -18,7 +18,7 @@ class FusedQkNorm(subclasses.LearnedQkNorm, CudnnDotProductAttention):
 
 class OwnKernel(CudnnDotProductAttention):
     def _dot_atten(self, query, key, value, atten_mask, relative_bias=None):
-        return value, None
+        return value + self._scale_query(query), None
 
 
 @pytest.mark.parametrize(

@@ -45,5 +45,6 @@ def test_the_stack_s_wrapper_passes_on_an_argument_that_it_does_not_know(carried
     np.testing.assert_array_equal(got, newer(inputs, paddings, True, array, transposed=True)[0])
     assert len(log()) == carried
     assert (
-        isinstance(combine(inputs, paddings, True, segments, transposed=None)[0], Mask) == carried
+        isinstance(combine(inputs, paddings, True, segments, transposed=None)[0], LazyMask)
+        == carried
     )

@@ -178,3 +178,20 @@ def test_a_job_in_two_processes_is_killed_and_resumes_with_the_same_losses(tmp_p
 
     killed = until_step(26)
     assert until_step(26) == {step: killed[step] for step in range(21, 27)}
+
+
+def test_a_damaged_checkpoint_and_an_impossible_folder_get_one_line(run, tmp_path):
+    def last_line(folder):
+        with start(
+            "--exp=tests.support.experiments.WithoutMixin", f"--job_log_dir={folder}"
+        ) as job:
+            _, errors = job.communicate()
+        assert (job.returncode, "Traceback" in errors) == (1, False)
+        return errors.splitlines()[-1]
+
+    run(experiments.WithoutMixin, tmp_path)
+    files = [one for one in tmp_path.glob("checkpoints/checkpoint_*3/**/*") if one.is_file()]
+    damaged = max(files, key=lambda file: file.stat().st_size)
+    damaged.write_bytes(damaged.read_bytes()[:100])
+    assert re.search("does not open .* move it away", last_line(tmp_path))
+    assert "Cannot make --job_log_dir" in last_line(damaged / "run")

@@ -21,7 +21,7 @@ from praxis_cudnn_attn.tools.bench import flex, jobs, peers
 from praxis_cudnn_attn.tools.bench.workloads import Workload, short
 
 # What a peer raises when it cannot take a workload, or runs out of memory.
-_FAILURES = (RuntimeError, ValueError, TypeError, ImportError, ExceptionGroup, MemoryError)
+_FAILURES = (RuntimeError, ValueError, TypeError, ImportError, OSError, ExceptionGroup, MemoryError)
 
 
 @dataclasses.dataclass

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import sys
+import traceback
 from typing import Any
 
 import jax
@@ -32,11 +33,22 @@ def run(options: argparse.Namespace) -> int:
         if options.fuse:
             _fuse(experiment_config)
         with experiments.emulating(options.emulate):
-            stock_run(experiment_config=experiment_config, **settings)
+            try:
+                stock_run(experiment_config=experiment_config, **settings)
+            except Exception as error:
+                _explain_a_failed_restore(error, main.FLAGS.job_log_dir)
+                raise
 
     def start(argv: list[str]) -> None:
         if main.FLAGS.job_log_dir is None:
             raise ValueError("Set --job_log_dir to the folder for checkpoints and summaries.")
+        try:
+            main.FLAGS.job_log_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ValueError(
+                f"Cannot make --job_log_dir={main.FLAGS.job_log_dir}: {error.strerror}. "
+                "Choose another folder."
+            ) from error
         if demo and not main.FLAGS["verbosity"].present:
             _show_only_our_log()
         main.main(argv)
@@ -51,6 +63,17 @@ def run(options: argparse.Namespace) -> int:
     ):
         app.run(start, flags_parser=absl_flags.flags_parser)
     return 0
+
+
+def _explain_a_failed_restore(error: Exception, folder: Any) -> None:
+    frames = traceback.extract_tb(error.__traceback__)
+    if any("checkpoint" in frame.filename and "restore" in frame.name for frame in frames):
+        cause = " ".join(str(error).split())[:200]
+        raise ValueError(
+            f"The newest checkpoint in {folder} does not open ({type(error).__name__}: {cause}). "
+            "If it is damaged, move it away to resume from the one before. If it is another "
+            "model's, use another --job_log_dir."
+        ) from error
 
 
 def _fuse(experiment: Any) -> None:

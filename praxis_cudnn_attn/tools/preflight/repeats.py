@@ -42,7 +42,7 @@ def of(choices: Iterable[Choice]) -> Iterator[Repeat]:
                 _variation(first, attend(operands, mask, d_out)) for _ in range(1, _RUNS)
             ]
         worst = float(np.max(variations))
-        allowed = _ROUNDINGS * float(max(jnp.finfo(problem.dtype).eps, 2**-20))
+        allowed = _ROUNDINGS * max(float(jnp.finfo(problem.dtype).eps), 2**-20)
         yield Repeat(
             choice.backend, problem.kv_len, _RUNS, worst if np.isfinite(worst) else None, allowed
         )

@@ -45,7 +45,8 @@ def of(job: Job, task: Any, batches: Sequence[Any]) -> list[Calls]:
     for path, choice in choices.items():
         groups.setdefault(choice, Calls([], choice, [])).paths.append(path)
 
-    leaders, seen = {calls.paths[0]: calls for calls in groups.values()}, {}
+    leaders = {calls.paths[0]: calls for calls in groups.values()}
+    seen: dict[str, Mask] = {}
 
     def keep(path: str, mask: Mask) -> None:
         # A pipeline's stages idle on zeros until their first microbatch comes.

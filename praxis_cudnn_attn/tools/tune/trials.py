@@ -88,7 +88,7 @@ def _seconds(choice: Choice, masks: list[Mask]) -> float:
 
 def _check(choice: Choice, operands: Operands, mask: Mask, d_out: Any) -> None:
     """Compares the first key head and its query heads. No reference can follow dropout."""
-    formula = dataclasses.replace(choice.problem.formula, dropout_rate=0.0, extra_logit=None)
+    formula = dataclasses.replace(choice.problem.formula, dropout_rate=0.0)
     problem = dataclasses.replace(choice.problem, formula=formula)
     choice, group = dataclasses.replace(choice, problem=problem), problem.heads // problem.kv_heads
 
@@ -107,7 +107,7 @@ def _check(choice: Choice, operands: Operands, mask: Mask, d_out: Any) -> None:
     def errors(operands: Operands, given: Mask, d_out: Any) -> Any:
         out, grads = trial.both_passes(choice, operands._replace(seeds=None), given, d_out)
         sizes = group, group, 1, 1
-        first = (rows[:, :, :size] for rows, size in zip(operands[:3], sizes[1:], strict=True))  # type: ignore[index]
+        first = (rows[:, :, :size] for rows, size in zip(operands[:3], sizes[1:], strict=True))
         wanted, pull_back = jax.vjp(by_hand, *(rows.astype(jnp.float32) for rows in first))
         wanted = wanted, *pull_back(d_out[:, :, :group].astype(jnp.float32))
         return [
