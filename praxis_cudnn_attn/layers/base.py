@@ -20,7 +20,7 @@ from praxis_cudnn_attn.attention.parallel import meshes
 from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import Caller
 from praxis_cudnn_attn.attention.types import Formula, Refusal
-from praxis_cudnn_attn.layers import derived, overrides, praxis_masks, relative_bias
+from praxis_cudnn_attn.layers import derived, overrides, praxis_masks, relative_bias, retry
 
 # A mixin that was itself a Praxis layer would reset the sharding fields of the other base.
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class FusedAttention(_OptionFields, LayerMixin):
         `step` names a call other than the layer's usual one.
         """
         cap = max(self.atten_logit_cap or 0, 0)  # to Praxis, a negative cap is none
-        extra_logit = getattr(self, "attention_extra_logit", None)
+        extra_logit = self._stock_field("attention_extra_logit", None)
         name = "/".join(self.path) or self.name or type(self).__name__
         plan = AttentionPlan.create(
             inputs._replace(extra_logit=extra_logit),
@@ -114,6 +114,11 @@ class FusedAttention(_OptionFields, LayerMixin):
         )
         return NamedSharding(mesh, spec)
 
+    def _stock_field(self, name: str, default: Any) -> Any:
+        """A field that only some versions of Praxis have. A subclass's own may mean anything."""
+        stock = (cls for cls in type(self).__mro__ if cls.__module__.startswith("praxis."))
+        return getattr(self, name) if any(hasattr(cls, name) for cls in stock) else default
+
     def _overridden(self, *also_replaced: str) -> Iterator[Refusal]:
         """Whether a subclass has changed a step that a fused kernel would skip."""
         lineage = (cls for cls in type(self).__mro__ if cls is derived.original(cls))
@@ -125,8 +130,17 @@ class FusedEinsumAttention(FusedAttention):
     """For the layers that have `qk_einsum`, `pv_einsum` and `atten_dropout` children."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with relative_bias.lazily(self):
+        def plainly(layer: Any) -> Any:
             return super().__call__(*args, **kwargs)
+
+        def lazily(layer: Any) -> Any:
+            with relative_bias.lazily(layer):
+                return plainly(layer)
+
+        if not (self.relative_bias_tpl and overrides.classes_of_the_user(type(self))):
+            return lazily(self)
+        reason = f"{type(self).__name__} needs the relative bias as a T×S array"
+        return retry.or_with_arrays(self, lazily, plainly, reason)
 
     def _dot_atten_one_step(
         self,

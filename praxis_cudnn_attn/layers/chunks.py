@@ -1,5 +1,7 @@
 """Fuses an `extend_step` of several tokens, by which a prompt is prefilled in chunks."""
 
+import functools
+import logging
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,7 +12,10 @@ from jax import Array
 from praxis import base_layer
 
 from praxis_cudnn_attn.attention.inputs import Inputs
+from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.selection import BackendError
+from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import praxis_masks
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
 
@@ -29,36 +34,50 @@ class FusedChunks(_Fused):
 
     def _dot_atten_one_step(
         self, query: Array, key_state_name: str, value_state_name: str, atten_mask: Any,
-        *args: Any, **kwargs: Any,
+        relative_bias: Array | None = None, time_step: Array | None = None,
     ) -> Any:  # fmt: skip
         # Each lazily broadcast prefix adds a batch axis.
         batch_shape = query.shape[: 1 + getattr(self, "_broadcast_prefixes_count", 0)]
         names = key_state_name, value_state_name
-        is_chunk = query.ndim == len(batch_shape) + 3 and not self.relative_bias_tpl
-        if not is_chunk:
-            return super()._dot_atten_one_step(query, *names, atten_mask, *args, **kwargs)
+        step = functools.partial(super()._dot_atten_one_step, query, *names)
+        if query.ndim != len(batch_shape) + 3:
+            return step(atten_mask, relative_bias, time_step)
 
         rows = query.reshape(-1, *query.shape[-3:])
         key, value = (self._whole_state(name, batch_shape) for name in names)
-        is_additive = self._adds_its_mask and isinstance(atten_mask, jax.Array | np.ndarray)
+        is_array = isinstance(atten_mask, jax.Array | np.ndarray)
+        is_additive = self._adds_its_mask and is_array
+        by_head = is_array and atten_mask.shape[1] > 1
+        reasons = list(self._customisation("_dot_atten_one_step_from_qkv"))
+        if relative_bias is not None or by_head:
+            reasons.append(Refusal("it has a bias, or a mask for each head", "pass neither"))
+
+        def on_stock(reason: object) -> Any:
+            # Even a layer with a named backend may decode this way.
+            log_once(logging.WARNING, f"A chunk of extend_step builds T×S logits: {reason}")
+            dense = atten_mask if is_array else praxis_masks.to_praxis(atten_mask, rows, key)
+            return step(dense, relative_bias, time_step)
+
+        if reasons:
+            return on_stock(reasons[0])
         mask = praxis_masks.from_praxis(atten_mask, rows, key)
-        if is_additive:
-            mask = Mask(dense=atten_mask > _HIDES_WHEN_ADDED)
         blnh = self.activation_split_dims_mapping.blnh if self.mesh_axis_names else None
-        plan = self._plan(
-            Inputs(self._scale_query(rows), key, value),
-            mask,
-            scale=1.0,  # Praxis's step ignores `scale_logits_by_head_dims`
-            dropout_rate=0.0,
-            # A chunk is short, so only its rows and heads are divided.
-            placement=self._placement(blnh and [blnh[0], None, *blnh[2:]]),
-            needs_stock=self._customisation("_dot_atten_one_step_from_qkv"),
-            step="a chunk of extend_step",
-        )
+        try:
+            plan = self._plan(
+                Inputs(self._scale_query(rows), key, value),
+                Mask(dense=atten_mask > _HIDES_WHEN_ADDED) if is_additive else mask,
+                scale=1.0,  # Praxis's step ignores `scale_logits_by_head_dims`
+                dropout_rate=0.0,
+                # A chunk is short, so only its rows and heads are divided.
+                placement=self._placement(blnh and [blnh[0], None, *blnh[2:]]),
+                step="a chunk of extend_step",
+            )
+        except BackendError as error:
+            return on_stock(error)
         if not plan.choice.is_fused:
-            dense = praxis_masks.to_praxis(atten_mask, rows, key)
-            return super()._dot_atten_one_step(query, *names, dense, *args, **kwargs)
-        encoded = plan.run(None, zero_fully_masked=getattr(self, "zero_fully_masked", False))
+            return on_stock("its backend is stock.")
+        zero = self._stock_field("zero_fully_masked", False) and not self._adds_its_mask
+        encoded = plan.run(None, zero_fully_masked=zero)
         if is_additive:
             # Stock would use any other value as a bias. A result that ignored it must not pass.
             is_bias = (atten_mask >= _HIDES_WHEN_ADDED) & (atten_mask != 0)

@@ -9,6 +9,10 @@ both bases. Asking for that attribute makes the class again.
 
 import functools
 import pkgutil
+from typing import Any
+
+from praxis_cudnn_attn.layers import retry
+from praxis_cudnn_attn.layers.probabilities import ProbabilitiesError
 
 _BETWEEN = "+"
 
@@ -17,7 +21,26 @@ _BETWEEN = "+"
 def counterpart(theirs: type, ours: type) -> type:
     name = _BETWEEN.join(f"{cls.__module__}:{cls.__qualname__}" for cls in (theirs, ours))
     name = name.replace(".", "/")  # a dot would be read as a nested class
-    namespace = {"__module__": __name__, "__qualname__": name, "__doc__": theirs.__doc__}
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Their class was written for stock attention, and may read its probabilities."""
+
+        def call(layer: Any) -> Any:
+            return super(derived, layer).__call__(*args, **kwargs)
+
+        if self.backend != "auto":
+            return call(self)
+        reason = f"{theirs.__name__} reads the second result of attention, so it runs on stock"
+        return retry.or_with_arrays(self, call, call, reason, ProbabilitiesError, backend="stock")
+
+    derived: Any
+    namespace: dict[str, Any] = {
+        "__module__": __name__,
+        "__qualname__": name,
+        "__doc__": theirs.__doc__,
+    }
+    if hasattr(ours, "backend"):
+        namespace["__call__"] = __call__
     globals()[name] = derived = type(theirs)(theirs.__name__, (theirs, ours), namespace)
     return derived
 

@@ -1,11 +1,10 @@
 """Models and stacks that hand their layers a `Mask`, where Praxis builds a T×S array."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import fiddle as fdl
-import jax
 import jax.numpy as jnp
 from fiddle import daglish
 from jax import Array
@@ -18,9 +17,8 @@ from praxis.layers.transformer_models import (
 )
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.log import not_linear
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.layers import lazy, stack_masks
+from praxis_cudnn_attn.layers import lazy, retry, stack_masks
 from praxis_cudnn_attn.layers.base import LayerMixin
 from praxis_cudnn_attn.layers.overrides import classes_of_the_user
 from praxis_cudnn_attn.layers.praxis_masks import LazyMask
@@ -105,20 +103,12 @@ def _run(layer: Any, method_of: Callable[[Any], Callable[..., Any]], call: dict[
     """
     if not (users := _users_classes_in_stacks(layer)):
         return method_of(layer)(**call)
-    before = jax.tree.map(lambda leaf: leaf, layer.variables)
-    try:
-        return method_of(layer)(**call)
-    except Exception as error:  # whatever their code makes of it
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:100]}"
-    if not layer.is_initializing():
-        _rewind(layer.variables, before)
-    afresh = layer.clone(parent=layer.scope.rewound())  # Flax lets a scope claim each name once
-    result = method_of(afresh)(**{name: lazy.built(value) for name, value in call.items()})
-    not_linear(
-        f"{' or '.join(users)} needs the attention mask as a T×S array ({cause}). "
-        "Results are exact. For linear memory, hand it on untouched."
+    return retry.or_with_arrays(
+        layer,
+        lambda layer: method_of(layer)(**call),
+        lambda layer: method_of(layer)(**{name: lazy.built(one) for name, one in call.items()}),
+        f"{' or '.join(users)} needs the attention mask as a T×S array",
     )
-    return result
 
 
 def _users_classes_in_stacks(layer: Any) -> list[str]:
@@ -128,17 +118,6 @@ def _users_classes_in_stacks(layer: Any) -> list[str]:
     built = (fdl.get_callable(node) for node in nodes)
     classes = (one for cls in built if isinstance(cls, type) for one in classes_of_the_user(cls))
     return sorted({cls.__name__ for cls in classes})
-
-
-def _rewind(variables: Any, before: Mapping[str, Any]) -> None:
-    """Undoes a failed call's changes, so that no auxiliary loss or running mean counts twice."""
-    for name, value in list(variables.items()):
-        if isinstance(value, Mapping):
-            _rewind(value, before.get(name, {}))
-        elif name not in before:
-            del variables[name]
-        elif isinstance(variables, dict):  # a frozen collection has not changed
-            variables[name] = before[name]
 
 
 def _ahead_of(stack: Any, given: LazyMask, paddings: Array) -> LazyMask:

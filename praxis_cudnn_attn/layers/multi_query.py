@@ -60,7 +60,7 @@ class CudnnMultiQueryDotProductAttention(
         groups = self.num_kv_heads
         plan = self._plan(
             inputs if groups == 1 else _all_groups(inputs, groups),
-            masks.within(mask, getattr(self, "local_window_size", None)),
+            masks.within(mask, self._stock_field("local_window_size", None)),
             scale=1.0,
             dropout_rate=self._dropout_rate(),
             placement=_placement.get(),
@@ -73,7 +73,7 @@ class CudnnMultiQueryDotProductAttention(
             )
             return result
         # This field is newer than Praxis 1.4.0, as is `local_window_size`.
-        zero = getattr(self, "zero_fully_masked", False)
+        zero = self._stock_field("zero_fully_masked", False)
         encoded = plan.run(self._dropout_key(plan), zero_fully_masked=zero)
         return self._shard_blnh(encoded) if groups == 1 else _own_group(encoded, query), None
 

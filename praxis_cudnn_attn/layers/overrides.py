@@ -33,7 +33,7 @@ def skipped(
         if cls not in ours.__mro__:
             for name in sorted(vars(cls).keys() & {*_REPLACED, *also_replaced}):
                 reason = f"{cls.__name__} overrides {name}, which a fused kernel would skip"
-                yield Refusal(reason, _REPLACED.get(name, f"move the change to {hook}"))
+                yield Refusal(reason, _REPLACED.get(name, "call super() from _dot_atten_one_step"))
             if hook in vars(cls) and issubclass(theirs, ours) and _comes_after(cls, ours, theirs):
                 reason = f"{cls.__name__} overrides {hook}, which a fused kernel would skip"
                 yield Refusal(reason, f"list it before {ours.__name__} among the bases")

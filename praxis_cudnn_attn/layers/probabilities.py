@@ -11,7 +11,11 @@ _MESSAGE = (
 )
 
 
-class _NoSuchAttribute(AttributeError, RuntimeError):
+class ProbabilitiesError(RuntimeError):
+    pass
+
+
+class _NoSuchAttribute(AttributeError, ProbabilitiesError):
     """Lets `hasattr` answer."""
 
 
@@ -21,7 +25,7 @@ class UnavailableProbabilities:
     """Passes through JAX's transforms, and explains itself to whoever uses it."""
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError(_MESSAGE)
+        raise ProbabilitiesError(_MESSAGE)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _NoSuchAttribute(_MESSAGE)

@@ -11,7 +11,7 @@ from praxis.layers import attentions, grouped_query_attention, multi_query_atten
 
 from praxis_cudnn_attn import fuse_attention
 from praxis_cudnn_attn.attention import selection
-from tests.support import samples
+from tests.support import samples, subclasses
 from tests.support.backends import only
 from tests.support.parity import assert_matches, noise, precision
 
@@ -134,3 +134,9 @@ def test_a_prompt_in_chunks(backend, cls, fields):
 def test_a_mask_that_stock_would_add_as_a_bias_does_not_pass_silently(backend):
     cls = multi_query_attention.MultiQueryDotProductAttentionLPB
     assert np.isnan(chunks(cls, backend, mask_value=-1.0)).all()
+
+
+@only("blockwise")
+def test_a_chunk_keeps_a_bias_that_a_subclass_passes(backend, log):
+    assert_matches(chunks(subclasses.BiasInAStep, backend), chunks(subclasses.BiasInAStep, None))
+    assert any("A chunk of extend_step builds T×S logits" in line for line in log())

@@ -58,12 +58,23 @@ def test_classes_that_hand_the_mask_on_match_stock_with_no_square_array(backend,
             {"atten": subclasses.DoublesTheBias, "bias": layers.RelativeBias},
             "DoublesTheBias._dot_atten reads the relative bias",
         ),
+        (
+            {"atten": subclasses.SquashesTheBias, "bias": layers.RelativeBias},
+            "SquashesTheBias needs the relative bias as a T×S array",
+        ),
     ],
-    ids=["jax.numpy", "jax.lax", "bias"],
+    ids=["jax.numpy", "jax.lax", "bias, by an operator", "bias, by a function"],
 )
 def test_code_that_reads_gets_praxis_s_array_and_is_named(backend, classes, said, log):
     check(backend, model(**classes))
     assert any(line.startswith(f"{NOT_LINEAR}{said}") for line in log())
+
+
+@only("auto")
+def test_a_class_that_reads_the_probabilities_runs_on_stock(backend, log):
+    config = model(atten=subclasses.ReadsTheProbabilities)
+    Pair(config, samples.call_language_model).check(backend, (), PACKED)
+    assert any("ReadsTheProbabilities reads the second result" in line for line in log())
 
 
 def test_a_call_that_is_repeated_with_arrays_counts_its_losses_once():

@@ -71,6 +71,25 @@ class DoublesTheBias(layers.DotProductAttention):
         return super()._dot_atten(query, key, value, atten_mask, 2 * relative_bias)
 
 
+class SquashesTheBias(layers.DotProductAttention):
+    def _dot_atten(self, query, key, value, atten_mask, relative_bias=None):
+        return super()._dot_atten(query, key, value, atten_mask, jnp.tanh(relative_bias))
+
+
+class ReadsTheProbabilities(layers.DotProductAttention):
+    def _dot_atten(self, *args):
+        encoded, probs = super()._dot_atten(*args)
+        return encoded * (1 + probs.max()), probs
+
+
+class BiasInAStep(layers.attentions.DotProductAttentionWithLPB):
+    def _dot_atten_one_step(self, query, key_name, value_name, atten_mask, *_):
+        bias = jnp.broadcast_to(
+            jnp.arange(atten_mask.shape[-1]) / 4, (1, self.num_heads, *atten_mask.shape[2:])
+        )
+        return super()._dot_atten_one_step(query, key_name, value_name, atten_mask, bias)
+
+
 class OwnLogits(layers.DotProductAttention):
     def _atten_logits(self, query, key):
         return 2 * super()._atten_logits(query, key)
