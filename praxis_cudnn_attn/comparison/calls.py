@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -47,7 +48,7 @@ def batch_for(config: Any, ids: Any) -> Batch:
 
 def call(layer: Any, apply: Callable[..., Any], batch: Batch) -> Array:
     """The layer's main output. `apply` takes the arguments of its `__call__`."""
-    ids, positions, tokens = (jnp.asarray(one) if one is not None else one for one in batch[:3])
+    ids, positions, tokens, inputs = jax.tree.map(jnp.asarray, batch)
     paddings = (ids == 0).astype(layer.fprop_dtype)
     if isinstance(layer, layers.TransformerLm):
         out = apply(tokens, paddings, segment_ids=ids, segment_pos=positions)
@@ -60,7 +61,8 @@ def call(layer: Any, apply: Callable[..., Any], batch: Batch) -> Array:
         }
         return apply(tokens[::-1], paddings, tokens, paddings, **sides).logits
 
-    x = jnp.asarray(batch.inputs, layer.fprop_dtype)
+    x = jnp.asarray(inputs, layer.fprop_dtype)
+    cross: tuple[Any, ...]
     same = attentions.segment_mask(ids)
     if isinstance(layer, _STACKS):
         block = _block(layer)

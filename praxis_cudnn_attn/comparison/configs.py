@@ -87,7 +87,7 @@ def _usual_rows(config: Any) -> int:
 def _batches(config: Any, rows: int, length: int) -> Iterator[tuple[str, calls.Batch]]:
     """Id 0 is padding. Documents end at no round number, and one has a single token."""
     place = np.arange(length) / length
-    shares = {
+    shares: dict[str, list[Any]] = {
         "causal": [np.ones(length)],
         "padded": [place < 0.57, place < 0.93, place >= 0.21],
         "packed": [

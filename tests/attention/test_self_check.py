@@ -1,6 +1,7 @@
 """The check of each kernel before its first use, with faults planted in the emulators."""
 
 import contextlib
+import functools
 import os
 import socket
 import subprocess
@@ -158,6 +159,17 @@ def test_verdicts_are_kept_and_a_bad_cache_costs_only_a_check(
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(self_check.store, "versions", lambda _: "a newer driver")
     assert checks_on_a_real_chip() == 1
+
+
+def test_a_narrow_window_and_strict_settings_raise_no_false_alarm(checks_on_a_real_chip, request):
+    for name, value in (("jax_numpy_rank_promotion", "raise"), ("jax_transfer_guard", "disallow")):
+        request.addfinalizer(
+            functools.partial(jax.config.update, name, getattr(jax.config, name) or "allow")
+        )
+        jax.config.update(name, value)
+    with jax.transfer_guard("allow"):
+        bias = DistanceBias(table=jnp.ones((1, 5)))
+        assert chosen(Mask(window=(0, 0)), bias=bias).backend == "blockwise"
 
 
 def test_it_can_be_turned_off(checks_on_a_real_chip, monkeypatch):

@@ -10,6 +10,7 @@ import numpy as np
 
 from praxis_cudnn_attn.attention import masks, trial
 from praxis_cudnn_attn.attention.options import Options
+from praxis_cudnn_attn.attention.strictness import usual_promotion
 from praxis_cudnn_attn.attention.types import Formula, Grads, Operands, Problem
 
 if TYPE_CHECKING:
@@ -35,7 +36,9 @@ def like(choice: "Choice") -> "Choice":
         heads=kv_heads * min(group, 4),
         kv_heads=kv_heads,
     )
-    left, right = (side and min(side, 70) for side in problem.mask.window or (None, None))
+    # In a narrow window some gradients are 0, and rounding would pass for a fault.
+    left, right = problem.mask.window or (None, None)
+    left, right = None if left is None else 70, right and 45
     small = dataclasses.replace(
         small,
         mask=dataclasses.replace(small.mask, window=problem.mask.window and (left, right)),
@@ -66,13 +69,22 @@ def run(case: "Choice") -> str:
     def attend(results: Any, operands: Operands, mask: masks.Mask, d_out: Any) -> Any:
         return trial.both_passes(case, operands, mask, d_out), mask.to_dense(*operands.lengths)
 
-    with jax.default_device(jax.local_devices()[0]):
+    # Settings that the user has made global hold in this thread too.
+    with (
+        jax.default_device(jax.local_devices()[0]),
+        usual_promotion(),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
         for name, mask in trial.masks_for(problem):
             # The results are written over NaN, and the other buffers are made where NaN just was.
             dirty = jax.tree.map(_not_a_number, (d_out, operands.differentiable))
             jax.device_put(np.full(2**24, 0xFF, np.uint8)).block_until_ready().delete()
             got, allowed = jax.device_get(attend(dirty, operands, mask, d_out))
             wanted = _dense(problem, operands, allowed, d_out)
+            if (weights := operands.by_distance) is not None:  # a term that is left out is 0
+                got = got[0], got[1]._replace(by_distance=got[1].by_distance * (weights != 0))
             labels = "output", *(f"gradient of the {field}" for field in Grads._fields)
             for label, array, reference in zip(labels, (got[0], *got[1]), wanted, strict=True):
                 if array is not None and (fault := _mismatch(np.float32(array), reference)):
