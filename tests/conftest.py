@@ -65,7 +65,10 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         wanted = getattr(metafunc.function, "backends", None)
         chosen = backends.select(wanted, real=metafunc.config.getoption("gpu"))
-        metafunc.parametrize("backend", chosen, ids=str, indirect=True)
+        # A test for all backends leaves some of their second dtypes to `make test-long`.
+        spare = backends.SECOND_DTYPES if wanted is None else ()
+        cases = [pytest.param(one, marks=[pytest.mark.long] * (one in spare)) for one in chosen]
+        metafunc.parametrize("backend", cases, ids=str, indirect=True)
 
 
 @pytest.fixture

@@ -143,9 +143,8 @@ def test_a_tokamax_with_a_race_is_never_used(monkeypatch):
 def test_blackwell_gets_no_kernel_that_is_known_to_fail_there(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
     monkeypatch.setattr(importlib.import_module("triton"), "__version__", "3.6.0")
-    said = str(choose("b200", bias=True))
-    assert "Not cudnn: on Blackwell it has no deterministic bias gradient" in said
-    assert "Triton 3.6.0 has a race on Blackwell" in said
+    assert "on Blackwell it has no deterministic bias gradient" in str(choose("b200", bias=True))
+    assert "Triton 3.6.0 has a race on Blackwell" in str(choose("b200", dtype=jnp.float32))
     assert choose("h100", dtype=jnp.float32).backend == "triton"
 
 

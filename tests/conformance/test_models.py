@@ -39,7 +39,7 @@ def test_other_model_types_ignore_a_prefix(backend, kind):
 
 
 @pytest.mark.slow
-@only("cudnn", "triton")
+@only("auto", "triton")
 @pytest.mark.parametrize(
     "kind", ["repeated", "pipelined", pytest.param("circular", marks=pytest.mark.long)]
 )

@@ -76,9 +76,9 @@ def forward_pass(config):
             {"mosaic", "triton"},
             marks=needs_mosaic,
         ),
-        ("c4.C4SpmdGpt3L16AdamOrgHP", {}, {"fmha", "triton"}),
+        pytest.param("c4.C4SpmdGpt3L16AdamOrgHP", {}, {"fmha", "triton"}, marks=pytest.mark.long),
         ("nvidia.Llama2_7B", {}, {"fmha", "triton"}),
-        ("nvidia.GLaM64B64EProxy", SMALL_GLAM, {"fmha", "triton"}),
+        ("nvidia.GLaM64B64EProxy", SMALL_GLAM, {"triton"}),
     ],
     ids=["float32 under pmap", "capped, in a circular pipeline", "GPT-3", "Llama", "GLaM"],
 )

@@ -219,7 +219,8 @@ def test_mosaic_compiles_with_a_cap():
 
 
 @needs_mosaic
-@pytest.mark.parametrize("chip", ["a100", pytest.param("b200", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("chip", ["a100", "b200"])
 def test_mosaic_compiles_for_other_gpus(chip):
     """In a process of its own, since jaxlib keeps the first architecture that it compiles for."""
     with ProcessPoolExecutor(

@@ -54,6 +54,7 @@ def test_every_obstacle_is_named_at_once(capsys):
     assert "at most 128" in reasons[1]
 
 
+@pytest.mark.long
 def test_memory_shows_a_step_that_fits_only_when_fused(capsys):
     status, report = explain(capsys, OURS, f"--seq-len={2**17}", "--batch-size=1")
     memory = report["memory"]

@@ -54,7 +54,9 @@ def run(capsys):
     return run
 
 
-@pytest.mark.parametrize("experiment", [experiments.Dense, experiments.Glam])
+@pytest.mark.parametrize(
+    "experiment", [pytest.param(experiments.Dense, marks=pytest.mark.long), experiments.Glam]
+)
 def test_checkpoints_pass_from_stock_to_fused_and_back(experiment, run, tmp_path):
     stock = run(experiment, tmp_path, USE_CUDNN_FLASH_ATTENTION=False, STEPS_PER_RUN=9)
     for later in sorted(tmp_path.glob("checkpoints/checkpoint_*"))[-2:]:
@@ -125,6 +127,7 @@ def test_fp8_projections_train_beside_fused_attention(run, tmp_path):
     assert fp8 == pytest.approx(wide, rel=0.05)
 
 
+@pytest.mark.long
 def test_fuse_converts_an_experiment_without_the_mixin(tmp_path):
     flags = "--exp=tests.support.experiments.WithoutMixin", f"--job_log_dir={tmp_path}"
     output, errors = command(*flags, "--fuse")
@@ -154,6 +157,7 @@ def test_the_readme_s_example_launches(tmp_path):
     assert list(tmp_path.glob("runs/*/checkpoints/checkpoint_*2"))
 
 
+@pytest.mark.long
 def test_a_job_in_two_processes_is_killed_and_resumes_with_the_same_losses(tmp_path):
     def until_step(last):
         with socket.create_server(("127.0.0.1", 0)) as free:

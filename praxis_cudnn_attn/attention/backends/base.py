@@ -31,8 +31,8 @@ class Backend(abc.ABC):
       features: What it takes, of "bias", "logit_cap", "dropout", and "symbolic_batch", as
         `jax.export` has. Without "distance_bias" it gets such a bias as an array, and without
         "value_size" all heads padded to one size. The extra logit needs nothing from a backend.
-      mask_parts: The fields of `Mask` that it reads. None means that it calls `to_dense` on the
-        whole mask, and so follows any field.
+      mask_parts: The fields of `Mask` that it reads. None, which only a backend that is not fused
+        may declare, means that it calls `to_dense` on the whole mask, and so follows any field.
       private_imports: It declines if one of these has moved.
       skips_hidden_tiles: Whether a mask that hides everything costs it next to nothing.
     """
