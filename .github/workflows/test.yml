@@ -35,4 +35,6 @@ jobs:
       - uses: actions/upload-artifact@v4
         with:
           name: benchmark
-          path: runs/bench
+          path: |
+            runs/bench
+            docs/hardware
