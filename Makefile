@@ -7,7 +7,7 @@ HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 
 RUNTIME := $(VENV)/.package $(if $(HAS_GPU),$(VENV)/.cuda12)
 COMPILERS := $(VENV)/.package $(VENV)/.cuda12
-EVERYTHING := $(COMPILERS) $(VENV)/.tpu $(VENV)/.dev
+TEST_TOOLS := $(COMPILERS) $(VENV)/.dev
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
 # The tests install the CUDA and TPU plugins, which would otherwise look for their chips.
@@ -18,7 +18,7 @@ endif
 # Importing Praxis without cached bytecode takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-fast test-gpu gpu-run test-long test-old-jax test-praxis lint bench ask-cudnn offline-bundle tables pins
+.PHONY: train test test-fast test-gpu gpu-run test-long test-tpu test-old-jax test-praxis lint bench ask-cudnn offline-bundle tables pins
 
 train: $(RUNTIME)
 	$(BIN)/praxis-cudnn-attn train $(ARGS)
@@ -26,12 +26,12 @@ train: $(RUNTIME)
 test: lint
 	$(PYTEST) -m "not long" $(ARGS)
 
-test-fast: $(EVERYTHING)
+test-fast: $(TEST_TOOLS)
 	$(PYTEST) -m "not slow and not long" $(ARGS)
 
 define set-up-for-a-gpu
 	@test -n "$(HAS_GPU)" || { echo "make $@ needs an NVIDIA GPU, and nvidia-smi lists none." >&2; exit 1; }
-	$(MAKE) $(COMPILERS) $(VENV)/.dev
+	$(MAKE) $(TEST_TOOLS)
 endef
 
 test-gpu:
@@ -42,19 +42,23 @@ gpu-run:
 	$(set-up-for-a-gpu)
 	$(BIN)/python -m scripts.gpu_run $(ARGS)
 
-test-long: $(EVERYTHING)
+test-long: $(TEST_TOOLS)
 	$(PYTEST) --cases 2000 $(ARGS)
+
+# Apart from the rest, since some package indexes do not serve libtpu.
+test-tpu: $(TEST_TOOLS) $(VENV)/.tpu
+	$(PYTEST) -m libtpu $(ARGS)
 
 # The same tests on the oldest JAX that is supported, in an environment of its own.
 OLD_VENV := .venv-jax0.11
 test-old-jax:
-	$(MAKE) VENV=$(OLD_VENV) OVERRIDES=requirements/old-jax.txt $(EVERYTHING:$(VENV)/%=$(OLD_VENV)/%)
+	$(MAKE) VENV=$(OLD_VENV) OVERRIDES=requirements/old-jax.txt $(TEST_TOOLS:$(VENV)/%=$(OLD_VENV)/%)
 	$(PYTEST:$(VENV)/%=$(OLD_VENV)/%) -m "not long" $(ARGS)
 
-test-praxis: $(EVERYTHING)
+test-praxis: $(TEST_TOOLS)
 	JAX_PLATFORMS=cpu $(BIN)/python -m scripts.praxis_tests $(ARGS)
 
-lint: $(EVERYTHING)
+lint: $(TEST_TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -1,6 +1,7 @@
 """Chooses where the tests run: on eight CPU devices, or with `--gpu` on the real kernels."""
 
 import gc
+import importlib.util
 import os
 
 import pytest
@@ -57,6 +58,11 @@ def pytest_collection_finish():
     # Tracing makes many objects, and each full collection would walk all of TensorFlow's too.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("libtpu") and not importlib.util.find_spec("libtpu"):
+        pytest.skip("libtpu is not installed: run `make test-tpu`")
 
 
 def pytest_generate_tests(metafunc):

@@ -18,6 +18,7 @@ jobs:
         with:
           python-version: "3.12"
       - run: bash .ci/run
+      - run: make test-tpu
 
   # Needs a self-hosted runner labelled `gpu`. Set the repository variable GPU_RUNNER to `true`
   # when there is one. Pull requests from forks never reach it.

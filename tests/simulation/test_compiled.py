@@ -229,7 +229,10 @@ def test_mosaic_compiles_for_other_gpus(chip):
         assert fresh.submit(mosaic_kernels, chip).result() == 3
 
 
-@pytest.mark.parametrize("chip", [pytest.param("h100", marks=needs_mosaic), "v6e"])
+@pytest.mark.parametrize(
+    "chip",
+    [pytest.param("h100", marks=needs_mosaic), pytest.param("v6e", marks=pytest.mark.libtpu)],
+)
 def test_pallas_kernels_lower_inside_a_callers_shard_map(chip):
     rows = PartitionSpec("data")
 
@@ -244,6 +247,7 @@ def test_pallas_kernels_lower_inside_a_callers_shard_map(chip):
     assert re.search("@(mosaic_gpu|tpu_custom_call)", program.as_text())
 
 
+@pytest.mark.libtpu
 def test_splash_compiles_sharded_with_no_second_forward_kernel():
     around = saving(checkpoint_policy.custom_policy(Policy.SAVE_CONTEXT))
     mesh = {"data": 2, "model": 2}
