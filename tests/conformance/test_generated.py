@@ -27,9 +27,10 @@ BACKENDS = [
     backends.Backend("auto", jnp.bfloat16, "a100"),
 ]
 
-# The backward pass starts from the rounded output, which shows where the softmax over two or three
-# keys is nearly one-hot: see docs/reference.md. By seed and backend.
-SATURATED_SOFTMAX = set()
+# The backward pass starts from the rounded output, which shows in a gradient whose few terms nearly
+# cancel: see docs/reference.md. Float32 code is about as far off on these seeds if its saved output
+# alone is rounded.
+ROUNDED_OUTPUT_SHOWS = {22, 37, 123, 263, 289, 291, 296, 319, 369}
 
 
 def pytest_generate_tests(metafunc):
@@ -89,6 +90,11 @@ class Case:
         self.by_distance = self.bias and random.chance(0.5)
         self.sinks = self.options["extra_logit"] is not None and random.chance(0.5)
         self.traced_scale = random.chance(0.2)
+
+    def place(self, config):
+        """With `--gpu`, the real card takes the place of the emulated chip."""
+        if config.getoption("gpu"):
+            self.backend = backends.Backend(self.backend.name, self.backend.dtype)
 
     def mask(self, draw):
         random, batch, q_len, kv_len = Random(self.seed, draw), self.batch, self.q_len, self.kv_len
@@ -259,10 +265,13 @@ class Case:
 @pytest.mark.slow
 def test_matches_stock_or_declines_as_expected(seed, fresh_traces, request):
     case = Case(seed)
-    if (seed, case.backend.name) in SATURATED_SOFTMAX:
-        cause = "rounding in a saturated softmax"
+    case.place(request.config)
+    if seed in ROUNDED_OUTPUT_SHOWS:
+        cause = "the backward pass starts from the rounded output"
         too_far = pytest.RaisesExc(AssertionError, match=r"\['grad'\].* is off by")
-        request.applymarker(pytest.mark.xfail(reason=cause, raises=too_far, strict=True))
+        # A real kernel rounds in another order, and may stay within the limit.
+        strict = not request.config.getoption("gpu")
+        request.applymarker(pytest.mark.xfail(reason=cause, raises=too_far, strict=strict))
     if reason := case.backend.absent():
         pytest.skip(reason)
     if expected := case.expected_refusal():
@@ -296,7 +305,7 @@ def leave_the_bias_unscaled(patch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("plant", [drop_the_mask, widen_the_window, leave_the_bias_unscaled])
-def test_a_planted_fault_is_caught(plant, monkeypatch, fresh_traces):
+def test_a_planted_fault_is_caught(plant, monkeypatch, fresh_traces, request):
     reaches = plant(monkeypatch)
     cases = map(Case, itertools.count())
     case = next(
@@ -305,5 +314,6 @@ def test_a_planted_fault_is_caught(plant, monkeypatch, fresh_traces):
         and set(case.fields) <= {"segment_ids"} and case.window != (2, 5)
         and case.transform != "mesh"
     )  # fmt: skip
+    case.place(request.config)
     with pytest.raises(AssertionError, match="is off by"):
         case.run()

@@ -129,7 +129,10 @@ def triton_needs(chip, head_dim, dtype, *, bias=False, table=False, kv_heads=4, 
 
 
 def mostly_long(*cases, usual):
-    return [pytest.param(*one, marks=[] if one in usual else pytest.mark.long) for one in cases]
+    def marks(case):
+        return [pytest.mark.long] * (case not in usual) + [needs_triton_on_b200] * ("b200" in case)
+
+    return [pytest.param(*one, marks=marks(one)) for one in cases]
 
 
 @pytest.mark.parametrize("chip", ["a100", "h100", pytest.param("b200", marks=needs_triton_on_b200)])
