@@ -15,6 +15,9 @@ from praxis_cudnn_attn.compat.private import SUPPORTED_VERSIONS, Private, first_
 
 ANOTHER_BACKEND = "use backend='auto'"
 
+# Taken as the package's function loads, since a user may then put that function in its place.
+JAX_ATTENTION = jax.nn.dot_product_attention
+
 # Spelt out, so that a field that is added to `Mask` joins no backend until someone adds it here.
 POSITIONS = frozenset({"causal", "window", "prefix", "q_offset"})
 DOCUMENTS = frozenset({"segment_ids", "kv_segment_ids", "q_padding", "kv_padding"})

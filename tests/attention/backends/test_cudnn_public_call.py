@@ -1,11 +1,15 @@
 """cuDNN is reached through `jax.nn.dot_product_attention`, and survives changes behind it."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 from praxis_cudnn_attn import Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.backends.cudnn import packed_call
 from tests.support import meshes, plain
 from tests.support.parity import noise
@@ -35,15 +39,38 @@ def _emulated(fresh_traces):
 )
 def test_both_passes_are_the_public_function_s(monkeypatch, mask, bias):
     """A change to that function shows in the output, and in every gradient."""
+    assert base.JAX_ATTENTION is jax.nn.dot_product_attention
     x = plain.operands(2, LENGTH, 2, 16, bias=bias)
 
     def sharper(query, *rest, scale=None, **options):
         return PUBLIC(query, *rest, scale=scale and 2 * scale, **options)
 
     wanted = plain.fused(jnp.bfloat16, backend="cudnn", extra_logit=0.0, scale=0.5)(x, mask)
-    monkeypatch.setattr(jax.nn, "dot_product_attention", sharper)
+    monkeypatch.setattr(base, "JAX_ATTENTION", sharper)
     got = plain.fused(jnp.bfloat16, backend="cudnn", extra_logit=0.0, scale=0.25)(x, mask)
     assert jax.tree.all(jax.tree.map(jnp.array_equal, got, wanted))
+
+
+IN_JAX_S_PLACE = """
+import jax
+from praxis_cudnn_attn import dot_product_attention
+
+jax.nn.dot_product_attention = dot_product_attention
+
+from praxis_cudnn_attn import testing
+
+x = jax.random.normal(jax.random.key(0), (1, 8, 2, 16), "bfloat16")
+with testing.emulated_cudnn():
+    out = jax.nn.dot_product_attention(x, x, x, is_causal=True, backend="cudnn")
+assert (out[:, 0] == x[:, 0]).all()
+"""
+
+
+@pytest.mark.slow
+def test_a_user_may_put_our_function_in_jax_s_place():
+    """In a new process, where no backend has loaded yet."""
+    done = subprocess.run([sys.executable, "-c", IN_JAX_S_PLACE], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
 
 
 @pytest.fixture
@@ -53,7 +80,7 @@ def opaque_pullback(monkeypatch):
     def public(*arrays, **options):
         return jax.checkpoint(lambda *arrays: PUBLIC(*arrays, **options))(*arrays)
 
-    monkeypatch.setattr(jax.nn, "dot_product_attention", public)
+    monkeypatch.setattr(base, "JAX_ATTENTION", public)
 
 
 @pytest.mark.parametrize(

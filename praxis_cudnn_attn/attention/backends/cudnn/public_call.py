@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
+from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
     Launches,
@@ -67,7 +68,7 @@ class PublicCall(Kernel):
 
     def _attend(self, query: Array, key: Array, value: Array, bias: Array | None) -> Array:
         q_lengths, kv_lengths = self.lengths or (None, None)
-        return jax.nn.dot_product_attention(
+        return base.JAX_ATTENTION(
             query,
             key,
             value,
@@ -84,7 +85,7 @@ class PublicCall(Kernel):
 
 def shares_statistics(target: Target) -> bool:
     """Whether the pullback holds what `PublicCall` expects. Raises if JAX cannot call cuDNN."""
-    return _probe(jax.nn.dot_product_attention, target)
+    return _probe(base.JAX_ATTENTION, target)
 
 
 @functools.cache
