@@ -4,10 +4,12 @@
     python -m scripts.upstream_tests FLAX/tests/linen/linen_attention_test.py
     python -m scripts.upstream_tests FLAX/tests/nnx/nn/attention_test.py
 
-The paths are in checkouts of those projects. Calls run on `blockwise`, which `auto` would pass over
-at such short lengths, unless BACKEND names another. At the end it says how many were fused.
+The paths are in checkouts of those projects. JAX's tests run on an emulated H100, since a third of
+them ask for cuDNN. Flax's run on `blockwise`, which `auto` would pass over at such short lengths.
+BACKEND names another backend. At the end it says how many tests were fused.
 """
 
+import contextlib
 import functools
 import inspect
 import os
@@ -19,14 +21,14 @@ import jax
 import pytest
 from flax import linen, nnx
 
-from praxis_cudnn_attn import attention_fn, dot_product_attention
+from praxis_cudnn_attn import attention_fn, dot_product_attention, testing
 from praxis_cudnn_attn.attention import selection
 
 
-def _fused(function: Any) -> Any:
+def _fused(function: Any, usual: str) -> Any:
     @functools.wraps(function)
     def call(query: Any, *args: Any, **kwargs: Any) -> Any:
-        backend = "auto" if query.dtype.itemsize > 4 else os.environ.get("BACKEND", "blockwise")
+        backend = "auto" if query.dtype.itemsize > 4 else os.environ.get("BACKEND", usual)
         result = function(query, *args, backend=backend, **kwargs)
         # Our residual is float32, and JAX's tests give it a gradient of the queries' dtype.
         return (result[0], result[1].astype(query.dtype)) if isinstance(result, tuple) else result
@@ -41,25 +43,17 @@ class Swap:
         self._in_flax, self._was_fused, self._passed = in_flax, False, [0, 0]
 
     @pytest.fixture(autouse=True)
-    def _swapped(self, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
-        if self._in_flax:
-            ours, theirs = (
-                _fused(attention_fn),
-                (linen.dot_product_attention, nnx.dot_product_attention),
-            )
-            for module in (linen, nnx):
-                monkeypatch.setattr(module, "dot_product_attention", ours)
-            for cls in (
-                linen.MultiHeadDotProductAttention,
-                linen.MultiHeadAttention,
-                linen.SelfAttention,
-                nnx.MultiHeadAttention,
-            ):
-                _replace_default(monkeypatch, cls, theirs, ours)
-        else:
-            monkeypatch.setattr(jax.nn, "dot_product_attention", _fused(dot_product_attention))
+    def _swapped(
+        self, monkeypatch: pytest.MonkeyPatch, request: pytest.FixtureRequest
+    ) -> Iterator[None]:
         self._was_fused = False
-        with selection.watching(self._watch):
+        with contextlib.ExitStack() as stack:
+            if self._in_flax:
+                _swap_in_flax(monkeypatch)
+            else:
+                _swap_in_jax(monkeypatch, request.module)
+                stack.enter_context(testing.emulated_cudnn())
+            stack.enter_context(selection.watching(self._watch))
             yield
 
     def _watch(self, _: str, choice: selection.Choice, __: Any) -> None:
@@ -72,6 +66,33 @@ class Swap:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         passed = sum(self._passed)
         terminalreporter.write_line(f"{self._passed[True]} of {passed} that passed were fused.")
+
+
+def _swap_in_jax(patch: pytest.MonkeyPatch, tests: Any) -> None:
+    def calls_cudnn(function: Any, *args: Any, **kwargs: Any) -> bool:
+        # Theirs reads the lowered program, in which the emulator has replaced cuDNN's name.
+        program = str(jax.make_jaxpr(function)(*args, **kwargs))
+        return any(f"dot_product_attention_{side}" in program for side in ("fwd", "bwd"))
+
+    patch.setattr(jax.nn, "dot_product_attention", _fused(dot_product_attention, "auto"))
+    patch.setattr(tests, "_check_cudnn_backend", calls_cudnn)
+    patch.setattr(tests.jtu, "is_device_cuda", lambda: True)
+    patch.setattr(tests.jtu, "is_cuda_compute_capability_at_least", lambda _: True)
+    patch.setattr(tests.jtu, "is_cuda_version_at_least", lambda *_: False)  # they skip CUDA 13
+
+
+def _swap_in_flax(patch: pytest.MonkeyPatch) -> None:
+    ours = _fused(attention_fn, "blockwise")
+    theirs = linen.dot_product_attention, nnx.dot_product_attention
+    for module in (linen, nnx):
+        patch.setattr(module, "dot_product_attention", ours)
+    for cls in (
+        linen.MultiHeadDotProductAttention,
+        linen.MultiHeadAttention,
+        linen.SelfAttention,
+        nnx.MultiHeadAttention,
+    ):
+        _replace_default(patch, cls, theirs, ours)
 
 
 def _replace_default(
