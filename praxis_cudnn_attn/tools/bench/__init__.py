@@ -1,5 +1,1 @@
-"""The benchmark. It needs Praxis, but neither Paxml nor TensorFlow."""
-
-from praxis_cudnn_attn import make_pax_importable
-
-make_pax_importable()
+"""The benchmark. It needs Praxis, but neither Paxml nor TensorFlow. `workloads` needs only JAX."""

@@ -1,5 +1,9 @@
 """Turns a workload and a peer into a function to compile, and the arguments to run it on."""
 
+from praxis_cudnn_attn import make_pax_importable
+
+make_pax_importable()
+
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence

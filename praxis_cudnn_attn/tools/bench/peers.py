@@ -1,5 +1,9 @@
 """The implementations that are compared. Each is an attention template, so it fits every scope."""
 
+from praxis_cudnn_attn import make_pax_importable
+
+make_pax_importable()
+
 import importlib
 from typing import Any
 

@@ -25,14 +25,17 @@ PATTERNS = {
     "padded": "causal, and the last quarter or more of each row is padding",
     "web": "causal documents of uneven, log-normal lengths, 430 tokens on average",
     "chat": "the same, 150 tokens on average",
+    "code": "the same, 2,700 tokens on average",
     "cappedweb": "web, with Pax's logit cap of 50",
+    "cappedchat": "chat, with that cap",
+    "cappedcode": "code, with that cap",
     "float32": "web, in float32",
     "packed": "causal documents of nearly equal lengths, about 1k tokens: tidier than real rows",
     "bias": "web, with a learned relative bias",
     "cross": "packed and bidirectional, with half as many queries as keys",
     "capped": "causal, with Pax's logit cap of 50",
 }
-_MEAN_DOCUMENT = {"web": 430, "cappedweb": 430, "float32": 430, "bias": 430, "chat": 150}
+_MEAN_DOCUMENT = {"web": 430, "chat": 150, "code": 2700, "float32": 430, "bias": 430}
 _LOG_SIGMA = 1.1  # of the documents' lengths
 _TOKENS_A_BATCH = 8 * 1024
 
@@ -76,7 +79,7 @@ class Workload:
             return np.ones((self.batch, length), np.int32)
         if self.pattern == "padded":
             return (place < rng.uniform(0.5, 0.75, (self.batch, 1))).astype(np.int32)
-        if mean := _MEAN_DOCUMENT.get(self.pattern):
+        if mean := _MEAN_DOCUMENT.get(self.pattern.removeprefix("capped")):
             lengths = rng.lognormal(
                 np.log(mean) - _LOG_SIGMA**2 / 2, _LOG_SIGMA, (self.batch, length)
             )
