@@ -6,7 +6,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from praxis_cudnn_attn.attention import backends, masks, self_check
+from praxis_cudnn_attn.attention import backends, masks, self_check, tuning
 from praxis_cudnn_attn.attention.backends.base import ANOTHER_BACKEND, FusedBackend, by_choice
 from praxis_cudnn_attn.attention.kernels import Kernel
 from praxis_cudnn_attn.attention.log import log_once
@@ -81,6 +81,7 @@ class Choice:
 
 def choose(problem: Problem, caller: Caller) -> Choice:
     """The backend that the options name, or for "auto" the first that has no objection."""
+    problem = dataclasses.replace(problem, tuned=problem.tuned or tuning.for_problem(problem))
     name = problem.options.backend
     if name == "auto":
         return _first_willing(problem, caller)

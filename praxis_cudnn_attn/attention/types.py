@@ -6,7 +6,7 @@ of a head. In a shape, `#B` means B or 1.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from praxis_cudnn_attn.attention.distance import Distances, Terms, Weights
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.target import Target
+
+if TYPE_CHECKING:
+    from praxis_cudnn_attn.attention.tuning import Tuned
 
 type QueryRows = Float[Array, "B T N H"]  # queries, outputs, and their gradients
 type KeyRows = Float[Array, "B S K H"]  # keys, values, and their gradients
@@ -166,6 +169,7 @@ class Problem:
     distance_terms: Terms | None = None  # those of a `DistanceBias`
     known_offset: int | None = None  # `mask.q_offset`, if it is one number and known when tracing
     precision: str | None = None  # JAX's matmul precision
+    tuned: "Tuned | None" = None  # what the tuning files set, once a backend is being chosen
 
     @property
     def value_size(self) -> int:

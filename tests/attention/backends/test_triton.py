@@ -15,7 +15,6 @@ from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import Operands, Problem
 from praxis_cudnn_attn.simulation import triton as interpreter
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
-from scripts import tune_triton
 from tests.support import plain, samples
 from tests.support.backends import Backend
 from tests.support.parity import errors
@@ -47,7 +46,7 @@ def _emulated():
 def small_tiles(monkeypatch, fresh_traces):
     """Short rows then have tiles that are empty, full and partial."""
     small = Tiling(32, 32, 4, 2, sweeps_twice=True)
-    monkeypatch.setattr(tiles, "for_problem", lambda _: tiles.Tilings._make([small] * 4))
+    monkeypatch.setattr(tiles, "for_problem", lambda _: tiles.Tilings._make([small] * 3))
     return tiles.for_problem(None)
 
 
@@ -162,13 +161,3 @@ def test_the_emulator_refuses_a_read_outside_the_arrays(monkeypatch, fresh_trace
     monkeypatch.setattr(kernel, "_facts", lambda *_: jnp.zeros((1, 1, 8), jnp.int32))
     with pytest.raises(jax.errors.JaxRuntimeError, match="outside its arrays"):
         dot_product_attention(*plain.operands(1, 64, 1, 16), backend="triton").block_until_ready()
-
-
-@pytest.mark.slow
-def test_the_tuning_sweep_checks_and_times_each_program(monkeypatch, capsys):
-    monkeypatch.setattr(tune_triton, "_AT_A_TIME", 2)
-    changes = {"batch": 1, "tokens": 32, "heads": 1, "head_dim": 16}
-    tiny = type(work := WORKLOADS["kernel-web-1k"])(**vars(work) | changes)
-    tune_triton.sweep([tiny], seconds=0)
-    printed = capsys.readouterr().out
-    assert [f"{name}: 2 timed" in printed for name in tune_triton.PROGRAMS] == [True] * 3

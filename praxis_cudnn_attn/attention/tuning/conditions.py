@@ -1,0 +1,59 @@
+"""The facts about a call that an entry of a tuning file can ask for."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from praxis_cudnn_attn.attention.types import Problem
+
+type Fact = str | int | bool
+type Conditions = Mapping[str, Fact | list[Fact]]  # a list stands for any of its values
+
+_LOADS = ("bias", "distance_bias", "dense_mask", "dropout")
+_SOME_LOADS = (
+    "+".join(names) for count in (1, 2, 3) for names in itertools.combinations(_LOADS, count)
+)
+
+# Each condition, and the values that it can have.
+VALUES: dict[str, Sequence[Fact]] = {
+    "dtype": ("16-bit", "tf32", "float32"),
+    "head_width": (64, 128, 256),
+    "cap": (False, True),
+    "loads": ("nothing", *_SOME_LOADS),
+    "grouped": (False, True),
+    "segment_ids": (False, True),
+    "length": tuple(2**power for power in range(31)),
+}
+
+
+def facts(problem: Problem) -> dict[str, Fact]:
+    """The value of each condition for this call."""
+    dtype = "16-bit" if problem.dtype.itemsize == 2 else problem.dtype.name
+    if dtype == "float32" and not problem.target.multiplies_full_float32(problem.precision):
+        dtype = "tf32"
+    has = (
+        problem.has_bias,
+        problem.distance_terms is not None,
+        problem.mask.dense is not None,
+        problem.formula.dropout_rate > 0,
+    )
+    return {
+        "dtype": dtype,
+        "head_width": _power_of_two(max(64, problem.head_dim, problem.value_size)),
+        "cap": bool(problem.formula.logit_cap),
+        "loads": "+".join(itertools.compress(_LOADS, has)) or "nothing",
+        "grouped": problem.heads > problem.kv_heads,
+        "segment_ids": problem.mask.segment_ids is not None,
+        "length": _power_of_two(min(problem.q_len, problem.kv_len)),
+    }
+
+
+def hold(conditions: Conditions, given: Mapping[str, Fact]) -> bool:
+    return all(given[name] in listed(wanted) for name, wanted in conditions.items())
+
+
+def listed(wanted: Fact | list[Fact]) -> list[Fact]:
+    return wanted if isinstance(wanted, list) else [wanted]
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
