@@ -161,6 +161,65 @@ def test_verdicts_are_kept_and_a_bad_cache_costs_only_a_check(
     assert checks_on_a_real_chip() == 1
 
 
+def test_a_stored_failure_ends_with_a_new_assembler_or_new_flags(
+    checks_on_a_real_chip, tmp_path, monkeypatch
+):
+    def install_ptxas(version):
+        (program := tmp_path / "ptxas").write_text(f"#!/bin/sh\necho {version}")
+        program.chmod(0o755)
+
+    def is_checked_again():
+        self_check.forget()
+        runs = []
+        monkeypatch.setattr(hard_case, "run", lambda case: runs.append(case) or "it is off")
+        assert "delete praxis-cudnn-attn/self-check" in str(chosen())
+        return bool(runs)
+
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    install_ptxas("12.9")
+    assert [is_checked_again(), is_checked_again()] == [True, False]
+    install_ptxas("13.3")
+    assert is_checked_again()
+    monkeypatch.setenv("JAX_TRITON_PTXAS_EXTRA_FLAGS", "--regAllocOptLevel=2")
+    assert [is_checked_again(), is_checked_again()] == [True, False]
+
+
+def test_a_lack_of_memory_is_no_verdict(checks_on_a_real_chip, monkeypatch):
+    failures = [jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")] * 3
+
+    def run(case):
+        if failures:
+            raise failures.pop()
+        return ""
+
+    monkeypatch.setattr(hard_case, "run", run)
+    monkeypatch.setattr(self_check, "_PAUSES_SECONDS", (0,))
+    with pytest.raises(MemoryError, match="no memory left for the self-check of blockwise"):
+        chosen()
+    assert chosen().backend == "blockwise"  # at the second try of this call
+    assert not failures
+
+
+def test_a_kernel_that_kills_the_device_is_named_and_not_run_again(
+    checks_on_a_real_chip, monkeypatch, log, caplog
+):
+    def lost(*_):
+        raise jax.errors.JaxRuntimeError("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS")
+
+    with monkeypatch.context() as process:
+
+        def run(case):
+            assert log()[-1].startswith("Checking blockwise on a new chip")
+            assert caplog.records[-1].levelname == "WARNING"
+            process.setattr(jax, "device_put", lost)
+            lost()
+
+        process.setattr(hard_case, "run", run)
+        with pytest.raises(RuntimeError, match=r"blockwise failed.*ILLEGAL_ADDRESS. Start it"):
+            chosen()
+    assert chosen().backend == "stock"
+
+
 def test_a_narrow_window_and_strict_settings_raise_no_false_alarm(checks_on_a_real_chip, request):
     for name, value in (("jax_numpy_rank_promotion", "raise"), ("jax_transfer_guard", "disallow")):
         request.addfinalizer(
@@ -191,20 +250,44 @@ with testing.emulated_cudnn():
 """
 
 
-@pytest.mark.slow
-def test_all_hosts_leave_a_kernel_that_fails_on_one():
+ONE_HOST_ALONE = """
+import sys
+import jax
+from praxis_cudnn_attn.attention.self_check import hosts
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+hosts._QUIET_SECONDS, hosts._PATIENCE_SECONDS = 0, 1
+if jax.process_index() == 0:
+    hosts.agree("first", "")
+    hosts._PATIENCE_SECONDS = 1000
+    print("Agreed:", hosts.agree("second", "it is off"), file=sys.stderr)
+"""
+
+
+def logs_of_two_hosts(script):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     with contextlib.ExitStack() as stack:
         hosts = []
         for index in "01":
-            command = [sys.executable, "-c", ONE_BAD_HOST, address, index]
+            command = [sys.executable, "-c", script, address, index]
             hosts.append(
                 stack.enter_context(
                     subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ)
                 )
             )
             stack.callback(hosts[-1].kill)
-        for log in (host.communicate(timeout=200)[1] for host in hosts):
-            assert "Attention backend: triton" in log
-            assert "on process 1, it raised" in log
+        return [host.communicate(timeout=200)[1] for host in hosts]
+
+
+@pytest.mark.slow
+def test_all_hosts_leave_a_kernel_that_fails_on_one():
+    for log in logs_of_two_hosts(ONE_BAD_HOST):
+        assert "Attention backend: triton" in log
+        assert "on process 1, it raised" in log
+
+
+@pytest.mark.slow
+def test_a_host_that_traces_alone_waits_once_and_says_so():
+    log, _ = logs_of_two_hosts(ONE_HOST_ALONE)
+    assert "Waiting up to 1 s for the job's other processes" in log
+    assert "Agreed: on process 0, it is off" in log

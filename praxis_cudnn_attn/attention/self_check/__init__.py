@@ -8,6 +8,8 @@ import concurrent.futures
 import functools
 import logging
 import os
+import re
+import time
 from typing import TYPE_CHECKING
 
 from praxis_cudnn_attn.attention.log import log_once
@@ -20,6 +22,12 @@ if TYPE_CHECKING:
 
 SETTING = "PRAXIS_CUDNN_ATTN_SELF_CHECK"
 
+# Of the device's main memory. A kernel that asks for too much on-chip memory is at fault itself.
+_OUT_OF_MEMORY = re.compile(
+    r"Out of memory|_OUT_OF_MEMORY|CUDNN_STATUS_\w*ALLOC|Error allocating device buffer"
+)
+_PAUSES_SECONDS = (1, 4)
+
 
 def refusal(choice: "Choice") -> Refusal | None:
     """Why this fused backend must not be used, if it fails its check."""
@@ -29,6 +37,8 @@ def refusal(choice: "Choice") -> Refusal | None:
     reason = f"it failed its self-check on {target}: {fault} ({store.versions(target)})"
     log_once(logging.WARNING, f"{choice.backend} is not used, since {reason}.")
     remedy = "update the driver, or install the versions in docs/versions.md"
+    if target.surroundings is None:
+        remedy += f", or delete {store.FOLDER} in the user's cache to check again"
     return Refusal(reason, remedy, about="self-check")
 
 
@@ -48,18 +58,60 @@ def _is_wanted(target: Target) -> bool:
 
 @functools.cache
 def _fault(case: "Choice") -> str:
-    """Empty if the kernel is right."""
+    """Empty if the kernel is right. An error that it raises is no verdict, and is not kept."""
     target, name = case.problem.target, hard_case.describe(case)
     is_real = target.surroundings is None
     fault = store.load(target, name) if is_real else None
     if fault is None:
+        # A kernel can hang or end the process, and this line is then the only trace of the cause.
+        logging.getLogger("praxis_cudnn_attn").log(
+            logging.WARNING if is_real else logging.DEBUG,
+            f"Checking {case.backend} on {target} before its first use ({case.problem.dtype}, "
+            f"heads of {case.problem.head_dim}). If the process stops here, name another backend.",
+        )
         # A new thread is outside the caller's trace, mesh and other JAX contexts.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            run = thread.submit(hard_case.run, case)
-        if error := run.exception():  # it may pass, as a lack of memory does, so it is not kept
-            fault = f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        else:
-            fault = run.result()
-            if is_real:
-                store.save(target, name, fault)
+            fault = thread.submit(_check, case).result()
     return hosts.agree(name, fault)
+
+
+def _check(case: "Choice") -> str:
+    def kept(fault: str) -> str:
+        if case.problem.target.surroundings is None:
+            store.save(case.problem.target, hard_case.describe(case), fault)
+        return fault
+
+    hard_case.use_the_device()  # if it is lost already, the kernel is not to blame
+    try:
+        return kept(_run_when_there_is_memory(case))
+    except MemoryError:
+        raise
+    except Exception as error:
+        # Its cause may pass, so the next process checks again.
+        fault = f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    try:
+        hard_case.use_the_device()
+    except RuntimeError as error:  # as after an illegal address, which CUDA never forgives
+        raise RuntimeError(
+            f"{case.backend} failed its self-check, and this process can no longer use "
+            f"{case.problem.target}: {kept(fault)}. Start it again, and backend='auto' will "
+            "pass over that kernel."
+        ) from error
+    return fault
+
+
+def _run_when_there_is_memory(case: "Choice") -> str:
+    """A lack of memory says nothing about the kernel. Steps in flight may soon free some."""
+    pauses = iter(_PAUSES_SECONDS)
+    while True:
+        try:
+            return hard_case.run(case)
+        except RuntimeError as error:
+            if not _OUT_OF_MEMORY.search(str(error)):
+                raise
+            if (pause := next(pauses, None)) is None:
+                raise MemoryError(
+                    f"{case.problem.target} has no memory left for the self-check of "
+                    f"{case.backend}. Free some, or set {SETTING}=0."
+                ) from error
+        time.sleep(pause)

@@ -92,6 +92,12 @@ def run(case: "Choice") -> str:
     return ""
 
 
+def use_the_device() -> None:
+    """Raises if the device no longer works."""
+    with jax.transfer_guard("allow"):
+        jax.device_put(np.zeros(1, np.float32), jax.local_devices()[0]).block_until_ready()
+
+
 def _not_a_number(like: Any) -> jax.Array:
     return jnp.array(np.full(like.shape, np.nan, like.dtype))
 

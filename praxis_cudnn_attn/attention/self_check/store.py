@@ -6,6 +6,9 @@ import hashlib
 import importlib.metadata
 import json
 import os
+import re
+import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -13,9 +16,17 @@ import jax
 
 from praxis_cudnn_attn import __version__
 from praxis_cudnn_attn.attention.target import Target
+from praxis_cudnn_attn.compat.private import Private
+
+FOLDER = "praxis-cudnn-attn/self-check"
 
 _LIBRARIES = ("jax", "jaxlib", "triton", "jax-triton", "tokamax", "libtpu")
 _DRIVER = Path("/proc/driver/nvidia/version")
+_CUDA_FOLDER = Private("jax._src.lib", "cuda_path")
+# The variables that can change a kernel's machine code.
+_SETTINGS = re.compile(
+    r"XLA_FLAGS|LIBTPU_INIT_ARGS|NVIDIA_TF32|CUDNN_|MOSAIC_GPU_|(JAX_)?TRITON_(?!CACHE|HOME)"
+)
 
 
 @functools.cache
@@ -54,14 +65,30 @@ def save(target: Target, case: str, fault: str) -> None:
 
 
 def _key(target: Target, case: str) -> str:
-    flags = os.environ.get("XLA_FLAGS", "")
-    return f"{target.name}; {versions(target)}; source {_source_digest()}; {flags}; {case}"
+    """It holds all that a user might change to cure a kernel, or that might break a sound one."""
+    settings = sorted(item for item in os.environ.items() if _SETTINGS.match(item[0]))
+    parts = target.name, versions(target), _source_digest(), _assemblers(), settings, case
+    return "; ".join(map(str, parts))
+
+
+def _assemblers() -> list[str]:
+    """The version of each `ptxas` that XLA may take: JAX's own, and the first on the path."""
+    own = _CUDA_FOLDER.get() if _CUDA_FOLDER.exists() else None
+    found = own and shutil.which("ptxas", path=Path(own, "bin")), shutil.which("ptxas")
+    return [_version_of(program) for program in found if program]
+
+
+def _version_of(program: str) -> str:
+    try:
+        return subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+    except OSError as error:
+        return str(error)
 
 
 def _path(key: str) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     name = hashlib.sha256(key.encode()).hexdigest()[:32]
-    return cache / "praxis-cudnn-attn" / "self-check" / f"{name}.json"
+    return cache / FOLDER / f"{name}.json"
 
 
 @functools.cache
