@@ -8,7 +8,7 @@ from typing import Protocol
 import jax
 
 from praxis_cudnn_attn.compat.changes import CUDNN
-from praxis_cudnn_attn.compat.private import Private
+from praxis_cudnn_attn.compat.private import LOAD_ERRORS, Private
 
 _CUDNN_VERSION = Private(CUDNN, "check_cudnn_version")
 
@@ -56,7 +56,7 @@ def current_target() -> Target:
         return target
     try:
         version = _CUDNN_VERSION.get()()
-    except (ImportError, RuntimeError):  # JAX has moved the question, or cuDNN does not load
+    except LOAD_ERRORS:  # JAX has moved the question, or cuDNN does not load
         version = None
     return dataclasses.replace(target, cudnn_version=version)
 

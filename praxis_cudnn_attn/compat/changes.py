@@ -84,7 +84,7 @@ CHANGES = (
     ),
     Change(
         "from the first use of the Triton backend on",
-        "Drops jax-triton's rule that keeps calls whose results nothing uses.",
+        "Lets JAX drop a Triton call of this package whose results nothing uses. Others stay.",
         ("jax._src.interpreters.partial_eval.dce_rules",),
     ),
     Change(

@@ -11,6 +11,10 @@ from typing import Any
 
 SUPPORTED_VERSIONS = "install the versions in docs/versions.md"
 
+# What a library raises when it cannot be used here. Beside another JAX it may lack an attribute,
+# and JAX's CUDA plugin raises `SystemError` when it finds no cuDNN.
+LOAD_ERRORS = (ImportError, AttributeError, OSError, RuntimeError, SystemError)
+
 
 @dataclasses.dataclass(frozen=True)
 class Private:

@@ -1,8 +1,4 @@
-"""Loads Triton's compiled library so that it can share a process with TensorFlow.
-
-Both hold a copy of LLVM, and TensorFlow makes its symbols global. A Triton that is imported later
-binds to those, and the process ends with a segmentation fault. tokamax imports Triton too.
-"""
+"""Imports Triton, and the libraries on top of it, without harm to the rest of the process."""
 
 import contextlib
 import ctypes
@@ -10,12 +6,39 @@ import functools
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+
+_CACHE = "TRITON_CACHE_DIR"
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Goes around anything that may import jax-triton, as importing tokamax does.
+
+    jax-triton empties or deletes the variable that names Triton's cache. It has no need to, and
+    Triton's other users, such as PyTorch, then lose the user's folder or cannot compile at all.
+    """
+    load()
+    cache = os.environ.get(_CACHE)
+    try:
+        yield
+    finally:
+        if cache is None:
+            os.environ.pop(_CACHE, None)
+        else:
+            os.environ[_CACHE] = cache
 
 
 @functools.cache
 def load() -> None:
-    """Does nothing if Triton is not installed. If it is broken, importing it will say how."""
+    """Loads Triton's compiled library so that it can share a process with TensorFlow.
+
+    Both hold a copy of LLVM, and TensorFlow makes its symbols global. A Triton that is imported
+    later binds to those, and the process ends with a segmentation fault.
+
+    Does nothing if Triton is not installed. If it is broken, importing it will say how.
+    """
     spec = importlib.util.find_spec("triton")
     # Binding deeply also bypasses a preloaded allocator, so it is used only when it is too late
     # to come first.

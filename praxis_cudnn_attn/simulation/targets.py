@@ -76,14 +76,14 @@ class _AbsentGpu:
     def __call__(self) -> Iterator[None]:
         replacements = self._answers()
         if self.label == "emulated":
-            triton_library.load()
             cudnn.register()
             replacements |= mosaic.STAND_INS | {"jax_triton.triton_call": triton.triton_call}
         elif jax.__version_info__ >= (0, 12) and _CALL_NAME.exists():
             replacements[str(_CALL_NAME)] = functools.partial(_opaque_name, _CALL_NAME.get())
         with contextlib.ExitStack() as stack:
-            for name, value in replacements.items():
-                stack.enter_context(changes.replaced(name, value))
+            with triton_library.importing():
+                for name, value in replacements.items():
+                    stack.enter_context(changes.replaced(name, value))
             yield
 
     def _answers(self) -> dict[str, Any]:

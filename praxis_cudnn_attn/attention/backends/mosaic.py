@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -23,6 +23,7 @@ from praxis_cudnn_attn.attention.kernels import (
     ZeroUnused,
     pad_to,
     round_up,
+    sum_like,
 )
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.parallel.meshes import CHECK_VARIANCE, OutsideVarianceChecks
@@ -35,7 +36,7 @@ from praxis_cudnn_attn.attention.types import (
     Saved,
 )
 from praxis_cudnn_attn.compat import triton_library
-from praxis_cudnn_attn.compat.private import Private
+from praxis_cudnn_attn.compat.private import LOAD_ERRORS, Private
 
 # tokamax's public function has no key ranges, and hides the softmax statistics.
 _OPS = "tokamax._src.ops.attention"
@@ -43,6 +44,9 @@ _ATTENTION = Private(f"{_OPS}.pallas_mosaic_gpu", "PallasMosaicGpuFlashAttention
 _MASK, _AUTO = Private(f"{_OPS}.base", "Mask"), Private(f"{_OPS}.base", "AUTO")
 
 _TILE = 128
+# CUDA's limit on the second and third axes of a grid, which here are a row's tiles and the rows.
+_GRID_LIMIT = 65_535
+_LONGEST_ROW = _GRID_LIMIT * 32 // _TILE * _TILE  # tokamax's smallest tile holds 32
 # Older backward kernels release shared memory with no fence, so gradients can be wrong at random.
 _OLDEST_TOKAMAX = Version("0.0.18")
 _VISITS_EVERY_TILE = "its backward pass skips no tile but those above the diagonal"
@@ -66,6 +70,8 @@ class Mosaic(base.FusedBackend):
         if dense is not None and dense.shape[1] > 1:
             reason = "its key ranges cannot follow a mask that differs by head"
             yield Refusal(reason, base.ANOTHER_BACKEND, about="dense")
+        if max(problem.q_len, problem.kv_len) > _LONGEST_ROW:
+            yield Refusal(f"its rows hold at most {_LONGEST_ROW:,} tokens", base.ANOTHER_BACKEND)
         yield from base.head_limit(problem, 128)
         if refusal := _library_fault():
             yield refusal
@@ -112,10 +118,10 @@ BACKEND = Mosaic()
 
 
 def _library_fault() -> Refusal | None:
-    triton_library.load()
     try:
-        version = importlib.import_module("tokamax").__version__
-    except (ImportError, AttributeError) as error:  # the second, beside a JAX that is too old
+        with triton_library.importing():
+            version = importlib.import_module("tokamax").__version__
+    except LOAD_ERRORS as error:
         remedy = "install the cuda12 or cuda13 extra"
         return base.not_installed(f"tokamax does not load ({error})", remedy)
     if Version(version) < _OLDEST_TOKAMAX:
@@ -177,7 +183,39 @@ def _by_ranges(problem: Problem, mask: Mask, operands: Operands, *, causal: bool
 
 
 def _call(problem: Problem, causal: bool, *edges: Array | None) -> Kernel:
-    return OutsideVarianceChecks(lambda edges: _Call(problem, causal, *edges), edges)
+    return OutsideVarianceChecks(lambda edges: _InParts(problem, causal, edges), edges)
+
+
+@dataclasses.dataclass
+class _InParts(Kernel):
+    """One call for as many rows as a grid holds. A refusal would not do: `vmap` adds rows later."""
+
+    problem: Problem
+    causal: bool
+    edges: tuple[Array | None, ...]
+
+    def forward(self, operands: Operands) -> Result:
+        return self._joined(_Call.forward, operands)
+
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        grads = self._joined(_Call.backward, operands, saved)
+        if operands.bias is None or grads.bias is None:
+            return grads
+        return grads._replace(bias=sum_like(grads.bias, operands.bias))
+
+    def launches(self) -> Launches:
+        return {"mosaic": 1}
+
+    def _joined[T](self, run: Callable[..., T], operands: Operands, *saved: Saved) -> T:
+        def part(first: int) -> T:
+            edges, arrays = jax.tree.map(
+                lambda rows: rows if len(rows) == 1 else rows[first : first + _GRID_LIMIT],
+                (self.edges, (operands, *saved)),
+            )
+            return run(_Call(self.problem, self.causal, *edges), *arrays)
+
+        parts = map(part, range(0, len(operands.query), _GRID_LIMIT))
+        return jax.tree.map(lambda *rows: jnp.concatenate(rows), *parts)
 
 
 @dataclasses.dataclass
@@ -214,9 +252,6 @@ class _Call(Kernel):
             **settings,
         )
         return Grads(grads["q"], grads["k"], grads["v"], grads["bias"])
-
-    def launches(self) -> Launches:
-        return {"mosaic": 1}
 
     def _passes(self) -> tuple[Any, Any]:
         # Under a small cap tokamax leaves out the running maximum, which float16 cannot afford.

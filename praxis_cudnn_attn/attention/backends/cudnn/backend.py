@@ -14,11 +14,15 @@ from praxis_cudnn_attn.attention.backends.cudnn import public_call, workspace
 from praxis_cudnn_attn.attention.kernels import Block, Case, Kernel, MergeKeySets, RuntimeBranch
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
+from praxis_cudnn_attn.compat.private import LOAD_ERRORS
 
 _AMPERE, _HOPPER = (8, 0), (9, 0)
 _OLDEST_VERSION = 91002  # cuDNN's own frontend refuses attention on 9.10.0 and 9.10.1
 _DETERMINISTIC_ON_BLACKWELL = 91800
 _NO_STATISTICS = "this JAX does not share cuDNN's softmax statistics"
+# XLA marks only the first of them as deterministic, and then finds no graph for the others.
+# https://github.com/openxla/xla/pull/46500 would mend it.
+_FAILS_IF_REPEATED = "under its determinism flags, XLA fails on two like backward calls of cuDNN"
 
 
 class Cudnn(base.FusedBackend):
@@ -54,6 +58,8 @@ class Cudnn(base.FusedBackend):
             yield refusal
 
     def why_auto_passes(self, problem: Problem) -> Refusal | None:
+        if workspace.is_deterministic():
+            return base.by_choice(_FAILS_IF_REPEATED, "cudnn")
         if not problem.hands_over or problem.has_bias:
             return None
         if _is_after_a_cache(problem):
@@ -72,6 +78,8 @@ class Cudnn(base.FusedBackend):
 
     def describe(self, problem: Problem) -> str:
         form = _describe_mask(problem)
+        if workspace.is_deterministic():
+            form = f"{form}; {_FAILS_IF_REPEATED}"
         if public_call.shares_statistics(problem.target):
             return form
         return f"{form}; the backward pass repeats the forward kernel, since {_NO_STATISTICS}"
@@ -93,7 +101,7 @@ def _library_fault(problem: Problem) -> Refusal | None:
         )
     try:
         shares_statistics = public_call.shares_statistics(problem.target)
-    except RuntimeError as error:
+    except LOAD_ERRORS as error:
         return base.not_installed(
             f"JAX cannot load it ({error})", "install the cuda12 or cuda13 extra"
         )

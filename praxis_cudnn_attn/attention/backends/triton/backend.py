@@ -1,4 +1,4 @@
-"""What the Triton kernel takes: every mask and option, on any GPU from Ampere on."""
+"""What the Triton kernel takes: every mask and option, on GPUs from Ampere to Blackwell."""
 
 import importlib
 from collections.abc import Iterator
@@ -13,9 +13,12 @@ from praxis_cudnn_attn.attention.kernels import Kernel
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.parallel.meshes import CHECK_VARIANCE, OutsideVarianceChecks
 from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
+from praxis_cudnn_attn.compat.private import LOAD_ERRORS
 
 # Older ones leave out barriers before the tensor cores' instructions.
 _OLDEST_FOR_BLACKWELL = Version("3.7")
+# From this one on, Triton's own choice of PTX is too new for CUDA 12 on every chip.
+_WRITES_NEWER_PTX = Version("3.9")
 
 
 class Triton(base.FusedBackend):
@@ -27,20 +30,26 @@ class Triton(base.FusedBackend):
     takes_any_data = skips_hidden_tiles = True
 
     def limits(self, problem: Problem) -> Iterator[Refusal]:
-        if problem.target.capability < (8, 0):
-            yield base.wrong_device(problem, "an NVIDIA GPU, Ampere or newer")
+        capability = problem.target.capability
+        if capability not in launch.CAPABILITIES:
+            known = ", ".join(f"{major}.{minor}" for major, minor in launch.CAPABILITIES)
+            yield base.wrong_device(problem, f"a GPU of one of the compute capabilities {known}")
             return
         yield from base.head_limit(problem, 256)
         try:
             launch.library()
-        except (ImportError, AttributeError) as error:  # the second, beside another JAX
+        except LOAD_ERRORS as error:
             reason = f"jax-triton does not load ({error})"
             yield base.not_installed(reason, "install the cuda12 or cuda13 extra")
             return
         version = Version(importlib.import_module("triton").__version__)
-        if problem.target.capability[0] == 10 and version < _OLDEST_FOR_BLACKWELL:
+        if capability[0] == 10 and version < _OLDEST_FOR_BLACKWELL:
             reason = f"Triton {version} has a race on Blackwell"
             yield base.not_installed(reason, f"install Triton {_OLDEST_FOR_BLACKWELL} or newer")
+        needs_options = capability[0] >= 10 or version >= _WRITES_NEWER_PTX
+        if needs_options and not launch.takes_compiler_options():
+            reason = f"with this jax-triton, Triton {version} may write a PTX that JAX cannot read"
+            yield base.not_installed(reason, "install jax-triton 0.4.1")
 
     def describe(self, problem: Problem) -> str:
         return "only the tiles that the mask leaves alive"

@@ -16,13 +16,21 @@ _PRIMITIVE = Private("jax_triton.triton_lib", "triton_kernel_call_p")
 _PRUNING_RULES = Private("jax._src.interpreters.partial_eval", "dce_rules")
 PRIVATE_IMPORTS = (_PRIMITIVE, _PRUNING_RULES)
 
-# For Blackwell, Triton would write a newer PTX than JAX's CUDA 12 reads.
-_BLACKWELL_PTX = 87
+# Left alone, Triton writes the newest PTX that its own assembler reads, but JAX's assembles it.
+# This is 8.8, of CUDA 12.9.
+_PTX_VERSION = 88
+# The chips that it covers. Asked for another, LLVM may end the process.
+CAPABILITIES = ((8, 0), (8, 6), (8, 7), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1))
 
 
 def library() -> Any:
-    triton_library.load()
-    return importlib.import_module("jax_triton")
+    with triton_library.importing():
+        return importlib.import_module("jax_triton")
+
+
+def takes_compiler_options() -> bool:
+    """Whether jax-triton can be told which PTX to write."""
+    return bool(library().__version_info__ >= (0, 4))
 
 
 def launch(
@@ -36,12 +44,10 @@ def launch(
     capability: tuple[int, int],
 ) -> list[Array]:
     """Runs `count` copies of a Triton program."""
-    _drop_pruning_rule()
+    _prune_unused_calls()
     options: dict[str, Any] = {"out_shape": results}
-    if library().__version_info__ >= (0, 4):
-        options = {"out_type": results}
-        if capability[0] >= 10:
-            options["backend_options"] = {"ptx_version": _BLACKWELL_PTX + (capability[1] > 0)}
+    if takes_compiler_options():
+        options = {"out_type": results, "backend_options": {"ptx_version": _PTX_VERSION}}
     # The compiler can then show the kernel's name in a profile.
     with jax.named_scope(name := f"attention_{program.__name__}"):
         outcome = library().triton_call(
@@ -59,8 +65,20 @@ def launch(
 
 
 @functools.cache
-def _drop_pruning_rule() -> None:
-    """jax-triton's keeps every call, so remat would run a kernel whose results were saved."""
+def _prune_unused_calls() -> None:
+    """jax-triton's rule keeps every call, so remat would run a kernel whose results were saved."""
     library()
-    if _PRUNING_RULES.get().pop(_PRIMITIVE.get(), None):
+    rules, primitive = _PRUNING_RULES.get(), _PRIMITIVE.get()
+    if primitive in rules:  # before 0.4 it has none, and JAX drops any unused call
+        rules[primitive] = _pruned
         changes.record(str(_PRUNING_RULES))
+
+
+def _pruned(used_results: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """Which inputs a call needs, and the call if it stays. Another library's may have side effects.
+
+    JAX 0.12 passes one more argument before the call, on which jax-triton's own rule raises.
+    """
+    call = rest[-1]
+    stays = any(used_results) or not call.params["fn"].__module__.startswith("praxis_cudnn_attn.")
+    return [stays] * len(call.invars), call if stays else None

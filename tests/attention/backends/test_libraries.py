@@ -1,0 +1,142 @@
+"""What the libraries under the GPU backends do to a process, and where their limits lie."""
+
+import dataclasses
+import importlib
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import triton
+import triton.language as tl
+from jax.interpreters import partial_eval
+
+from praxis_cudnn_attn import Mask, compile_target, dot_product_attention, testing
+from praxis_cudnn_attn.attention import backends, selection
+from praxis_cudnn_attn.attention.backends import mosaic
+from praxis_cudnn_attn.attention.backends.cudnn import public_call
+from praxis_cudnn_attn.attention.backends.triton import launch
+from praxis_cudnn_attn.attention.types import Problem
+from praxis_cudnn_attn.compat import changes
+from praxis_cudnn_attn.simulation import targets
+from tests.attention.test_selection import choose
+from tests.support import plain
+from tests.support.backends import Backend, needs_mosaic
+
+needs_new_jax_triton = pytest.mark.skipif(
+    not launch.takes_compiler_options(), reason="it concerns jax-triton 0.4"
+)
+ROWS = jax.ShapeDtypeStruct((1, 128, 1, 64), jnp.bfloat16)
+
+
+def refusals(name, capability=(9, 0), length=128):
+    target = dataclasses.replace(targets.simulated("h100", "emulated"), capability=capability)
+    problem = Problem(target, 1, length, length, 1, 1, 64, ROWS.dtype, Mask())
+    return " ".join(map(str, backends.get(name).refusals(problem)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "first_use",
+    [
+        "from praxis_cudnn_attn.attention.backends.triton import launch; launch.library()",
+        pytest.param(
+            "from praxis_cudnn_attn import testing; testing.emulated_cudnn().__enter__()",
+            marks=pytest.mark.long,
+        ),
+    ],
+    ids=["backend", "emulator"],
+)
+def test_triton_s_cache_stays_where_the_user_put_it(first_use, tmp_path):
+    show = (
+        "import os, sys; assert 'jax_triton' in sys.modules; print(os.environ['TRITON_CACHE_DIR'])"
+    )
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", f"{first_use}; {show}"]
+    assert subprocess.check_output(command, env=environment, text=True).strip() == str(tmp_path)
+
+
+@triton.jit
+def someone_else_s(rows, out):
+    tl.store(out, tl.load(rows))
+
+
+@needs_new_jax_triton
+def test_only_our_own_unused_calls_are_dropped():
+    def unused(x):
+        dot_product_attention(x, x, x, backend="triton")
+        launch.library().triton_call(
+            x, kernel=someone_else_s, out_type=x, grid=1, name="theirs", has_side_effect=True
+        )
+
+    with compile_target("h100"):
+        whole = jax.make_jaxpr(unused)(ROWS).jaxpr
+    pruned, _ = partial_eval.dce_jaxpr(whole, [])
+    assert [str(one).count("triton_kernel_call") for one in (whole, pruned)] == [2, 1]
+    assert "name=theirs" in str(pruned)
+
+
+@needs_new_jax_triton
+@pytest.mark.parametrize("chip", ["h100", "b200"])
+def test_the_ptx_is_never_left_to_triton(chip):
+    with compile_target(chip):
+        jaxpr = jax.make_jaxpr(lambda x: dot_product_attention(x, x, x, backend="triton"))(ROWS)
+    assert "'ptx_version': 88" in str(jaxpr)
+
+
+def test_a_jax_triton_that_cannot_be_told_the_ptx_gets_no_newer_triton(monkeypatch):
+    monkeypatch.setattr(launch.library(), "__version_info__", (0, 3, 1))
+    assert not refusals("triton")
+    assert "install jax-triton 0.4.1" in refusals("triton", (12, 0))
+    monkeypatch.setattr(importlib.import_module("triton"), "__version__", "3.9.0")
+    assert "install jax-triton 0.4.1" in refusals("triton")
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (10, 7), (11, 0), (13, 0)])
+def test_triton_refuses_a_chip_that_it_does_not_know(capability):
+    assert "one of the compute capabilities 8.0, " in refusals("triton", capability)
+
+
+def test_triton_runs_without_cudnn(monkeypatch, fresh_traces):
+    def no_cudnn():
+        raise SystemError("nanobind::detail::nb_func_error_except(): exception")
+
+    answers = targets._AbsentGpu._answers
+    without = {f"{changes.CUDNN}.check_cudnn_version": no_cudnn}
+    monkeypatch.setattr(targets._AbsentGpu, "_answers", lambda gpu: answers(gpu) | without)
+    public_call._probe.cache_clear()
+    assert choose("h100", backend="triton").backend == "triton"
+    assert "Not cudnn: JAX cannot load it (nanobind" in str(choose("h100"))
+
+
+def test_under_the_determinism_flags_cudnn_runs_only_if_named(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_exclude_nondeterministic_ops")
+    by_auto, named = choose("h100"), choose("h100", backend="cudnn")
+    assert (by_auto.backend, by_auto.shortcut, named.backend) == ("triton", None, "cudnn")
+    assert all("XLA fails on two like backward calls" in str(one) for one in (by_auto, named))
+
+
+@needs_mosaic
+def test_mosaic_gets_no_more_rows_than_a_grid_holds(monkeypatch, fresh_traces):
+    rows, forward = [], mosaic._Call.forward
+
+    def counted(call, operands):
+        rows.append(len(operands.query))
+        return forward(call, operands)
+
+    def attend(x):
+        return dot_product_attention(x, x, x, backend="mosaic")
+
+    monkeypatch.setattr(mosaic._Call, "forward", counted)
+    with testing.emulated_cudnn(), selection.recording():
+        jax.eval_shape(jax.vmap(attend), jax.ShapeDtypeStruct((7, 10**4, 128, 1, 64), ROWS.dtype))
+        assert rows[-2:] == [65_535, 70_000 - 65_535]
+        monkeypatch.setattr(mosaic, "_GRID_LIMIT", 2)
+        x = plain.operands(3, 40, 2, 16, bias=(1, 2, 40, 40))
+        mask = Mask(causal=True, segment_ids=np.arange(40) // np.array([[7], [13], [29]]))
+        plain.check_backend(Backend("mosaic", jnp.bfloat16), x, mask)
+        assert rows[-2:] == [2, 1]
+    assert "its rows hold at most" in refusals("mosaic", length=2**21)
