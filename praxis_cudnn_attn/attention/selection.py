@@ -67,6 +67,11 @@ class Choice:
         form = backends.get(self.backend).describe(self.problem)
         return f"{form}; {self.shortcut} if each row is one document" if self.shortcut else form
 
+    @property
+    def tuning_notice(self) -> str:
+        """What the user's tuning file did. Empty if there is none."""
+        return self.problem.tuned.notice if self.problem.tuned else ""
+
     def prepare(self, mask: Mask, operands: Operands) -> Kernel:
         backend = backends.get(self.shortcut or self.backend)
         assert isinstance(backend, FusedBackend)
@@ -76,7 +81,7 @@ class Choice:
         route = f"; {self.route}" if self.route else ""
         reasons = "".join(f" Not {name}: {refusal}." for name, refusal in self.declined)
         chosen = f"{self.backend} on {self.problem.target} ({self.form}{route})"
-        return f"Attention backend: {chosen}.{reasons}"
+        return f"Attention backend: {chosen}.{reasons} {self.tuning_notice}".rstrip()
 
 
 def choose(problem: Problem, caller: Caller) -> Choice:
@@ -147,7 +152,8 @@ def _candidates(problem: Problem) -> list[str]:
     """The backends for this device. If none is made for it, the first too, to say why not."""
     platforms = {name: backend.platform for name, backend in backends.every().items()}
     here = problem.target.platform
-    names = [name for name, platform in platforms.items() if platform in (here, None)]
+    in_order = dict.fromkeys([*(problem.tuned.order if problem.tuned else ()), *platforms])
+    names = [name for name in in_order if platforms[name] in (here, None)]
     return names if here in platforms.values() else [backends.names()[0], *names]
 
 

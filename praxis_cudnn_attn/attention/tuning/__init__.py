@@ -32,18 +32,39 @@ class Tuned:
 
     tilings: Tilings | None = None
     order: Order = ()
+    # For the log and `explain`: what the user's file did. It is no part of any cache's key.
+    notice: str = dataclasses.field(default="", compare=False, repr=False)
 
 
 def for_problem(problem: Problem) -> Tuned:
-    own = users_file(problem.target)
-    return _set_by([*([own] if own else []), *built_in(problem.target)], problem)
+    defaults = built_in(problem.target)
+    if (own := users_file(problem.target)) is None:
+        return set_by(defaults, problem)
+    notice = _notice(own, set_by([own], problem))
+    return dataclasses.replace(set_by([own, *defaults], problem), notice=notice)
+
+
+def _notice(own: TuningFile, tuned: Tuned) -> str:
+    sets = []
+    if tuned.tilings:
+        sets.append("sets the Triton kernel's tiles")
+    if tuned.order:
+        sets.append(f"makes `auto` try {', then '.join(tuned.order)} first")
+    effect = " and ".join(sets) or "has no entry for this attention, so the defaults apply"
+    caveat = " Emulated times chose its entries, so they say nothing of speed." * own.emulated
+    return f"The tuning file {os.environ[SETTING]} {effect}.{caveat}"
 
 
 def users_file(target: Target) -> TuningFile | None:
-    """The file that the environment names. One that is for another GPU is an error."""
+    """The file that the environment names. One that is not for this GPU is an error."""
     if not (path := os.environ.get(SETTING)):
         return None
     found = _read_once(Path(path))
+    if found.emulated and target.platform == "cuda" and target.surroundings is None:
+        raise ValueError(
+            f"The tuning file {path}, which {SETTING} names, comes from an emulated run, so its "
+            f"tiles may not even fit {target}. Run `tune` on this chip, or unset the variable."
+        )
     if found.is_for(target):
         return found
     mismatch = f"The tuning file {path}, which {SETTING} names, is for {found.chip}"
@@ -67,7 +88,8 @@ def _built_in_files() -> list[TuningFile]:
     return [file.read(path) for path in sorted(BUILT_IN.glob("*.json"))]
 
 
-def _set_by(files: list[TuningFile], problem: Problem) -> Tuned:
+def set_by(files: list[TuningFile], problem: Problem) -> Tuned:
+    """The first entry whose conditions hold decides."""
     sizes = problem.q_len, problem.kv_len, problem.heads, problem.head_dim, problem.value_size
     if not files or any(map(jax.export.is_symbolic_dim, sizes)):
         return Tuned()

@@ -88,6 +88,8 @@ def explain(
     if require_linear and reasons:
         failures.append("Memory is not linear in length.")
     others = (line for line in seen.warnings if not line.startswith(NOT_LINEAR))
+    tuned = dict.fromkeys(filter(None, (one.tuning_notice for one in seen.choices.values())))
+    moved = _moved_by_choice(layers, require or ())
     return Explanation(
         config.name,
         target,
@@ -99,7 +101,7 @@ def explain(
         linear=not reasons,
         not_linear=reasons,
         memory=memory,
-        notes=(*tasks.notes, *others, *decoding_notes, *_moved_by_choice(layers, require or ())),
+        notes=(*tasks.notes, *tuned, *others, *decoding_notes, *moved),
         failures=tuple(failures),
     )
 
