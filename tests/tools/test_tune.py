@@ -1,21 +1,74 @@
 """`praxis-cudnn-attn tune`."""
 
 import json
+import math
+import os
+import signal
+import subprocess
+import sys
 
+import jax
 import jax.numpy as jnp
 import pytest
 
-from praxis_cudnn_attn import Mask, dot_product_attention
-from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn import Mask, dot_product_attention, testing
+from praxis_cudnn_attn.attention import selection, tuning
 from praxis_cudnn_attn.attention.backends import blockwise
+from praxis_cudnn_attn.attention.backends.triton import launch
+from praxis_cudnn_attn.attention.backends.triton.spec import Tiling
+from praxis_cudnn_attn.attention.tuning import file
+from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from praxis_cudnn_attn.tools.cli import main
-from praxis_cudnn_attn.tools.tune import trials
-from praxis_cudnn_attn.tools.tune.capture import Calls
+from praxis_cudnn_attn.tools.tune import advice, calls, findings, tuner
+from praxis_cudnn_attn.tools.tune.search import Search
+from praxis_cudnn_attn.tools.tune.trials import Trial
 from tests.support import plain, samples
 
-pytestmark = pytest.mark.slow
+REHEARSAL = ["tune", "--emulate=h100", "--workload=kernel-web-8k"]
 
 
+def small_calls(**options):
+    mask = Mask(causal=True, segment_ids=samples.PACKED)
+    x = plain.operands(2, 48, 2, 16, kv_heads=1)
+    with selection.recording() as choices:
+        jax.eval_shape(lambda: dot_product_attention(*x, mask=mask, logit_cap=2.0, **options))
+    return calls.Calls(["layer"], choices["dot_product_attention"], [mask])
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """In the place of trials, a card whose best tiles take half the steps of the built-in ones."""
+
+    class Card:
+        times = {"auto": 4, "cudnn": 4, "mosaic": 9, "triton": 5, "blockwise": 20, "stock": 30}
+        on_trial = staticmethod(lambda program, tiling: None)
+
+        def __init__(self, given):
+            self.calls = given
+            self.built_in = given.choice.problem.tuned.tilings
+
+        def backend_seconds(self, choice):
+            name = choice.problem.options.backend
+            is_tuned = choice.problem.tuned.tilings != self.built_in
+            return self.times[name] * (0.5 if is_tuned else 1) / 1000
+
+        def program_seconds(self, choice, program):
+            tiling = getattr(choice.problem.tuned.tilings, program)
+            self.on_trial(program, tiling)
+            best = max(getattr(self.built_in, program).step // 2, 16)
+            return 1 + abs(math.log2(tiling.step / best))
+
+    monkeypatch.setattr(tuner, "Trial", Card)
+    monkeypatch.setattr(tuner, "_add_counts", lambda *_: None)
+    return Card
+
+
+def choice_for(workload="kernel-web-8k"):
+    with testing.emulated_cudnn("h100"):
+        return calls.of_workload(WORKLOADS[workload]).choice
+
+
+@pytest.mark.slow
 def test_without_a_gpu_it_counts_on_one_device_s_share(capsys):
     flags = ["--fdl_config=tests.support.experiments.Dense", "--fdl.MAX_SEQ_LEN=512"]
     assert main(["tune", *flags, "--batches=2", "--json"]) == 0
@@ -28,18 +81,163 @@ def test_without_a_gpu_it_counts_on_one_device_s_share(capsys):
     assert (rows["auto"]["milliseconds"], report["config_line"]) == (None, None)
 
 
-def timed_rows():
-    mask = Mask(causal=True, segment_ids=samples.PACKED)
-    with selection.recording() as choices:
-        dot_product_attention(*plain.operands(2, 48, 4, 8, kv_heads=2), mask=mask, logit_cap=2.0)
-    calls = Calls(["layer"], choices["dot_product_attention"], [mask])
-    return {row.backend: row for row in trials.rows(calls, timed=True, say=lambda _: None)}
+@pytest.mark.slow
+def test_an_experiment_with_no_mesh_is_watched_although_its_trace_is_cached(capsys):
+    assert main(["tune", "--exp=praxis_cudnn_attn.demo.TinyLm"]) == 0
+    assert "reaches triton" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_a_workload_needs_no_pax(tmp_path):
+    out = tmp_path / "tuning.json"
+    code = (
+        "import sys;"
+        "sys.modules.update(dict.fromkeys(['praxis', 'paxml', 'tensorflow', 'fiddle']));"
+        "from praxis_cudnn_attn.tools.cli import main; sys.exit(main())"
+    )
+    flags = ["--emulate=h100", "--workload=cpu-web-4k", f"--out={out}", "--seconds=1"]
+    run = subprocess.run(
+        [sys.executable, "-c", code, "tune", *flags], capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr
+    assert "are not speeds" in run.stdout
+    assert "the time ran out" in run.stdout
+    written = file.read(out)
+    assert written.emulated
+    assert written.orders == ()  # one backend's time ranks nothing
+    assert f"jax {jax.__version__}" in written.tiles[0].source
+
+
+@pytest.mark.slow
 def test_a_backend_is_timed_only_if_it_is_right(monkeypatch, fresh_traces):
-    assert all(row.milliseconds and not row.problem for row in timed_rows().values())
+    def rows():
+        found = findings.grouped([small_calls()])
+        return {row.backend: row for row in tuner.Tuner(math.inf).run(found)}
+
+    assert all(row.milliseconds and not row.problem for row in rows().values())
     monkeypatch.setattr(blockwise._Tiles, "_allowed", lambda *_: jnp.bool(True))
-    rows = timed_rows()
-    assert rows["blockwise"].milliseconds is None
-    assert rows["blockwise"].problem.startswith("wrong result")
-    assert trials.fastest(list(rows.values())) in ("auto", "stock")
+    jax.clear_caches()
+    faulty = rows()
+    assert faulty["blockwise"].milliseconds is None
+    assert faulty["blockwise"].problem.startswith("wrong result")
+    assert faulty["stock"].milliseconds
+
+
+@pytest.mark.slow
+def test_a_tiling_is_timed_only_if_it_is_right(monkeypatch, fresh_traces):
+    real = launch.launch
+
+    def faulty(*args, tiling, **options):  # of the forward pass, only the log-sum-exp
+        *others, last = real(*args, tiling=tiling, **options)
+        return [*others, last * 1.1 if tiling.stages == 7 else last]
+
+    monkeypatch.setattr(launch, "launch", faulty)
+    with testing.emulated_cudnn("h100"):
+        trial = Trial(small_calls(dropout_rate=0.25, dropout_key=jax.random.key(0)))
+        right = trial.calls.choice.problem.tuned.tilings
+        assert trial.program_seconds(trial.calls.on("triton"), "forward") > 0
+        for program, tiling in right._asdict().items():
+            tuned = tuning.Tuned(right._replace(**{program: tiling._replace(stages=7)}))
+            with pytest.raises(ValueError, match="wrong result"):
+                trial.program_seconds(trial.calls.on("triton", tuned=tuned), program)
+
+
+def test_the_search_takes_few_trials_and_ignores_noise():
+    search = Search(Tiling(64, 64, 4, 2))
+    while tiling := search.next():
+        distance = abs(math.log2(tiling.own / 128)) + abs(math.log2(tiling.step / 32))
+        search.record(tiling, 1 + distance - 0.005 * tiling.stages)
+    assert search.best == Tiling(128, 32, 8, 2)
+    assert len(search.seconds) < 15
+
+
+def test_a_job_uses_what_was_found(card, tmp_path, monkeypatch):
+    out, before = tmp_path / "tuning.json", choice_for()
+    monkeypatch.setenv(tuning.SETTING, str(out))  # it does not exist yet
+    assert main([*REHEARSAL, f"--out={out}"]) == 0
+    after, longer = choice_for(), choice_for("kernel-web-16k")
+    assert (before.backend, after.backend) == ("cudnn", "triton")
+    assert "stock" not in after.problem.tuned.order
+    found, built_in = after.problem.tuned.tilings, before.problem.tuned.tilings
+    assert [one.step for one in found] == [max(one.step // 2, 16) for one in built_in]
+    assert longer.problem.tuned == tuning.Tuned(found, longer.problem.tuned.order)
+    assert "try triton" not in longer.tuning_notice
+
+
+def test_a_tiling_that_does_not_fit_is_skipped(card, capsys):
+    start = choice_for().problem.tuned.tilings
+
+    def launch_fails(program, tiling):
+        if tiling.stages > getattr(start, program).stages:
+            raise jax.errors.JaxRuntimeError(
+                "INVALID_ARGUMENT: Shared memory requested (294912 b) exceeds device resources"
+            )
+
+    card.on_trial = staticmethod(launch_fails)
+    assert main(REHEARSAL) == 0
+    out = capsys.readouterr().out
+    assert out.count("skipped: it needs more shared memory") == 3
+    assert "with the best tiles" in out
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_the_best_so_far_is_kept_if_it_is_stopped(card, tmp_path, capsys, number):
+    out, start = tmp_path / "tuning.json", choice_for().problem.tuned.tilings
+
+    def stop(program, tiling):
+        if program == "forward" and tiling.step < start.forward.step:
+            signal.raise_signal(number)
+
+    card.on_trial = staticmethod(stop)
+    assert main([*REHEARSAL, f"--out={out}"]) == 128 + number
+    assert f"Stopped by {number.name}" in capsys.readouterr().out
+    assert file.read(out).tiles[0].value.forward.step == start.forward.step // 2
+    assert os.listdir(tmp_path) == [out.name]
+
+
+def test_a_later_run_adds_to_the_file_and_a_short_one_loses_nothing(card, tmp_path):
+    out = tmp_path / "tuning.json"
+    assert main([*REHEARSAL, f"--out={out}"]) == 0
+    first = file.read(out)
+    card.on_trial = staticmethod(lambda *_: signal.raise_signal(signal.SIGINT))
+    assert main([*REHEARSAL, f"--out={out}"]) == 130
+    assert file.read(out).tiles == first.tiles
+    card.on_trial = staticmethod(lambda *_: None)
+    assert main([*REHEARSAL, "--workload=kernel-cappedweb-8k", f"--out={out}"]) == 0
+    assert [entry.when["cap"] for entry in file.read(out).tiles] == [True, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        ({}, f"Set {tuning.SETTING}=a.json. The attention that was timed then takes 2.5 ms, down"),
+        ({"triton": 10}, "Change nothing"),
+        ({"stock": 1}, "Put `CUDNN_ATTENTION_BACKEND = 'stock'` in the experiment, if it has"),
+        ({"mosaic": 1}, "Put `CUDNN_ATTENTION_BACKEND = 'mosaic'`"),  # `auto` passes over it
+    ],
+)
+def test_the_recommendation(card, times, expected):
+    card.times |= times
+    with testing.emulated_cudnn("h100"):
+        found = findings.grouped([calls.of_workload(WORKLOADS["kernel-web-8k"])])
+        list(tuner.Tuner(math.inf).run(found))
+        if not times.keys() <= found[0].milliseconds().keys():
+            pytest.skip("this JAX has no Mosaic kernel")
+        assert advice.after_timing(found, "a.json").startswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "text", "message"),
+    [
+        (["tune"], "", "Name either an experiment"),
+        (["tune", "--workload=kernel-web-8k"], "", "--out needs an NVIDIA GPU"),
+        ([*REHEARSAL, "--workload=layer-web-32k-x2"], "", "a workload for one device"),
+        (REHEARSAL, "my notes", "is not a tuning file"),
+        (REHEARSAL, '{"version": 1, "chip": "H100", "capabilities": ["9.0"]}', "results for H100"),
+    ],
+)
+def test_bad_input_leaves_the_file_alone(tmp_path, capsys, flags, text, message):
+    (out := tmp_path / "tuning.json").write_text(text)
+    assert main([*flags, f"--out={out}"]) == 1
+    assert message in capsys.readouterr().err
+    assert out.read_text() == text

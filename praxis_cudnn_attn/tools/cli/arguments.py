@@ -72,7 +72,18 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "--batches", type=_positive, default=2, help="how many to compare (default: 2)"
     )
 
-    tune = command("tune", "Time each backend on the experiment's own batches.", _EXPERIMENT)
+    tune = command(
+        "tune",
+        "Time the backends and the Triton kernel's tiles on an experiment's own batches.",
+        f"{_EXPERIMENT} Or name a workload, which needs no Pax.",
+    )
+    tune.add_argument("--workload", help="names, patterns or sets from `bench --list`, with commas")
+    tune.add_argument(
+        "--out", type=Path, metavar="FILE", help="the tuning file to write, or to add to"
+    )
+    tune.add_argument(
+        "--seconds", type=_positive, default=600, help="start no trial after this (default: 600)"
+    )
     tune.add_argument("--batches", type=_positive, default=4, help="how many to use (default: 4)")
     tune.add_argument("--batch-size", type=_positive, help="rows in the global batch")
     tune.add_argument(
@@ -98,7 +109,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     bench.add_argument("--list", action="store_true", help="list the workloads, sets and peers")
 
-    for runs in (train, verify):
+    for runs in (train, verify, tune):
         runs.add_argument("--emulate", choices=GPUS, help="take this GPU's code paths on the CPU")
     for reads in (explain, verify):
         reads.add_argument(

@@ -1,5 +1,5 @@
-"""The logic of `tune`: `capture` finds each layer's calls, and `trials` counts and times them."""
+"""The logic of `tune`. Only `capture`, which reads an experiment, needs Pax.
 
-from praxis_cudnn_attn import make_pax_importable
-
-make_pax_importable()
+`tuner` takes each of the `calls` through the backends and a `search` for tiles, with `trials` that
+check and time them. What it learns are `findings`, from which come the `output` and the `advice`.
+"""

@@ -1,7 +1,6 @@
 """The attention calls that an experiment makes on its own batches, as one device sees them."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,20 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from praxis import base_layer, pax_fiddle
 
-from praxis_cudnn_attn.attention import masks, selection
+from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.selection import Choice
-from praxis_cudnn_attn.attention.types import Problem
 from praxis_cudnn_attn.tools.preflight.job import Job
-
-
-@dataclasses.dataclass
-class Calls:
-    """Layers that pose the same problem."""
-
-    paths: list[str]
-    choice: Choice
-    masks: list[Mask]  # for each batch, the first device's
+from praxis_cudnn_attn.tools.tune.calls import Calls, cropped
 
 
 def of(job: Job, task: Any, batches: Sequence[Any]) -> list[Calls]:
@@ -39,6 +29,8 @@ def of(job: Job, task: Any, batches: Sequence[Any]) -> list[Calls]:
         with base_layer.JaxContext.new_context():
             model.apply(variables, batch, mutable=True, rngs={base_layer.RANDOM: jax.random.key(0)})
 
+    # A watcher sees only what is traced anew, and the model may hold jitted functions of its own.
+    jax.clear_caches()
     with _mesh(job), selection.recording() as choices:
         jax.eval_shape(forward, batches[0])
     groups: dict[Choice, Calls] = {}
@@ -55,9 +47,10 @@ def of(job: Job, task: Any, batches: Sequence[Any]) -> list[Calls]:
 
     def watch(path: str, _: Choice, mask: Mask) -> None:
         if path in leaders:
-            share = _share(analysis.forgotten(mask), leaders[path].choice.problem)
+            share = cropped(analysis.forgotten(mask), leaders[path].choice.problem)
             jax.debug.callback(functools.partial(keep, path), share)
 
+    jax.clear_caches()
     masks_only = jax.jit(forward)
     for batch in batches:
         seen.clear()
@@ -80,9 +73,3 @@ def _mesh(job: Job) -> contextlib.AbstractContextManager[Any]:
 def _in_dtype(dtype: Any, array: Any) -> Any:
     """As Paxml's training step casts a batch."""
     return array.astype(dtype) if jnp.issubdtype(array.dtype, jnp.floating) else array
-
-
-def _share(mask: Mask, problem: Problem) -> Mask:
-    """Its first rows and heads, and on a ring its first positions."""
-    sizes = {"b": problem.batch, "n": problem.heads, "t": problem.q_len, "s": problem.kv_len}
-    return masks.map_arrays(mask, lambda array, axes: array[tuple(slice(sizes[a]) for a in axes)])

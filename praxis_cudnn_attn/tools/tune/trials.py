@@ -1,119 +1,147 @@
-"""Counts, checks and times each backend that can take a layer's calls."""
+"""Checks a backend, or one of the Triton kernel's programs, against float32, and then times it."""
 
-import collections
 import dataclasses
 import functools
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from praxis_cudnn_attn.attention import backends, selection, trial
+from praxis_cudnn_attn.attention import trial
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.selection import Choice
-from praxis_cudnn_attn.attention.types import Operands
-from praxis_cudnn_attn.tools import reached, reference, timing
-from praxis_cudnn_attn.tools.tune.capture import Calls
+from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Formula, Operands, Saved
+from praxis_cudnn_attn.tools import reference, timing
+from praxis_cudnn_attn.tools.tune.calls import Calls
 
 _TOLERANCE = 0.03  # rounding gives under 0.01, and a dropped mask about 1
+_SECONDS_A_TIMING = 0.2  # over all batches
+
+type _Results = dict[str, Array]  # by the names of the fields of `Result` and `Grads`
+type _Function = Callable[[Choice, Operands, Mask, Any], _Results]
 
 
-@dataclasses.dataclass
-class Row:
-    layers: list[str]
-    backend: str
-    reaches: list[str]  # the kernels, for each batch
-    logits_over_need: float | None  # counted, in its costliest sweep. None if its tiles are unknown
-    milliseconds: float | None = None  # of both passes of one layer, the mean over the batches
-    problem: str | None = None
+class Trial:
+    """Made-up queries, keys and values on the device, with the real masks of some calls."""
 
-
-def rows(calls: Calls, *, timed: bool, say: Callable[[str], None]) -> Iterator[Row]:
-    for name, choice in _eligible(calls.choice):
-        say(f"{calls.paths[0]}: {name}")
-        counts = [reached.count(choice, mask) for mask in calls.masks]
-        ratios = [max(one.logits_over_need.values(), default=None) for one in counts]
-        reaches = [" + ".join(one.launches) or choice.backend for one in counts]
-        known = [ratio for ratio in ratios if ratio is not None]
-        row = Row(calls.paths, name, reaches, statistics.mean(known) if known == ratios else None)
-        if timed:
-            try:
-                row.milliseconds = 1000 * _seconds(choice, calls.masks)
-            except (jax.errors.JaxRuntimeError, ValueError) as error:
-                is_memory = "RESOURCE_EXHAUSTED" in str(error)
-                row.problem = "out of memory" if is_memory else str(error).partition("\n")[0]
-        yield row
-
-
-def fastest(table: list[Row]) -> str | None:
-    """The backend that every layer can have, with the least time over all of them."""
-    totals: dict[str, list[float]] = collections.defaultdict(list)
-    for row in table:
-        if row.milliseconds is not None:
-            totals[row.backend].append(len(row.layers) * row.milliseconds)
-    groups = len({row.layers[0] for row in table})
-    whole = {name: sum(times) for name, times in totals.items() if len(times) == groups}
-    return min(whole, key=whole.__getitem__, default=None)
-
-
-def _eligible(current: Choice) -> Iterator[tuple[str, Choice]]:
-    if any(name == "fused" for name, _ in current.declined):  # the layer itself needs stock
-        yield "stock", current
-        return
-    for name in ("auto", *backends.names()):
-        options = dataclasses.replace(current.problem.options, backend=name)
-        problem = dataclasses.replace(
-            current.problem, options=options, fallback=None, hands_over=False
-        )
-        try:
-            yield name, selection.choose(problem, selection.Caller())
-        except selection.BackendError:
-            continue
-
-
-def _seconds(choice: Choice, masks: list[Mask]) -> float:
-    operands, d_out = jax.device_put(trial.operands_for(choice.problem))
-    # A model analyses its mask once for all of its layers, so that is not timed.
-    prepared = [analysis.analysed(jax.device_put(mask), operands.extent) for mask in masks]
-    _check(choice, operands, prepared[0], d_out)
-    attend = jax.jit(functools.partial(trial.both_passes, choice)).lower(
-        operands, prepared[0], d_out
-    )
-    launches = (functools.partial(attend.compile(), operands, mask, d_out) for mask in prepared)
-    return statistics.mean(timing.median_seconds(one, budget_seconds=0.2) for one in launches)
-
-
-def _check(choice: Choice, operands: Operands, mask: Mask, d_out: Any) -> None:
-    """Compares the first key head and its query heads. No reference can follow dropout."""
-    formula = dataclasses.replace(choice.problem.formula, dropout_rate=0.0)
-    problem = dataclasses.replace(choice.problem, formula=formula)
-    choice, group = dataclasses.replace(choice, problem=problem), problem.heads // problem.kv_heads
-
-    def by_hand(query: Any, key: Any, value: Any) -> Any:
-        allowed = mask.to_dense(*operands.lengths)[:, :group]
-        bias = operands.bias
-        if operands.distances is not None and operands.by_distance is not None:
-            bias = operands.distances.dense(operands.by_distance[:, :group])
-        key, value = (jnp.repeat(one, group, axis=2) for one in (key, value))
-        out = reference.attend(
-            query.astype(jnp.float32) * formula.scale, key, value, allowed,
-            None if bias is None else bias[:, :group], formula.logit_cap,
-        )  # fmt: skip
-        return out * allowed.any(axis=-1).swapaxes(1, 2)[..., None]
-
-    def errors(operands: Operands, given: Mask, d_out: Any) -> Any:
-        out, grads = trial.both_passes(choice, operands._replace(seeds=None), given, d_out)
-        sizes = group, group, 1, 1
-        first = (rows[:, :, :size] for rows, size in zip(operands[:3], sizes[1:], strict=True))
-        wanted, pull_back = jax.vjp(by_hand, *(rows.astype(jnp.float32) for rows in first))
-        wanted = wanted, *pull_back(d_out[:, :, :group].astype(jnp.float32))
-        return [
-            jnp.linalg.norm((got[:, :, :size] - one).ravel()) / jnp.linalg.norm(one.ravel())
-            for got, one, size in zip((out, *grads[:3]), wanted, sizes, strict=True)
+    def __init__(self, calls: Calls) -> None:
+        self.calls, problem = calls, calls.choice.problem
+        self._operands, self._d_out = jax.device_put(trial.operands_for(problem))
+        # A model analyses its mask once for all of its layers, so that is not timed.
+        extent = self._operands.extent
+        self._masks = [analysis.analysed(jax.device_put(mask), extent) for mask in calls.masks]
+        self._wanted = [
+            _reference(problem.formula, self._operands, analysis.forgotten(mask), self._d_out)
+            for mask in self._masks
         ]
 
-    if not (error := np.max(jax.jit(errors)(operands, mask, d_out))) <= _TOLERANCE:
-        raise ValueError(f"wrong result, off by {error:.0e}")
+    def backend_seconds(self, choice: Choice) -> float:
+        """Of both passes, the mean over the batches."""
+        return self._seconds(_both_passes, choice, [self._d_out] * len(self._masks))
+
+    def program_seconds(self, choice: Choice, program: str) -> float:
+        """Of one of the programs that `Tilings` names. JAX drops the others, as they are unused."""
+        return self._seconds(_PROGRAMS[program], choice, self._saved)
+
+    @functools.cached_property
+    def _saved(self) -> list[Saved]:
+        """From the Triton kernel with its built-in tiles, which is checked before any others."""
+        choice = _without_dropout(self.calls.on("triton"))
+        operands = self._operands._replace(seeds=None)
+
+        @jax.jit
+        def forward(operands: Operands, mask: Mask, d_out: Array) -> Saved:
+            out, lse = choice.prepare(mask, operands).forward(operands)
+            return Saved(out, jnp.where(jnp.isneginf(lse), EMPTY_ROW_LSE, lse), d_out)
+
+        return [forward(operands, mask, self._d_out) for mask in self._masks]
+
+    def _seconds(self, function: _Function, choice: Choice, inputs: list[Any]) -> float:
+        """No reference can follow dropout, so the check is made without it."""
+        run, checked = jax.jit(function, static_argnums=0), _without_dropout(choice)
+        batches = list(zip(self._masks, inputs, strict=True))
+        for (mask, given), wanted in zip(batches, self._wanted, strict=True):
+            got = run(checked, self._operands._replace(seeds=None), mask, given)
+            errors = [_error(got[name], wanted[name]) for name in got.keys() & wanted.keys()]
+            if "lse" in got:
+                errors.append(_lse_error(got["lse"], given.lse))
+            if not (error := np.max(errors)) <= _TOLERANCE:
+                raise ValueError(f"wrong result, off by {error:.0e}")
+        compiled = run.lower(choice, self._operands, *batches[0]).compile()
+        return statistics.mean(
+            timing.median_seconds(
+                functools.partial(compiled, self._operands, *batch),
+                budget_seconds=_SECONDS_A_TIMING / len(batches),
+            )
+            for batch in batches
+        )
+
+
+def _both_passes(choice: Choice, operands: Operands, mask: Mask, d_out: Array) -> _Results:
+    out, grads = trial.both_passes(choice, operands, mask, d_out)
+    # A bias's gradient is not checked, but must be computed, since training pays for it.
+    return {"out": out, **grads._asdict()}
+
+
+def _forward(choice: Choice, operands: Operands, mask: Mask, _: Saved) -> _Results:
+    return choice.prepare(mask, operands).forward(operands)._asdict()
+
+
+def _query_gradient(choice: Choice, operands: Operands, mask: Mask, saved: Saved) -> _Results:
+    return {"query": choice.prepare(mask, operands).backward(operands, saved).query}
+
+
+def _key_gradients(choice: Choice, operands: Operands, mask: Mask, saved: Saved) -> _Results:
+    grads = choice.prepare(mask, operands).backward(operands, saved)
+    return {"key": grads.key, "value": grads.value}
+
+
+_PROGRAMS: dict[str, _Function] = {
+    "forward": _forward,
+    "query_gradient": _query_gradient,
+    "key_gradients": _key_gradients,
+}
+
+
+def _without_dropout(choice: Choice) -> Choice:
+    formula = dataclasses.replace(choice.problem.formula, dropout_rate=0.0)
+    return dataclasses.replace(choice, problem=dataclasses.replace(choice.problem, formula=formula))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _reference(formula: Formula, operands: Operands, mask: Mask, d_out: Array) -> _Results:
+    """For the last key head and its query heads alone, since dense attention is slow."""
+    group = operands.query.shape[2] // operands.key.shape[2]
+    allowed, bias = mask.to_dense(*operands.lengths)[:, -group:], None
+    if operands.bias is not None:
+        bias = operands.bias[:, -group:]
+    if operands.distances is not None and operands.by_distance is not None:
+        bias = operands.distances.dense(operands.by_distance[:, -group:])
+
+    def attend(query: Array, key: Array, value: Array) -> Array:
+        key, value = (jnp.repeat(rows, group, axis=2) for rows in (key, value))
+        out = reference.attend(query * formula.scale, key, value, allowed, bias, formula.logit_cap)
+        return out * allowed.any(axis=-1).swapaxes(1, 2)[..., None]
+
+    query, d_out = (rows[:, :, -group:].astype(jnp.float32) for rows in (operands.query, d_out))
+    key, value = (rows[:, :, -1:].astype(jnp.float32) for rows in operands[1:3])
+    out, pull_back = jax.vjp(attend, query, key, value)
+    return dict(zip(("out", "query", "key", "value"), (out, *pull_back(d_out)), strict=True))
+
+
+@jax.jit
+def _error(got: Array, wanted: Array) -> Array:
+    """`wanted` holds the last heads. The others need only be finite."""
+    difference = got[:, :, -wanted.shape[2] :].astype(jnp.float32) - wanted
+    size = jnp.linalg.norm(wanted.ravel()) + np.finfo(np.float32).tiny
+    return jnp.where(jnp.isfinite(got).all(), jnp.linalg.norm(difference.ravel()) / size, jnp.inf)
+
+
+@jax.jit
+def _lse_error(got: Array, wanted: Array) -> Array:
+    """An error in a logarithm is a relative one in the probabilities."""
+    return jnp.abs(jnp.where(jnp.isneginf(got), EMPTY_ROW_LSE, got) - wanted).max()

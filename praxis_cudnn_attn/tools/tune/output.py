@@ -1,0 +1,91 @@
+"""Writes the findings to a tuning file."""
+
+import dataclasses
+import datetime
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from praxis_cudnn_attn.attention.self_check import store
+from praxis_cudnn_attn.attention.target import Target
+from praxis_cudnn_attn.attention.tuning import file
+from praxis_cudnn_attn.attention.tuning.file import Entry, TuningFile
+from praxis_cudnn_attn.tools.tune.findings import Finding
+
+# Tiles that were found on rows this long also serve the lengths that have no entry of their own.
+_LONG_ROWS = 1024
+
+
+class Output:
+    """A tuning file, which keeps those of its earlier entries that are for other calls."""
+
+    def __init__(self, path: Path, target: Target) -> None:
+        self.path, self._target = path, target
+        emulated = target.surroundings is not None
+        self.earlier = TuningFile(str(target), (file.capability(target),), emulated)
+        if path.is_dir() or not os.access(path.resolve().parent, os.W_OK):
+            raise ValueError(
+                f"Cannot write --out={path}. Name a file in a folder that is writable."
+            )
+        if path.exists() and path.stat().st_size:
+            try:
+                found = file.read(path)
+            except ValueError as error:
+                raise ValueError(
+                    f"--out={path} exists, and is not a tuning file that this release can read. "
+                    "Delete it, or name another."
+                ) from error
+            if (found.capabilities, found.emulated) != (self.earlier.capabilities, emulated):
+                raise ValueError(
+                    f"--out={path} holds results for {found.chip}, and this run is on {target}. "
+                    "Delete it, or name another."
+                )
+            self.earlier = found
+
+    def write(self, findings: Sequence[Finding], data: str) -> None:
+        """`data` names the experiment or the workloads. A reader never sees half of a file."""
+        tiles, orders = self.earlier.tiles, self.earlier.orders
+        for finding in findings:
+            when, source = finding.when, self._source(finding, data)
+            has_earlier = any(entry.when == when for entry in tiles)
+            if finding.tilings and (_has_compared(finding) or not has_earlier):
+                timed = sum(row.milliseconds is not None for row in finding.tiling_rows)
+                entry = Entry(when, finding.tilings, f"{source} Tilings timed: {timed}.")
+                tiles = (entry, *_others(tiles, entry))
+                if int(when["length"]) >= _LONG_ROWS:
+                    any_length = {name: fact for name, fact in when.items() if name != "length"}
+                    entry = dataclasses.replace(entry, when=any_length)
+                    tiles = (*_others(tiles, entry), entry)
+            if finding.order:
+                order = Entry(when, finding.order, source + self._times(finding))
+                orders = (order, *_others(orders, order))
+        text = file.as_text(dataclasses.replace(self.earlier, tiles=tiles, orders=orders))
+        path = self.path.resolve()
+        partial = path.with_name(f".{path.name}.{os.getpid()}")
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+
+    def _source(self, finding: Finding, data: str) -> str:
+        p, where = finding.calls[0].choice.problem, self._target
+        how = "Emulated on a CPU, which gives no speeds, for" if self.earlier.emulated else "Run on"
+        shape = f"B={p.batch} T={p.q_len} S={p.kv_len} N={p.heads}/{p.kv_heads} H={p.head_dim}"
+        return (
+            f"{how} {where.name} by `tune` on {datetime.date.today()}, with {data} "
+            f"({shape} {p.dtype}). Versions: {store.versions(where)}."
+        )
+
+    def _times(self, finding: Finding) -> str:
+        if self.earlier.emulated:
+            return ""
+        times, count = finding.milliseconds().items(), len(finding.layers)
+        return f" Both passes, in ms: {', '.join(f'{n} {ms / count:.3g}' for n, ms in times)}."
+
+
+def _has_compared(finding: Finding) -> bool:
+    """Whether each program is past its first two trials: the built-in tiles and the file's own."""
+    programs = [row.program for row in finding.tiling_rows]
+    return all(programs.count(program) >= 2 for program in file.Tilings._fields)
+
+
+def _others[T](entries: Sequence[Entry[T]], new: Entry[T]) -> list[Entry[T]]:
+    return [entry for entry in entries if entry.when != new.when]

@@ -1,0 +1,185 @@
+"""Decides what to measure next, within a budget of time."""
+
+import contextlib
+import dataclasses
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from praxis_cudnn_attn.attention import backends, selection, tuning
+from praxis_cudnn_attn.attention.backends.triton.spec import Tiling
+from praxis_cudnn_attn.attention.selection import Choice
+from praxis_cudnn_attn.attention.self_check import hard_case
+from praxis_cudnn_attn.attention.tuning import Tuned
+from praxis_cudnn_attn.attention.tuning.file import Order, Tilings, TuningFile
+from praxis_cudnn_attn.tools import reached
+from praxis_cudnn_attn.tools.tune.calls import Calls, shrunk
+from praxis_cudnn_attn.tools.tune.findings import BackendRow, Finding, TilingRow
+from praxis_cudnn_attn.tools.tune.search import NOISE, Search
+from praxis_cudnn_attn.tools.tune.trials import Trial
+
+_TOO_LARGE = "skipped: it needs more shared memory than the chip has"
+_NO_TIME = "not timed: the time ran out"
+# The backends for any device rarely win, so they are timed only within this share of the time.
+_SHARE_FOR_GENERAL_BACKENDS = 1 / 3
+
+type Row = BackendRow | TilingRow
+
+
+def count(findings: Sequence[Finding]) -> Iterator[Row]:
+    """What can be said with no device."""
+    for finding in findings:
+        for calls in finding.calls:
+            for name, choice in _eligible(calls).items():
+                finding.backend_rows.append(row := BackendRow(calls.paths, name))
+                _add_counts(row, choice, calls)
+                yield row
+
+
+@dataclasses.dataclass
+class Tuner:
+    deadline: float  # on the clock of `time.monotonic`
+    emulated: bool = False
+    earlier: TuningFile | None = None  # its tiles are tried straight after the built-in ones
+    is_stopped: Callable[[], bool] = lambda: False
+
+    def run(self, findings: Sequence[Finding]) -> Iterator[Row]:
+        """Fills in the findings. Whenever it yields a row, they hold the best so far."""
+        for done, finding in enumerate(findings):
+            if done and self._is_past(self.deadline):
+                return
+            start = time.monotonic()
+            share = (self.deadline - start) / (len(findings) - done)
+            trials = [Trial(shrunk(one) if self.emulated else one) for one in finding.calls]
+            yield from self._backends(finding, trials, start + share * _SHARE_FOR_GENERAL_BACKENDS)
+            if finding.tilings is not None:
+                built_in = finding.tilings
+                yield from self._tiles(finding, trials, start + share)
+                if finding.tilings != built_in and not self.is_stopped():
+                    yield from self._confirm(finding, trials, built_in)
+
+    def _is_past(self, deadline: float) -> bool:
+        return self.is_stopped() or time.monotonic() > deadline
+
+    def _backends(self, finding: Finding, trials: list[Trial], early: float) -> Iterator[Row]:
+        choices = [_eligible(trial.calls) for trial in trials]
+        names = dict.fromkeys(name for eligible in choices for name in eligible)
+        # Triton comes first, whatever the time, so that even the shortest run has a result.
+        for place, name in enumerate(sorted(names, key=lambda name: name != "triton")):
+            is_late = place > 0 and self._is_past(early if _is_general(name) else self.deadline)
+            for trial, eligible in zip(trials, choices, strict=True):
+                if name not in eligible:
+                    continue
+                row = BackendRow(trial.calls.paths, name, problem=_NO_TIME if is_late else None)
+                if not is_late:
+                    _measure(row, eligible[name], trial)
+                finding.backend_rows.append(row)
+                if name == "triton" and name in finding.milliseconds():
+                    finding.tilings = tuning.for_problem(finding.calls[0].choice.problem).tilings
+                finding.order = _order(finding, list(names))
+                yield row
+
+    def _tiles(self, finding: Finding, trials: list[Trial], deadline: float) -> Iterator[Row]:
+        """The programs take turns, so each gets its likeliest tilings tried."""
+        built_in, problem = finding.tilings, finding.calls[0].choice.problem
+        assert built_in is not None
+        earlier = tuning.set_by([self.earlier] if self.earlier else [], problem).tilings or built_in
+        searches = {
+            program: Search(start, [hint])
+            for program, start, hint in zip(Tilings._fields, built_in, earlier, strict=True)
+        }
+        for program, search in itertools.cycle(searches.items()):
+            if self._is_past(deadline) or not any(one.next() for one in searches.values()):
+                return
+            if (tiling := search.next()) is None:
+                continue
+            row = TilingRow(finding.layers, program, tiling)
+            with _noting_failure(row):
+                seconds = _program_seconds(trials, built_in, program, tiling)
+                search.record(tiling, seconds)
+                row.milliseconds, row.is_best = 1000 * seconds, tiling == search.best
+            if row.problem:
+                search.reject(tiling, too_large=row.problem == _TOO_LARGE)
+            finding.tiling_rows.append(row)
+            finding.tilings = Tilings._make(one.best for one in searches.values())
+            yield row
+
+    def _confirm(self, finding: Finding, trials: list[Trial], built_in: Tilings) -> Iterator[Row]:
+        """Both passes with the new tiles together, which may change Triton's place in the order."""
+        assert finding.tilings is not None
+        rows = [BackendRow(trial.calls.paths, "triton", tuned=True) for trial in trials]
+        for row, trial in zip(rows, trials, strict=True):
+            _measure(row, trial.calls.on("triton", tuned=Tuned(finding.tilings)), trial)
+        if any(row.problem for row in rows):
+            finding.tilings = built_in
+            rows = [row for row in rows if row.problem]
+        finding.backend_rows += rows
+        finding.order = _order(finding, [row.backend for row in finding.backend_rows])
+        yield from rows
+
+
+def _eligible(calls: Calls) -> dict[str, Choice]:
+    if any(name == "fused" for name, _ in calls.choice.declined):  # the layer itself needs stock
+        return {"stock": calls.choice}
+    choices = {}
+    for name in ("auto", *backends.names()):
+        with contextlib.suppress(selection.BackendError):
+            choices[name] = calls.on(name)
+    return choices
+
+
+def _is_general(name: str) -> bool:
+    return name != "auto" and backends.get(name).platform is None
+
+
+def _order(finding: Finding, names: Sequence[str]) -> Order:
+    """Empty until all of the device's own kernels have been tried.
+
+    Stock is left out, so that a tuning file never makes a job's memory quadratic.
+    """
+    tried = {row.backend for row in finding.backend_rows if row.problem != _NO_TIME}
+    if any(name not in tried and not _is_general(name) for name in names):
+        return ()
+    times, present = finding.milliseconds(), finding.calls[0].choice.backend
+    ranked = sorted(times, key=lambda name: times[name] * (1 - NOISE if name == present else 1))
+    return tuple(name for name in ranked if name not in ("auto", "stock"))
+
+
+def _measure(row: BackendRow, choice: Choice, trial: Trial) -> None:
+    with _noting_failure(row):
+        _add_counts(row, choice, trial.calls)
+        row.milliseconds = 1000 * trial.backend_seconds(choice)
+
+
+def _add_counts(row: BackendRow, choice: Choice, calls: Calls) -> None:
+    counts = [reached.count(choice, mask) for mask in calls.masks]
+    row.reaches = [" + ".join(one.launches) or choice.backend for one in counts]
+    if all(one.logits_over_need for one in counts):
+        row.logits_over_need = statistics.mean(max(one.logits_over_need.values()) for one in counts)
+
+
+def _program_seconds(trials: list[Trial], others: Tilings, program: str, tiling: Tiling) -> float:
+    tuned = Tuned(others._replace(**{program: tiling}))
+    times = [one.program_seconds(one.calls.on("triton", tuned=tuned), program) for one in trials]
+    return statistics.fmean(times, weights=[len(one.calls.paths) for one in trials])
+
+
+@contextlib.contextmanager
+def _noting_failure(row: Row) -> Iterator[None]:
+    """Compilers and drivers raise errors of many kinds, and each should cost only its own row."""
+    try:
+        yield
+    except Exception as error:
+        text = str(error).strip() or type(error).__name__
+        if "shared memory" in text.lower():
+            row.problem = _TOO_LARGE
+        else:
+            row.problem = "out of memory" if "RESOURCE_EXHAUSTED" in text else text.splitlines()[0]
+        try:
+            hard_case.use_the_device()
+        except RuntimeError:  # as after an illegal address, which would fail every later row
+            what = row.backend if isinstance(row, BackendRow) else f"{row.program}, {row.tiling}"
+            raise RuntimeError(
+                f"The device was lost while running {what}: {row.problem}"
+            ) from error
