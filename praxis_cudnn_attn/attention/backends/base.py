@@ -60,8 +60,9 @@ class Backend(abc.ABC):
         if isinstance(self, FusedBackend) and any(map(jax.export.is_symbolic_dim, sizes)):
             return [Refusal("a size is symbolic", "export with fixed sizes", about="export")]
         found = [*self._undeclared(problem), *self.limits(problem)]
-        is_installed = all(refusal.about != "installation" for refusal in found)
-        if is_installed and (name := first_missing(self.private_imports)):
+        # Only `limits` knows how to load a library safely, and on a wrong device it does not.
+        is_loaded = all(refusal.about not in ("device", "installation") for refusal in found)
+        if is_loaded and (name := first_missing(self.private_imports)):
             found.append(not_installed(f"{name} cannot be imported"))
         return found
 

@@ -20,7 +20,7 @@ from praxis_cudnn_attn.attention.backends import mosaic
 from praxis_cudnn_attn.attention.backends.cudnn import public_call
 from praxis_cudnn_attn.attention.backends.triton import launch
 from praxis_cudnn_attn.attention.types import Problem
-from praxis_cudnn_attn.compat import changes
+from praxis_cudnn_attn.compat import changes, private
 from praxis_cudnn_attn.simulation import targets
 from tests.attention.test_selection import choose
 from tests.support import plain
@@ -98,6 +98,15 @@ def test_a_jax_triton_that_cannot_be_told_the_ptx_gets_no_newer_triton(monkeypat
 @pytest.mark.parametrize("capability", [(7, 5), (10, 7), (11, 0), (13, 0)])
 def test_triton_refuses_a_chip_that_it_does_not_know(capability):
     assert "one of the compute capabilities 8.0, " in refusals("triton", capability)
+
+
+@pytest.mark.parametrize("name", ["triton", "mosaic"])
+def test_no_library_is_imported_for_a_chip_that_it_does_not_serve(name, monkeypatch):
+    """That import would go unguarded, and so lose the user's Triton cache."""
+    imported = []
+    monkeypatch.setattr(private.Private, "get", lambda one: imported.append(one.module))
+    assert "and the device is" in refusals(name, (7, 5))
+    assert not imported
 
 
 def test_triton_runs_without_cudnn(monkeypatch, fresh_traces):
