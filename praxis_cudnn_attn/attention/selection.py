@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from praxis_cudnn_attn.attention import backends, masks, self_check, tuning
+from praxis_cudnn_attn.attention.backends import memory
 from praxis_cudnn_attn.attention.backends.base import ANOTHER_BACKEND, FusedBackend, by_choice
 from praxis_cudnn_attn.attention.kernels import Kernel
 from praxis_cudnn_attn.attention.log import log_once
@@ -125,7 +126,11 @@ def _first_willing(problem: Problem, caller: Caller) -> Choice:
 def _preferences(problem: Problem, served: Problem, name: str) -> list[Refusal]:
     if served.hands_over and problem.distance_terms and not served.distance_terms:
         return [by_choice("it would need the bias as a T×S array", name)]
-    return [reason] if (reason := backends.get(name).why_auto_passes(served)) else []
+    if reason := backends.get(name).why_auto_passes(served):
+        return [reason]
+    if memory.exceeds_stock(served, name):
+        return [by_choice("on rows this short it could need more memory than stock", name)]
+    return []
 
 
 def _for_auto(refusal: Refusal) -> Refusal:

@@ -12,7 +12,8 @@ from praxis.layers import base_ops, conformers
 
 from praxis_cudnn_attn import CudnnDotProductAttention, Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import backends, selection
-from praxis_cudnn_attn.attention.backends.cudnn import packed_call
+from praxis_cudnn_attn.attention.backends.cudnn import documents, packed_call
+from praxis_cudnn_attn.attention.self_check import hard_case
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.simulation import chips, targets
 from tests.support import samples
@@ -20,11 +21,12 @@ from tests.support.parity import noise
 
 CAPPED = "mosaic" if jax.__version_info__ >= (0, 12) else "triton"
 DROPOUT = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
+PADDED = Mask(kv_padding=np.zeros((1, 128), bool))
 
 
-def choose(chip, *, dtype=jnp.bfloat16, q_len=4096, head_dim=128, bias=False, **options):
+def choose(chip, *, dtype=jnp.bfloat16, batch=1, q_len=4096, head_dim=128, bias=False, **options):
     target = targets.simulated(chip, "emulated") if chip != "cpu" else current_target()
-    shapes = [(1, size, 2, head_dim) for size in (q_len, max(q_len, 128), max(q_len, 128))]
+    shapes = [(batch, size, 2, head_dim) for size in (q_len, max(q_len, 128), max(q_len, 128))]
     shapes += [(1, 1, q_len, q_len)] * bias
     with target.in_force(), selection.recording() as choices:
         x = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
@@ -42,7 +44,10 @@ def packed(length):
         ("h100", {}, "cudnn", None),
         ("h100", {"q_len": 333, "head_dim": 20}, "cudnn", None),
         ("h100", {"head_dim": 256}, "cudnn", None),
-        ("a100", {"extra_logit": 0.0, "bias": True}, "cudnn", None),
+        ("a100", {"extra_logit": 0.0, "bias": True, "q_len": 2**14}, "cudnn", None),
+        ("h100", {"batch": 4096, "q_len": 128}, "triton", "could need more memory than stock"),
+        ("h100", {"batch": 4096, "q_len": 128, "backend": "cudnn"}, "cudnn", None),
+        ("h100", {"batch": 4096, "q_len": 16, "mask": PADDED}, "stock", "more memory than"),
         ("a100", {"head_dim": 256}, "triton", "at most 128 on a100, not 256"),
         ("h100", {"head_dim": 512}, "blockwise", "at most 256 on h100, not 512"),
         ("h100", {"head_dim": 512, "q_len": 512}, "stock", "not worth its loop"),
@@ -172,6 +177,20 @@ def test_slots_follow_the_workspace_and_the_tokens(monkeypatch):
     assert "only one slot for each row" in packed_form(q_len=2**15)
     assert "causal packed" in packed_form()
     assert "cannot pack on a100 under XLA's determinism flags" in packed_form("a100")
+
+
+def test_auto_gives_slots_only_the_memory_that_stock_would_take():
+    def slots(q_len, **options):
+        mask = Mask(causal=True, segment_ids=np.ones((64, q_len), np.int32))
+        return documents.slot_count(
+            choose("h100", batch=64, q_len=q_len, mask=mask, **options).problem
+        )
+
+    assert 64 < slots(1024) < slots(1024, backend="cudnn") == slots(2048) == 64 * 16
+
+
+def test_the_self_check_s_short_rows_still_take_the_packed_call():
+    assert "packed, up to 32 documents" in hard_case.like(choose("h100", mask=packed(4096))).form
 
 
 def test_a_fallback_is_logged_once(log, caplog):

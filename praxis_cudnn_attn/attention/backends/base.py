@@ -78,6 +78,13 @@ class Backend(abc.ABC):
         """Why, where `problem.hands_over`, ordinary packed rows will run on the fallback."""
         return None
 
+    def temporary_bytes(self, problem: Problem) -> int:
+        """The most that both passes take on a GPU, beside their inputs and results.
+
+        `auto` passes over a backend for which that is more than stock's: see `memory`.
+        """
+        return 0
+
     def logits_computed(self, problem: Problem, mask: Mask, operands: Operands) -> dict[str, Array]:
         """For one head, by the name of each sweep. Empty if the backend's tiles are not known."""
         return {}

@@ -11,7 +11,7 @@ from jax.extend.random import threefry2x32_p
 from jaxtyping import Bool
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.backends import base
+from praxis_cudnn_attn.attention.backends import base, memory
 from praxis_cudnn_attn.attention.distance import Distances
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
@@ -28,6 +28,7 @@ from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Refusal,
 # enough work to hide the loop's launches.
 _CPU_TILE = 2**18
 _ACCELERATOR_TILE = 2**22
+_SMALLEST_SIDE = 128
 
 # Up to this many logits a head, `auto` keeps the dense product. On a CPU that was measured to be
 # faster. The accelerator's figure is an estimate.
@@ -53,6 +54,12 @@ class Blockwise(base.FusedBackend):
             "rows this short are not worth its loop", "use backend='blockwise' to save memory"
         )
 
+    def temporary_bytes(self, problem: Problem) -> int:
+        """Four float32 tiles of the smallest size, and its padded inputs and gradients."""
+        tile = min(problem.q_len, _SMALLEST_SIDE) * min(problem.kv_len, _SMALLEST_SIDE)
+        copy = memory.one_copy(problem, problem.q_len, problem.kv_len, problem.head_dim)
+        return 16 * problem.batch * problem.heads * tile + 4 * copy
+
     def describe(self, problem: Problem) -> str:
         return "tiles, skipping the empty ones"
 
@@ -74,7 +81,8 @@ class Blockwise(base.FusedBackend):
             budget = min(_ACCELERATOR_TILE, operands.query.size // 16)
         batch, _, heads, _ = operands.query.shape
         batch = 1 if jax.export.is_symbolic_dim(batch) else batch
-        side = next((side for side in (1024, 512, 256) if batch * heads * side**2 <= budget), 128)
+        fitting = (side for side in (1024, 512, 256) if batch * heads * side**2 <= budget)
+        side = next(fitting, _SMALLEST_SIDE)
         # As few tiles as that side allows, made equal so that little padding is needed.
         q_tile, kv_tile = (
             round_up(math.ceil(size / math.ceil(size / side)), 8) for size in operands.lengths

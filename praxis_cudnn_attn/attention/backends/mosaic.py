@@ -13,7 +13,7 @@ from jaxtyping import Int32
 from packaging.version import Version
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.backends import base
+from praxis_cudnn_attn.attention.backends import base, memory
 from praxis_cudnn_attn.attention.kernels import (
     Case,
     Kernel,
@@ -84,6 +84,13 @@ class Mosaic(base.FusedBackend):
     def why_packed_rows_leave(self, problem: Problem) -> Refusal | None:
         return base.by_choice(_VISITS_EVERY_TILE, "mosaic")
 
+    def temporary_bytes(self, problem: Problem) -> int:
+        sizes = _padded(problem.q_len, problem.kv_len, problem.head_dim)
+        copies = memory.COPIES_AROUND_A_LIBRARY * memory.one_copy(problem, *sizes)
+        # In float32, before the rows or heads that share the bias are summed.
+        bias_gradient = 4 * problem.batch * problem.heads * sizes[0] * sizes[1]
+        return copies + (bias_gradient if problem.has_bias else 0)
+
     def describe(self, problem: Problem) -> str:
         if not masks.arrays(problem.mask):
             return "key ranges"
@@ -138,8 +145,11 @@ def _may_be_plain(problem: Problem) -> bool:
 
 
 def _sizes(operands: Operands) -> tuple[int, int, int]:
-    q_len, kv_len = operands.lengths
-    return round_up(q_len, _TILE), round_up(kv_len, _TILE), round_up(operands.query.shape[3], 64)
+    return _padded(*operands.lengths, operands.query.shape[3])
+
+
+def _padded(q_len: int, kv_len: int, head_dim: int) -> tuple[int, int, int]:
+    return round_up(q_len, _TILE), round_up(kv_len, _TILE), round_up(head_dim, 64)
 
 
 def _by_position(problem: Problem, mask: Mask, operands: Operands) -> Kernel:

@@ -47,7 +47,7 @@ def like(choice: "Choice") -> "Choice":
             logit_cap=formula.logit_cap and 3.0,
             dropout_rate=formula.dropout_rate and _RARELY,
         ),
-        options=Options(),
+        options=Options(choice.backend),  # `auto` would give rows this short no packed call
         sequence_is_sharded=False,
         known_offset=problem.known_offset and 40,
     )

@@ -10,7 +10,7 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.backends.cudnn import bias as cudnn_bias
 from praxis_cudnn_attn.attention.backends.cudnn import documents as cudnn_documents
-from praxis_cudnn_attn.attention.backends.cudnn import public_call, workspace
+from praxis_cudnn_attn.attention.backends.cudnn import footprint, public_call, workspace
 from praxis_cudnn_attn.attention.kernels import Block, Case, Kernel, MergeKeySets, RuntimeBranch
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
@@ -75,6 +75,9 @@ class Cudnn(base.FusedBackend):
     def why_packed_rows_leave(self, problem: Problem) -> Refusal | None:
         reason = cudnn_documents.why_one_call_is_too_few(problem)
         return base.by_choice(reason, "cudnn") if reason and not problem.has_bias else None
+
+    def temporary_bytes(self, problem: Problem) -> int:
+        return footprint.with_one_slot_a_row(problem)  # more slots get only what is spare
 
     def describe(self, problem: Problem) -> str:
         form = _describe_mask(problem)

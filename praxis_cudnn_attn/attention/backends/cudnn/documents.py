@@ -10,7 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from praxis_cudnn_attn.attention.backends.cudnn import packed_call, public_call, workspace
+from praxis_cudnn_attn.attention.backends import memory
+from praxis_cudnn_attn.attention.backends.cudnn import (
+    footprint,
+    packed_call,
+    public_call,
+    workspace,
+)
 from praxis_cudnn_attn.attention.backends.cudnn.slots import Slots
 from praxis_cudnn_attn.attention.kernels import Kernel, Launches, PadToTiles, ZeroUnused, round_up
 from praxis_cudnn_attn.attention.masks.documents import Documents
@@ -21,7 +27,7 @@ from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, 
 _OLDEST_VERSION_THAT_PACKS = 92500
 
 # The backward pass takes workspace for every slot, used or not. Unless the user sets the number of
-# slots, it stays under this.
+# slots, it stays under this, and under `auto` the whole call stays under stock's memory.
 _WORKSPACE_BUDGET = 4 * 2**30
 
 # The mean length of a document of web text, in tokens.
@@ -72,16 +78,13 @@ def _why_not_packed(problem: Problem) -> str | None:
 def _slots_a_row(problem: Problem) -> int:
     if problem.options.max_segments is not None:
         return min(int(problem.options.max_segments), problem.q_len)
-    each_slot = workspace.bytes_for_each_sequence(
-        problem.target.capability,
-        q_len=problem.q_len,
-        kv_len=problem.kv_len,
-        heads=problem.heads,
-        kv_heads=problem.kv_heads,
-        head_dim=problem.head_dim,
-    )
     wanted = min(max(problem.q_len // 256, 16), 64, problem.q_len)
-    return min(wanted, _WORKSPACE_BUDGET // (problem.batch * each_slot))
+    slots = min(wanted, _WORKSPACE_BUDGET // footprint.workspace_for_each_slot_a_row(problem))
+    if problem.options.backend != "auto":
+        return slots
+    return min(
+        slots, 1 + memory.spare_bytes(problem, "cudnn") // footprint.each_slot_a_row(problem)
+    )
 
 
 def one_call(

@@ -120,11 +120,15 @@ def left_window(problem: Problem) -> int | None:
 
 
 def aligned_sizes(operands: Operands, *, whole_tiles: bool = False) -> tuple[int, int, int]:
+    return aligned(*operands.lengths, operands.query.shape[3], whole_tiles=whole_tiles)
+
+
+def aligned(q_len: int, kv_len: int, head_dim: int, *, whole_tiles: bool) -> tuple[int, int, int]:
     """T, S and H, rounded up to what JAX lets through and cuDNN gets right."""
-    q_len, kv_len = (round_up(size, 2) for size in operands.lengths)
+    q_len, kv_len = round_up(q_len, 2), round_up(kv_len, 2)
     if whole_tiles or kv_len % _KEY_TILE == _KEY_TILE // 2:
         kv_len = round_up(kv_len, _KEY_TILE)
-    return q_len, kv_len, round_up(operands.query.shape[3], 8)
+    return q_len, kv_len, round_up(head_dim, 8)
 
 
 def whole_rows(problem: Problem, operands: Operands, causal: bool) -> Kernel:

@@ -51,6 +51,15 @@ class Triton(base.FusedBackend):
             reason = f"with this jax-triton, Triton {version} may write a PTX that JAX cannot read"
             yield base.not_installed(reason, "install jax-triton 0.4.1")
 
+    def temporary_bytes(self, problem: Problem) -> int:
+        """It reads its inputs where they are, unless they are rounded or zeroed first."""
+        is_full = problem.target.multiplies_full_float32(problem.precision)
+        rounded = 2 if problem.dtype == "float32" and not is_full else 0  # to TF32
+        zeroed = 0 if problem.mask.kv_padding is None else 3  # keys, values and a gradient
+        queries, keys = problem.q_len * problem.heads, problem.kv_len * problem.kv_heads
+        each = max(problem.head_dim, problem.value_size) * problem.dtype.itemsize
+        return problem.batch * each * (rounded * (queries + keys) + zeroed * keys)
+
     def describe(self, problem: Problem) -> str:
         return "only the tiles that the mask leaves alive"
 

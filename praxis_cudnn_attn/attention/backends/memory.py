@@ -1,0 +1,43 @@
+"""Keeps `auto` within the memory that stock attention would need on a GPU.
+
+A kernel's memory is linear in length and stock's is quadratic, but on short rows the linear terms
+are the larger. A call does not know whether it will be differentiated, so all counts are for both
+passes. They are bounds on XLA's plans, which `tests/simulation/test_memory.py` holds them to.
+"""
+
+import jax
+
+from praxis_cudnn_attn.attention import backends
+from praxis_cudnn_attn.attention.types import Problem
+
+# The logits and their gradients, in float32.
+_STOCK_BYTES_A_LOGIT = 8
+# So little that it should not decide which kernel runs.
+_NEGLIGIBLE = 2 * 2**20
+
+# XLA may pad, zero or split a library's inputs, and copies its results out of a conditional.
+COPIES_AROUND_A_LIBRARY = 6
+
+
+def exceeds_stock(problem: Problem, backend: str) -> bool:
+    """Whether it could need more than stock. Other devices, and unknown sizes, have no counts."""
+    if problem.on_ring:  # the problem has one share of the keys, and stock would hold them all
+        return False
+    sizes = problem.batch, problem.heads, problem.q_len, problem.kv_len
+    if problem.target.platform != "cuda" or any(map(jax.export.is_symbolic_dim, sizes)):
+        return False
+    return spare_bytes(problem, backend) < 0
+
+
+def spare_bytes(problem: Problem, backend: str) -> int:
+    """How much less than stock this backend needs. It is negative if it could need more."""
+    logits = problem.batch * problem.heads * problem.q_len * problem.kv_len
+    # A fallback's buffers are reserved even if it never runs.
+    held = (backends.get(name) for name in (backend, problem.fallback) if name)
+    needed = sum(one.temporary_bytes(problem) for one in held)
+    return _STOCK_BYTES_A_LOGIT * logits + _NEGLIGIBLE - needed
+
+
+def one_copy(problem: Problem, q_len: int, kv_len: int, head_dim: int) -> int:
+    """The bytes of the queries and the keys at these sizes, with keys for every query head."""
+    return problem.batch * problem.heads * (q_len + kv_len) * head_dim * problem.dtype.itemsize
