@@ -157,7 +157,7 @@ def test_a_job_uses_what_was_found(card, tmp_path, monkeypatch):
     assert main([*REHEARSAL, f"--out={out}"]) == 0
     after, longer = choice_for(), choice_for("kernel-web-16k")
     assert (before.backend, after.backend) == ("cudnn", "triton")
-    assert "stock" not in after.problem.tuned.order
+    assert not {"blockwise", "stock"} & set(after.problem.tuned.order)
     found, built_in = after.problem.tuned.tilings, before.problem.tuned.tilings
     assert [one.step for one in found] == [max(one.step // 2, 16) for one in built_in]
     assert longer.problem.tuned == tuning.Tuned(found, longer.problem.tuned.order)

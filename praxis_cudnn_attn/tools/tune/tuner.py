@@ -141,9 +141,13 @@ def _order(finding: Finding, names: Sequence[str]) -> Order:
     tried = {row.backend for row in finding.backend_rows if row.problem != _NO_TIME}
     if any(name not in tried and not _is_general(name) for name in names):
         return ()
-    times, present = finding.milliseconds(), finding.calls[0].choice.backend
-    ranked = sorted(times, key=lambda name: times[name] * (1 - NOISE if name == present else 1))
-    return tuple(name for name in ranked if name not in ("auto", "stock"))
+    times, present = finding.milliseconds(), finding.calls[0].choice
+    if present.backend in times:
+        times[present.backend] *= 1 - NOISE
+    left_out = {"auto", "stock"}
+    if present.problem.target.surroundings:  # it would beat each emulator, and none would then run
+        left_out.add("blockwise")
+    return tuple(sorted((name for name in times if name not in left_out), key=times.__getitem__))
 
 
 def _measure(row: BackendRow, choice: Choice, trial: Trial) -> None:
