@@ -24,6 +24,7 @@ from praxis_cudnn_attn.attention.kernels import (
     round_up,
 )
 from praxis_cudnn_attn.attention.masks import Mask, Window, analysis
+from praxis_cudnn_attn.attention.masks.mask import PADDED_KEY, PADDED_QUERY
 from praxis_cudnn_attn.attention.parallel.meshes import CHECK_VARIANCE, OutsideVarianceChecks
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Refusal, Result, Saved
 from praxis_cudnn_attn.compat.private import Private
@@ -88,17 +89,8 @@ def _kernel_for(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
 def _segment_ids(
     mask: Mask, operands: Operands, sizes: tuple[int, int, int]
 ) -> tuple[Array, Array]:
-    """Ids that also carry the padding: a padded key gets one that no query has."""
-    batch, q_len, kv_len = operands.extent
-    q_ids, kv_ids = jnp.zeros((batch, q_len), jnp.int32), jnp.zeros((batch, kv_len), jnp.int32)
-    if mask.segment_ids is not None:
-        q_ids, kv_ids = mask.segment_ids, masks.key_ids(mask)
-    lowest = jnp.iinfo(jnp.int32).min
-    if mask.q_padding is not None:
-        q_ids = jnp.where(mask.q_padding, lowest, q_ids)
-    if mask.kv_padding is not None:
-        kv_ids = jnp.where(mask.kv_padding, lowest + 1, kv_ids)
-    return pad_to(q_ids, {1: sizes[0]}, lowest), pad_to(kv_ids, {1: sizes[1]}, lowest + 1)
+    q_ids, kv_ids = masks.labels(mask, *operands.extent)
+    return pad_to(q_ids, {1: sizes[0]}, PADDED_QUERY), pad_to(kv_ids, {1: sizes[1]}, PADDED_KEY)
 
 
 def _recognised(problem: Problem, mask: Mask, operands: Operands) -> Kernel:

@@ -17,6 +17,8 @@ type Window = tuple[int | None, int | None]
 # A window's side of this size is no limit. Under it, sums of positions stay within 32 bits.
 _UNLIMITED = 2**29
 
+PADDED_QUERY, PADDED_KEY = -(2**31), -(2**31) + 1  # labels below any id
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -124,6 +126,20 @@ def key_ids(mask: Mask) -> Int[Array, "#B S"]:
     ids = mask.segment_ids if mask.kv_segment_ids is None else mask.kv_segment_ids
     assert ids is not None
     return ids
+
+
+def labels(
+    mask: Mask, batch: int, q_len: int, kv_len: int
+) -> tuple[Int[Array, "B T"], Int[Array, "B S"]]:
+    """Ids that also carry the padding: a padded query or key gets one that the other side lacks."""
+    q_ids, kv_ids = jnp.zeros((batch, q_len), jnp.int32), jnp.zeros((batch, kv_len), jnp.int32)
+    if mask.segment_ids is not None:
+        q_ids, kv_ids = mask.segment_ids, key_ids(mask)
+    if mask.q_padding is not None:
+        q_ids = jnp.where(mask.q_padding, PADDED_QUERY, q_ids)
+    if mask.kv_padding is not None:
+        kv_ids = jnp.where(mask.kv_padding, PADDED_KEY, kv_ids)
+    return q_ids, kv_ids
 
 
 def sees_itself(mask: Mask, q_len: int, kv_len: int) -> bool:
