@@ -26,15 +26,6 @@ class Tilings(NamedTuple):
     query_gradient: Tiling
     key_gradients: Tiling
 
-    @property
-    def bias_gradient(self) -> Tiling:
-        side = min(self.query_gradient.own, 32)
-        return Tiling(side, side, 4, 1)
-
-    @property
-    def distance_gradient(self) -> Tiling:
-        return self.query_gradient._replace(step=min(self.query_gradient.step, 32), stages=1)
-
 
 type Order = tuple[str, ...]  # the backends that `auto` tries first
 

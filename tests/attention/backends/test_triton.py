@@ -14,10 +14,11 @@ from praxis_cudnn_attn.attention.backends.triton.spec import Spec, Tiling
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import Operands, Problem
 from praxis_cudnn_attn.simulation import triton as interpreter
+from praxis_cudnn_attn.simulation.chips import GPUS
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from tests.support import plain, samples
 from tests.support.backends import Backend
-from tests.support.parity import errors
+from tests.support.parity import assert_matches, errors
 
 FLOAT32 = Backend("triton", jnp.float32)
 IDS = samples.ids([(1, 5), (2, 70), (3, 1), (4, 39), (0, 16)])
@@ -45,7 +46,7 @@ def _emulated():
 @pytest.fixture
 def small_tiles(monkeypatch, fresh_traces):
     """Short rows then have tiles that are empty, full and partial."""
-    small = Tiling(32, 32, 4, 2, sweeps_twice=True)
+    small = Tiling(32, 32, 4, 2)
     monkeypatch.setattr(tiles, "for_problem", lambda _: tiles.Tilings._make([small] * 3))
     return tiles.for_problem(None)
 
@@ -70,11 +71,42 @@ def test_every_kind_of_tile(name, small_tiles):
     plain.check_backend(FLOAT32, x, MASKS[name], logit_cap=4.0)
 
 
-def counted(mask, length, tilings=None):
-    problem = Problem(current_target(), 1, length, length, 1, 1, 128, jnp.dtype("bfloat16"), mask)
-    rows = np.zeros((1, length, 1, 1))
+@pytest.mark.parametrize(("heads", "kv_heads"), [(6, 2), (40, 1)])
+def test_a_tile_may_end_inside_a_group_of_heads(heads, kv_heads, small_tiles):
+    length = 37 if kv_heads == 2 else 11
+    x = plain.operands(1, length, heads, 16, kv_heads=kv_heads)
+    mask = Mask(
+        causal=True, dense=np.random.default_rng(1).random((1, heads, length, length)) < 0.8
+    )
+    got, wanted = (plain.fused(jnp.float32, backend=name)(x, mask) for name in ("triton", "stock"))
+    assert_matches(got, wanted)
+
+
+def test_a_sweep_of_more_than_32_tiles(small_tiles):
+    """A program lists its edge tiles 32 at a time."""
+    length = 34 * 32 + 5
+    padding = np.arange(length)[None] % 50 == 7
+    x = plain.operands(1, 3, 1, 16, kv_len=length)
+    plain.check_backend(FLOAT32, x, Mask(kv_padding=padding))
+
+
+def kernel_for(mask, length, tilings=None, heads=1, kv_heads=1):
+    sizes = 1, length, length, heads, kv_heads, 128
+    problem = Problem(current_target(), *sizes, jnp.dtype("bfloat16"), mask)
+    query, keys = (np.zeros((1, length, count, 1)) for count in (heads, kv_heads))
     attend = kernel.TritonKernel(problem, mask, tilings or tiles.for_problem(problem))
-    return attend.visited_logits(Operands(rows, rows, rows))
+    return attend, Operands(query, keys, keys)
+
+
+def test_multi_query_gradients_have_programs_for_every_multiprocessor():
+    attend, operands = kernel_for(Mask(causal=True), 4096, heads=16)
+    assert attend._spec("key_gradients", operands).programs >= GPUS["h100"].multiprocessors
+
+
+def test_split_sweeps_add_up_to_the_keys_gradients(small_tiles):
+    attend, operands = kernel_for(MASKS["documents"], 131, small_tiles, heads=4)
+    assert attend._spec("key_gradients", operands).splits == 2
+    plain.check_backend(FLOAT32, plain.operands(1, 131, 4, 16, kv_heads=1), MASKS["documents"])
 
 
 def test_the_count_of_logits_is_what_the_programs_visit(small_tiles, products):
@@ -82,28 +114,29 @@ def test_the_count_of_logits_is_what_the_programs_visit(small_tiles, products):
     jax.block_until_ready(plain.fused(jnp.float32, backend="triton")(
         plain.operands(1, 131, 1, 32), MASKS["documents"]
     ))  # fmt: skip
-    visited = counted(MASKS["documents"], 131, small_tiles)
-    each_tile = {"forward": 2, "query_gradient": 3, "key_gradients": 2 * 4}
+    attend, operands = kernel_for(MASKS["documents"], 131, small_tiles)
+    visited = attend.visited_logits(operands)
+    each_tile = {"forward": 2, "query_gradient": 3, "key_gradients": 4}
     assert sum(products) == sum(visited[name] * each_tile[name] for name in each_tile)
     assert visited["forward"] < 131**2 / 1.5
 
 
-def test_tiles_between_the_pieces_of_a_document_are_skipped(small_tiles, products):
-    ids = samples.ids([(1, 32), (2, 192), (1, 32)])
-    x = plain.operands(1, 256, 1, 16)
-    dot_product_attention(*x, mask=Mask(segment_ids=ids), backend="triton").block_until_ready()
-    # Document 1 steps by 16, as wide as a head, and document 2 by 32.
-    assert sum(products) == 2 * 64**2 + 1.5 * 192**2
+@pytest.mark.parametrize("form", ["ids", "dense"])
+def test_tiles_between_the_pieces_of_a_document_are_skipped(form, small_tiles, products):
+    ids = samples.ids([(1, 32), (2, 96), (1, 32)])
+    masks = {"ids": Mask(segment_ids=ids), "dense": Mask(dense=ids[:, None, :, None] == ids[0])}
+    x = plain.operands(1, 160, 1, 32)
+    dot_product_attention(*x, mask=masks[form], backend="triton").block_until_ready()
+    assert sum(products) == 2 * (64**2 + 96**2)
 
 
-@pytest.mark.parametrize("chip", ["a100", "h100", "b200"])
-@pytest.mark.parametrize("name", ["kernel-web-8k", "kernel-web-32k"])
-def test_web_rows_cost_little_more_than_their_documents(chip, name):
-    ids = WORKLOADS[name].segment_ids(length := WORKLOADS[name].tokens)
-    sizes = np.bincount(ids[0])
-    with testing.emulated_cudnn(chip):
-        visited = counted(Mask(causal=True, segment_ids=ids), length)
-    assert max(visited.values()) <= 1.4 * np.sum(sizes * (sizes + 1) // 2)
+def test_grouped_heads_waste_fewer_logits():
+    mask = Mask(causal=True, segment_ids=WORKLOADS["kernel-chat-8k"].segment_ids(8192))
+    alone, grouped = (
+        attend.visited_logits(operands)["forward"]
+        for attend, operands in (kernel_for(mask, 8192, heads=heads) for heads in (1, 4))
+    )
+    assert grouped < 0.85 * alone
 
 
 def test_float32_follows_jax_s_matmul_precision():
@@ -129,7 +162,8 @@ def test_offsets_past_32_bits():
         batch=1, q_len=length, kv_len=length, heads=heads, kv_heads=heads, head_dim=size,
         value_dim=size, scale=1.0, logit_cap=0.0, dropout_rate=0.0, precision="ieee",
         bias_batch=1, bias_heads=1, dense_batch=0, dense_heads=0, distances=0, buckets=0,
-        has_slopes=False, may_be_inexact=False, by_keys=False, own=16, step=16, sweeps_twice=False,
+        has_slopes=False, has_labels=False, has_prefix=False, by_keys=False, own=16, step=16,
+        stacked=1, splits=1,
     )  # fmt: skip
 
     def untouched(dtype, *shape):
@@ -144,15 +178,16 @@ def test_offsets_past_32_bits():
     bias, lse = untouched(np.float32, length, length), untouched(np.float32, heads, length)
     small = np.random.default_rng(0).normal(size=(4, 16, 16)).astype(np.float32)
     query[-16:, -1], key[-16:, -1], value[-16:, -1], bias[-16:, -16:] = small
-    facts = np.zeros((5, length), np.int32)
+    facts = np.zeros((4, length), np.int32)
     facts[0], facts[1] = length - 16, length
-    given = {"query": query, "key": key, "value": value, "bias": bias}
+    runs = np.tile(np.int32([length // 16 - 1, length // 16]), (length // 16, 2))
+    given = {"query": query, "key": key, "value": value, "bias": bias, "runs": runs}
     launch.library()
-    inputs = [given.get(name, facts) for name in kernel.source("sweep").Arrays._fields]
+    inputs = [given.get(name, facts) for name in kernel.source("memory").Arrays._fields]
     buffers = [(one.ctypes.data, one.nbytes, one.dtype) for one in (*inputs, out, lse)]
-    interpreter.interpret(
-        kernel.source("passes").forward, [(heads - 1) * length // 16], spec, buffers
-    )
+    # The last eight heads start together, each with its last tile.
+    program = (heads - 8) * length // 16 + 7
+    interpreter.interpret(kernel.source("passes").forward, [program], spec, buffers)
     wanted = jax.nn.softmax(small[0] @ small[1].T + small[3]) @ small[2]
     np.testing.assert_allclose(out[-16:, -1], wanted, atol=1e-5)
 
@@ -160,4 +195,4 @@ def test_offsets_past_32_bits():
 def test_the_emulator_refuses_a_read_outside_the_arrays(monkeypatch, fresh_traces):
     monkeypatch.setattr(kernel, "_facts", lambda *_: jnp.zeros((1, 1, 8), jnp.int32))
     with pytest.raises(jax.errors.JaxRuntimeError, match="outside its arrays"):
-        dot_product_attention(*plain.operands(1, 64, 1, 16), backend="triton").block_until_ready()
+        dot_product_attention(*plain.operands(1, 63, 1, 16), backend="triton").block_until_ready()

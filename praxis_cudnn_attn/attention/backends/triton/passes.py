@@ -9,65 +9,74 @@ A program's arguments are the fields of `Arrays`, and then its results.
 import triton
 import triton.language as tl
 
-from praxis_cudnn_attn.attention.backends.triton.sweep import (
-    HIDDEN,
+from praxis_cudnn_attn.attention.backends.triton.logits import (
     LOG2_E,
-    Arrays,
-    allowed,
-    at_head,
     distance,
-    load_rows,
-    other_rows,
-    queries_and_keys,
-    store_rows,
-    sweep,
+    for_queries,
+    own_facts,
+    survives,
     table_place,
-    tile_logits,
+    tile_scores,
+    visible,
+    weights_below,
 )
+from praxis_cudnn_attn.attention.backends.triton.memory import (
+    Arrays,
+    Span,
+    at_head,
+    by_head,
+    key_span,
+    load_rows,
+    query_span,
+    square_rows,
+    store_rows,
+)
+from praxis_cudnn_attn.attention.backends.triton.sweep import Tile, own_place, sweep
+
+_LARGEST = tl.constexpr(3.4028234663852886e38)  # in float32
 
 
 @triton.jit
 def forward(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
     table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
-    q_noise: tl.tensor, kv_noise: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
-    out: tl.tensor, new_lse: tl.tensor, spec: tl.constexpr,
+    runs: tl.tensor, label_bounds: tl.tensor, kinds: tl.tensor, q_noise: tl.tensor,
+    kv_noise: tl.tensor, d_out: tl.tensor, level: tl.tensor, delta: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     arrays = Arrays(
-        query, key, value, bias, dense, table, buckets,
-        q_facts, kv_facts, q_noise, kv_noise, d_out, lse, delta,
+        query, key, value, bias, dense, table, buckets, q_facts, kv_facts,
+        runs, label_bounds, kinds, q_noise, kv_noise, d_out, level, delta,
     )  # fmt: skip
-    row, head, t = _own_tile(spec.heads, spec)
-    at = at_head(arrays, row, head, spec)
-    queries = load_rows(at.query, t, spec.q_len, spec.heads, spec.head_dim, spec.head_width)
+    own = own_place(spec)
+    at, q = at_head(arrays, own.row, own.head, spec), own.span
+    queries = load_rows(at.query, q, spec.heads, spec.head_dim, spec.head_width)
 
     weighted = tl.full((spec.own, spec.value_width), 0, tl.float32)
-    top, total = tl.full((spec.own,), HIDDEN, tl.float32), tl.full((spec.own,), 0, tl.float32)
-    blank = weighted, top, total
-    weighted, top, total = sweep(_add_keys, blank, (queries,), arrays, row, head, t, spec)
+    top, total = tl.full((spec.own,), -_LARGEST, tl.float32), tl.full((spec.own,), 0, tl.float32)
+    weighted, top, total = sweep(_add_keys, (weighted, top, total), (queries,), at, own, spec)
 
-    total = tl.where(total == 0, 1, total)  # a query that sees nothing keeps its `top` of HIDDEN
-    weighted *= (1 / (1 - spec.dropout_rate) / total)[:, None]
-    out += (row * spec.q_len * spec.heads + head) * spec.value_dim
-    store_rows(out, t, weighted, spec.q_len, spec.heads, spec.value_dim)
-    new_lse += (row * spec.heads + head) * spec.q_len
-    tl.store(new_lse + t, top * (1 / spec.unit) + tl.log2(total) * (1 / LOG2_E), t < spec.q_len)
+    weighted *= (1 / (1 - spec.dropout_rate) / tl.where(total == 0, 1, total))[:, None]
+    out += (own.row * spec.q_len * spec.heads + own.head) * spec.value_dim
+    store_rows(out, q, weighted, spec.heads, spec.value_dim)
+    lse = by_head(lse + (own.row * spec.heads + own.head) * spec.q_len, q, spec.q_len)
+    tl.store(lse, top * spec.gain + tl.log2(total) * (1 / LOG2_E), q.inside)
 
 
 @triton.jit
 def _add_keys(
-    state: tl.tuple, held: tl.tuple, logits: tl.tensor, keys: tl.tensor,
-    at: Arrays, t: tl.tensor, s: tl.tensor, spec: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The online softmax: sums are kept relative to the largest logit so far."""
+    state: tl.tuple, held: tl.tuple, tile: Tile, at: Arrays, spec: tl.constexpr
+) -> tl.tuple:
+    """The online softmax: sums are kept relative to the largest score so far."""
     weighted, top, total = state
-    new_top = tl.maximum(top, tl.max(logits, 1))
-    level = tl.where(new_top == HIDDEN, 0, new_top)
-    weights, decay = _exp(logits - level[:, None], spec), _exp(top - level, spec)
+    scores = tl.where(tile.seen, tile.scores, float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights = weights_below(scores, new_top[:, None], spec)
+    decay = weights_below(top, new_top, spec)
     total = total * decay + tl.sum(weights, 1)
     if spec.dropout_rate > 0:
-        weights = tl.where(_survives(at, t, s, spec), weights, 0)
-    values = load_rows(at.value, s, spec.kv_len, spec.kv_heads, spec.value_dim, spec.value_width)
+        weights = tl.where(survives(at, tile.q, tile.kv, spec), weights, 0)
+    values = load_rows(at.value, tile.kv, spec.kv_heads, spec.value_dim, spec.value_width)
     return _add_product(weighted * decay[:, None], weights, values, spec), new_top, total
 
 
@@ -75,161 +84,157 @@ def _add_keys(
 def query_gradient(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
     table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
-    q_noise: tl.tensor, kv_noise: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
+    runs: tl.tensor, label_bounds: tl.tensor, kinds: tl.tensor, q_noise: tl.tensor,
+    kv_noise: tl.tensor, d_out: tl.tensor, level: tl.tensor, delta: tl.tensor,
     d_query: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     arrays = Arrays(
-        query, key, value, bias, dense, table, buckets,
-        q_facts, kv_facts, q_noise, kv_noise, d_out, lse, delta,
+        query, key, value, bias, dense, table, buckets, q_facts, kv_facts,
+        runs, label_bounds, kinds, q_noise, kv_noise, d_out, level, delta,
     )  # fmt: skip
-    row, head, t = _own_tile(spec.heads, spec)
-    held = _held_by_queries(at_head(arrays, row, head, spec), t, spec)
+    own = own_place(spec)
+    at = at_head(arrays, own.row, own.head, spec)
     blank = tl.full((spec.own, spec.head_width), 0, tl.float32)
-    (total,) = sweep(_add_to_queries, (blank,), held, arrays, row, head, t, spec)
-    d_query += (row * spec.q_len * spec.heads + head) * spec.head_dim
-    store_rows(d_query, t, total * spec.scale, spec.q_len, spec.heads, spec.head_dim)
+    (total,) = sweep(_add_to_queries, (blank,), _held_by_queries(at, own.span, spec), at, own, spec)
+    d_query += (own.row * spec.q_len * spec.heads + own.head) * spec.head_dim
+    store_rows(d_query, own.span, total * spec.scale, spec.heads, spec.head_dim)
 
 
 @triton.jit
-def _held_by_queries(at: Arrays, t: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    queries = load_rows(at.query, t, spec.q_len, spec.heads, spec.head_dim, spec.head_width)
-    d_out = load_rows(at.d_out, t, spec.q_len, spec.heads, spec.value_dim, spec.value_width)
-    lse, delta = _statistics(at, t, spec)
-    return queries, d_out, lse[:, None], delta[:, None]
+def _held_by_queries(at: Arrays, q: Span, spec: tl.constexpr) -> tl.tuple:
+    queries = load_rows(at.query, q, spec.heads, spec.head_dim, spec.head_width)
+    d_out = load_rows(at.d_out, q, spec.heads, spec.value_dim, spec.value_width)
+    level, delta = _statistics(at, q, spec)
+    return queries, d_out, level, delta
 
 
 @triton.jit
-def _d_logits_by_queries(
-    held: tl.tuple, logits: tl.tensor, at: Arrays, t: tl.tensor, s: tl.tensor, spec: tl.constexpr
-) -> tl.tensor:
-    values = load_rows(at.value, s, spec.kv_len, spec.kv_heads, spec.value_dim, spec.value_width)
-    d_probs = tl.dot(held[1], tl.trans(values), input_precision=spec.precision)
-    return _probs_and_d_logits(logits, d_probs, held[2], held[3], at, t, s, spec)[1]
+def _d_logits_by_queries(held: tl.tuple, tile: Tile, at: Arrays, spec: tl.constexpr) -> tl.tensor:
+    _, d_out, level, delta = held
+    values = load_rows(at.value, tile.kv, spec.kv_heads, spec.value_dim, spec.value_width)
+    d_probs = tl.dot(d_out, tl.trans(values), input_precision=spec.precision)
+    return _probs_and_d_logits(tile, d_probs, level, delta, at, spec)[1]
 
 
 @triton.jit
 def _add_to_queries(
-    state: tl.tuple, held: tl.tuple, logits: tl.tensor, keys: tl.tensor,
-    at: Arrays, t: tl.tensor, s: tl.tensor, spec: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    d_logits = _d_logits_by_queries(held, logits, at, t, s, spec)
-    return (_add_product(state[0], d_logits, keys, spec),)
+    state: tl.tuple, held: tl.tuple, tile: Tile, at: Arrays, spec: tl.constexpr
+) -> tl.tuple:
+    return (_add_product(state[0], _d_logits_by_queries(held, tile, at, spec), tile.rows, spec),)
 
 
 @triton.jit
 def key_gradients(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
     table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
-    q_noise: tl.tensor, kv_noise: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
+    runs: tl.tensor, label_bounds: tl.tensor, kinds: tl.tensor, q_noise: tl.tensor,
+    kv_noise: tl.tensor, d_out: tl.tensor, level: tl.tensor, delta: tl.tensor,
     d_key: tl.tensor, d_value: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program sums over all query heads that share its keys."""
+    """Sums over all query heads that share the keys. Each split has results of its own."""
     arrays = Arrays(
-        query, key, value, bias, dense, table, buckets,
-        q_facts, kv_facts, q_noise, kv_noise, d_out, lse, delta,
+        query, key, value, bias, dense, table, buckets, q_facts, kv_facts,
+        runs, label_bounds, kinds, q_noise, kv_noise, d_out, level, delta,
     )  # fmt: skip
-    row, kv_head, s = _own_tile(spec.kv_heads, spec)
-    head = kv_head * spec.group
-    at = at_head(arrays, row, head, spec)
-    keys = load_rows(at.key, s, spec.kv_len, spec.kv_heads, spec.head_dim, spec.head_width)
-    values = load_rows(at.value, s, spec.kv_len, spec.kv_heads, spec.value_dim, spec.value_width)
+    own = own_place(spec)
+    at, kv = at_head(arrays, own.row, own.head, spec), own.span
+    keys = load_rows(at.key, kv, spec.kv_heads, spec.head_dim, spec.head_width)
+    values = load_rows(at.value, kv, spec.kv_heads, spec.value_dim, spec.value_width)
 
     blank = tl.full(keys.shape, 0, tl.float32), tl.full(values.shape, 0, tl.float32)
-    place = row * spec.kv_len * spec.kv_heads + kv_head
-    totals = sweep(_add_to_keys, blank, (keys, values), arrays, row, head, s, spec)
-    d_key += place * spec.head_dim
-    store_rows(d_key, s, totals[0] * spec.scale, spec.kv_len, spec.kv_heads, spec.head_dim)
-    if spec.sweeps_twice:  # the compiler drops the half of each sweep that is not stored
-        totals = sweep(_add_to_keys, blank, (keys, values), arrays, row, head, s, spec)
-    d_value += place * spec.value_dim
-    store_rows(d_value, s, totals[1], spec.kv_len, spec.kv_heads, spec.value_dim)
+    d_keys, d_values = sweep(_add_to_keys, blank, (keys, values), at, own, spec)
+    row = own.split * spec.batch + own.row
+    start = row * spec.kv_len * spec.kv_heads + own.head // spec.group
+    store_rows(d_key + start * spec.head_dim, kv, d_keys * spec.scale, spec.kv_heads, spec.head_dim)
+    store_rows(d_value + start * spec.value_dim, kv, d_values, spec.kv_heads, spec.value_dim)
 
 
 @triton.jit
 def _add_to_keys(
-    totals: tl.tuple, held: tl.tuple, logits: tl.tensor, queries: tl.tensor,
-    at: Arrays, s: tl.tensor, t: tl.tensor, spec: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    d_out = load_rows(at.d_out, t, spec.q_len, spec.heads, spec.value_dim, spec.value_width)
-    lse, delta = _statistics(at, t, spec)
+    state: tl.tuple, held: tl.tuple, tile: Tile, at: Arrays, spec: tl.constexpr
+) -> tl.tuple:
+    d_keys, d_values = state
+    d_out = load_rows(at.d_out, tile.q, spec.heads, spec.value_dim, spec.value_width)
+    level, delta = _statistics(at, tile.q, spec)
     d_probs = tl.dot(held[1], tl.trans(d_out), input_precision=spec.precision)
-    probs, d_logits = _probs_and_d_logits(
-        logits, d_probs, lse[None, :], delta[None, :], at, s, t, spec
-    )
-    d_values = _add_product(totals[1], probs, d_out, spec)
-    return _add_product(totals[0], d_logits, queries, spec), d_values
+    probs, d_logits = _probs_and_d_logits(tile, d_probs, level, delta, at, spec)
+    d_values = _add_product(d_values, probs, d_out, spec)
+    return _add_product(d_keys, d_logits, tile.rows, spec), d_values
 
 
 @triton.jit
 def bias_gradient(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
     table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
-    q_noise: tl.tensor, kv_noise: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
+    runs: tl.tensor, label_bounds: tl.tensor, kinds: tl.tensor, q_noise: tl.tensor,
+    kv_noise: tl.tensor, d_out: tl.tensor, level: tl.tensor, delta: tl.tensor,
     d_bias: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one tile of the bias, and sums over the rows and heads that share it."""
     arrays = Arrays(
-        query, key, value, bias, dense, table, buckets,
-        q_facts, kv_facts, q_noise, kv_noise, d_out, lse, delta,
+        query, key, value, bias, dense, table, buckets, q_facts, kv_facts,
+        runs, label_bounds, kinds, q_noise, kv_noise, d_out, level, delta,
     )  # fmt: skip
-    tile = tl.program_id(0)
-    s = tile % spec.other_tiles * spec.step + tl.arange(0, spec.step)
-    t = tile // spec.other_tiles % spec.own_tiles * spec.own + tl.arange(0, spec.own)
-    square = (tile // spec.other_tiles // spec.own_tiles).to(tl.int64)
+    number = tl.program_id(0)
+    kv = key_span(number % spec.kv_tiles, True, spec)
+    q = query_span(number // spec.kv_tiles % spec.q_tiles, True, spec)
+    square = (number // spec.kv_tiles // spec.q_tiles).to(tl.int64)
     sharing_heads: tl.constexpr = spec.heads // spec.bias_heads
 
     total = tl.full((spec.own, spec.step), 0, tl.float32)
     for sharer in tl.range(spec.batch // spec.bias_batch * sharing_heads, num_stages=1):
         row = square // spec.bias_heads + sharer // sharing_heads
         at = at_head(arrays, row, square % spec.bias_heads + sharer % sharing_heads, spec)
-        seen = allowed(at, t, s, spec)
+        seen = visible(own_facts(at, q, spec), at, q, kv, spec)
         if tl.max(seen.to(tl.int32)) > 0:
-            held = _held_by_queries(at, t, spec)
-            logits = tile_logits(held[0], other_rows(at, s, spec), at, t, s, spec)
-            total += _d_logits_by_queries(held, tl.where(seen, logits, HIDDEN), at, t, s, spec)
+            held = _held_by_queries(at, q, spec)
+            keys = load_rows(at.key, kv, spec.kv_heads, spec.head_dim, spec.head_width)
+            tile = Tile(tile_scores(held[0], keys, at, q, kv, spec), seen, keys, q, kv)
+            total += _d_logits_by_queries(held, tile, at, spec)
 
-    d_bias += (square * spec.q_len + t[:, None]) * spec.kv_len + s[None, :]
-    inside = (t[:, None] < spec.q_len) & (s[None, :] < spec.kv_len)
-    tl.store(d_bias, total.to(bias.dtype.element_ty), inside)
+    d_bias += square * spec.q_len * spec.kv_len + kv.first
+    pointers = square_rows(d_bias, q, 1, spec.kv_len, spec)[:, None] + kv.offset[None, :]
+    tl.store(pointers, total.to(bias.dtype.element_ty), q.inside[:, None] & kv.inside[None, :])
 
 
 @triton.jit
 def distance_gradient(
     query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
     table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
-    q_noise: tl.tensor, kv_noise: tl.tensor, d_out: tl.tensor, lse: tl.tensor, delta: tl.tensor,
+    runs: tl.tensor, label_bounds: tl.tensor, kinds: tl.tensor, q_noise: tl.tensor,
+    kv_noise: tl.tensor, d_out: tl.tensor, level: tl.tensor, delta: tl.tensor,
     d_weights: tl.tensor, spec: tl.constexpr,
 ) -> None:  # fmt: skip
     """For each tile of queries, its share of the gradient of each bucket, and of the slope."""
     arrays = Arrays(
-        query, key, value, bias, dense, table, buckets,
-        q_facts, kv_facts, q_noise, kv_noise, d_out, lse, delta,
+        query, key, value, bias, dense, table, buckets, q_facts, kv_facts,
+        runs, label_bounds, kinds, q_noise, kv_noise, d_out, level, delta,
     )  # fmt: skip
-    row, head, t = _own_tile(spec.heads, spec)
-    held = _held_by_queries(at_head(arrays, row, head, spec), t, spec)
+    own = own_place(spec)
+    at = at_head(arrays, own.row, own.head, spec)
     blank = tl.full((spec.bucket_width,), 0, tl.float32)
-    (sums,) = sweep(_add_to_buckets, (blank,), held, arrays, row, head, t, spec)
+    (sums,) = sweep(_add_to_buckets, (blank,), _held_by_queries(at, own.span, spec), at, own, spec)
     column = tl.arange(0, spec.bucket_width)
-    d_weights += tl.program_id(0).to(tl.int64) * (spec.buckets + 1)
-    tl.store(d_weights + column, sums, column <= spec.buckets)
+    share = (own.row * spec.heads + own.head) * spec.own_tiles + own.tile
+    tl.store(d_weights + share * (spec.buckets + 1) + column, sums, column <= spec.buckets)
 
 
 @triton.jit
 def _add_to_buckets(
-    state: tl.tuple, held: tl.tuple, logits: tl.tensor, keys: tl.tensor,
-    at: Arrays, t: tl.tensor, s: tl.tensor, spec: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    state: tl.tuple, held: tl.tuple, tile: Tile, at: Arrays, spec: tl.constexpr
+) -> tl.tuple:
     sums, column = state[0], tl.arange(0, spec.bucket_width)
-    d_logits = _d_logits_by_queries(held, logits, at, t, s, spec)
-    distances = distance(at, t[:, None], s[None, :], spec)
+    seen = tile.seen & tile.q.inside[:, None]
+    d_logits = tl.where(seen, _d_logits_by_queries(held, tile, at, spec), 0)
+    distances = distance(at, tile.q, tile.kv, spec)
     if spec.has_slopes:
         d_slope = -_total(d_logits * tl.abs(distances).to(tl.float32))
         sums += tl.where(column == spec.buckets, d_slope, 0)
     if spec.distances > 0:
         # A turn for each bucket in the tile. Far from the diagonal there is only one.
         buckets = tl.load(at.buckets + table_place(distances, spec))
-        lowest = tl.min(tl.min(tl.where(logits == HIDDEN, spec.buckets, buckets), 1))
-        highest = tl.max(tl.max(tl.where(logits == HIDDEN, -1, buckets), 1))
+        lowest = tl.min(tl.min(tl.where(seen, buckets, spec.buckets), 1))
+        highest = tl.max(tl.max(tl.where(seen, buckets, -1), 1))
         for bucket in range(lowest, highest + 1):
             sums += tl.where(column == bucket, _total(tl.where(buckets == bucket, d_logits, 0)), 0)
     return (sums,)
@@ -241,53 +246,26 @@ def _total(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _own_tile(heads: tl.constexpr, spec: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's row, head and positions. Long causal sweeps start first."""
-    tile = tl.program_id(0) % spec.own_tiles
-    if not spec.by_keys:
-        tile = spec.own_tiles - 1 - tile
-    row_and_head = (tl.program_id(0) // spec.own_tiles).to(tl.int64)
-    return row_and_head // heads, row_and_head % heads, tile * spec.own + tl.arange(0, spec.own)
-
-
-@triton.jit
-def _statistics(at: Arrays, t: tl.tensor, spec: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    lse = tl.load(at.lse + t, t < spec.q_len, 0.0)
-    return lse * spec.unit, tl.load(at.delta + t, t < spec.q_len, 0.0)
+def _statistics(at: Arrays, q: Span, spec: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    level = tl.load(by_head(at.level, q, spec.q_len), q.inside, 0.0)
+    delta = tl.load(by_head(at.delta, q, spec.q_len), q.inside, 0.0)
+    return for_queries(level, spec), for_queries(delta, spec)
 
 
 @triton.jit
 def _probs_and_d_logits(
-    logits: tl.tensor, d_probs: tl.tensor, lse: tl.tensor, delta: tl.tensor,
-    at: Arrays, own: tl.tensor, other: tl.tensor, spec: tl.constexpr,
+    tile: Tile, d_probs: tl.tensor, level: tl.tensor, delta: tl.tensor, at: Arrays,
+    spec: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """The probabilities after dropout, and the gradient of the logits before the cap."""
-    probs = _exp(logits - lse, spec)
+    probs = tl.where(tile.seen, weights_below(tile.scores, level, spec), 0)
     kept = probs
     if spec.dropout_rate > 0:
-        factor = tl.where(_survives(at, own, other, spec), 1 / (1 - spec.dropout_rate), 0.0)
+        factor = tl.where(survives(at, tile.q, tile.kv, spec), 1 / (1 - spec.dropout_rate), 0.0)
         kept, d_probs = probs * factor, d_probs * factor
-    d_logits = probs * (d_probs - delta)
     if spec.logit_cap > 0:
-        tanh = logits * (1 / (spec.logit_cap * spec.unit))
-        d_logits *= tl.maximum(1 - tanh * tanh, 0)  # the floor is for hidden logits
-    return kept, d_logits
-
-
-@triton.jit
-def _survives(at: Arrays, own: tl.tensor, other: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """Dropout hashes the query's random word with the key's, so every tiling drops the same."""
-    t, s = queries_and_keys(own, other, spec)
-    bits = tl.load(at.q_noise + t, t < spec.q_len, 0) ^ tl.load(at.kv_noise + s, s < spec.kv_len, 0)
-    # Two rounds of multiply and shift, with the constants of MurmurHash3's finaliser.
-    bits *= 0x85EBCA6B
-    bits = (bits ^ (bits >> 15)) * 0xC2B2AE35
-    return bits >= spec.dropout_threshold
-
-
-@triton.jit
-def _exp(logits: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    return tl.exp2(logits * (LOG2_E / spec.unit))
+        probs *= 1 - tile.scores * tile.scores
+    return kept, probs * (d_probs - delta)
 
 
 @triton.jit

@@ -1,0 +1,101 @@
+"""Which tiles each Triton program visits, worked out from the mask by XLA.
+
+A tile of logits is *empty* if the mask hides all of it, *full* if it hides none, and otherwise an
+*edge*. Without a dense mask, all of this is linear in length.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int8, Int32, Shaped, UInt8
+
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.backends.triton.spec import EDGE, EMPTY, FULL, Spec
+from praxis_cudnn_attn.attention.kernels import pad_to
+from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks.ranges import Ranges
+
+_FAR = jnp.iinfo(jnp.int32).max
+
+
+class Schedule(NamedTuple):
+    # For each own tile, two runs of the other side's tiles, each as a first and an end: those that
+    # any of its ranges reaches, and those that all of them cover.
+    runs: Int32[Array, "B own_tiles 4"]
+    # The lowest and highest label in each of the other side's tiles, if ranges can have holes.
+    label_bounds: Int32[Array, "B other_tiles 2"] | None
+    kinds: Int8[Array, "#B #stacks own_tiles other_tiles"] | None  # by the dense mask
+
+
+def of(mask: Mask, spec: Spec) -> Schedule:
+    own, _ = _side(mask, spec, keys=spec.by_keys)
+    bits = analysis.dense_bits(mask, spec.extent)
+    if bits is not None:  # `kinds` knows where the holes are
+        everywhere = own._replace(exact=jnp.ones_like(own.exact))
+        return Schedule(_runs(everywhere, spec.step), None, _kinds(bits, spec))
+    bounds = _label_bounds(*_side(mask, spec, keys=not spec.by_keys)) if spec.has_labels else None
+    return Schedule(_runs(own, spec.step), bounds, None)
+
+
+def visited(mask: Mask, spec: Spec) -> Bool[Array, "#B #stacks own_tiles other_tiles"]:
+    """The tiles that the sweeps visit, for counting them."""
+    runs, theirs, kinds = of(mask, spec)
+    other = jnp.arange(spec.other_tiles, dtype=jnp.int32)[None, None]
+    tiles = (runs[..., :1] <= other) & (other < runs[..., 1:2])
+    if theirs is not None:
+        own = _label_bounds(*_side(mask, spec, keys=spec.by_keys))
+        tiles &= (own[..., :1] <= theirs[:, None, :, 1]) & (theirs[:, None, :, 0] <= own[..., 1:])
+    return tiles[:, None] if kinds is None else tiles[:, None] & (kinds != EMPTY)
+
+
+def _side(mask: Mask, spec: Spec, *, keys: bool) -> tuple[Ranges, Array]:
+    """The ranges and labels of the queries or of the keys, each as `[B, tiles, positions]`."""
+    labels = masks.labels(mask, *spec.extent)[keys]
+    if keys:
+        start, end, exact = analysis.query_ranges(mask, spec.extent)
+        ranges, tile = Ranges(start * spec.stacked, end * spec.stacked, exact), (spec.kv_tile, 1)
+    else:
+        ranges, tile = analysis.key_ranges(mask, spec.extent), (spec.q_tile, spec.stacked)
+    return Ranges(*(_by_tile(part, 1, *tile) for part in ranges)), _by_tile(labels, 1, *tile)
+
+
+def _label_bounds(ranges: Ranges, labels: Array) -> Array:
+    lowest = jnp.min(labels, axis=2, where=ranges.live, initial=_FAR)
+    return jnp.stack([lowest, jnp.max(labels, axis=2, where=ranges.live, initial=-_FAR)], axis=2)
+
+
+def _by_tile(array: Shaped[Array, "..."], axis: int, size: int, stacked: int = 1) -> Array:
+    """Splits an axis of positions into tiles, and each tile's positions. Some may be repeated."""
+    length = array.shape[axis]
+    if size % stacked == 0 and length * stacked % size == 0:
+        return array.reshape(*array.shape[:axis], -1, size // stacked, *array.shape[axis + 1 :])
+    first = jnp.arange(0, length * stacked, size, dtype=jnp.int32)[:, None]
+    places = first // stacked + jnp.arange(-(-size // stacked) + 1, dtype=jnp.int32)[None]
+    return jnp.take(array, jnp.minimum(places, (first + size - 1) // stacked), axis, mode="clip")
+
+
+def _runs(ranges: Ranges, other_size: int) -> Array:
+    """`ranges` are by tile. One reduction finds all four numbers, so that it is one kernel."""
+    start, end, exact = ranges
+    candidates = (
+        jnp.where(ranges.live, start // other_size, _FAR),
+        -end // other_size,
+        -start // other_size,
+        jnp.where(exact, end // other_size, 0),
+    )
+    least = jnp.min(jnp.stack(candidates, axis=2), axis=3)
+    return lax.select(least == _FAR, jnp.zeros_like(least), jnp.abs(least))
+
+
+def _kinds(bits: UInt8[Array, "#B #N T S/8"], spec: Spec) -> Array:
+    batch, heads, q_len, _ = bits.shape
+    stacked = min(heads, spec.stacked)
+    shape = batch, heads // stacked, stacked, q_len, spec.kv_tiles, spec.kv_tile // 8
+    bits = pad_to(bits, {3: spec.kv_tiles * spec.kv_tile // 8}).reshape(shape)
+    any_key, every_key = (
+        _by_tile(found, 2, spec.q_tile, spec.stacked)
+        for found in ((bits != 0).any(axis=(2, 5)), (bits == 255).all(axis=(2, 5)))
+    )
+    kinds = jnp.where(every_key.all(axis=3), FULL, jnp.where(any_key.any(axis=3), EDGE, EMPTY))
+    return (kinds.swapaxes(2, 3) if spec.by_keys else kinds).astype(jnp.int8)
