@@ -18,7 +18,7 @@ endif
 # Importing Praxis without cached bytecode takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-fast test-gpu gpu-run test-long test-tpu test-old-jax test-praxis lint bench ask-cudnn offline-bundle tables pins
+.PHONY: train test test-fast test-gpu gpu-run test-long test-tpu test-old-jax test-praxis lint bench profile ask-cudnn offline-bundle tables pins
 
 train: $(RUNTIME)
 	$(BIN)/praxis-cudnn-attn train $(ARGS)
@@ -66,6 +66,9 @@ lint: $(TEST_TOOLS)
 
 bench: $(COMPILERS)
 	$(BIN)/praxis-cudnn-attn bench $(ARGS)
+
+profile: $(COMPILERS)
+	JAX_PLATFORMS=cpu $(BIN)/python -m scripts.profile_triton $(ARGS)
 
 ask-cudnn: $(COMPILERS) $(VENV)/.cudnn-frontend
 	$(BIN)/python -m scripts.ask_cudnn

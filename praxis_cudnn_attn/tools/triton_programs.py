@@ -2,31 +2,63 @@
 
 import dataclasses
 import functools
-import os
 import re
 import subprocess
 import tempfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf import empty_pb2, unknown_fields
 from jax.stages import Lowered
 
 from praxis_cudnn_attn.compat.private import Private
 
-_ASSEMBLER = Private("triton.backends.nvidia.compiler", "get_ptxas")
+_CUDA_FOLDER = Private("jax._src.lib", "cuda_path")
+
 # The launch is a compressed protocol buffer, which the text shows as an escaped string.
 _LAUNCH = re.compile(r'custom_call @triton_kernel_call.*?(?:opaque|config) = "(x[^"]*)"')
 _ESCAPE = re.compile(rb"\\([0-9A-F]{2}|\\)")
 
 
+class _Assembled(NamedTuple):
+    cubin: bytes
+    report: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     name: str
+    warps: int
     shared_bytes: int
-    registers: int  # for each thread
-    spilled_bytes: int  # stores to memory for want of registers
+    ptx: str = dataclasses.field(repr=False)
+
+    @property
+    def cubin(self) -> bytes:
+        return self._assembled.cubin
+
+    @property
+    def registers(self) -> int:
+        """For each thread."""
+        return _number("Used", self._assembled.report)
+
+    @property
+    def spilled_bytes(self) -> int:
+        """What a thread stores to memory for want of registers."""
+        return _number("stack frame,", self._assembled.report)
+
+    @functools.cached_property
+    def _assembled(self) -> _Assembled:
+        """By JAX's assembler, which is the one that a job uses. Triton has another of its own."""
+        capability = _number(".target sm_", self.ptx)
+        architecture = f"sm_{capability}{'a' * (capability >= 90)}"
+        with tempfile.TemporaryDirectory() as folder:
+            source, cubin = Path(folder, "program.ptx"), Path(folder, "program.cubin")
+            source.write_text(self.ptx)
+            assembler = Path(_CUDA_FOLDER.get(), "bin", "ptxas")
+            command = [str(assembler), "-v", f"-arch={architecture}", str(source), "-o", str(cubin)]
+            run = subprocess.run(command, capture_output=True, text=True, check=True)
+            return _Assembled(cubin.read_bytes(), run.stderr)
 
 
 def programs(lowered: Lowered) -> list[Program]:
@@ -41,27 +73,12 @@ def _read(escaped: str) -> Program:
     # The fields' numbers are those of jaxlib's triton.proto.
     launch = _fields(zlib.decompress(_ESCAPE.sub(unescape, escaped.encode())))
     kernel = _fields(_fields(launch[1])[1])
-    name, shared_bytes, ptx = kernel[1].decode(), kernel.get(3, 0), kernel[4].decode()
-    report = _assemble(ptx)
-    return Program(name, shared_bytes, _number("Used", report), _number("stack frame,", report))
+    return Program(kernel[1].decode(), kernel[2], kernel.get(3, 0), kernel[4].decode())
 
 
 def _fields(message: bytes) -> dict[int, Any]:
     parsed = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))
     return {field.field_number: field.data for field in parsed}
-
-
-def _assemble(ptx: str) -> str:
-    capability = _number(".target sm_", ptx)
-    with tempfile.TemporaryDirectory() as folder:
-        source = Path(folder, "program.ptx")
-        source.write_text(ptx)
-        architecture = f"sm_{capability}{'a' * (capability >= 90)}"
-        command = [_ASSEMBLER.get()(capability).path, "-v", f"-arch={architecture}", source]
-        run = subprocess.run(
-            [*command, "-o", os.devnull], capture_output=True, text=True, check=True
-        )
-    return run.stderr
 
 
 def _number(before: str, text: str) -> int:

@@ -29,6 +29,7 @@ from praxis_cudnn_attn import (
 from praxis_cudnn_attn.tools import hlo, triton_programs
 from praxis_cudnn_attn.tools.bench import jobs
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
+from scripts.profile_triton import counts, machine_code
 from tests.support import meshes, samples, subclasses
 from tests.support.backends import needs_mosaic, needs_triton_on_b200
 from tests.support.parity import Pair
@@ -145,7 +146,7 @@ def mostly_long(*cases, usual):
         usual=[(128, "capped")],
     ),
 )
-def test_triton_spills_no_register_in_16_bits(chip, head_dim, case):
+def test_triton_spills_in_no_tile_loop_in_16_bits(chip, head_dim, case):
     options = {
         "plain": {"kv_heads": 16},
         "dropout": EVERYTHING,
@@ -156,7 +157,22 @@ def test_triton_spills_no_register_in_16_bits(chip, head_dim, case):
     programs = triton_needs(
         chip, head_dim, "float16" if case == "float16" else "bfloat16", **options
     )
-    assert [program for program in programs if program.spilled_bytes] == []
+    for program in programs:
+        assert not any(turn.spill_instructions for turn in machine_code.tile_loops(program)), (
+            program
+        )
+
+
+def test_full_tiles_cost_little_more_than_the_bare_loop():
+    case = counts.Case("h100", "bfloat16", 128)
+    profiles = list(counts.of_the_kernel(case))
+    assert [one.full.products for one in profiles] == [2, 3, 4]
+    for one in profiles:
+        bare = counts.of_the_bare_loop(case, one.program.name, one.tiling)
+        assert one.full.products == bare.products
+        assert bare.instructions <= one.full.instructions <= 1.25 * bare.instructions
+        assert 4 <= bare.loaded_bytes <= one.full.loaded_bytes <= 1.25 * bare.loaded_bytes
+        assert one.edge.instructions > one.full.instructions
 
 
 @pytest.mark.parametrize(

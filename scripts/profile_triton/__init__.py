@@ -1,0 +1,1 @@
+"""Counts what the Triton kernel's machine code does for each logit. No GPU is needed."""

@@ -1,0 +1,124 @@
+"""Compiles one layer's programs and the bare loops for a chip, and counts both."""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
+from praxis_cudnn_attn.attention.backends.triton import launch, tiles
+from praxis_cudnn_attn.attention.backends.triton.spec import Tiling
+from praxis_cudnn_attn.attention.target import current_target
+from praxis_cudnn_attn.attention.types import Formula, Problem
+from praxis_cudnn_attn.simulation.chips import GPUS
+from praxis_cudnn_attn.tools import triton_programs
+from praxis_cudnn_attn.tools.triton_programs import Program
+from scripts.profile_triton import machine_code
+from scripts.profile_triton.machine_code import WARP, Turn
+
+_LENGTH, _HEADS, _CAP = 8192, 16, 50.0
+_REGISTERS, _MOST_WARPS = 2**16, 64  # of a multiprocessor, on all three chips
+
+
+class Case(NamedTuple):
+    """Causal attention on a packed row."""
+
+    chip: str
+    dtype: str
+    head_dim: int
+    is_capped: bool = False
+    group: int = 1  # query heads for each key head
+
+
+class Cost(NamedTuple):
+    """For each logit."""
+
+    instructions: float
+    products: float  # one product is a multiply-add for each element of a head
+    loaded_bytes: float
+    spills: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    program: Program
+    tiling: Tiling
+    fitting: int  # how many programs a multiprocessor has room for
+    full: Cost
+    edge: Cost
+
+
+def of_the_kernel(case: Case) -> Iterator[Profile]:
+    """The forward program, and then those for the gradients."""
+    cap = _CAP if case.is_capped else None
+
+    def both_passes(rows: list[Array], ids: Array) -> Any:
+        options: Any = {"mask": Mask(causal=True, segment_ids=ids), "logit_cap": cap}
+        attend = functools.partial(dot_product_attention, backend="triton", **options)
+        out, pull_back = jax.vjp(attend, *rows)
+        return pull_back(out)
+
+    kv_heads, dtype = _HEADS // case.group, jnp.dtype(case.dtype)
+    with compile_target(case.chip) as (device,):
+        shapes = [(1, _LENGTH, heads, case.head_dim) for heads in (_HEADS, kv_heads, kv_heads)]
+        rows = [_placed(shape, dtype, device) for shape in shapes]
+        ids: Any = _placed((1, _LENGTH), jnp.int32, device)
+        programs = triton_programs.programs(jax.jit(both_passes).lower(rows, ids))
+        sizes = 1, _LENGTH, _LENGTH, _HEADS, kv_heads, case.head_dim
+        mask, formula = Mask(causal=True, segment_ids=ids), Formula(logit_cap=cap)
+        tilings = tiles.for_problem(Problem(current_target(), *sizes, dtype, mask, formula=formula))
+    for program in programs:
+        tiling = getattr(tilings, program.name)
+        full, edge = (_cost(turn, tiling, case) for turn in machine_code.tile_loops(program))
+        yield Profile(program, tiling, _fitting(program, case.chip), full, edge)
+
+
+def of_the_bare_loop(case: Case, name: str, tiling: Tiling) -> Cost:
+    """It has no cap, whatever the case."""
+    launch.library()
+    bare = importlib.import_module("scripts.profile_triton.bare")
+    with compile_target(case.chip) as (device,):
+        rows = _placed((_LENGTH, case.head_dim), case.dtype, device)
+        numbers = _placed((_LENGTH,), jnp.float32, device)
+        like = {"forward": [rows, numbers], "query_gradient": [rows]}.get(name, [rows, rows])
+
+        def run(*inputs: Array) -> list[Array]:
+            return launch.launch(
+                getattr(bare, name),
+                inputs,
+                [ShapeDtypeStruct(one.shape, one.dtype) for one in like],
+                count=_LENGTH // tiling.own,
+                spec=bare.Shape(_LENGTH, case.head_dim, tiling.own, tiling.step),
+                tiling=tiling,
+                capability=GPUS[case.chip].capability,
+            )
+
+        (program,) = triton_programs.programs(jax.jit(run).lower(*[rows] * 4, numbers, numbers))
+    return _cost(machine_code.tile_loops(program)[0], tiling, case)
+
+
+def _placed(shape: tuple[int, ...], dtype: Any, device: Any) -> ShapeDtypeStruct:
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], "all"), jax.P())
+    return ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+def _cost(turn: Turn, tiling: Tiling, case: Case) -> Cost:
+    logits = tiling.own * tiling.step
+    return Cost(
+        turn.instructions / logits,
+        turn.multiply_adds / case.head_dim / logits,
+        turn.loaded_bytes / logits,
+        turn.spill_instructions > 0,
+    )
+
+
+def _fitting(program: Program, chip: str) -> int:
+    # Registers are handed out 8 to a thread at a time, and CUDA keeps 1 KiB for each program.
+    registers = -(-program.registers // 8) * 8 * WARP * program.warps
+    by_shared_memory = GPUS[chip].shared_kib * 1024 // (program.shared_bytes + 1024)
+    return min(_REGISTERS // registers, by_shared_memory, _MOST_WARPS // program.warps)
