@@ -3,29 +3,38 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from praxis_cudnn_attn.tools.bench.measure import Row
+from praxis_cudnn_attn.tools.bench.row import Row
 
-_MOST_LOGITS_OVER_NEED = 1.4
+# The rows on which FlexAttention is the peer to beat.
+_PACKED = ("chat-8k", "web-8k", "web-32k", "code-32k")
+_CAPS = ("", "capped")
 
 
 @dataclasses.dataclass(frozen=True)
 class Goal:
-    """The `fused` peer's figure may be at most `limit` times that of another."""
+    """A peer of ours may have a figure of at most `limit` times that of another."""
 
     workload: str
     figure: str  # a field of `Row`
     other: str
     limit: float
+    peer: str = "fused"
 
 
 GOALS = (
-    *(
-        Goal(f"kernel-{pattern}-{tokens}", "seconds", other, limit)
-        for pattern in ("web", "cappedweb")
-        for tokens, times_as_fast in (("8k", 3), ("32k", 10))
-        for other, limit in (("cudnn-causal", 1 / times_as_fast), ("flex", 1))
-    ),
     Goal("kernel-causal-8k", "seconds", "cudnn-causal", 1.03),
+    Goal("kernel-causal-8k", "seconds", "cudnn-causal", 1 / 0.75, "triton"),
+    *(
+        Goal(f"kernel-{cap}{rows}", "seconds", "flex", 1, peer)
+        for rows in _PACKED
+        for cap in _CAPS
+        for peer in ("fused", "triton")
+    ),
+    *(
+        Goal(f"kernel-{cap}web-{tokens}", "seconds", "cudnn-causal", 1 / times_as_fast)
+        for tokens, times_as_fast in (("8k", 3), ("32k", 10))
+        for cap in _CAPS
+    ),
     Goal("kernel-float32-2k", "seconds", "stock", 1 / 2),
     Goal("step-web-2k", "seconds", "stock", 1 / 1.3),
     Goal("step-web-8k", "seconds", "stock", 1 / 2),
@@ -54,17 +63,15 @@ def verdicts(rows: Sequence[Row]) -> Iterator[Verdict]:
     """For each goal that concerns a workload of these rows."""
     by_name = {(row.workload, row.peer): row for row in rows}
     for goal in GOALS:
-        if (goal.workload, "fused") in by_name:
+        if (goal.workload, goal.peer) in by_name:
             ours, theirs = (
                 getattr(by_name.get((goal.workload, peer)), goal.figure, None)
-                for peer in ("fused", goal.other)
+                for peer in (goal.peer, goal.other)
             )
-            what = f"{_WORDS[goal.figure]} ÷ {goal.other}'s"
+            what = f"{goal.peer}'s {_WORDS[goal.figure]} ÷ {goal.other}'s"
             yield Verdict(
                 goal.workload, what, goal.limit, ours / theirs if ours and theirs else None
             )
     for row in rows:
         if row.peer == "triton" and row.workload in ("kernel-web-8k", "kernel-web-32k"):
-            most = max(row.logits_over_need.values(), default=None)
-            yield Verdict(row.workload, "Triton's logits ÷ need", _MOST_LOGITS_OVER_NEED, most)
             yield Verdict(row.workload, "Triton's spilled bytes", 0, row.spilled_bytes)

@@ -1,50 +1,33 @@
 """Compiles each peer, checks its results, and only then times it."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.simulation import chips
-from praxis_cudnn_attn.tools import hlo, reached, timing, triton_programs
+from praxis_cudnn_attn.tools import hlo, reached, reference, timing, triton_programs
 from praxis_cudnn_attn.tools.bench import flex, jobs, peers
+from praxis_cudnn_attn.tools.bench.row import Row
 from praxis_cudnn_attn.tools.bench.workloads import Workload, short
 
-# What a peer raises when it cannot take a workload, or runs out of memory.
-_FAILURES = (RuntimeError, ValueError, TypeError, ImportError, OSError, ExceptionGroup, MemoryError)
 
+class _Started(NamedTuple):
+    """A peer that has run once."""
 
-@dataclasses.dataclass
-class Row:
-    """One peer on one workload. Memory is for each device, in bytes."""
-
-    workload: str
-    peer: str
-    tokens: int
-    problem: str | None = None  # why figures are missing
-    backend: str | None = None
-    launches: dict[str, int] = dataclasses.field(default_factory=dict)  # in a pass, on its data
-    logits_over_need: dict[str, float] = dataclasses.field(default_factory=dict)  # counted
-    temporary_bytes: int | None = None  # with the workspace
-    total_bytes: int | None = None
-    workspace_bytes: int | None = None  # cuDNN's, where no GPU is here to count it
-    kernels: dict[str, int] = dataclasses.field(default_factory=dict)
-    collectives: dict[str, int] = dataclasses.field(default_factory=dict)
-    spilled_bytes: int | None = None  # this and the next: the most of any Triton program
-    shared_bytes: int | None = None
-    compile_seconds: float | None = None
-    error: float | None = None  # the worst array's relative distance from the reference
-    seconds: float | None = None
+    results: Any
+    launch: Callable[[], Any]
+    wait: Callable[[Any], Any] = jax.block_until_ready
 
 
 @dataclasses.dataclass
@@ -54,6 +37,7 @@ class _Entry:
     choices: tuple[selection.Choice, ...] = ()
     lowered: jax.stages.Lowered | None = None
     compiled: jax.stages.Compiled | None = None
+    started: _Started | None = None  # PyTorch compiles by running
 
 
 @dataclasses.dataclass
@@ -61,55 +45,68 @@ class Bench:
     devices: Sequence[Any]
     runs: bool  # False for devices that only compile
     say: Callable[[str], None]
+    # Called when a workload is compiled. It returns once nothing else is using the device.
+    wait_for_device: Callable[[], None] = lambda: None
 
-    def measure(self, workload: Workload, names: Sequence[str]) -> list[Row]:
+    def measure(self, workload: Workload, names: Sequence[str]) -> Iterator[Row]:
+        """Each peer's row, as soon as it is complete."""
+        in_jax = [name for name in names if name != flex.NAME]
         if workload.devices > len(self.devices):
             problem = f"needs {workload.devices} devices; --target=h100 compiles for them"
-            return [Row(workload.name, name, workload.tokens, problem) for name in names]
+            return (Row(workload.name, name, workload.tokens, problem) for name in names)
         if workload.scope == "longest":
-            return [self._longest(workload, name) for name in names]
-        in_jax = [name for name in names if name != flex.NAME]
+            return (self._longest(workload, name) for name in in_jax)
         if not self.runs:
-            return [self._compiled(workload, name) for name in in_jax]
-        reference, *entries = (self._lower(workload, name) for name in (peers.REFERENCE, *in_jax))
+            return (self._compiled(workload, name) for name in in_jax)
+        return self._timed(workload, in_jax, with_flex=flex.NAME in names)
+
+    def _timed(self, workload: Workload, names: Sequence[str], with_flex: bool) -> Iterator[Row]:
+        plain, *entries = (self._lower(workload, name) for name in (peers.REFERENCE, *names))
         self.say(f"{workload.name}: compiling")
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
             capability = itertools.repeat(current_target().capability)
-            list(pool.map(_compile, (reference, *entries), capability))
-        wanted = self._run(workload, reference, None)
+            list(pool.map(_compile, (plain, *entries), capability))
+        for entry in entries:
+            _add_counts(entry, workload)
+        if with_flex:
+            entries.append(self._compiled_flex(workload, plain.job))
+
+        self.wait_for_device()
+        wanted = self._reference_results(plain)
         for entry in entries:
             if wanted is None:
-                entry.row.problem = f"not run: the reference failed ({reference.row.problem})"
-            else:
-                self._run(workload, entry, wanted)
-        rows = [_with_counts(entry, workload) for entry in entries]
-        if flex.NAME in names and reference.job and wanted is not None:
-            rows.append(self._flex(workload, reference.job, wanted))
-        return rows
+                entry.row.problem = f"not run: the reference failed ({plain.row.problem})"
+            elif entry.row.problem is None:
+                self.say(f"{workload.name}: running {entry.row.peer}")
+                with _noting_failure(entry.row):
+                    _check_and_time(entry.row, workload, self._started(entry), wanted)
+            yield entry.row
 
-    def _flex(self, workload: Workload, job: jobs.Job, wanted: Any) -> Row:
-        self.say(f"{workload.name}: running {flex.NAME}")
-        row = Row(workload.name, flex.NAME, workload.tokens)
-        try:
-            _, (_, rows, ids) = job.create()
-            got, launch, wait = flex.prepare(workload, rows, ids[0])
-            if _is_right(row, workload, got, wanted):
-                row.seconds = timing.median_seconds(launch, wait)
-        except _FAILURES as error:
-            row.problem = _describe(error)
-        return row
+    def _compiled_flex(self, workload: Workload, job: jobs.Job | None) -> _Entry:
+        self.say(f"{workload.name}: compiling {flex.NAME}")
+        entry = _Entry(Row(workload.name, flex.NAME, workload.tokens))
+        if job is not None:
+            with _noting_failure(entry.row):
+                _, (_, rows, ids) = job.create()
+                entry.started = _Started(*flex.prepare(workload, rows, ids[0]))
+        return entry
+
+    def _reference_results(self, plain: _Entry) -> Any:
+        """None if it fails."""
+        if plain.row.problem is None:
+            with _noting_failure(plain.row):
+                return self._started(plain).results
+        return None
 
     def _lower(self, workload: Workload, peer: str) -> _Entry:
         self.say(f"{workload.name}: tracing {peer} at {short(workload.tokens)} tokens")
         entry = _Entry(Row(workload.name, peer, workload.tokens))
-        try:
+        with _noting_failure(entry.row):
             entry.job = jobs.build(workload, peer, self.devices)
             with selection.recording() as choices:
                 entry.lowered = entry.job.lower()
             entry.row.backend = ", ".join(sorted({c.backend for c in choices.values()})) or None
             entry.choices = tuple(choices.values())
-        except _FAILURES as error:
-            entry.row.problem = _describe(error)
         return entry
 
     def _compiled(self, workload: Workload, peer: str) -> Row:
@@ -118,7 +115,8 @@ class Bench:
         _compile(entry, current_target().capability)
         if entry.compiled:
             entry.row.compile_seconds = time.perf_counter() - start
-        return _with_counts(entry, workload)
+        _add_counts(entry, workload)
+        return entry.row
 
     def _longest(self, workload: Workload, peer: str) -> Row:
         def attempt(tokens: int) -> tuple[Row, bool]:
@@ -144,77 +142,85 @@ class Bench:
         limit: int | None = (self.devices[0].memory_stats() or {}).get("bytes_limit")
         return limit or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
-    def _run(self, workload: Workload, entry: _Entry, wanted: Any) -> Any:
-        """Returns the results. Given those that are `wanted`, it checks and times too."""
-        row = entry.row
-        if entry.job is None or (compiled := entry.compiled) is None:
-            return None
-        if (row.total_bytes or 0) > self._limit():
-            row.problem = "out of memory"  # a CPU would not raise: the process would be killed
-            return None
-        self.say(f"{workload.name}: running {row.peer}")
-        try:
-            state, data = entry.job.arguments()
-            state, got = compiled(state, data)
-            got = jax.device_get(got)
-            if wanted is None:
-                return got
+    def _started(self, entry: _Entry) -> _Started:
+        if entry.started:
+            return entry.started
+        job, compiled = entry.job, entry.compiled
+        assert job is not None and compiled is not None
+        if (entry.row.total_bytes or 0) > self._limit():
+            raise MemoryError  # a CPU would not raise: the process would be killed
+        state, data = job.arguments()
 
-            def launch() -> Any:
-                nonlocal state
-                state, results = compiled(state, data)
-                return state, results
+        def launch() -> Any:
+            nonlocal state
+            state, results = compiled(state, data)
+            return state, results
 
-            if _is_right(row, workload, got, wanted):
-                row.seconds = timing.median_seconds(launch)
-        except _FAILURES as error:
-            row.problem = _describe(error)
-            return None
-        return got
+        return _Started(jax.block_until_ready(launch())[1], launch)
 
 
-def _with_counts(entry: _Entry, workload: Workload) -> Row:
+@contextlib.contextmanager
+def _noting_failure(row: Row) -> Iterator[None]:
+    """Whatever a peer raises costs only its own row."""
+    try:
+        yield
+    except Exception as error:
+        row.problem = _describe(error)
+
+
+def _add_counts(entry: _Entry, workload: Workload) -> None:
     """Adds what the data reaches on the first device, and what Triton's programs need."""
     row = entry.row
-    for choice in entry.choices:
-        problem = choice.problem
-        ids = (workload.segment_ids(n)[: problem.batch] for n in (workload.q_len, workload.tokens))
-        mask = workload.mask(*map(jnp.asarray, ids))
-        if problem.mask.dense is not None:  # as a layer that is handed Praxis's array
-            mask = Mask(dense=mask.to_dense(problem.q_len, problem.kv_len))
-        if choice.is_fused and not problem.on_ring:
-            row.launches, row.logits_over_need = reached.count(choice, mask)
-    if entry.lowered and (programs := triton_programs.programs(entry.lowered)):
-        row.spilled_bytes = max(program.spilled_bytes for program in programs)
-        row.shared_bytes = max(program.shared_bytes for program in programs)
-    return row
+    try:
+        for choice in entry.choices:
+            if choice.is_fused and not choice.problem.on_ring:
+                mask = _mask(workload, choice)
+                row.launches, row.logits_over_need = reached.count(choice, mask)
+        if entry.compiled:
+            row.cudnn_call = peers.cudnn_call(row.peer, workload, row.launches)
+        if entry.lowered and (programs := triton_programs.programs(entry.lowered)):
+            row.spilled_bytes = max(program.spilled_bytes for program in programs)
+            row.shared_bytes = max(program.shared_bytes for program in programs)
+    except Exception as error:  # the peer can still be timed
+        row.uncounted = _describe(error)
+
+
+def _mask(workload: Workload, choice: selection.Choice) -> Mask:
+    problem = choice.problem
+    ids = (workload.segment_ids(n)[: problem.batch] for n in (workload.q_len, workload.tokens))
+    mask = workload.mask(*map(jnp.asarray, ids))
+    if problem.mask.dense is not None:  # as a layer that is handed Praxis's array
+        return Mask(dense=mask.to_dense(problem.q_len, problem.kv_len))
+    return mask
 
 
 def _compile(entry: _Entry, capability: tuple[int, int]) -> None:
     if entry.lowered is None:
         return
     row = entry.row
-    try:
-        entry.compiled = compiled = entry.lowered.compile()
-    except _FAILURES as error:
-        row.problem = _describe(error)
-        return
-    row.temporary_bytes, row.total_bytes, row.workspace_bytes = hlo.memory(compiled, capability)
-    row.kernels, row.collectives = hlo.kernels(compiled), hlo.collectives(compiled)
+    with _noting_failure(row):
+        options = reference.UNTUNED if row.peer == peers.REFERENCE else None
+        entry.compiled = compiled = entry.lowered.compile(options)
+        row.temporary_bytes, row.total_bytes, row.workspace_bytes = hlo.memory(compiled, capability)
+        row.kernels, row.collectives = hlo.kernels(compiled), hlo.collectives(compiled)
 
 
-def _is_right(row: Row, workload: Workload, got: Any, wanted: Any) -> bool:
+def _check_and_time(row: Row, workload: Workload, peer: _Started, wanted: Any) -> None:
     if peers.computes_the_workload(row.peer, workload):
-        row.error = float(np.max(list(_errors(got, wanted))))
+        row.error = float(_worst_error(jax.tree.leaves(peer.results), jax.tree.leaves(wanted)))
         if not row.error <= _tolerance(workload):
             row.problem = "wrong result"
-    return row.problem is None
+            return
+    row.seconds = timing.median_seconds(peer.launch, peer.wait)
 
 
-def _errors(got: Any, wanted: Any) -> Iterator[float]:
-    for pair in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
-        array, reference = (np.asarray(one, np.float32) for one in pair)
-        yield float(np.linalg.norm(array - reference) / np.linalg.norm(reference))
+@jax.jit
+def _worst_error(got: list[jax.Array], wanted: list[jax.Array]) -> jax.Array:
+    errors = []
+    for pair in zip(got, wanted, strict=True):
+        array, reference = (one.astype(jnp.float32) for one in pair)
+        errors.append(jnp.sqrt(jnp.sum((array - reference) ** 2) / jnp.sum(reference**2)))
+    return jnp.max(jnp.nan_to_num(jnp.stack(errors), nan=jnp.inf))
 
 
 def _tolerance(workload: Workload) -> float:

@@ -5,6 +5,7 @@ from praxis_cudnn_attn import make_pax_importable
 make_pax_importable()
 
 import importlib
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -44,6 +45,17 @@ def usual_peers(workload: Workload) -> list[str]:
 
 def computes_the_workload(peer: str, workload: Workload) -> bool:
     return peer != "cudnn-causal" or workload.pattern == "causal"
+
+
+def cudnn_call(peer: str, workload: Workload, launches: Collection[str]) -> str | None:
+    """Which call a peer makes. On an old cuDNN, even `cudnn-packed` cannot make the packed one."""
+    if peer == "cudnn-dense" or "cudnn with a dense bias" in launches:
+        return "T×S bias"
+    if "cudnn packed" in launches:
+        return "packed"
+    if peer == "cudnn-causal" or "cudnn" in launches:
+        return "whole rows" if peer == "cudnn-causal" or workload.only_causal else "padded rows"
+    return None
 
 
 def takes_structure(peer: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from praxis_cudnn_attn.tools.bench import goals, peers
-from praxis_cudnn_attn.tools.bench.measure import Row
+from praxis_cudnn_attn.tools.bench.row import Row
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS, short
 from praxis_cudnn_attn.tools.hlo import GIB
 
@@ -40,7 +40,7 @@ class Report:
         """The columns that some row fills, and the rows."""
         stock = {row.workload: row.seconds for row in self.rows if row.peer == "stock"}
         cells = [_cells(row, stock.get(row.workload)) for row in self.rows]
-        columns = [name for name in cells[0] if any(row[name] for row in cells)]
+        columns = [name for name in (cells[0] if cells else ()) if any(row[name] for row in cells)]
         return columns, [[row[name] for name in columns] for row in cells]
 
     def write(self, folder: Path) -> None:
@@ -85,6 +85,20 @@ class Report:
         figure.savefig(path, format="png", dpi=90)
 
 
+def line(row: Row, unit: str = "ms") -> str:
+    """The row in brief, to print as soon as it is measured."""
+    cells = _cells(row, None)
+    facts = (
+        cells["ms"] and f"{cells['ms']} {unit}",
+        cells["error"] and f"error {cells['error']}",
+        cells["its data reaches"],
+        row.cudnn_call and f"cuDNN's call: {row.cudnn_call}",
+        cells["temporary GiB"] and f"{cells['temporary GiB']} GiB",
+        cells["note"],
+    )
+    return f"{cells['workload']} {row.peer}: {'; '.join(fact for fact in facts if fact)}"
+
+
 def _markdown(columns: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *rows))
 
@@ -100,10 +114,12 @@ def _cells(row: Row, stock_seconds: float | None) -> dict[str, str]:
 
     floor = not peers.computes_the_workload(row.peer, WORKLOADS[row.workload])
     speed_up = stock_seconds / row.seconds if stock_seconds and row.seconds else None
+    uncounted = row.uncounted and f"not counted: {row.uncounted}"
     return {
         "workload": _label(row),
         "peer": f"{row.peer} ({row.backend})" if row.backend else row.peer,
         "its data reaches": counts(row.launches, " × "),
+        "cuDNN's call": row.cudnn_call or "",
         "logits ÷ need": " ".join(f"{ratio:.2f}" for ratio in row.logits_over_need.values()),
         "ms": _figure(row.seconds and row.seconds * 1000),
         "× stock": _figure(speed_up),
@@ -116,7 +132,7 @@ def _cells(row: Row, stock_seconds: float | None) -> dict[str, str]:
         "spilled bytes": _figure(row.spilled_bytes),
         "shared KiB": _figure(row.shared_bytes and row.shared_bytes / 1024),
         "compile s": _figure(row.compile_seconds),
-        "note": row.problem or ("another computation" if floor else ""),
+        "note": row.problem or uncounted or ("another computation" if floor else ""),
     }
 
 

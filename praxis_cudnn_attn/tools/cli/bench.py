@@ -11,7 +11,7 @@ from praxis_cudnn_attn.simulation import chips
 from praxis_cudnn_attn.simulation.compile_only import compile_target
 from praxis_cudnn_attn.tools.bench import peers, workloads
 from praxis_cudnn_attn.tools.bench.measure import Bench
-from praxis_cudnn_attn.tools.bench.report import Report
+from praxis_cudnn_attn.tools.bench.report import Report, line
 from praxis_cudnn_attn.tools.cli import display
 from praxis_cudnn_attn.tools.cli.devices import may_have_gpu
 
@@ -49,7 +49,9 @@ def run(options: argparse.Namespace) -> int:
             report = Report(f"run on {where}")
         bench = Bench(found, runs=not compiles, say=say)
         for workload in chosen:
-            report.rows += bench.measure(workload, names or peers.usual_peers(workload))
+            for row in bench.measure(workload, names or peers.usual_peers(workload)):
+                report.rows.append(row)
+                say(line(row))
             report.write(options.out)
 
     if options.json:
