@@ -37,7 +37,9 @@ _LAUNCHER = """\
 set -eu
 fail() { echo "$0: $*" >&2; exit 2; }
 
-[ $# -gt 0 ] || fail "expected a command, such as: python -m pytest --gpu -n 8"
+[ $# -gt 0 ] || fail "expected a command, such as: python -m scripts.gpu_run"
+# The GPU run counts the installation against its deadline.
+export OFFLINE_BUNDLE_STARTED="$(date +%s)"
 bundle=$(CDPATH= cd -- "$(dirname -- "$0")" && pwd)
 # Outside the bundle, which has to stay small enough to copy.
 site=${XDG_CACHE_HOME:-$HOME/.cache}/praxis-cudnn-attn/offline-@DIGEST@

@@ -3,17 +3,19 @@
 import gc
 import importlib.util
 import os
+from pathlib import Path
 
 import pytest
 from absl import flags
 
-from tests.support.hardware import Record
+from tests.support.hardware import FOLDER, Record
 
 QUICK_CPU_CODEGEN = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/conformance on the real kernels")
+    parser.addoption("--record", type=Path, default=FOLDER, help="where --gpu leaves its record")
     parser.addoption("--cases", type=int, default=40, help="how many cases to generate")
 
 
@@ -28,7 +30,7 @@ def pytest_configure(config):
         if jax.default_backend() != "gpu":
             raise pytest.UsageError(f"--gpu needs a GPU, and JAX found only {jax.devices()}.")
         if not hasattr(config, "workerinput"):
-            config.pluginmanager.register(Record())
+            config.pluginmanager.register(Record(config.getoption("record")))
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"
         # Most of the time goes to compiling programs that run once. Child processes inherit these.

@@ -1,0 +1,66 @@
+"""The kernels that really train. To check another, add a `Case` to `CASES`."""
+
+import dataclasses
+import itertools
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Both passes of one call.
+
+    Attributes:
+      dtype: float32 is multiplied as TF32, which is a GPU's default.
+      mask: "causal", "ids" for causal documents, or "dense" for an array with holes in its tiles.
+      length: Several tiles, with a document that is long enough to fill some of them.
+      self_check: Whether the package's own check goes first, as it does in a job. Without it, a
+        faulty kernel shows which of its results is wrong.
+    """
+
+    backend: str = "triton"
+    dtype: str = "bfloat16"
+    head_dim: int = 128
+    mask: str = "ids"
+    bias: bool = False
+    dropout_rate: float = 0.0
+    logit_cap: float | None = None
+    batch: int = 2
+    length: int = 1024
+    heads: int = 4
+    kv_heads: int = 4
+    self_check: bool = False
+
+    def shrunk(self) -> "Case":
+        """The same kind of call, at a size that the emulator runs in seconds."""
+        sizes = {"length": self.length // 4, "heads": 2, "kv_heads": max(self.kv_heads // 2, 1)}
+        return dataclasses.replace(self, batch=1, **sizes)  # type: ignore[arg-type]
+
+
+_FEATURES = {
+    "ids": Case(),
+    "dense": Case(mask="dense"),
+    "bias": Case(bias=True),
+    "dropout": Case(dropout_rate=0.25),
+}
+_DTYPES = {"bf16": "bfloat16", "tf32": "float32"}
+
+CASES = {
+    **{
+        f"triton-{short}-{head_dim}-{feature}": dataclasses.replace(
+            _FEATURES[feature], dtype=_DTYPES[short], head_dim=head_dim
+        )
+        for feature, short, head_dim in itertools.product(_FEATURES, _DTYPES, (128, 64))
+    },
+    "triton-bf16-128-causal": Case(mask="causal"),
+    "triton-bf16-128-capped": Case(logit_cap=2.0),  # low enough to bend these logits
+    "triton-bf16-128-grouped": Case(kv_heads=2),
+    "triton-bf16-128-multiquery": Case(kv_heads=1),
+    "triton-bf16-128-ragged": Case(length=1100),
+    "triton-bf16-256-ids": Case(head_dim=256),
+    "cudnn-bf16-128-causal": Case("cudnn", mask="causal"),
+    "cudnn-bf16-128-ids": Case("cudnn"),
+    "cudnn-bf16-64-ids": Case("cudnn", head_dim=64),
+    "cudnn-bf16-128-dense": Case("cudnn", mask="dense"),
+    "cudnn-bf16-128-bias": Case("cudnn", bias=True),
+    "triton-bf16-128-selfcheck": Case(self_check=True),
+    "cudnn-bf16-128-selfcheck": Case("cudnn", self_check=True),
+}
