@@ -63,9 +63,11 @@ def supervise(archive, *tasks, jobs=4, patience=30, seconds=60):
 
 def test_a_crash_or_a_hang_costs_only_its_own_row(archive):
     peers = worker("peers", "first", "crashes", "last", alone=True)
-    rows = supervise(archive, worker("hangs"), peers, patience=2)
+    command = Task("tune", ("-c", "import time; time.sleep(60)"), seconds=1)
+    rows = supervise(archive, worker("hangs"), peers, command, patience=2)
     assert {row["part"]: (row["failed"], row["text"]) for row in rows} == {
         "hangs": (True, "hangs: no result in 2 s"),
+        "": (True, "tune: ran past its 1 s"),
         "first": (False, "first is right"),
         "crashes": (True, "peers crashes: exit status 1: illegal address"),
         "last": (False, "last is right"),

@@ -19,8 +19,10 @@ from scripts.gpu_run.cases import CASES, Case
 
 type Arrays = dict[str, Any]  # query, key, value and perhaps bias
 
-# For the worst row. Emulated rounding gives about a fifth of these.
-_LIMITS = {"bfloat16": 0.03, "float32": 0.008}
+# For the worst row. On a CPU, rounding gives less than half of these.
+_LIMITS = {"bfloat16": 0.015, "float32": 0.005}
+# The softmax's gradient subtracts nearly equal numbers, which magnifies the output's rounding.
+_MAGNIFIED = {"d_query": 8, "d_key": 4, "d_bias": 4}
 # Where documents end, as shares of a row. Rows take turns.
 _ENDS = ((0.07, 0.08, 0.83), (0.55, 0.9))
 
@@ -61,7 +63,9 @@ def check(case: Case, wait_for_card: Callable[[], None] = lambda: None) -> Findi
 
     wanted = expected(*wide, allowed, weights)
     errors = {name: _worst_row(got[name], wanted[name]) for name in wanted}
-    faults += [f"wrong {name}" for name, error in errors.items() if error > _LIMITS[case.dtype]]
+    for name, error in errors.items():
+        if error > _LIMITS[case.dtype] * _MAGNIFIED.get(name, 1):
+            faults.append(f"wrong {name}")
     return Finding(errors, launches, repeats, faults)
 
 

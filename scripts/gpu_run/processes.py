@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import signal
 import subprocess
@@ -31,19 +32,21 @@ class Task:
       parts: A worker sends a row for each. If it fails, those that are left get a process each.
         A task with no parts is an ordinary command, whose output is printed as it comes.
       alone: Whether every other process is suspended while this one uses the card.
+      seconds: It is killed after these, so that it cannot use up the time of the tasks after it.
     """
 
     name: str
     arguments: tuple[str, ...]
     parts: tuple[str, ...] = ()
     alone: bool = False
+    seconds: float = math.inf
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 class _Process:
     def __init__(self, task: Task, log: Path) -> None:
         self.task, self.unreported, self.last_line = task, list(task.parts), ""
-        self.is_ready = False
+        self.is_ready, self.started_at = False, time.monotonic()
         self.heard_at: float | None = None  # None until it has the card
         with log.open("ab") as output:
             self._log, self._read_bytes = log, output.tell()
@@ -137,6 +140,8 @@ class Supervisor:
             self._finish(process, f"{how}: {process.last_line}" if status else None)
         elif process.heard_at and time.monotonic() - process.heard_at > self.patience:
             self._finish(process, f"no result in {self.patience:g} s")
+        elif time.monotonic() - process.started_at > process.task.seconds:
+            self._finish(process, f"ran past its {process.task.seconds:.0f} s")
         elif process.is_ready and not self._alone:
             if process.task.alone:
                 self._send_to_others(process, signal.SIGSTOP)

@@ -12,7 +12,7 @@ from scripts.gpu_run.processes import Task
 
 _TUNED_WORKLOADS = ("kernel-web-8k", "kernel-cappedweb-8k", "kernel-causal-8k", "kernel-float32-2k")
 # `tune` counts its seconds from when it has started, and finishes the trial that it is in.
-_TUNE_OVERHEAD_SECONDS = 25
+_TUNE_OVERHEAD_SECONDS = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,10 +84,11 @@ def _timings(setting: Setting, seconds: float) -> Iterator[Task]:
 def _tuning(setting: Setting, seconds: float) -> Iterator[Task]:
     workloads = list(filter(setting.wants, _TUNED_WORKLOADS))
     for workload in workloads:
-        each = max(int(seconds / len(workloads)) - _TUNE_OVERHEAD_SECONDS, 1)
+        share = seconds / len(workloads)
+        search = max(int(share) - _TUNE_OVERHEAD_SECONDS, 1)
         out = setting.folder / "tuning" / f"{workload}.json"
-        flags = f"--workload={workload}", f"--out={out}", f"--seconds={each}", *setting.emulation
-        yield Task(workload, ("-m", "praxis_cudnn_attn", "tune", *flags))
+        flags = f"--workload={workload}", f"--out={out}", f"--seconds={search}", *setting.emulation
+        yield Task(workload, ("-m", "praxis_cudnn_attn", "tune", *flags), seconds=share)
 
 
 def _tests(setting: Setting, seconds: float) -> Iterator[Task]:
