@@ -74,7 +74,7 @@ def support() -> str:
     layer = Caller(remedies=REMEDIES)
     native = [name for name, backend in backends.every().items() if backend.platform]
     chosen = (
-        [name, *(selection.choose(_problem(on, **case), layer).backend for on in _TARGETS)]
+        [name, *(selection.choose(_problem(on, **case), layer).expected_backend for on in _TARGETS)]
         for name, case in cases.items()
     )
 
@@ -83,10 +83,10 @@ def support() -> str:
         return _problem(home, options=Options(backend), **case)
 
     declined = (
-        [backend, name, refusal.reason, refusal.remedy, "yes" if refusal.changes_maths else "no"]
+        [backend, name, one.reason, one.remedy or "", "yes" if one.changes_maths else "no"]
         for backend in backends.names()
         for name, case in cases.items()
-        for refusal in map(layer.reworded, backends.get(backend).refusals(at_home(backend, **case)))
+        for one in map(layer.reworded, backends.get(backend).refusals(at_home(backend, **case)))
     )
 
     def form(backend: str, mask: Mask) -> str:

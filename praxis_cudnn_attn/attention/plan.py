@@ -83,7 +83,7 @@ class AttentionPlan:
             precision=jax.config.jax_default_matmul_precision,
         )  # fmt: skip
         if 0 in inputs.query.shape + inputs.key.shape:
-            empty = Refusal("an input is empty", "nothing needs changing")
+            empty = Refusal("an input is empty")
             caller = dataclasses.replace(caller, needs_stock=[empty])
         sharding_plan = None
         if options.backend != "stock" and not caller.needs_stock:
@@ -92,7 +92,7 @@ class AttentionPlan:
             problem = sharding_plan.on_one_device(problem)
         choice = selection.choose(problem, caller)
         if sharding_plan and choice.is_fused:
-            choice = dataclasses.replace(choice, route=sharding_plan.route)
+            choice = dataclasses.replace(choice, across_devices=sharding_plan.route)
         selection.report(choice, caller, mask)
         return cls(inputs, mask, choice, sharding_plan)
 
@@ -125,7 +125,7 @@ class AttentionPlan:
         key = dropout_key if self.has_dropout else None
         if self.choice.is_fused:
             extra = None if extra is None else extra.astype(jnp.float32)
-            out, lse = vjp.attend(self.choice, self.sharding_plan, operands, mask, extra, key)
+            out, lse = vjp.attend(self.choice.route, self.sharding_plan, operands, mask, extra, key)
         else:
             out, lse = stock.attend(problem, analysis.forgotten(mask), operands, extra, key)
         out = out[..., : value.shape[3]].astype(jnp.result_type(*self.inputs[:3]))
@@ -145,7 +145,7 @@ class AttentionPlan:
         if not self.choice.is_fused:
             return {self.choice.backend: jnp.float32(1)}
         operands = jax.lax.stop_gradient(self._operands())
-        return partitioning.shares(self.choice, self.sharding_plan, operands, self.mask)
+        return partitioning.shares(self.choice.route, self.sharding_plan, operands, self.mask)
 
     def documents_a_row(self) -> Array:
         """The mean. A run of padding that sees itself is a document too."""

@@ -1,4 +1,4 @@
-"""The one place that picks a backend."""
+"""The one place that picks a backend. `choose` walks the table in `backends`, from the top."""
 
 import contextlib
 import contextvars
@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from praxis_cudnn_attn.attention import backends, masks, self_check, tuning
 from praxis_cudnn_attn.attention.backends import memory
-from praxis_cudnn_attn.attention.backends.base import ANOTHER_BACKEND, FusedBackend, by_choice
-from praxis_cudnn_attn.attention.kernels import Kernel
+from praxis_cudnn_attn.attention.backends.base import Backend, FusedBackend, Route, by_choice
 from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.attention.types import BY_CHOICE, Operands, Problem, Refusal
+from praxis_cudnn_attn.attention.tuning import Tuned
+from praxis_cudnn_attn.attention.types import Problem, Refusal, Topic
 
 type _Watcher = Callable[[str, "Choice", Mask], None]
 _watcher: contextvars.ContextVar[_Watcher | None] = contextvars.ContextVar("watcher", default=None)
@@ -33,166 +33,182 @@ class Caller:
     """
 
     name: str = "dot_product_attention"
-    remedies: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    remedies: Mapping[Topic, str] = dataclasses.field(default_factory=dict)
     needs_stock: Sequence[Refusal] = ()
 
     def reworded(self, refusal: Refusal) -> Refusal:
-        return dataclasses.replace(refusal, remedy=self.remedies.get(refusal.about, refusal.remedy))
+        if refusal.about is None or refusal.about not in self.remedies:
+            return refusal
+        return dataclasses.replace(refusal, remedy=self.remedies[refusal.about])
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """The backend for a call.
+    """A call's route, and what the user is told about it.
 
     Attributes:
-      backend: The one that ordinary data reaches.
-      declined: Every refusal of each earlier backend.
-      route: How a sharded sequence reaches the kernel.
-      shortcut: An earlier backend that still takes batches of one document a row. It prepares the
-        kernel, with `backend` as its fallback.
+      declined: By a backend's name, each reason why ordinary data does not reach it. The name
+        "fused" stands for all fused backends, when the caller itself needs stock.
+      packed_rows_leave: Whether the first backend keeps only batches of one document a row.
+      across_devices: How a sharded sequence reaches the kernel.
     """
 
-    problem: Problem
-    backend: str
+    route: Route
     declined: tuple[tuple[str, Refusal], ...] = ()
-    route: str = ""
-    shortcut: str | None = None
+    packed_rows_leave: bool = False
+    across_devices: str = ""
+
+    @property
+    def problem(self) -> Problem:
+        return self.route.problem
+
+    @property
+    def backend(self) -> str:
+        """The name of the route's first backend."""
+        return self.route.first.name
 
     @property
     def is_fused(self) -> bool:
-        return isinstance(backends.get(self.backend), FusedBackend)
+        return self.route.is_fused
+
+    @property
+    def expected_backend(self) -> str:
+        """The one that ordinary packed rows will reach, which the log and the reports name."""
+        return str(self.route.fallback) if self.packed_rows_leave else self.backend
 
     @property
     def form(self) -> str:
-        """How the mask reaches the kernel."""
-        form = backends.get(self.backend).describe(self.problem)
-        return f"{form}; {self.shortcut} if each row is one document" if self.shortcut else form
-
-    @property
-    def tuning_notice(self) -> str:
-        """What the user's tuning file did. Empty if there is none."""
-        return self.problem.tuned.notice if self.problem.tuned else ""
-
-    def prepare(self, mask: Mask, operands: Operands) -> Kernel:
-        backend = backends.get(self.shortcut or self.backend)
-        assert isinstance(backend, FusedBackend)
-        return backend.prepare(self.problem, mask, operands)
+        """How the mask reaches the expected backend's kernel."""
+        form = backends.get(self.expected_backend).describe(self.route)
+        if self.packed_rows_leave:
+            return f"{form}; {self.backend} if each row is one document"
+        return form
 
     def __str__(self) -> str:
-        route = f"; {self.route}" if self.route else ""
+        form = "; ".join(filter(None, (self.form, self.across_devices)))
+        chosen = f"{self.expected_backend} on {self.problem.target} ({form})"
         reasons = "".join(f" Not {name}: {refusal}." for name, refusal in self.declined)
-        chosen = f"{self.backend} on {self.problem.target} ({self.form}{route})"
-        return f"Attention backend: {chosen}.{reasons} {self.tuning_notice}".rstrip()
+        return f"Attention backend: {chosen}.{reasons} {self.route.tuned.notice}".rstrip()
 
 
-def choose(problem: Problem, caller: Caller) -> Choice:
+def choose(problem: Problem, caller: Caller, tuned: Tuned | None = None) -> Choice:
     """The backend that the options name, or for "auto" the first that has no objection."""
-    problem = dataclasses.replace(problem, tuned=problem.tuned or tuning.for_problem(problem))
-    name = problem.options.backend
-    if name == "auto":
-        return _first_willing(problem, caller)
-    choice = Choice(_as_served(problem, name), name)
-    refusals = backends.get(name).refusals(choice.problem)
-    if caller.needs_stock and choice.is_fused:
-        refusals = list(caller.needs_stock)
-    if refusals := refusals or _faults(choice):
-        reasons = ". Also, ".join(str(caller.reworded(refusal)) for refusal in refusals)
-        raise BackendError(f"backend={name!r} cannot run this attention: {reasons}.")
-    return choice
-
-
-def _first_willing(problem: Problem, caller: Caller) -> Choice:
-    if caller.needs_stock or problem.q_len == 1:
-        single = Refusal("a single query has no matrix to save", "nothing needs changing")
-        reasons = tuple(("fused", refusal) for refusal in caller.needs_stock or [single])
-        return Choice(_as_served(problem, "stock"), "stock", reasons)
+    tuned = tuned or tuning.for_problem(problem)
+    if problem.options.backend != "auto":
+        return Choice(_named_route(problem, caller, tuned))
+    if caller.needs_stock:
+        stock = backends.get("stock")
+        reasons = tuple(("fused", refusal) for refusal in caller.needs_stock)
+        return Choice(Route(stock.as_served(problem), stock, tuned), reasons)
     declined: list[tuple[str, Refusal]] = []
-    for name in _candidates(problem):
-        backend, served = backends.get(name), _as_served(problem, name)
-        refusals = backend.refusals(served) or _preferences(problem, served, name)
-        if refusals := refusals or _faults(Choice(served, name)):
-            declined += [(name, _for_auto(caller.reworded(refusal))) for refusal in refusals]
-            continue
-        may_be_packed = problem.mask.segment_ids is not None or problem.mask.dense is not None
-        if served.hands_over and may_be_packed and (why := backend.why_packed_rows_leave(served)):
-            assert served.fallback is not None
-            return Choice(served, served.fallback, (*declined, (name, why)), shortcut=name)
-        if served.fallback and masks.arrays(problem.mask):
-            declined += _missing_fallback(problem)
-        return Choice(served, name, tuple(declined))
+    for backend in _candidates(problem, tuned):
+        outcome = _auto_route(backend, problem, tuned)
+        if isinstance(outcome, Route):
+            return _explained(outcome, declined)
+        declined += [(backend.name, caller.reworded(refusal)) for refusal in outcome]
     raise AssertionError("The stock backend refuses nothing.")
 
 
-def _preferences(problem: Problem, served: Problem, name: str) -> list[Refusal]:
-    if served.hands_over and problem.distance_terms and not served.distance_terms:
-        return [by_choice("it would need the bias as a T×S array", name)]
-    if reason := backends.get(name).why_auto_passes(served):
-        return [reason]
-    if memory.exceeds_stock(served, name):
-        return [by_choice("on rows this short it could need more memory than stock", name)]
-    return []
+def _named_route(problem: Problem, caller: Caller, tuned: Tuned) -> Route:
+    backend = backends.get(problem.options.backend)
+    served = backend.as_served(problem)
+    needs_stock = caller.needs_stock if isinstance(backend, FusedBackend) else ()
+    if not (refusals := needs_stock or backend.refusals(served)):
+        route = Route(served, backend, tuned, _fallback(backend, served, tuned))
+        if not (fault := _why_unsound(route)):
+            return route
+        refusals = [fault]
+    reasons = ". Also, ".join(str(caller.reworded(refusal)) for refusal in refusals)
+    raise BackendError(
+        f"backend={backend.name!r} cannot run this attention: {reasons}. "
+        "To let another backend run it, use backend='auto'."
+    )
 
 
-def _for_auto(refusal: Refusal) -> Refusal:
-    """Leaves out the remedy of using `auto`, which this caller does already."""
-    others = [one for one in refusal.remedy.split(", or ") if one != ANOTHER_BACKEND]
-    return dataclasses.replace(refusal, remedy=", or ".join(others) or "no setting changes that")
-
-
-def _faults(choice: Choice) -> list[Refusal]:
-    """From running the kernel, so this comes after every other question."""
-    backend = backends.get(choice.backend)
-    if not isinstance(backend, FusedBackend):
-        return []
-    if not (backend.takes_any_data or choice.problem.fallback) and _may_fall_back(choice.problem):
-        return [Refusal("no other kernel here can take the masks that it cannot", ANOTHER_BACKEND)]
-    return [refusal] if (refusal := self_check.refusal(choice)) else []
-
-
-def _may_fall_back(problem: Problem) -> bool:
-    return bool(masks.arrays(problem.mask)) or problem.has_bias
-
-
-def _candidates(problem: Problem) -> list[str]:
+def _candidates(problem: Problem, tuned: Tuned) -> list[Backend]:
     """The backends for this device. If none is made for it, the first too, to say why not."""
-    platforms = {name: backend.platform for name, backend in backends.every().items()}
-    here = problem.target.platform
-    in_order = dict.fromkeys([*(problem.tuned.order if problem.tuned else ()), *platforms])
-    names = [name for name in in_order if platforms[name] in (here, None)]
-    return names if here in platforms.values() else [backends.names()[0], *names]
+    table, here = backends.every(), problem.target.platform
+    in_order = [table[name] for name in dict.fromkeys([*tuned.order, *table])]
+    usable = [backend for backend in in_order if backend.platform in (here, None)]
+    if any(backend.platform == here for backend in usable):
+        return usable
+    return [next(iter(table.values())), *usable]
 
 
-def _as_served(problem: Problem, chosen: str) -> Problem:
-    """The problem as `chosen` would get it, with a fallback for data that it has no kernel for."""
-    backend, served = backends.get(chosen), problem
-    if problem.distance_terms and "distance_bias" not in backend.features:
-        served = dataclasses.replace(problem, has_bias=True, distance_terms=None)
-    if problem.value_dim and "value_size" not in backend.features:
-        size = max(problem.head_dim, problem.value_dim)
-        served = dataclasses.replace(served, head_dim=size, value_dim=None)
-    if not isinstance(backend, FusedBackend) or backend.takes_any_data or backend.refusals(served):
-        return served
-    for name, other in _general_backends():
-        if not other.refusals(served) and not (
-            _may_fall_back(served) and _faults(Choice(served, name))
-        ):
-            hands_over = problem.options.backend == "auto" and other.platform is not None
-            return dataclasses.replace(served, fallback=name, hands_over=hands_over)
-    return served
+def _auto_route(backend: Backend, problem: Problem, tuned: Tuned) -> Route | list[Refusal]:
+    """The route that starts with this backend, or else why `auto` does not take it."""
+    if unsuited := backend.why_unsuited(problem):
+        return [unsuited]
+    served = backend.as_served(problem)
+    if refusals := backend.refusals(served):
+        return refusals
+    fallback = _fallback(backend, served, tuned)
+    is_made_for_the_device = fallback is not None and fallback.platform is not None
+    route = Route(served, backend, tuned, fallback, prefers_fallback=is_made_for_the_device)
+    if refusal := _why_auto_skips(route, problem) or _why_unsound(route):
+        return [refusal]
+    return route
 
 
-def _missing_fallback(problem: Problem) -> Iterator[tuple[str, Refusal]]:
-    """A kernel for any data that this device would have, if it were installed."""
-    for name, backend in _general_backends():
+def _fallback(first: Backend, problem: Problem, tuned: Tuned) -> FusedBackend | None:
+    """The first sound backend that takes any data, if `first` needs one."""
+    if not isinstance(first, FusedBackend) or first.takes_any_data:
+        return None
+    for backend in _general_backends():
+        if backend.refusals(problem):
+            continue
+        if not (_depends_on_data(problem) and self_check.refusal(Route(problem, backend, tuned))):
+            return backend
+    return None
+
+
+def _why_auto_skips(route: Route, asked: Problem) -> Refusal | None:
+    """Why a later backend is better, although this route is exact."""
+    name = route.first.name
+    if route.prefers_fallback and asked.distance_terms and not route.problem.distance_terms:
+        return by_choice("it would need the bias as a T×S array", name)
+    if reason := route.first.why_auto_skips(route):
+        return reason
+    if memory.exceeds_stock(route):
+        return by_choice("on rows this short it could need more memory than stock", name)
+    return None
+
+
+def _why_unsound(route: Route) -> Refusal | None:
+    """This runs the kernel, so it comes after every other question."""
+    if not isinstance(route.first, FusedBackend):
+        return None
+    if _depends_on_data(route.problem) and not (route.first.takes_any_data or route.fallback):
+        return Refusal("no other kernel here can take the masks that it cannot")
+    return self_check.refusal(route)
+
+
+def _explained(route: Route, declined: list[tuple[str, Refusal]]) -> Choice:
+    """Adds what a user should know of the route's own backends to the earlier ones' refusals."""
+    first, mask = route.first, route.problem.mask
+    may_be_packed = mask.segment_ids is not None or mask.dense is not None
+    if route.prefers_fallback and may_be_packed and (reason := first.why_packed_rows_leave(route)):
+        return Choice(route, (*declined, (first.name, reason)), packed_rows_leave=True)
+    if route.fallback and masks.arrays(mask):
+        return Choice(route, (*declined, *_fallbacks_not_installed(route.problem)))
+    return Choice(route, tuple(declined))
+
+
+def _fallbacks_not_installed(problem: Problem) -> Iterator[tuple[str, Refusal]]:
+    for backend in _general_backends():
         refusals = backend.refusals(problem)
         if refusals and all(refusal.about == "installation" for refusal in refusals):
-            yield name, refusals[0]
+            yield backend.name, refusals[0]
 
 
-def _general_backends() -> Iterator[tuple[str, FusedBackend]]:
-    for name, backend in backends.every().items():
-        if isinstance(backend, FusedBackend) and backend.takes_any_data:
-            yield name, backend
+def _general_backends() -> list[FusedBackend]:
+    table = backends.every().values()
+    return [one for one in table if isinstance(one, FusedBackend) and one.takes_any_data]
+
+
+def _depends_on_data(problem: Problem) -> bool:
+    """Whether some data could need another kernel than the first backend's."""
+    return bool(masks.arrays(problem.mask)) or problem.has_bias
 
 
 def report(choice: Choice, caller: Caller, mask: Mask) -> None:
@@ -200,7 +216,7 @@ def report(choice: Choice, caller: Caller, mask: Mask) -> None:
     if (watch := _watcher.get()) is not None:
         watch(caller.name, choice, mask)
     else:
-        is_forced = any(refusal.about != BY_CHOICE for _, refusal in choice.declined)
+        is_forced = any(one.about not in ("choice", "decoding") for _, one in choice.declined)
         log_once(logging.WARNING if is_forced else logging.INFO, str(choice))
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,29 +11,25 @@ from jax import Array
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import stock
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.distance import Distances
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Grads, Operands, Problem, Saved
 
-if TYPE_CHECKING:
-    from praxis_cudnn_attn.attention.selection import Choice
-
 _REACH, _BUCKETS = 20, 7
 
 
-def both_passes(
-    choice: "Choice", operands: Operands, mask: Mask, d_out: Array
-) -> tuple[Array, Grads]:
-    if not choice.is_fused:
+def both_passes(route: Route, operands: Operands, mask: Mask, d_out: Array) -> tuple[Array, Grads]:
+    if not route.is_fused:
         key = None if operands.seeds is None else jax.random.key(0)
 
         def dense(floats: Grads) -> Array:
-            return stock.attend(choice.problem, mask, Operands(*floats), None, key).out
+            return stock.attend(route.problem, mask, Operands(*floats), None, key).out
 
         out, pull_back = jax.vjp(dense, operands.differentiable)
         return out, pull_back(d_out)[0]
-    with choice.problem.target.in_force():
-        kernel = choice.prepare(mask, operands)
+    with route.problem.target.in_force():
+        kernel = route.prepare(mask, operands)
         out, lse = kernel.forward(operands)
         saved = Saved(out, jnp.where(jnp.isneginf(lse), EMPTY_ROW_LSE, lse), d_out)
         return out, kernel.backward(operands, saved)

@@ -6,7 +6,7 @@ of a head. In a shape, `#B` means B or 1.
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,6 @@ from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.target import Target
 
-if TYPE_CHECKING:
-    from praxis_cudnn_attn.attention.tuning import Tuned
-
 type QueryRows = Float[Array, "B T N H"]  # queries, outputs, and their gradients
 type KeyRows = Float[Array, "B S K H"]  # keys, values, and their gradients
 type Bias = Float[Array, "#B #N T S"]
@@ -28,9 +25,6 @@ type LogSumExp = Float32[Array, "B N T"]  # the log of each query's softmax deno
 # The log-sum-exp that a backward pass gets for a query that sees nothing. It is large enough that
 # every probability, exp(logit - lse), is 0, and small enough to stay finite when it is rescaled.
 EMPTY_ROW_LSE = 1e30
-
-# What a refusal is about when the backend would be exact, and `auto` prefers another.
-BY_CHOICE = "choice"
 
 
 class Operands(NamedTuple):
@@ -161,34 +155,46 @@ class Problem:
     options: Options = dataclasses.field(default_factory=Options)
     sequence_is_sharded: bool = False
     on_ring: bool = False  # whether the keys arrive a share at a time
-    fallback: str | None = None  # the backend for data that the chosen one has no kernel for
-    # Whether the fallback also gets the data for which the chosen backend would need several calls,
-    # or would visit hidden tiles. `auto` sets it where the fallback is a kernel for this device.
-    hands_over: bool = False
     value_dim: int | None = None  # if it is not `head_dim`
     distance_terms: Terms | None = None  # those of a `DistanceBias`
     known_offset: int | None = None  # `mask.q_offset`, if it is one number and known when tracing
     precision: str | None = None  # JAX's matmul precision
-    tuned: "Tuned | None" = None  # what the tuning files set, once a backend is being chosen
 
     @property
     def value_size(self) -> int:
         return self.value_dim or self.head_dim
 
 
+# What a refusal is about. With "choice" the backend would be exact, and `auto` prefers another.
+type Topic = Literal[
+    "device",
+    "installation",
+    "choice",
+    "decoding",
+    "dtype",
+    "bias",
+    "logit_cap",
+    "dropout",
+    "window",
+]
+
+
 @dataclasses.dataclass(frozen=True)
 class Refusal:
-    """Why a backend is not used for a call, and what would change that.
+    """Why a backend is not used for a call, and what would let it run, if anything would.
 
     `remedy` speaks to a caller of the plain function. Other callers have words of their own for
-    the same settings, which they look up by `about`.
+    the same settings, which they look up by `about`. It never suggests `auto`, which the caller
+    may be using already: `BackendError` adds that.
     """
 
     reason: str
-    remedy: str
+    remedy: str | None = None
     changes_maths: bool = False  # whether the remedy changes what the model computes
-    about: str = ""  # "device", "installation", or the setting concerned, such as "logit_cap"
+    about: Topic | None = None
 
     def __str__(self) -> str:
+        if self.remedy is None:
+            return self.reason
         warning = " (this changes the model's maths)" if self.changes_maths else ""
         return f"{self.reason}; {self.remedy}{warning}"

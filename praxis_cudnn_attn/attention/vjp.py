@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float32
 
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.kernels import pad_to, per_row
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.parallel import meshes, partitioning
 from praxis_cudnn_attn.attention.parallel.per_device import PassInputs
 from praxis_cudnn_attn.attention.parallel.plan import Layout, ShardingPlan
-from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.attention.strictness import usual_promotion
 from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Grads, Operands, Result, Saved
 
@@ -23,7 +23,7 @@ type _Residuals = tuple[Operands, Mask, _ExtraLogit, Result]
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def attend(
-    choice: Choice,
+    route: Route,
     sharding_plan: ShardingPlan | None,
     operands: Operands,
     mask: Mask,
@@ -33,7 +33,7 @@ def attend(
     """On the chosen fused backend. A query that sees nothing gives 0 and `EMPTY_ROW_LSE`."""
     if dropout_key is not None:
         batch, _, heads, _ = operands.query.shape
-        each = (1, 1) if choice.problem.formula.shares_dropout else (batch, heads)
+        each = (1, 1) if route.problem.formula.shares_dropout else (batch, heads)
         seeds = jax.random.bits(dropout_key, (*each, 2), jnp.uint32)
         operands = operands._replace(seeds=jnp.broadcast_to(seeds, (batch, heads, 2)))
     # Inside a caller's `shard_map`, this lets JAX sum the gradient of whatever the devices share.
@@ -43,23 +43,23 @@ def attend(
     def differentiable(layout: Layout | None, operands: Operands, mask: Mask) -> Result:
         heads = {0: operands.query.shape[2]}
         extra = None if extra_logit is None else pad_to(extra_logit, heads)
-        return _differentiable(choice, layout, operands, mask, extra)
+        return _differentiable(route, layout, operands, mask, extra)
 
     return partitioning.arranged(differentiable, sharding_plan, operands, mask)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _differentiable(
-    choice: Choice, layout: Layout | None, operands: Operands, mask: Mask, extra: _ExtraLogit
+    route: Route, layout: Layout | None, operands: Operands, mask: Mask, extra: _ExtraLogit
 ) -> Result:
-    return _forward(choice, layout, operands, mask, extra)[0]
+    return _forward(route, layout, operands, mask, extra)[0]
 
 
 @usual_promotion()
 def _forward(
-    choice: Choice, layout: Layout | None, operands: Operands, mask: Mask, extra: _ExtraLogit
+    route: Route, layout: Layout | None, operands: Operands, mask: Mask, extra: _ExtraLogit
 ) -> tuple[Result, _Residuals]:
-    out, lse = _run_pass(choice, layout, PassInputs(operands, mask))
+    out, lse = _run_pass(route, layout, PassInputs(operands, mask))
     empty = jnp.isneginf(lse)
     lse = jnp.where(empty, EMPTY_ROW_LSE, lse)
     if extra is not None:
@@ -73,12 +73,12 @@ def _forward(
 
 @usual_promotion()
 def _backward(
-    choice: Choice, layout: Layout | None, residuals: _Residuals, cotangent: Result
+    route: Route, layout: Layout | None, residuals: _Residuals, cotangent: Result
 ) -> tuple[Operands, None, _ExtraLogit]:
     (operands, mask, extra, (out, lse)), (d_out, d_lse) = residuals, cotangent
-    grads: Grads = _run_pass(choice, layout, PassInputs(operands, mask, Saved(out, lse, d_out)))
-    if choice.problem.formula.returns_lse:
-        grads = jax.tree.map(jnp.add, grads, _lse_grads(choice, layout, operands, mask, lse, d_lse))
+    grads: Grads = _run_pass(route, layout, PassInputs(operands, mask, Saved(out, lse, d_out)))
+    if route.problem.formula.returns_lse:
+        grads = jax.tree.map(jnp.add, grads, _lse_grads(route, layout, operands, mask, lse, d_lse))
     if extra is None:
         return Operands(*grads), None, None
     delta = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1).swapaxes(1, 2)
@@ -89,7 +89,7 @@ _differentiable.defvjp(_forward, _backward)
 
 
 def _lse_grads(
-    choice: Choice, layout: Layout | None, operands: Operands, mask: Mask, lse: Array, d_lse: Array
+    route: Route, layout: Layout | None, operands: Operands, mask: Mask, lse: Array, d_lse: Array
 ) -> Grads:
     """What the log-sum-exp's own gradient adds: d_logit[i,j] = prob[i,j] · d_lse[i].
 
@@ -99,17 +99,17 @@ def _lse_grads(
     out = (-per_row(d_lse) * (jnp.arange(size) == 0)).astype(dtype)
     saved = Saved(out, lse, d_out=jnp.ones_like(out))
     no_values = operands._replace(value=jnp.zeros_like(operands.value))
-    grads: Grads = _run_pass(choice, layout, PassInputs(no_values, mask, saved))
+    grads: Grads = _run_pass(route, layout, PassInputs(no_values, mask, saved))
     return grads._replace(value=no_values.value)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _run_pass(choice: Choice, layout: Layout | None, inputs: PassInputs) -> Any:
-    return partitioning.run_pass(choice, layout, inputs)
+def _run_pass(route: Route, layout: Layout | None, inputs: PassInputs) -> Any:
+    return partitioning.run_pass(route, layout, inputs)
 
 
 @_run_pass.defjvp
-def _refuse_a_second_derivative(choice: Choice, *_: Any) -> NoReturn:
+def _refuse_a_second_derivative(route: Route, *_: Any) -> NoReturn:
     raise NotImplementedError(
-        f"Fused attention ({choice.backend}) has no second derivative. Use backend='stock' for one."
+        f"Fused attention ({route.first}) has no second derivative. Use backend='stock' for one."
     )

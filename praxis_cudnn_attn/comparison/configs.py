@@ -43,7 +43,7 @@ def assert_matches_stock(
                 (one for one in results.values() if one.excess > 1), key=lambda one: -one.excess
             )
             failures += [f"On the {name} batch, {_describe(one)}." for one in wrong[:3]]
-    backends = sorted({choice.backend for choice in choices.values()} - {"stock"})
+    backends = sorted({choice.expected_backend for choice in choices.values()} - {"stock"})
     if failures:
         where = f" on {' and '.join(backends)}" if backends else ""
         raise AssertionError(

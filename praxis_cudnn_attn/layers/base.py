@@ -19,7 +19,7 @@ from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.parallel import meshes
 from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import Caller
-from praxis_cudnn_attn.attention.types import Formula, Refusal
+from praxis_cudnn_attn.attention.types import Formula, Refusal, Topic
 from praxis_cudnn_attn.layers import derived, overrides, praxis_masks, relative_bias, retry
 
 # A mixin that was itself a Praxis layer would reset the sharding fields of the other base.
@@ -32,8 +32,8 @@ else:
 SHARE_SUMMARY, DOCUMENTS_SUMMARY = "share_on_", "documents_a_row"
 
 # What to change when a backend declines, in Praxis's own settings, by `Refusal.about`.
-REMEDIES = {
-    "bfloat16": "set fprop_dtype, or the layer's attention_dtype, to jnp.bfloat16",
+REMEDIES: dict[Topic, str] = {
+    "dtype": "set fprop_dtype, or the layer's attention_dtype, to jnp.bfloat16",
     "bias": "remove relative_bias_tpl",
     "dropout": "set atten_dropout_prob to 0, and the stack's dropout_prob, which it inherits",
     "logit_cap": "set atten_logit_cap=0",

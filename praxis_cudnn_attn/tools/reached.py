@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from praxis_cudnn_attn.attention import backends
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.masks import Mask, analysis
-from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.attention.types import Operands
 
 
@@ -17,28 +16,25 @@ class Reached(NamedTuple):
     logits_over_need: dict[str, float]  # for each sweep, where its tiles are known
 
 
-def count(choice: Choice, mask: Mask) -> Reached:
+def count(route: Route, mask: Mask) -> Reached:
     """`mask` is canonical, and is that of one device's share."""
-    launches, computed, needed = jax.device_get(_count(choice, mask))
+    launches, computed, needed = jax.device_get(_count(route, mask))
     launches = {name: int(calls) for name, calls in launches.items() if calls}
     ran = (name.split()[0] for name in launches)
-    sweeps = computed[next(ran, choice.backend)] if needed else {}
+    sweeps = computed[next(ran, route.first.name)] if needed else {}
     return Reached(launches, {name: float(logits / needed) for name, logits in sweeps.items()})
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _count(choice: Choice, mask: Mask) -> tuple[Any, Any, Any]:
-    problem = choice.problem
+def _count(route: Route, mask: Mask) -> tuple[Any, Any, Any]:
+    problem = route.problem
     query, key = (
         jnp.zeros((problem.batch, size, heads, problem.head_dim), problem.dtype)
         for size, heads in ((problem.q_len, problem.heads), (problem.kv_len, problem.kv_heads))
     )
     bias = jnp.zeros((1, 1, problem.q_len, problem.kv_len)) if problem.has_bias else None
     operands = Operands(query, key, key, bias)  # a bias by distance changes no count
-    launches = choice.prepare(mask, operands).launches() if choice.is_fused else {}
-    names = {choice.backend, choice.shortcut, problem.fallback} - {None}
-    computed = {
-        name: backends.get(str(name)).logits_computed(problem, mask, operands) for name in names
-    }
+    launches = route.prepare(mask, operands).launches() if route.is_fused else {}
+    computed = {one.name: one.logits_computed(route, mask, operands) for one in route.backends}
     ranges = analysis.key_ranges(mask, operands.extent)
     return launches, computed, jnp.sum(ranges.end - ranges.start, dtype=jnp.float32)

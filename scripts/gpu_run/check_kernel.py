@@ -46,7 +46,7 @@ def check(case: Case, wait_for_card: Callable[[], None] = lambda: None) -> Findi
     with selection.recording() as choices, jax.default_matmul_precision("tensorfloat32"):
         kernel = _both_passes(functools.partial(_fused, case)).lower(arrays, d_out, mask).compile()
     (choice,) = choices.values()
-    launches = reached.count(choice, mask).launches
+    launches = reached.count(choice.route, mask).launches
     wide = jax.tree.map(lambda array: array.astype(np.float32), (arrays, d_out))
     weights = np.ones((case.batch, case.heads, case.length, case.length), np.float32)
     plain = _both_passes(functools.partial(_plain, case)).lower(*wide, allowed, weights)

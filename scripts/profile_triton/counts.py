@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
-from praxis_cudnn_attn.attention.backends.triton import launch, tiles
+from praxis_cudnn_attn.attention import tuning
+from praxis_cudnn_attn.attention.backends.triton import launch
 from praxis_cudnn_attn.attention.backends.triton.spec import Tiling
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import Formula, Problem
@@ -71,7 +72,9 @@ def of_the_kernel(case: Case) -> Iterator[Profile]:
         programs = triton_programs.programs(jax.jit(both_passes).lower(rows, ids))
         sizes = 1, _LENGTH, _LENGTH, _HEADS, kv_heads, case.head_dim
         mask, formula = Mask(causal=True, segment_ids=ids), Formula(logit_cap=cap)
-        tilings = tiles.for_problem(Problem(current_target(), *sizes, dtype, mask, formula=formula))
+        problem = Problem(current_target(), *sizes, dtype, mask, formula=formula)
+        tilings = tuning.for_problem(problem).tilings
+        assert tilings is not None
     for program in programs:
         tiling = getattr(tilings, program.name)
         full, edge = (_cost(turn, tiling, case) for turn in machine_code.tile_loops(program))

@@ -58,7 +58,7 @@ def packed(length):
         ("h100", DROPOUT, "triton", "dropout cannot follow"),
         ("h100", {"mask": packed(4096)}, "cudnn", None),
         ("h100", {"mask": packed(4096), "logit_cap": 50}, "triton", "no logit cap"),
-        ("h100", {"mask": packed(2**15), "q_len": 2**15}, "triton", "web text holds about 77"),
+        ("h100", {"mask": packed(2**15), "q_len": 2**15}, "triton", "`auto` asks for 77"),
         ("h100", {"mask": packed(2**15), "q_len": 2**15, "max_segments": 9}, "cudnn", None),
         ("h100", {"q_len": 1}, "stock", "a single query"),
         ("v6e", {"logit_cap": 50}, "splash", None),
@@ -68,7 +68,7 @@ def packed(length):
 )
 def test_auto(chip, case, chosen, reason):
     choice = choose(chip, **case)
-    assert choice.backend == chosen
+    assert choice.expected_backend == chosen
     assert reason in str(choice) if reason else not choice.declined
 
 
@@ -88,6 +88,33 @@ def test_auto(chip, case, chosen, reason):
 def test_a_named_backend_gives_the_reason_and_the_remedy(chip, case, message):
     with pytest.raises(selection.BackendError, match=message):
         choose(chip, **case)
+
+
+@pytest.mark.parametrize(
+    ("case", "said", "unsaid"),
+    [
+        ({"mask": Mask(window=(9, 0), q_offset=5)}, "by Mask.q_offset", "mesh"),
+        ({"mask": Mask(causal=True, q_offset=5), "logit_cap": 50}, "no logit cap", "backward"),
+        ({"mask": packed(2**15), "q_len": 2**15}, "room for 64 documents", "web text"),
+        ({"attention_dtype": jnp.float32}, "set attention_dtype to bfloat16", "cast the inputs"),
+        ({"q_len": 1, "dtype": jnp.float32}, "a single query", "cast the inputs"),
+    ],
+)
+def test_a_reason_fits_the_call_and_advises_nothing_that_is_done_already(case, said, unsaid):
+    line = str(choose("h100", **case))
+    assert said in line
+    assert unsaid not in line
+    assert "backend='auto'" not in line
+
+
+def test_the_first_backend_stays_first_when_packed_rows_are_expected_to_leave_it():
+    choice = choose("h100", mask=packed(2**15), q_len=2**15)
+    assert [backend.name for backend in choice.route.backends] == ["cudnn", "triton"]
+    assert (choice.backend, choice.expected_backend) == ("cudnn", "triton")
+
+
+def test_each_backend_knows_its_name_in_the_table():
+    assert tuple(backend.name for backend in backends.every().values()) == backends.names()
 
 
 def packed_form(chip="h100", q_len=4096, **options):
@@ -183,14 +210,15 @@ def test_auto_gives_slots_only_the_memory_that_stock_would_take():
     def slots(q_len, **options):
         mask = Mask(causal=True, segment_ids=np.ones((64, q_len), np.int32))
         return documents.slot_count(
-            choose("h100", batch=64, q_len=q_len, mask=mask, **options).problem
+            choose("h100", batch=64, q_len=q_len, mask=mask, **options).route
         )
 
     assert 64 < slots(1024) < slots(1024, backend="cudnn") == slots(2048) == 64 * 16
 
 
 def test_the_self_check_s_short_rows_still_take_the_packed_call():
-    assert "packed, up to 32 documents" in hard_case.like(choose("h100", mask=packed(4096))).form
+    case = hard_case.like(choose("h100", mask=packed(4096)).route)
+    assert "packed, up to 32 documents" in case.first.describe(case)
 
 
 def test_a_fallback_is_logged_once(log, caplog):

@@ -45,15 +45,15 @@ def card(monkeypatch):
 
         def __init__(self, given):
             self.calls = given
-            self.built_in = given.choice.problem.tuned.tilings
+            self.built_in = given.choice.route.tuned.tilings
 
-        def backend_seconds(self, choice):
-            name = choice.problem.options.backend
-            is_tuned = choice.problem.tuned.tilings != self.built_in
+        def backend_seconds(self, route):
+            name = route.problem.options.backend
+            is_tuned = route.tuned.tilings != self.built_in
             return self.times[name] * (0.5 if is_tuned else 1) / 1000
 
-        def program_seconds(self, choice, program):
-            tiling = getattr(choice.problem.tuned.tilings, program)
+        def program_seconds(self, route, program):
+            tiling = getattr(route.tuned.tilings, program)
             self.on_trial(program, tiling)
             best = max(getattr(self.built_in, program).step // 2, 16)
             return 1 + abs(math.log2(tiling.step / best))
@@ -134,12 +134,12 @@ def test_a_tiling_is_timed_only_if_it_is_right(monkeypatch, fresh_traces):
     monkeypatch.setattr(launch, "launch", faulty)
     with testing.emulated_cudnn("h100"):
         trial = Trial(small_calls(dropout_rate=0.25, dropout_key=jax.random.key(0)))
-        right = trial.calls.choice.problem.tuned.tilings
-        assert trial.program_seconds(trial.calls.on("triton"), "forward") > 0
+        right = trial.calls.choice.route.tuned.tilings
+        assert trial.program_seconds(trial.calls.on("triton").route, "forward") > 0
         for program, tiling in right._asdict().items():
             tuned = tuning.Tuned(right._replace(**{program: tiling._replace(stages=7)}))
             with pytest.raises(ValueError, match="wrong result"):
-                trial.program_seconds(trial.calls.on("triton", tuned=tuned), program)
+                trial.program_seconds(trial.calls.on("triton", tuned).route, program)
 
 
 def test_the_search_takes_few_trials_and_ignores_noise():
@@ -157,15 +157,15 @@ def test_a_job_uses_what_was_found(card, tmp_path, monkeypatch):
     assert main([*REHEARSAL, f"--out={out}"]) == 0
     after, longer = choice_for(), choice_for("kernel-web-16k")
     assert (before.backend, after.backend) == ("cudnn", "triton")
-    assert not {"blockwise", "stock"} & set(after.problem.tuned.order)
-    found, built_in = after.problem.tuned.tilings, before.problem.tuned.tilings
+    assert not {"blockwise", "stock"} & set(after.route.tuned.order)
+    found, built_in = after.route.tuned.tilings, before.route.tuned.tilings
     assert [one.step for one in found] == [max(one.step // 2, 16) for one in built_in]
-    assert longer.problem.tuned == tuning.Tuned(found, longer.problem.tuned.order)
-    assert "try triton" not in longer.tuning_notice
+    assert longer.route.tuned == tuning.Tuned(found, longer.route.tuned.order)
+    assert "try triton" not in longer.route.tuned.notice
 
 
 def test_a_tiling_that_does_not_fit_is_skipped(card, capsys):
-    start = choice_for().problem.tuned.tilings
+    start = choice_for().route.tuned.tilings
 
     def launch_fails(program, tiling):
         if tiling.stages > getattr(start, program).stages:
@@ -182,7 +182,7 @@ def test_a_tiling_that_does_not_fit_is_skipped(card, capsys):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_the_best_so_far_is_kept_if_it_is_stopped(card, tmp_path, capsys, number):
-    out, start = tmp_path / "tuning.json", choice_for().problem.tuned.tilings
+    out, start = tmp_path / "tuning.json", choice_for().route.tuned.tilings
 
     def stop(program, tiling):
         if program == "forward" and tiling.step < start.forward.step:

@@ -1,4 +1,4 @@
-"""The registry of backends. Selection, the commands, the docs' tables and the tests all read it.
+"""The table of backends. Selection, the commands, the docs and the tests all read it.
 
 It loads a backend's module only when asked for it, so listing the names needs no JAX.
 """

@@ -1,19 +1,19 @@
-"""What a backend is, and the refusals that follow from what it declares."""
+"""What a backend is, the refusals that follow from what it declares, and a call's route."""
 
 import abc
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 import jax
 from jax import Array
 
-from praxis_cudnn_attn.attention import backends, masks
+from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.kernels import Kernel
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.attention.types import BY_CHOICE, Operands, Problem, Refusal
+from praxis_cudnn_attn.attention.tuning import Tuned
+from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
 from praxis_cudnn_attn.compat.private import SUPPORTED_VERSIONS, Private, first_missing
-
-ANOTHER_BACKEND = "use backend='auto'"
 
 # Taken as the package's function loads, since a user may then put that function in its place.
 JAX_ATTENTION = jax.nn.dot_product_attention
@@ -29,6 +29,7 @@ class Backend(abc.ABC):
     """One way to compute attention. Whatever it does not declare, it is never given.
 
     Attributes:
+      name: Its key in the table of backends.
       platform: JAX's name for the devices that it runs on, or None for any.
       dtypes: The dtypes of queries that it takes, the usual one first; or None for any.
       features: What it takes, of "bias", "logit_cap", "dropout", and "symbolic_batch", as
@@ -40,6 +41,7 @@ class Backend(abc.ABC):
       skips_hidden_tiles: Whether a mask that hides everything costs it next to nothing.
     """
 
+    name: ClassVar[str]
     platform: ClassVar[str | None] = None
     dtypes: ClassVar[tuple[str, ...] | None] = None
     features: ClassVar[frozenset[str]] = frozenset()
@@ -47,9 +49,21 @@ class Backend(abc.ABC):
     private_imports: ClassVar[tuple[Private, ...]] = ()
     skips_hidden_tiles: ClassVar[bool] = False
 
+    def __str__(self) -> str:
+        return self.name
+
     @abc.abstractmethod
-    def describe(self, problem: Problem) -> str:
+    def describe(self, route: "Route") -> str:
         """How the mask reaches the kernel, in a few words for the log."""
+
+    def as_served(self, problem: Problem) -> Problem:
+        """The problem in the form that this backend gets it: see `features`."""
+        if problem.distance_terms and "distance_bias" not in self.features:
+            problem = dataclasses.replace(problem, has_bias=True, distance_terms=None)
+        if problem.value_dim and "value_size" not in self.features:
+            size = max(problem.head_dim, problem.value_dim)
+            problem = dataclasses.replace(problem, head_dim=size, value_dim=None)
+        return problem
 
     def refusals(self, problem: Problem) -> list[Refusal]:
         """Every reason why this backend cannot give the exact result. Empty if it can."""
@@ -58,7 +72,7 @@ class Backend(abc.ABC):
         sizes = problem.q_len, problem.kv_len, problem.heads, problem.head_dim
         sizes += () if "symbolic_batch" in self.features else (problem.batch,)  # type: ignore[assignment]
         if isinstance(self, FusedBackend) and any(map(jax.export.is_symbolic_dim, sizes)):
-            return [Refusal("a size is symbolic", "export with fixed sizes", about="export")]
+            return [Refusal("a size is symbolic", "export with fixed sizes")]
         found = [*self._undeclared(problem), *self.limits(problem)]
         # Only `limits` knows how to load a library safely, and on a wrong device it does not.
         is_loaded = all(refusal.about not in ("device", "installation") for refusal in found)
@@ -70,22 +84,26 @@ class Backend(abc.ABC):
         """The refusals that the attributes above cannot express."""
         return ()
 
-    def why_auto_passes(self, problem: Problem) -> Refusal | None:
+    def why_unsuited(self, problem: Problem) -> Refusal | None:
+        """Why it is not made for this kind of call. `auto` then asks it nothing more."""
+        return None
+
+    def why_auto_skips(self, route: "Route") -> Refusal | None:
         """Why `auto` prefers a later backend, although this one would be exact."""
         return None
 
-    def why_packed_rows_leave(self, problem: Problem) -> Refusal | None:
-        """Why, where `problem.hands_over`, ordinary packed rows will run on the fallback."""
+    def why_packed_rows_leave(self, route: "Route") -> Refusal | None:
+        """Why, where `route.prefers_fallback`, ordinary packed rows will run on the fallback."""
         return None
 
-    def temporary_bytes(self, problem: Problem) -> int:
+    def temporary_bytes(self, route: "Route") -> int:
         """The most that both passes take on a GPU, beside their inputs and results.
 
-        `auto` passes over a backend for which that is more than stock's: see `memory`.
+        `auto` skips a backend for which that is more than stock's: see `memory`.
         """
         return 0
 
-    def logits_computed(self, problem: Problem, mask: Mask, operands: Operands) -> dict[str, Array]:
+    def logits_computed(self, route: "Route", mask: Mask, operands: Operands) -> dict[str, Array]:
         """For one head, by the name of each sweep. Empty if the backend's tiles are not known."""
         return {}
 
@@ -100,12 +118,10 @@ class Backend(abc.ABC):
             reason = "its dropout cannot follow JAX's random keys"
             yield Refusal(reason, "pass dropout_rate=0", changes_maths=True, about="dropout")
         if self.dtypes and problem.dtype.name not in self.dtypes:
-            reason = f"it takes only {' or '.join(self.dtypes)}, and the inputs are {problem.dtype}"
-            remedy = f"cast the inputs to {self.dtypes[0]}"
-            yield Refusal(reason, remedy, changes_maths=True, about=self.dtypes[0])
+            yield _wrong_dtype(problem, self.dtypes)
         if self.mask_parts is not None:
             for part in sorted(masks.parts(problem.mask) - self.mask_parts):
-                yield Refusal(f"it does not read Mask.{part}", ANOTHER_BACKEND, about=part)
+                yield Refusal(f"it does not read Mask.{part}")
 
 
 class FusedBackend(Backend):
@@ -120,30 +136,67 @@ class FusedBackend(Backend):
 
     takes_any_data: ClassVar[bool] = False
 
+    def why_unsuited(self, problem: Problem) -> Refusal | None:
+        if problem.q_len == 1:
+            return Refusal("a single query has no matrix to save", about="decoding")
+        return None
+
     @abc.abstractmethod
-    def prepare(self, problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+    def prepare(self, route: "Route", mask: Mask, operands: Operands) -> Kernel:
         """The kernel for one device's share of a call that this backend has not refused.
 
         It is called once for each pass. Read sizes from `operands`: under `vmap`, and where the
-        compiler divides the work, they are not those of `problem`.
+        compiler divides the work, they are not those of `route.problem`.
         """
 
 
-def prepare_fallback(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
-    """An exact kernel for data that the chosen backend has no kernel for."""
-    assert problem.fallback is not None
-    backend = backends.get(problem.fallback)
-    assert isinstance(backend, FusedBackend)
-    return backend.prepare(problem, mask, operands)
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """The backends that a call's program holds. Its data decides between them, at each step.
+
+    Attributes:
+      problem: As `first` gets it.
+      first: The backend that prepares the kernel.
+      tuned: What the tuning files set for this call.
+      fallback: The backend for data that `first` has no kernel for, if there can be such data.
+      prefers_fallback: Whether the fallback also gets the data for which `first` would need several
+        calls, or would visit hidden tiles. `auto` sets it if the fallback is made for this device.
+    """
+
+    problem: Problem
+    first: Backend
+    tuned: Tuned
+    fallback: FusedBackend | None = None
+    prefers_fallback: bool = False
+
+    @property
+    def is_fused(self) -> bool:
+        return isinstance(self.first, FusedBackend)
+
+    @property
+    def backends(self) -> tuple[Backend, ...]:
+        return (self.first, self.fallback) if self.fallback else (self.first,)
+
+    def prepare(self, mask: Mask, operands: Operands) -> Kernel:
+        assert isinstance(self.first, FusedBackend)
+        return self.first.prepare(self, mask, operands)
+
+    def prepare_fallback(self, mask: Mask, operands: Operands) -> Kernel:
+        assert self.fallback is not None
+        return self.fallback.prepare(self, mask, operands)
+
+    def with_problem(self, problem: Problem) -> "Route":
+        """The same backends, for a problem of another size."""
+        return dataclasses.replace(self, problem=problem)
 
 
 def by_choice(reason: str, name: str) -> Refusal:
-    return Refusal(reason, f"use backend={name!r} to run on it anyway", about=BY_CHOICE)
+    return Refusal(reason, f"use backend={name!r} to run on it anyway", about="choice")
 
 
 def wrong_device(problem: Problem, needed: str) -> Refusal:
     reason = f"it needs {needed}, and the device is {problem.target}"
-    return Refusal(reason, f"run on one, or {ANOTHER_BACKEND}", about="device")
+    return Refusal(reason, "run on one", about="device")
 
 
 def not_installed(reason: str, remedy: str = SUPPORTED_VERSIONS) -> Refusal:
@@ -153,13 +206,23 @@ def not_installed(reason: str, remedy: str = SUPPORTED_VERSIONS) -> Refusal:
 def head_limit(problem: Problem, limit: int) -> Iterator[Refusal]:
     if (size := max(problem.head_dim, problem.value_size)) > limit:
         reason = f"its head size is at most {limit} on {problem.target.name}, not {size}"
-        yield Refusal(reason, "use more, smaller heads", changes_maths=True, about="head size")
+        yield Refusal(reason, "use more, smaller heads", changes_maths=True)
 
 
 def no_query_offset(problem: Problem) -> Iterator[Refusal]:
-    if problem.mask.q_offset is not None:
-        yield Refusal(
-            "it cannot offset the queries, as Mask.q_offset or a window on a ring of devices does",
-            f"{ANOTHER_BACKEND}, or use a mesh that divides the heads",
-            about="q_offset",
-        )
+    if problem.mask.q_offset is None:
+        return
+    if problem.on_ring:
+        reason = "it cannot offset the queries, as this mask needs on a ring of devices"
+        yield Refusal(reason, "use a mesh that divides the heads")
+    else:
+        yield Refusal("it cannot offset the queries by Mask.q_offset")
+
+
+def _wrong_dtype(problem: Problem, dtypes: tuple[str, ...]) -> Refusal:
+    takes = f"it takes only {' or '.join(dtypes)}"
+    if problem.options.attention_dtype is not None:  # casting the inputs would change nothing
+        reason = f"{takes}, and attention_dtype is {problem.dtype}"
+        return Refusal(reason, f"set attention_dtype to {dtypes[0]}", changes_maths=True)
+    reason = f"{takes}, and the inputs are {problem.dtype}"
+    return Refusal(reason, f"cast the inputs to {dtypes[0]}", changes_maths=True, about="dtype")

@@ -12,6 +12,7 @@ from jaxtyping import Bool
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base, memory
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.distance import Distances
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
@@ -37,6 +38,7 @@ _SHORT_ON_ACCELERATOR = 1024**2
 
 
 class Blockwise(base.FusedBackend):
+    name = "blockwise"
     features = frozenset({"bias", "distance_bias", "logit_cap", "dropout", "symbolic_batch"})
     mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
     takes_any_data = skips_hidden_tiles = True
@@ -46,7 +48,8 @@ class Blockwise(base.FusedBackend):
             reason = "it accumulates in float32, and the inputs are float64"
             yield Refusal(reason, "cast the inputs to float32", changes_maths=True)
 
-    def why_auto_passes(self, problem: Problem) -> Refusal | None:
+    def why_auto_skips(self, route: Route) -> Refusal | None:
+        problem = route.problem
         limit = _SHORT_ON_CPU if problem.target.platform == "cpu" else _SHORT_ON_ACCELERATOR
         if problem.q_len * problem.kv_len > limit or problem.sequence_is_sharded:
             return None
@@ -54,30 +57,32 @@ class Blockwise(base.FusedBackend):
             "rows this short are not worth its loop", "use backend='blockwise' to save memory"
         )
 
-    def temporary_bytes(self, problem: Problem) -> int:
+    def temporary_bytes(self, route: Route) -> int:
         """Four float32 tiles of the smallest size, and its padded inputs and gradients."""
+        problem = route.problem
         tile = min(problem.q_len, _SMALLEST_SIDE) * min(problem.kv_len, _SMALLEST_SIDE)
         copy = memory.one_copy(problem, problem.q_len, problem.kv_len, problem.head_dim)
         return 16 * problem.batch * problem.heads * tile + 4 * copy
 
-    def describe(self, problem: Problem) -> str:
+    def describe(self, route: Route) -> str:
         return "tiles, skipping the empty ones"
 
-    def prepare(self, problem: Problem, mask: Mask, operands: Operands) -> Kernel:
-        tiles = self._tiles(problem, mask, operands)
+    def prepare(self, route: Route, mask: Mask, operands: Operands) -> Kernel:
+        tiles = self._tiles(route, mask, operands)
         rows, columns = tiles.live.shape
         return PadToTiles(
             tiles, rows * tiles.q_tile, columns * tiles.kv_tile, operands.query.shape[3]
         )
 
-    def logits_computed(self, problem: Problem, mask: Mask, operands: Operands) -> dict[str, Array]:
-        tiles = self._tiles(problem, mask, operands)
+    def logits_computed(self, route: Route, mask: Mask, operands: Operands) -> dict[str, Array]:
+        tiles = self._tiles(route, mask, operands)
         each = operands.query.shape[0] * tiles.q_tile * tiles.kv_tile
         return {"both passes": tiles.live.sum(dtype=jnp.float32) * each}
 
-    def _tiles(self, problem: Problem, mask: Mask, operands: Operands) -> "_Tiles":
+    def _tiles(self, route: Route, mask: Mask, operands: Operands) -> "_Tiles":
+        problem = route.problem
         budget = _CPU_TILE if problem.target.platform == "cpu" else _ACCELERATOR_TILE
-        if problem.fallback:  # a branch's buffers are reserved even if it never runs
+        if route.fallback is self:  # a branch's buffers are reserved even if it never runs
             budget = min(_ACCELERATOR_TILE, operands.query.size // 16)
         batch, _, heads, _ = operands.query.shape
         batch = 1 if jax.export.is_symbolic_dim(batch) else batch

@@ -7,7 +7,7 @@ passes. They are bounds on XLA's plans, which `tests/simulation/test_memory.py` 
 
 import jax
 
-from praxis_cudnn_attn.attention import backends
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.types import Problem
 
 # The logits and their gradients, in float32.
@@ -19,22 +19,23 @@ _NEGLIGIBLE = 2 * 2**20
 COPIES_AROUND_A_LIBRARY = 6
 
 
-def exceeds_stock(problem: Problem, backend: str) -> bool:
+def exceeds_stock(route: Route) -> bool:
     """Whether it could need more than stock. Other devices, and unknown sizes, have no counts."""
+    problem = route.problem
     if problem.on_ring:  # the problem has one share of the keys, and stock would hold them all
         return False
     sizes = problem.batch, problem.heads, problem.q_len, problem.kv_len
     if problem.target.platform != "cuda" or any(map(jax.export.is_symbolic_dim, sizes)):
         return False
-    return spare_bytes(problem, backend) < 0
+    return spare_bytes(route) < 0
 
 
-def spare_bytes(problem: Problem, backend: str) -> int:
-    """How much less than stock this backend needs. It is negative if it could need more."""
+def spare_bytes(route: Route) -> int:
+    """How much less than stock this route needs. It is negative if it could need more."""
+    problem = route.problem
     logits = problem.batch * problem.heads * problem.q_len * problem.kv_len
     # A fallback's buffers are reserved even if it never runs.
-    held = (backends.get(name) for name in (backend, problem.fallback) if name)
-    needed = sum(one.temporary_bytes(problem) for one in held)
+    needed = sum(backend.temporary_bytes(route) for backend in route.backends)
     return _STOCK_BYTES_A_LOGIT * logits + _NEGLIGIBLE - needed
 
 

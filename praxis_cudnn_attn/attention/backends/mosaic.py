@@ -14,6 +14,7 @@ from packaging.version import Version
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base, memory
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.kernels import (
     Case,
     Kernel,
@@ -49,10 +50,10 @@ _GRID_LIMIT = 65_535
 _LONGEST_ROW = _GRID_LIMIT * 32 // _TILE * _TILE  # tokamax's smallest tile holds 32
 # Older backward kernels release shared memory with no fence, so gradients can be wrong at random.
 _OLDEST_TOKAMAX = Version("0.0.18")
-_VISITS_EVERY_TILE = "its backward pass skips no tile but those above the diagonal"
 
 
 class Mosaic(base.FusedBackend):
+    name = "mosaic"
     platform = "cuda"
     dtypes = ("bfloat16", "float16")
     features = frozenset({"bias", "logit_cap"})
@@ -66,51 +67,59 @@ class Mosaic(base.FusedBackend):
             yield base.wrong_device(problem, "an A100, or a Hopper or Blackwell GPU")
             return
         if problem.formula.scale <= 0:
-            yield Refusal("it needs a positive scale", "scale the queries instead", about="scale")
+            yield Refusal("it needs a positive scale", "scale the queries instead")
         if dense is not None and dense.shape[1] > 1:
             reason = "its key ranges cannot follow a mask that differs by head"
-            yield Refusal(reason, base.ANOTHER_BACKEND, about="dense")
+            yield Refusal(reason)
         if max(problem.q_len, problem.kv_len) > _LONGEST_ROW:
-            yield Refusal(f"its rows hold at most {_LONGEST_ROW:,} tokens", base.ANOTHER_BACKEND)
+            yield Refusal(f"its rows hold at most {_LONGEST_ROW:,} tokens")
         yield from base.head_limit(problem, 128)
         if refusal := _library_fault():
             yield refusal
 
-    def why_auto_passes(self, problem: Problem) -> Refusal | None:
-        if problem.hands_over and not (problem.formula.logit_cap and _may_be_plain(problem)):
-            return base.by_choice(_VISITS_EVERY_TILE, "mosaic")
+    def why_auto_skips(self, route: Route) -> Refusal | None:
+        if not route.prefers_fallback:
+            return None
+        if not route.problem.formula.logit_cap:
+            return base.by_choice(f"`auto` prefers {route.fallback} without a cap", self.name)
+        if parts := masks.parts(route.problem.mask) & {"window", "prefix", "q_offset"}:
+            reason = f"{route.fallback} skips more of the tiles that Mask.{min(parts)} hides"
+            return base.by_choice(reason, self.name)
         return None
 
-    def why_packed_rows_leave(self, problem: Problem) -> Refusal | None:
-        return base.by_choice(_VISITS_EVERY_TILE, "mosaic")
+    def why_packed_rows_leave(self, route: Route) -> Refusal | None:
+        reason = f"{route.fallback} skips more of the tiles that the mask hides"
+        return base.by_choice(reason, self.name)
 
-    def temporary_bytes(self, problem: Problem) -> int:
+    def temporary_bytes(self, route: Route) -> int:
+        problem = route.problem
         sizes = _padded(problem.q_len, problem.kv_len, problem.head_dim)
         copies = memory.COPIES_AROUND_A_LIBRARY * memory.one_copy(problem, *sizes)
         # In float32, before the rows or heads that share the bias are summed.
         bias_gradient = 4 * problem.batch * problem.heads * sizes[0] * sizes[1]
         return copies + (bias_gradient if problem.has_bias else 0)
 
-    def describe(self, problem: Problem) -> str:
-        if not masks.arrays(problem.mask):
+    def describe(self, route: Route) -> str:
+        if not masks.arrays(route.problem.mask):
             return "key ranges"
-        if problem.hands_over:
-            return f"one document a row; {problem.fallback} for any other batch"
-        return f"key ranges if each query's keys are consecutive, else {problem.fallback}"
+        if route.prefers_fallback:
+            return f"one document a row; {route.fallback} for any other batch"
+        return f"key ranges if each query's keys are consecutive, else {route.fallback}"
 
-    def prepare(self, problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+    def prepare(self, route: Route, mask: Mask, operands: Operands) -> Kernel:
+        problem = route.problem
         if not masks.arrays(mask):
             return _by_position(problem, mask, operands)
         mask = analysis.analysed(mask, operands.extent)
-        fallback = functools.partial(base.prepare_fallback, problem, mask, operands)
-        if not problem.hands_over:
+        fallback = functools.partial(route.prepare_fallback, mask, operands)
+        if not route.prefers_fallback:
             return RuntimeBranch(_range_cases(problem, mask, operands), fallback)
         plain = Mask(causal=mask.causal or mask.dense is not None)
         documents = analysis.documents(mask, operands.extent, causal=plain.causal)
         fits = documents.fill_their_rows(causal=plain.causal)
         return RuntimeBranch([(fits, lambda: _by_position(problem, plain, operands))], fallback)
 
-    def logits_computed(self, problem: Problem, mask: Mask, operands: Operands) -> dict[str, Array]:
+    def logits_computed(self, route: Route, mask: Mask, operands: Operands) -> dict[str, Array]:
         """At least these: the backward pass skips only what lies above the diagonal."""
         batch, q_len, kv_len = operands.extent
         is_triangle = mask.causal and mask.prefix is None and q_len == kv_len
@@ -137,11 +146,6 @@ def _library_fault() -> Refusal | None:
     if jax.__version_info__ < (0, 12):
         return base.not_installed(f"tokamax {version} needs JAX 0.12")
     return None
-
-
-def _may_be_plain(problem: Problem) -> bool:
-    """Whether the mask can come to no more than the causal flag."""
-    return not masks.parts(problem.mask) & {"window", "prefix", "q_offset"}
 
 
 def _sizes(operands: Operands) -> tuple[int, int, int]:

@@ -12,6 +12,7 @@ from jax import Array
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.kernels import (
     Case,
     Kernel,
@@ -38,6 +39,7 @@ _LANES = 128
 
 
 class Splash(base.FusedBackend):
+    name = "splash"
     platform = "tpu"
     dtypes = ("bfloat16", "float32")
     features = frozenset({"logit_cap"})
@@ -48,15 +50,15 @@ class Splash(base.FusedBackend):
         yield from base.no_query_offset(problem)
         yield from base.head_limit(problem, 256)
 
-    def describe(self, problem: Problem) -> str:
-        mask = problem.mask
+    def describe(self, route: Route) -> str:
+        mask = route.problem.mask
         if mask.dense is not None:
-            return f"segments if the mask is recognised, else {problem.fallback}"
+            return f"segments if the mask is recognised, else {route.fallback}"
         shape = "window" if mask.window else "causal" if mask.causal else "full"
         return f"{shape} with segments" if masks.arrays(mask) else shape
 
-    def prepare(self, problem: Problem, mask: Mask, operands: Operands) -> Kernel:
-        return _kernel_for(problem, mask, operands)
+    def prepare(self, route: Route, mask: Mask, operands: Operands) -> Kernel:
+        return _kernel_for(route, mask, operands)
 
 
 BACKEND = Splash()
@@ -67,12 +69,12 @@ def _library() -> Any:
     return importlib.import_module("jax.experimental.pallas.ops.tpu.splash_attention")
 
 
-def _kernel_for(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+def _kernel_for(route: Route, mask: Mask, operands: Operands) -> Kernel:
     if mask.dense is not None:
-        return _recognised(problem, mask, operands)
+        return _recognised(route, mask, operands)
     if mask.prefix is not None:
         return MergeKeySets(
-            *(_kernel_for(problem, part, operands) for part in masks.split_prefix(mask))
+            *(_kernel_for(route, part, operands) for part in masks.split_prefix(mask))
         )
     q_len, kv_len = operands.lengths
     sizes = round_up(q_len, _LANES), round_up(kv_len, _LANES), operands.query.shape[3]
@@ -80,7 +82,7 @@ def _kernel_for(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     if masks.arrays(mask) or sizes[1] != kv_len:
         ids = _segment_ids(mask, operands, sizes)
     kernel = PadToTiles(
-        OutsideVarianceChecks(lambda ids: _Call(problem, mask.causal, mask.window, ids), ids),
+        OutsideVarianceChecks(lambda ids: _Call(route.problem, mask.causal, mask.window, ids), ids),
         *sizes,
     )
     return kernel if masks.sees_itself(mask, q_len, kv_len) else _WithoutEmptyRows(kernel)
@@ -93,7 +95,7 @@ def _segment_ids(
     return pad_to(q_ids, {1: sizes[0]}, PADDED_QUERY), pad_to(kv_ids, {1: sizes[1]}, PADDED_KEY)
 
 
-def _recognised(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+def _recognised(route: Route, mask: Mask, operands: Operands) -> Kernel:
     """A dense mask that is made of documents becomes segment ids."""
     mask = analysis.analysed(mask, operands.extent)
 
@@ -107,9 +109,9 @@ def _recognised(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
             kv_padding=documents.keys.owner < 0,
         )
         fits = documents.exact & documents.on_diagonal if causal else documents.exact
-        return jnp.all(fits), lambda: _kernel_for(problem, simple, operands)
+        return jnp.all(fits), lambda: _kernel_for(route, simple, operands)
 
-    fallback = functools.partial(base.prepare_fallback, problem, mask, operands)
+    fallback = functools.partial(route.prepare_fallback, mask, operands)
     return RuntimeBranch([case(True), case(False)], fallback)
 
 

@@ -10,19 +10,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from praxis_cudnn_attn.attention.backends.base import Backend
+from praxis_cudnn_attn.attention.backends.base import Backend, Route
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Operands, Problem, Result
 
 
 class Stock(Backend):
+    name = "stock"
     features = frozenset({"bias", "logit_cap", "dropout", "value_size"})
     mask_parts = None
 
-    def describe(self, problem: Problem) -> str:
+    def describe(self, route: Route) -> str:
         return "dense T×S logits"
 
-    def logits_computed(self, problem: Problem, mask: Mask, operands: Operands) -> dict[str, Array]:
+    def logits_computed(self, route: Route, mask: Mask, operands: Operands) -> dict[str, Array]:
         return {"both passes": jnp.float32(math.prod(operands.extent))}
 
 

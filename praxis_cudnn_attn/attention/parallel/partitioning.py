@@ -12,13 +12,13 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
 from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.parallel import meshes, per_device
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
 from praxis_cudnn_attn.attention.parallel.plan import OPERAND_AXES, Layout, ShardingPlan
 from praxis_cudnn_attn.attention.parallel.vmap import folded_into_batch
-from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.attention.types import Grads, Operands, Result
 from praxis_cudnn_attn.compat import changes
 
@@ -51,19 +51,19 @@ def arranged(
     return Result(out[:batch, :, :heads], lse[:batch, :heads])
 
 
-def run_pass(choice: Choice, layout: Layout | None, inputs: PassInputs) -> Outcome:
+def run_pass(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome:
     """Runs a pass where `layout` says, or if that is None, wherever the arrays turn out to be."""
     mesh = jax.sharding.get_abstract_mesh()
     if not mesh.empty and mesh.are_all_axes_manual:
-        return folded_into_batch(functools.partial(per_device.run, choice, ()))(inputs)
+        return folded_into_batch(functools.partial(per_device.run, route, ()))(inputs)
     if layout is None and mesh.manual_axes:
         # Inside a `shard_map` over some of the axes, the compiler cannot be asked.
         others = NamedSharding(mesh, PartitionSpec(mesh.auto_axes))
         layout = _whole_rows(others, inputs.operands)
     if layout is None:
-        return folded_into_batch(_placed_by_compiler(choice))(inputs)
+        return folded_into_batch(_placed_by_compiler(route))(inputs)
     in_specs, out_specs = _specs(layout, inputs)
-    on_device = folded_into_batch(functools.partial(_on_device, choice, layout, out_specs))
+    on_device = folded_into_batch(functools.partial(_on_device, route, layout, out_specs))
     outcome: Outcome = _shard_map(on_device, layout, (in_specs,), out_specs, check_vma=False)(
         inputs
     )
@@ -72,19 +72,17 @@ def run_pass(choice: Choice, layout: Layout | None, inputs: PassInputs) -> Outco
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def shares(
-    choice: Choice, plan: ShardingPlan | None, operands: Operands, mask: Mask
+    route: Route, plan: ShardingPlan | None, operands: Operands, mask: Mask
 ) -> dict[str, Array]:
     """Each device asks its own kernel which branch it would take. With no plan, all are as one."""
     if plan is None:
-        return per_device.shares(choice, (), PassInputs(operands, mask))
+        return per_device.shares(route, (), PassInputs(operands, mask))
     layout, (operands, mask) = plan.for_kernel, plan.grown(operands, mask)
     inputs = PassInputs(operands, _for_ring(mask) if layout.sequence else mask)
 
     def on_device(inputs: PassInputs) -> dict[str, Array]:
         axes = layout.batch + layout.sequence + layout.heads
-        found: dict[str, Array] = lax.pmean(
-            per_device.shares(choice, layout.sequence, inputs), axes
-        )
+        found: dict[str, Array] = lax.pmean(per_device.shares(route, layout.sequence, inputs), axes)
         return found
 
     specs = _specs(layout, inputs)[:1], PartitionSpec()
@@ -124,9 +122,9 @@ def _shard_map(
     )
 
 
-def _on_device(choice: Choice, layout: Layout, out_specs: Any, inputs: PassInputs) -> Outcome:
+def _on_device(route: Route, layout: Layout, out_specs: Any, inputs: PassInputs) -> Outcome:
     """One device's pass. The gradient of an array that several devices share is summed."""
-    outcome = per_device.run(choice, layout.sequence, inputs)
+    outcome = per_device.run(route, layout.sequence, inputs)
     if isinstance(outcome, Result):
         return outcome
 
@@ -169,7 +167,7 @@ def _specs(layout: Layout, inputs: PassInputs) -> tuple[Any, Any]:
     return _by_axes(inputs, layout.spec)
 
 
-def _placed_by_compiler(choice: Choice) -> Callable[[PassInputs], Outcome]:
+def _placed_by_compiler(route: Route) -> Callable[[PassInputs], Outcome]:
     """For a caller who stated no sharding: the compiler reports it, once it has worked it out."""
 
     def partition(mesh: Any, arguments: tuple[PassInputs], _: Any) -> Any:
@@ -177,7 +175,7 @@ def _placed_by_compiler(choice: Choice) -> Callable[[PassInputs], Outcome]:
         layout = _whole_rows(inputs.operands.query.sharding, inputs.operands)
         in_specs, out_specs = _specs(layout, inputs)
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (out_specs, (in_specs,)))
-        return mesh, functools.partial(_on_device, choice, layout, out_specs), *shardings
+        return mesh, functools.partial(_on_device, route, layout, out_specs), *shardings
 
     if jax.config.jax_compilation_cache_dir and not getattr(jax.config, _IGNORES_ADDRESS, True):
         # The program holds the address of `partition`, so it would never be found in that cache.
@@ -186,7 +184,7 @@ def _placed_by_compiler(choice: Choice) -> Callable[[PassInputs], Outcome]:
 
     def call(inputs: PassInputs) -> Outcome:
         # A new function for each call, since the rule depends on which arrays there are.
-        function = custom_partitioning(lambda inputs: per_device.run(choice, (), inputs))
+        function = custom_partitioning(lambda inputs: per_device.run(route, (), inputs))
         function.def_partition(
             partition,
             infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],

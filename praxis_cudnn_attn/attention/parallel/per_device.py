@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from praxis_cudnn_attn.attention import backends, masks
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.kernels import Kernel, Nothing, RuntimeBranch
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.parallel import zigzag
 from praxis_cudnn_attn.attention.parallel.ring import Ring
-from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.attention.strictness import usual_promotion
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
 
@@ -31,17 +31,17 @@ type Outcome = Result | Grads
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def run(choice: Choice, ring_axes: tuple[str, ...], inputs: PassInputs) -> Outcome:
+def run(route: Route, ring_axes: tuple[str, ...], inputs: PassInputs) -> Outcome:
     operands, _, saved = inputs
-    with _as_when_chosen(choice.problem):
-        kernel = _kernel(choice, ring_axes, inputs)
+    with _as_when_chosen(route.problem):
+        kernel = _kernel(route, ring_axes, inputs)
         return kernel.forward(operands) if saved is None else kernel.backward(operands, saved)
 
 
-def shares(choice: Choice, ring_axes: tuple[str, ...], inputs: PassInputs) -> dict[str, Array]:
+def shares(route: Route, ring_axes: tuple[str, ...], inputs: PassInputs) -> dict[str, Array]:
     """Each backend's share of the kernels that a pass launches."""
-    with _as_when_chosen(choice.problem):
-        launches = _kernel(choice, ring_axes, inputs).launches()
+    with _as_when_chosen(route.problem):
+        launches = _kernel(route, ring_axes, inputs).launches()
     calls: dict[str, Array] = {}
     for name, count in launches.items():
         backend = name.split()[0]
@@ -49,22 +49,21 @@ def shares(choice: Choice, ring_axes: tuple[str, ...], inputs: PassInputs) -> di
     return {name: count / jnp.maximum(sum(calls.values()), 1) for name, count in calls.items()}
 
 
-def _kernel(choice: Choice, ring_axes: tuple[str, ...], inputs: PassInputs) -> Kernel:
+def _kernel(route: Route, ring_axes: tuple[str, ...], inputs: PassInputs) -> Kernel:
     operands, mask, _ = inputs
     if not ring_axes:
-        return choice.prepare(mask, operands)
+        return route.prepare(mask, operands)
     kind = zigzag.Zigzag if zigzag.suits(mask, operands) else Ring
-    return kind(ring_axes, mask, functools.partial(_unless_empty, choice), operands)
+    return kind(ring_axes, mask, functools.partial(_unless_empty, route), operands)
 
 
-def _unless_empty(choice: Choice, mask: Mask, operands: Operands) -> Kernel:
+def _unless_empty(route: Route, mask: Mask, operands: Operands) -> Kernel:
     """A step of a ring may have nothing to see, and some kernels would visit its tiles anyway."""
-    backend = backends.get(choice.backend)
-    if backend.skips_hidden_tiles or choice.problem.hands_over or not masks.arrays(mask):
-        return choice.prepare(mask, operands)
+    if route.first.skips_hidden_tiles or route.prefers_fallback or not masks.arrays(mask):
+        return route.prepare(mask, operands)
     mask = analysis.analysed(mask, operands.extent)
     is_empty = ~jnp.any(analysis.key_ranges(mask, operands.extent).live)
-    return RuntimeBranch([(is_empty, Nothing)], lambda: choice.prepare(mask, operands))
+    return RuntimeBranch([(is_empty, Nothing)], lambda: route.prepare(mask, operands))
 
 
 @contextlib.contextmanager

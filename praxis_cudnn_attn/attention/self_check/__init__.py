@@ -10,15 +10,12 @@ import logging
 import os
 import re
 import time
-from typing import TYPE_CHECKING
 
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.self_check import hard_case, hosts, store
 from praxis_cudnn_attn.attention.target import Target
 from praxis_cudnn_attn.attention.types import Refusal
-
-if TYPE_CHECKING:
-    from praxis_cudnn_attn.attention.selection import Choice
 
 SETTING = "PRAXIS_CUDNN_ATTN_SELF_CHECK"
 
@@ -29,17 +26,17 @@ _OUT_OF_MEMORY = re.compile(
 _PAUSES_SECONDS = (1, 4)
 
 
-def refusal(choice: "Choice") -> Refusal | None:
+def refusal(route: Route) -> Refusal | None:
     """Why this fused backend must not be used, if it fails its check."""
-    target = choice.problem.target
-    if not _is_wanted(target) or not (fault := _fault(hard_case.like(choice))):
+    target = route.problem.target
+    if not _is_wanted(target) or not (fault := _fault(hard_case.like(route))):
         return None
     reason = f"it failed its self-check on {target}: {fault} ({store.versions(target)})"
-    log_once(logging.WARNING, f"{choice.backend} is not used, since {reason}.")
+    log_once(logging.WARNING, f"{route.first} is not used, since {reason}.")
     remedy = "update the driver, or install the versions in docs/versions.md"
     if target.surroundings is None:
         remedy += f", or delete {store.FOLDER} in the user's cache to check again"
-    return Refusal(reason, remedy, about="self-check")
+    return Refusal(reason, remedy)
 
 
 def forget() -> None:
@@ -57,7 +54,7 @@ def _is_wanted(target: Target) -> bool:
 
 
 @functools.cache
-def _fault(case: "Choice") -> str:
+def _fault(case: Route) -> str:
     """Empty if the kernel is right. An error that it raises is no verdict, and is not kept."""
     target, name = case.problem.target, hard_case.describe(case)
     is_real = target.surroundings is None
@@ -66,7 +63,7 @@ def _fault(case: "Choice") -> str:
         # A kernel can hang or end the process, and this line is then the only trace of the cause.
         logging.getLogger("praxis_cudnn_attn").log(
             logging.WARNING if is_real else logging.DEBUG,
-            f"Checking {case.backend} on {target} before its first use ({case.problem.dtype}, "
+            f"Checking {case.first} on {target} before its first use ({case.problem.dtype}, "
             f"heads of {case.problem.head_dim}). If the process stops here, name another backend.",
         )
         # A new thread is outside the caller's trace, mesh and other JAX contexts.
@@ -75,7 +72,7 @@ def _fault(case: "Choice") -> str:
     return hosts.agree(name, fault)
 
 
-def _check(case: "Choice") -> str:
+def _check(case: Route) -> str:
     def kept(fault: str) -> str:
         if case.problem.target.surroundings is None:
             store.save(case.problem.target, hard_case.describe(case), fault)
@@ -93,14 +90,14 @@ def _check(case: "Choice") -> str:
         hard_case.use_the_device()
     except RuntimeError as error:  # as after an illegal address, which CUDA never forgives
         raise RuntimeError(
-            f"{case.backend} failed its self-check, and this process can no longer use "
+            f"{case.first} failed its self-check, and this process can no longer use "
             f"{case.problem.target}: {kept(fault)}. Start it again, and backend='auto' will "
             "pass over that kernel."
         ) from error
     return fault
 
 
-def _run_when_there_is_memory(case: "Choice") -> str:
+def _run_when_there_is_memory(case: Route) -> str:
     """A lack of memory says nothing about the kernel. Steps in flight may soon free some."""
     pauses = iter(_PAUSES_SECONDS)
     while True:
@@ -112,6 +109,6 @@ def _run_when_there_is_memory(case: "Choice") -> str:
             if (pause := next(pauses, None)) is None:
                 raise MemoryError(
                     f"{case.problem.target} has no memory left for the self-check of "
-                    f"{case.backend}. Free some, or set {SETTING}=0."
+                    f"{case.first}. Free some, or set {SETTING}=0."
                 ) from error
         time.sleep(pause)

@@ -2,21 +2,19 @@
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from praxis_cudnn_attn.attention import masks, trial
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.strictness import usual_promotion
 from praxis_cudnn_attn.attention.types import Formula, Grads, Operands, Problem
 
-if TYPE_CHECKING:
-    from praxis_cudnn_attn.attention.selection import Choice
-
-# More than one tile of any kernel, and a whole number of none.
+# Longer than any tile, and not a multiple of any tile size.
 _SHORTER, _LONGER = 200, 296
 # Rounding to bfloat16 gives about a fifth of this, and a wrong tile or mask many times more.
 _TOLERANCE = 0.04
@@ -24,9 +22,9 @@ _TOLERANCE = 0.04
 _RARELY = 1e-9
 
 
-def like(choice: "Choice") -> "Choice":
+def like(route: Route) -> Route:
     """Keeps all that decides which code runs: dtype, head size, grouping, options, mask parts."""
-    problem, formula = choice.problem, choice.problem.formula
+    problem, formula = route.problem, route.problem.formula
     group, kv_heads = problem.heads // problem.kv_heads, min(problem.kv_heads, 2)
     small = trial.resized(
         problem,
@@ -47,20 +45,20 @@ def like(choice: "Choice") -> "Choice":
             logit_cap=formula.logit_cap and 3.0,
             dropout_rate=formula.dropout_rate and _RARELY,
         ),
-        options=Options(choice.backend),  # `auto` would give rows this short no packed call
+        options=Options(route.first.name),  # `auto` would give rows this short no packed call
         sequence_is_sharded=False,
         known_offset=problem.known_offset and 40,
     )
-    return type(choice)(small, choice.backend)
+    return route.with_problem(small)
 
 
-def describe(case: "Choice") -> str:
+def describe(case: Route) -> str:
     """The same on every host of a job."""
     facts = {name: value for name, value in vars(case.problem).items() if name != "target"}
-    return f"{case.backend} {facts}"
+    return f"{case.first} {case.fallback} {case.prefers_fallback} {case.tuned} {facts}"
 
 
-def run(case: "Choice") -> str:
+def run(case: Route) -> str:
     """What is wrong, or nothing."""
     problem = case.problem
     operands, d_out = trial.operands_for(problem)

@@ -105,7 +105,8 @@ class Bench:
             entry.job = jobs.build(workload, peer, self.devices)
             with selection.recording() as choices:
                 entry.lowered = entry.job.lower()
-            entry.row.backend = ", ".join(sorted({c.backend for c in choices.values()})) or None
+            expected = {choice.expected_backend for choice in choices.values()}
+            entry.row.backend = ", ".join(sorted(expected)) or None
             entry.choices = tuple(choices.values())
         return entry
 
@@ -175,7 +176,7 @@ def _add_counts(entry: _Entry, workload: Workload) -> None:
         for choice in entry.choices:
             if choice.is_fused and not choice.problem.on_ring:
                 mask = _mask(workload, choice)
-                row.launches, row.logits_over_need = reached.count(choice, mask)
+                row.launches, row.logits_over_need = reached.count(choice.route, mask)
         if entry.compiled:
             row.cudnn_call = peers.cudnn_call(row.peer, workload, row.launches)
         if entry.lowered and (programs := triton_programs.programs(entry.lowered)):

@@ -130,7 +130,7 @@ def _backends() -> Iterator[Check]:
         if not refusals:
             yield _parity(name, error, "agrees with float32 attention")
         elif all(refusal.about == "installation" for refusal in refusals):  # the device would serve
-            reason, remedy = refusals[0].reason, refusals[0].remedy
+            reason, remedy = refusals[0].reason, str(refusals[0].remedy)
             yield Check(name, "failed", reason, f"{remedy[0].upper()}{remedy[1:]}.")
         else:
             yield Check(name, "skipped", "; ".join(refusal.reason for refusal in refusals))

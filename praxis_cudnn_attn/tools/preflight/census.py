@@ -11,7 +11,7 @@ from flax import linen as nn
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.selection import Choice
-from praxis_cudnn_attn.attention.types import BY_CHOICE, Refusal
+from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import conversion
 from praxis_cudnn_attn.layers.base import FusedAttention
 from praxis_cudnn_attn.tools import logs
@@ -27,8 +27,8 @@ class Obstacle:
 
     @classmethod
     def of(cls, backend: str, refusal: Refusal) -> "Obstacle":
-        by_choice = refusal.about == BY_CHOICE
-        return cls(backend, refusal.reason, refusal.remedy, refusal.changes_maths, by_choice)
+        remedy, by_choice = refusal.remedy or "no setting changes that", refusal.about == "choice"
+        return cls(backend, refusal.reason, remedy, refusal.changes_maths, by_choice)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +103,9 @@ def _fused(kind: type | None, choice: Choice) -> Layers:
     shape = f"B={p.batch} T={p.q_len} S={p.kv_len} N={heads} H={p.head_dim} {p.dtype}"
     declined = tuple(Obstacle.of(*one) for one in choice.declined)
     name = kind.__name__ if kind else "dot_product_attention"
-    return Layers((), name, choice.backend, choice.form, shape, choice.route, declined)
+    return Layers(
+        (), name, choice.expected_backend, choice.form, shape, choice.across_devices, declined
+    )
 
 
 def _left_stock(kind: type) -> Layers:

@@ -88,7 +88,7 @@ def explain(
     if require_linear and reasons:
         failures.append("Memory is not linear in length.")
     others = (line for line in seen.warnings if not line.startswith(NOT_LINEAR))
-    tuned = dict.fromkeys(filter(None, (one.tuning_notice for one in seen.choices.values())))
+    tuned = dict.fromkeys(filter(None, (one.route.tuned.notice for one in seen.choices.values())))
     moved = _moved_by_choice(layers, require or ())
     return Explanation(
         config.name,
@@ -116,7 +116,7 @@ def _why_not_linear(seen: census.Census, layers: Sequence[Layers]) -> Iterator[s
             why = [one for one in group.declined if one.backend in ("fused", "blockwise")]
             reasons = "; also, ".join(f"{one.reason}; {one.remedy}" for one in why)
             yield f"{group.paths[0]} builds T×S logits, since {reasons or 'its backend is stock'}."
-    on_cudnn = [one for one in seen.choices.values() if "cudnn" in (one.backend, one.shortcut)]
+    on_cudnn = [one for one in seen.choices.values() if one.backend == "cudnn"]
     if any(workspace.is_quadratic(one.problem.target.capability) for one in on_cudnn):
         yield "Under XLA's determinism flags, cuDNN's workspace is T×S. Use backend='triton'."
 

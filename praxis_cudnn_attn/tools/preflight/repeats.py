@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from praxis_cudnn_attn.attention import trial
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.selection import Choice
 
 _RUNS = 5
@@ -32,10 +33,11 @@ class Repeat:
 
 
 def of(choices: Iterable[Choice]) -> Iterator[Repeat]:
-    for choice in dict.fromkeys(_long(choice) for choice in choices if choice.is_fused):
-        problem = choice.problem
+    routes = {_long(one.route): one.expected_backend for one in choices if one.is_fused}
+    for route, backend in routes.items():
+        problem = route.problem
         operands, d_out = jax.device_put(trial.operands_for(problem))
-        attend, variations = jax.jit(functools.partial(trial.both_passes, choice)), []
+        attend, variations = jax.jit(functools.partial(trial.both_passes, route)), []
         for _, mask in list(trial.masks_for(problem))[:2]:
             first = attend(operands, mask, d_out)
             variations += [
@@ -43,13 +45,11 @@ def of(choices: Iterable[Choice]) -> Iterator[Repeat]:
             ]
         worst = float(np.max(variations))
         allowed = _ROUNDINGS * max(float(jnp.finfo(problem.dtype).eps), 2**-20)
-        yield Repeat(
-            choice.backend, problem.kv_len, _RUNS, worst if np.isfinite(worst) else None, allowed
-        )
+        yield Repeat(backend, problem.kv_len, _RUNS, worst if np.isfinite(worst) else None, allowed)
 
 
-def _long(choice: Choice) -> Choice:
-    problem = choice.problem
+def _long(route: Route) -> Route:
+    problem = route.problem
     tokens = (
         _TOKENS_WITH_A_SQUARE if problem.has_bias or problem.mask.dense is not None else _TOKENS
     )
@@ -58,7 +58,7 @@ def _long(choice: Choice) -> Choice:
     kv_heads = min(problem.kv_heads, 16)
     sizes = {"heads": kv_heads * problem.heads // problem.kv_heads, "kv_heads": kv_heads}
     problem = trial.resized(problem, batch=1, q_len=tokens, kv_len=tokens, **sizes)
-    return dataclasses.replace(choice, problem=problem, declined=(), route="")
+    return route.with_problem(problem)
 
 
 @jax.jit

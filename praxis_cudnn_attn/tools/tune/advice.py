@@ -55,4 +55,4 @@ def _with_the_file(finding: Finding) -> float:
     if not finding.order:
         return present
     tuned, times = Tuned(finding.tilings, finding.order), finding.milliseconds()
-    return max(times.get(one.on("auto", tuned=tuned).backend, present) for one in finding.calls)
+    return max(times.get(one.on("auto", tuned).expected_backend, present) for one in finding.calls)

@@ -10,6 +10,7 @@ from praxis_cudnn_attn.attention import masks, selection, trial
 from praxis_cudnn_attn.attention.api import dot_product_attention
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.selection import Choice
+from praxis_cudnn_attn.attention.tuning import Tuned
 from praxis_cudnn_attn.attention.types import Problem
 from praxis_cudnn_attn.tools.bench.workloads import Workload
 
@@ -24,17 +25,12 @@ class Calls:
     choice: Choice
     masks: list[Mask]  # for each batch, the first device's
 
-    def on(self, backend: str, **changes: object) -> Choice:
+    def on(self, backend: str, tuned: Tuned | None = None) -> Choice:
         """The choice under this name of a backend. It raises `BackendError` if there is none."""
         problem = self.choice.problem
-        problem = dataclasses.replace(
-            problem,
-            options=dataclasses.replace(problem.options, backend=backend),
-            fallback=None,
-            hands_over=False,
-            **changes,  # type: ignore[arg-type]
-        )
-        return selection.choose(problem, selection.Caller())
+        options = dataclasses.replace(problem.options, backend=backend)
+        problem = dataclasses.replace(problem, options=options)
+        return selection.choose(problem, selection.Caller(), tuned or self.choice.route.tuned)
 
 
 def of_workload(workload: Workload) -> Calls:
@@ -69,7 +65,7 @@ def shrunk(calls: Calls) -> Calls:
         heads=min(whole.heads // whole.kv_heads, 2),
         kv_heads=1,
     )
-    choice = dataclasses.replace(calls.choice, problem=problem)
+    choice = dataclasses.replace(calls.choice, route=calls.choice.route.with_problem(problem))
     return Calls(calls.paths, choice, [cropped(calls.masks[0], problem)])
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array
 
 from praxis_cudnn_attn.attention import trial
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.masks import Mask, analysis
-from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Formula, Operands, Saved
 from praxis_cudnn_attn.tools import reference, timing
 from praxis_cudnn_attn.tools.tune.calls import Calls
@@ -22,7 +22,7 @@ _TOLERANCE = 0.03  # rounding gives under 0.01, and a dropped mask about 1
 _SECONDS_A_TIMING = 0.2  # over all batches
 
 type _Results = dict[str, Array]  # by the names of the fields of `Result` and `Grads`
-type _Function = Callable[[Choice, Operands, Mask, Any], _Results]
+type _Function = Callable[[Route, Operands, Mask, Any], _Results]
 
 
 class Trial:
@@ -39,30 +39,30 @@ class Trial:
             for mask in self._masks
         ]
 
-    def backend_seconds(self, choice: Choice) -> float:
+    def backend_seconds(self, route: Route) -> float:
         """Of both passes, the mean over the batches."""
-        return self._seconds(_both_passes, choice, [self._d_out] * len(self._masks))
+        return self._seconds(_both_passes, route, [self._d_out] * len(self._masks))
 
-    def program_seconds(self, choice: Choice, program: str) -> float:
+    def program_seconds(self, route: Route, program: str) -> float:
         """Of one of the programs that `Tilings` names. JAX drops the others, as they are unused."""
-        return self._seconds(_PROGRAMS[program], choice, self._saved)
+        return self._seconds(_PROGRAMS[program], route, self._saved)
 
     @functools.cached_property
     def _saved(self) -> list[Saved]:
         """From the Triton kernel with its built-in tiles, which is checked before any others."""
-        choice = _without_dropout(self.calls.on("triton"))
+        route = _without_dropout(self.calls.on("triton").route)
         operands = self._operands._replace(seeds=None)
 
         @jax.jit
         def forward(operands: Operands, mask: Mask, d_out: Array) -> Saved:
-            out, lse = choice.prepare(mask, operands).forward(operands)
+            out, lse = route.prepare(mask, operands).forward(operands)
             return Saved(out, jnp.where(jnp.isneginf(lse), EMPTY_ROW_LSE, lse), d_out)
 
         return [forward(operands, mask, self._d_out) for mask in self._masks]
 
-    def _seconds(self, function: _Function, choice: Choice, inputs: list[Any]) -> float:
+    def _seconds(self, function: _Function, route: Route, inputs: list[Any]) -> float:
         """No reference can follow dropout, so the check is made without it."""
-        run, checked = jax.jit(function, static_argnums=0), _without_dropout(choice)
+        run, checked = jax.jit(function, static_argnums=0), _without_dropout(route)
         batches = list(zip(self._masks, inputs, strict=True))
         for (mask, given), wanted in zip(batches, self._wanted, strict=True):
             got = run(checked, self._operands._replace(seeds=None), mask, given)
@@ -71,7 +71,7 @@ class Trial:
                 errors.append(_lse_error(got["lse"], given.lse))
             if not (error := np.max(errors)) <= _TOLERANCE:
                 raise ValueError(f"wrong result, off by {error:.0e}")
-        compiled = run.lower(choice, self._operands, *batches[0]).compile()
+        compiled = run.lower(route, self._operands, *batches[0]).compile()
         return statistics.mean(
             timing.median_seconds(
                 functools.partial(compiled, self._operands, *batch),
@@ -81,22 +81,22 @@ class Trial:
         )
 
 
-def _both_passes(choice: Choice, operands: Operands, mask: Mask, d_out: Array) -> _Results:
-    out, grads = trial.both_passes(choice, operands, mask, d_out)
+def _both_passes(route: Route, operands: Operands, mask: Mask, d_out: Array) -> _Results:
+    out, grads = trial.both_passes(route, operands, mask, d_out)
     # A bias's gradient is not checked, but must be computed, since training pays for it.
     return {"out": out, **grads._asdict()}
 
 
-def _forward(choice: Choice, operands: Operands, mask: Mask, _: Saved) -> _Results:
-    return choice.prepare(mask, operands).forward(operands)._asdict()
+def _forward(route: Route, operands: Operands, mask: Mask, _: Saved) -> _Results:
+    return route.prepare(mask, operands).forward(operands)._asdict()
 
 
-def _query_gradient(choice: Choice, operands: Operands, mask: Mask, saved: Saved) -> _Results:
-    return {"query": choice.prepare(mask, operands).backward(operands, saved).query}
+def _query_gradient(route: Route, operands: Operands, mask: Mask, saved: Saved) -> _Results:
+    return {"query": route.prepare(mask, operands).backward(operands, saved).query}
 
 
-def _key_gradients(choice: Choice, operands: Operands, mask: Mask, saved: Saved) -> _Results:
-    grads = choice.prepare(mask, operands).backward(operands, saved)
+def _key_gradients(route: Route, operands: Operands, mask: Mask, saved: Saved) -> _Results:
+    grads = route.prepare(mask, operands).backward(operands, saved)
     return {"key": grads.key, "value": grads.value}
 
 
@@ -107,9 +107,9 @@ _PROGRAMS: dict[str, _Function] = {
 }
 
 
-def _without_dropout(choice: Choice) -> Choice:
-    formula = dataclasses.replace(choice.problem.formula, dropout_rate=0.0)
-    return dataclasses.replace(choice, problem=dataclasses.replace(choice.problem, formula=formula))
+def _without_dropout(route: Route) -> Route:
+    formula = dataclasses.replace(route.problem.formula, dropout_rate=0.0)
+    return route.with_problem(dataclasses.replace(route.problem, formula=formula))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -142,8 +142,8 @@ def _order(finding: Finding, names: Sequence[str]) -> Order:
     if any(name not in tried and not _is_general(name) for name in names):
         return ()
     times, present = finding.milliseconds(), finding.calls[0].choice
-    if present.backend in times:
-        times[present.backend] *= 1 - NOISE
+    if present.expected_backend in times:
+        times[present.expected_backend] *= 1 - NOISE
     left_out = {"auto", "stock"}
     if present.problem.target.surroundings:  # it would beat each emulator, and none would then run
         left_out.add("blockwise")
@@ -153,19 +153,19 @@ def _order(finding: Finding, names: Sequence[str]) -> Order:
 def _measure(row: BackendRow, choice: Choice, trial: Trial) -> None:
     with _noting_failure(row):
         _add_counts(row, choice, trial.calls)
-        row.milliseconds = 1000 * trial.backend_seconds(choice)
+        row.milliseconds = 1000 * trial.backend_seconds(choice.route)
 
 
 def _add_counts(row: BackendRow, choice: Choice, calls: Calls) -> None:
-    counts = [reached.count(choice, mask) for mask in calls.masks]
-    row.reaches = [" + ".join(one.launches) or choice.backend for one in counts]
+    counts = [reached.count(choice.route, mask) for mask in calls.masks]
+    row.reaches = [" + ".join(one.launches) or choice.expected_backend for one in counts]
     if all(one.logits_over_need for one in counts):
         row.logits_over_need = statistics.mean(max(one.logits_over_need.values()) for one in counts)
 
 
 def _program_seconds(trials: list[Trial], others: Tilings, program: str, tiling: Tiling) -> float:
     tuned = Tuned(others._replace(**{program: tiling}))
-    times = [one.program_seconds(one.calls.on("triton", tuned=tuned), program) for one in trials]
+    times = [one.program_seconds(one.calls.on("triton", tuned).route, program) for one in trials]
     return statistics.fmean(times, weights=[len(one.calls.paths) for one in trials])
 
 

@@ -124,7 +124,7 @@ def test_triton_runs_without_cudnn(monkeypatch, fresh_traces):
 def test_under_the_determinism_flags_cudnn_runs_only_if_named(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_exclude_nondeterministic_ops")
     by_auto, named = choose("h100"), choose("h100", backend="cudnn")
-    assert (by_auto.backend, by_auto.shortcut, named.backend) == ("triton", None, "cudnn")
+    assert (by_auto.backend, named.backend) == ("triton", "cudnn")
     assert all("XLA fails on two like backward calls" in str(one) for one in (by_auto, named))
 
 

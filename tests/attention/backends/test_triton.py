@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 from praxis_cudnn_attn import Mask, dot_product_attention, testing
-from praxis_cudnn_attn.attention.backends.triton import kernel, launch, tiles
+from praxis_cudnn_attn.attention import tuning
+from praxis_cudnn_attn.attention.backends.triton import kernel, launch
 from praxis_cudnn_attn.attention.backends.triton.spec import Spec, Tiling
 from praxis_cudnn_attn.attention.target import current_target
+from praxis_cudnn_attn.attention.tuning.file import Tilings
 from praxis_cudnn_attn.attention.types import Operands, Problem
 from praxis_cudnn_attn.simulation import triton as interpreter
 from praxis_cudnn_attn.simulation.chips import GPUS
@@ -47,8 +49,9 @@ def _emulated():
 def small_tiles(monkeypatch, fresh_traces):
     """Short rows then have tiles that are empty, full and partial."""
     small = Tiling(32, 32, 4, 2)
-    monkeypatch.setattr(tiles, "for_problem", lambda _: tiles.Tilings._make([small] * 3))
-    return tiles.for_problem(None)
+    tuned = tuning.Tuned(Tilings._make([small] * 3))
+    monkeypatch.setattr(tuning, "for_problem", lambda _: tuned)
+    return tuned.tilings
 
 
 @pytest.fixture
@@ -94,7 +97,7 @@ def kernel_for(mask, length, tilings=None, heads=1, kv_heads=1):
     sizes = 1, length, length, heads, kv_heads, 128
     problem = Problem(current_target(), *sizes, jnp.dtype("bfloat16"), mask)
     query, keys = (np.zeros((1, length, count, 1)) for count in (heads, kv_heads))
-    attend = kernel.TritonKernel(problem, mask, tilings or tiles.for_problem(problem))
+    attend = kernel.TritonKernel(problem, mask, tilings or tuning.for_problem(problem).tilings)
     return attend, Operands(query, keys, keys)
 
 

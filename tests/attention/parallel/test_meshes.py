@@ -37,7 +37,7 @@ def check(backend, sharding, x, mask, **options):
         )
     plain.check(got, x, mask, dtype=backend.dtype, **options)
     (choice,) = choices.values()
-    return choice.route
+    return choice.across_devices
 
 
 @only("cudnn", "splash")
@@ -193,7 +193,7 @@ def test_a_model_with_praxis_s_own_seq_axis(backend, kind, sizes, atten, route):
     segment_ids = np.concatenate([PACKED, SEGMENTS["left padded"]])
     with meshes.mesh(**sizes), selection.recording() as choices:
         pair.check(backend, (), segment_ids)
-    assert all(choice.route.startswith(route) for choice in choices.values())
+    assert all(choice.across_devices.startswith(route) for choice in choices.values())
     assert choices
 
 
@@ -218,9 +218,10 @@ class Counting(Nothing):
 def test_the_busiest_device_of_a_causal_ring_does_little_more_than_the_mean(backend):
     length, mask = 2**12, Mask(causal=True)
     problem = Problem(current_target(), 1, length, length, 1, 1, 128, jnp.dtype("bfloat16"), mask)
+    route = selection.choose(problem, selection.Caller()).route
 
     def counting(mask, operands):
-        return Counting(backends.get("triton").logits_computed(problem, mask, operands)["forward"])
+        return Counting(backends.get("triton").logits_computed(route, mask, operands)["forward"])
 
     def on_each_device(kind):
         def count():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.backends.cudnn import bias as cudnn_bias
 from praxis_cudnn_attn.attention.backends.cudnn import documents as cudnn_documents
 from praxis_cudnn_attn.attention.backends.cudnn import footprint, public_call, workspace
@@ -26,6 +27,7 @@ _FAILS_IF_REPEATED = "under its determinism flags, XLA fails on two like backwar
 
 
 class Cudnn(base.FusedBackend):
+    name = "cudnn"
     platform = "cuda"
     dtypes = ("bfloat16", "float16")
     features = frozenset({"bias"})
@@ -42,10 +44,7 @@ class Cudnn(base.FusedBackend):
         if not problem.has_bias and mask.dense is None and not _is_after_a_cache(problem):
             yield from base.no_query_offset(problem)
             if not _window_is_native(problem, mask):
-                reason = "its window must be causal, over at least as many keys as queries"
-                yield Refusal(
-                    reason, "use a window of (left, 0)", changes_maths=True, about="window"
-                )
+                yield _window_refusal(problem)
         yield from base.head_limit(problem, 256 if capability[0] == _HOPPER[0] else 128)
         is_old = (
             problem.target.cudnn_version or _DETERMINISTIC_ON_BLACKWELL
@@ -53,44 +52,46 @@ class Cudnn(base.FusedBackend):
         if capability[0] == 10 and workspace.is_deterministic() and (problem.has_bias or is_old):
             what = "bias gradient" if problem.has_bias else "backward pass before 9.18"
             reason = f"on Blackwell it has no deterministic {what}"
-            yield Refusal(reason, f"{base.ANOTHER_BACKEND}, or drop XLA's determinism flags")
+            yield Refusal(reason, "drop XLA's determinism flags")
         if refusal := _library_fault(problem):
             yield refusal
 
-    def why_auto_passes(self, problem: Problem) -> Refusal | None:
+    def why_auto_skips(self, route: Route) -> Refusal | None:
+        problem = route.problem
         if workspace.is_deterministic():
-            return base.by_choice(_FAILS_IF_REPEATED, "cudnn")
-        if not problem.hands_over or problem.has_bias:
+            return base.by_choice(_FAILS_IF_REPEATED, self.name)
+        if not route.prefers_fallback or problem.has_bias:
             return None
         if _is_after_a_cache(problem):
             reason = "with an offset, padding or documents would take two conditionals"
             is_plain = masks.parts(problem.mask) == {"causal", "q_offset"}
-            return None if is_plain else base.by_choice(reason, "cudnn")
+            return None if is_plain else base.by_choice(reason, self.name)
         if _needs_bias(problem, problem.mask):
-            return base.by_choice("it would need the mask as a T×S bias", "cudnn")
+            return base.by_choice("it would need the mask as a T×S bias", self.name)
         if problem.mask.prefix is not None and problem.mask.dense is None:
-            return base.by_choice("a prefix would take two of its calls", "cudnn")
+            return base.by_choice("a prefix would take two of its calls", self.name)
         return None
 
-    def why_packed_rows_leave(self, problem: Problem) -> Refusal | None:
-        reason = cudnn_documents.why_one_call_is_too_few(problem)
-        return base.by_choice(reason, "cudnn") if reason and not problem.has_bias else None
+    def why_packed_rows_leave(self, route: Route) -> Refusal | None:
+        reason = cudnn_documents.why_one_call_is_too_few(route)
+        return base.by_choice(reason, self.name) if reason and not route.problem.has_bias else None
 
-    def temporary_bytes(self, problem: Problem) -> int:
-        return footprint.with_one_slot_a_row(problem)  # more slots get only what is spare
+    def temporary_bytes(self, route: Route) -> int:
+        return footprint.with_one_slot_a_row(route)  # more slots get only what is spare
 
-    def describe(self, problem: Problem) -> str:
-        form = _describe_mask(problem)
+    def describe(self, route: Route) -> str:
+        form = _describe_mask(route)
         if workspace.is_deterministic():
             form = f"{form}; {_FAILS_IF_REPEATED}"
-        if public_call.shares_statistics(problem.target):
+        if public_call.shares_statistics(route.problem.target):
             return form
         return f"{form}; the backward pass repeats the forward kernel, since {_NO_STATISTICS}"
 
-    def prepare(self, problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+    def prepare(self, route: Route, mask: Mask, operands: Operands) -> Kernel:
         batch, _, heads, _ = operands.query.shape
         sizes = {"batch": batch, "heads": heads, "kv_heads": operands.key.shape[2]}
-        return _kernel_for(dataclasses.replace(problem, **sizes), mask, operands)  # type: ignore[arg-type]
+        share = dataclasses.replace(route.problem, **sizes)  # type: ignore[arg-type]
+        return _kernel_for(route.with_problem(share), mask, operands)
 
 
 BACKEND = Cudnn()
@@ -128,8 +129,8 @@ def _feature_that_needs_statistics(problem: Problem) -> str | None:
     return None
 
 
-def _describe_mask(problem: Problem) -> str:
-    mask = problem.mask
+def _describe_mask(route: Route) -> str:
+    problem, mask = route.problem, route.problem.mask
     if _is_after_a_cache(problem):
         return f"one call for the first {problem.known_offset} keys, and a causal one for the rest"
     if _needs_bias(problem, mask):
@@ -137,16 +138,16 @@ def _describe_mask(problem: Problem) -> str:
     native = ["window" if mask.window else "causal"] if mask.causal else []
     if not masks.arrays(mask):
         return " ".join(native) or "no mask"
-    if problem.hands_over:
-        if cudnn_documents.why_one_call_is_too_few(problem):
+    if route.prefers_fallback:
+        if cudnn_documents.why_one_call_is_too_few(route):
             taken = "one document a row"
         else:
-            taken = f"packed, up to {cudnn_documents.slot_count(problem)} documents"
-        return f"{' '.join([*native, taken])}; {problem.fallback} for any other batch"
-    documents = " ".join([*native, cudnn_documents.describe(problem)])
+            taken = f"packed, up to {cudnn_documents.slot_count(route)} documents"
+        return f"{' '.join([*native, taken])}; {route.fallback} for any other batch"
+    documents = " ".join([*native, cudnn_documents.describe(route)])
     if mask.dense is not None:
         return f"{documents}; a dense bias if the mask is not made of documents"
-    return f"{documents}; {problem.fallback} if a document is in several pieces"
+    return f"{documents}; {route.fallback} if a document is in several pieces"
 
 
 def _is_after_a_cache(problem: Problem) -> bool:
@@ -158,33 +159,34 @@ def _is_after_a_cache(problem: Problem) -> bool:
     return bool(offset and 0 < offset < problem.kv_len and mask.causal and is_simple)
 
 
-def _kernel_for(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+def _kernel_for(route: Route, mask: Mask, operands: Operands) -> Kernel:
+    problem = route.problem
     if mask.q_offset is not None and _is_after_a_cache(problem):
         offset = problem.known_offset or 0
-        (q_len, kv_len), prepare = operands.lengths, functools.partial(_kernel_for, problem)
+        (q_len, kv_len), prepare = operands.lengths, functools.partial(_kernel_for, route)
         own = offset, min(q_len, kv_len - offset)
         return MergeKeySets(
             Block(prepare, mask, operands, (0, q_len), (0, offset), causal=False),
             Block(prepare, mask, operands, (0, q_len), own, causal=True),
         )
     if _needs_bias(problem, mask):
-        return cudnn_bias.biased(problem, mask, operands)
+        return cudnn_bias.biased(route, mask, operands)
     if not masks.arrays(mask):
         return public_call.whole_rows(problem, operands, mask.causal)
     if mask.prefix is not None and mask.dense is None:
         return MergeKeySets(
-            *(_kernel_for(problem, part, operands) for part in masks.split_prefix(mask))
+            *(_kernel_for(route, part, operands) for part in masks.split_prefix(mask))
         )
     mask = analysis.analysed(mask, operands.extent)
     # An array does not say whether its documents are causal. With a window, cuDNN's must be.
     kinds = [mask.causal] if mask.dense is None or mask.window else [True, False]
     cases = [
         _one_document(problem, mask, operands, kinds[0]),
-        *(case for causal in kinds for case in _several_documents(problem, mask, operands, causal)),
+        *(case for causal in kinds for case in _several_documents(route, mask, operands, causal)),
     ]
-    as_bias = mask.dense is not None and not problem.hands_over
-    otherwise = cudnn_bias.biased if as_bias else base.prepare_fallback
-    return RuntimeBranch(cases, functools.partial(otherwise, problem, mask, operands))
+    if mask.dense is not None and not route.prefers_fallback:
+        return RuntimeBranch(cases, lambda: cudnn_bias.biased(route, mask, operands))
+    return RuntimeBranch(cases, lambda: route.prepare_fallback(mask, operands))
 
 
 def _one_document(problem: Problem, mask: Mask, operands: Operands, causal: bool) -> Case:
@@ -201,20 +203,27 @@ def _one_document(problem: Problem, mask: Mask, operands: Operands, causal: bool
 
 
 def _several_documents(
-    problem: Problem, mask: Mask, operands: Operands, causal: bool
+    route: Route, mask: Mask, operands: Operands, causal: bool
 ) -> Iterator[Case]:
     documents = analysis.documents(mask, operands.extent, causal=causal)
     fits = jnp.all(documents.exact & documents.on_diagonal if mask.window else documents.exact)
-    if not problem.hands_over:
-        yield fits, lambda: cudnn_documents.DocumentCalls(problem, causal, documents)
-    elif not cudnn_documents.why_one_call_is_too_few(problem):
-        fits &= (documents.total > 0) & (documents.total <= cudnn_documents.slot_count(problem))
-        yield fits, lambda: cudnn_documents.one_call(problem, operands, causal, documents)
+    if not route.prefers_fallback:
+        yield fits, lambda: cudnn_documents.DocumentCalls(route, causal, documents)
+    elif not cudnn_documents.why_one_call_is_too_few(route):
+        fits &= (documents.total > 0) & (documents.total <= cudnn_documents.slot_count(route))
+        yield fits, lambda: cudnn_documents.one_call(route, operands, causal, documents)
 
 
 def _window_is_native(problem: Problem, mask: Mask) -> bool:
     left_only = mask.causal and mask.prefix is None
     return mask.window is None or (left_only and problem.q_len <= problem.kv_len)
+
+
+def _window_refusal(problem: Problem) -> Refusal:
+    if problem.q_len > problem.kv_len:
+        return Refusal("its window needs at least as many keys as queries")
+    remedy = "use a window of (left, 0)"
+    return Refusal("its window must be causal", remedy, changes_maths=True, about="window")
 
 
 def _needs_bias(problem: Problem, mask: Mask) -> bool:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.backends import base
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.backends.cudnn.public_call import PublicCall, aligned_sizes
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
@@ -33,8 +33,8 @@ _HIDDEN = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}
 _SWAMPS_THE_LOGITS = 2.0**24
 
 
-def biased(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
-    q_len, kv_len = operands.lengths
+def biased(route: Route, mask: Mask, operands: Operands) -> Kernel:
+    problem, (q_len, kv_len) = route.problem, operands.lengths
     sizes = aligned_sizes(operands, whole_tiles=True)
     causal = mask.causal and mask.prefix is None and mask.q_offset is None
     padded = masks.extended(mask, operands.lengths, sizes[:2]).to_dense(*sizes[:2])
@@ -42,7 +42,7 @@ def biased(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     kernel = ZeroUnused(PadToTiles(_Biased(problem, causal, padded), *sizes), allowed.any(axis=-1))
     if operands.query.dtype != jnp.float16:
         return kernel
-    fallback = functools.partial(base.prepare_fallback, problem, mask, operands)
+    fallback = functools.partial(route.prepare_fallback, mask, operands)
     return RuntimeBranch(
         [(_hides_in_float16(problem, operands, allowed), lambda: kernel)], fallback
     )

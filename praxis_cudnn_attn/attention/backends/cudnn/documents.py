@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from praxis_cudnn_attn.attention.backends import memory
+from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.backends.cudnn import (
     footprint,
     packed_call,
@@ -34,32 +35,33 @@ _WORKSPACE_BUDGET = 4 * 2**30
 _USUAL_DOCUMENT = 430
 
 
-def describe(problem: Problem) -> str:
-    if reason := _why_not_packed(problem):
+def describe(route: Route) -> str:
+    if reason := _why_not_packed(route):
         return f"padded, in calls of one document for each row, since {reason}"
-    return f"packed, in calls of {slot_count(problem)} documents"
+    return f"packed, in calls of {slot_count(route)} documents"
 
 
-def slot_count(problem: Problem) -> int:
+def slot_count(route: Route) -> int:
     """How many documents of the batch one call takes."""
-    return problem.batch * (1 if _why_not_packed(problem) else _slots_a_row(problem))
+    return route.problem.batch * (1 if _why_not_packed(route) else _slots_a_row(route))
 
 
-def why_one_call_is_too_few(problem: Problem) -> str | None:
+def why_one_call_is_too_few(route: Route) -> str | None:
     """None if one call is likely to take a batch of packed rows, and so is worth its workspace."""
-    if reason := _why_not_packed(problem):
+    if reason := _why_not_packed(route):
         return reason
+    problem = route.problem
     usual = problem.q_len // _USUAL_DOCUMENT + 1
-    if problem.options.max_segments is None and _slots_a_row(problem) < usual:
+    if problem.options.max_segments is None and _slots_a_row(route) < usual:
         return (
-            f"its workspace has room for {_slots_a_row(problem)} documents a row, "
-            f"and a row of web text holds about {usual}"
+            f"its workspace has room for {_slots_a_row(route)} documents a row, "
+            f"and `auto` asks for {usual}, one for every {_USUAL_DOCUMENT} tokens"
         )
     return None
 
 
-def _why_not_packed(problem: Problem) -> str | None:
-    target = problem.target
+def _why_not_packed(route: Route) -> str | None:
+    problem, target = route.problem, route.problem.target
     if name := packed_call.what_jax_lacks():
         return f"JAX {jax.__version__} lacks {name}"
     if (target.cudnn_version or 0) < _OLDEST_VERSION_THAT_PACKS:
@@ -70,31 +72,30 @@ def _why_not_packed(problem: Problem) -> str | None:
     tokens = problem.batch * (max(problem.q_len, problem.kv_len) + 64)
     if tokens * problem.heads * round_up(problem.head_dim, 8) >= 2**31:
         return "the packed layout's offsets would overflow 32 bits"
-    if _slots_a_row(problem) < 2:
+    if _slots_a_row(route) < 2:
         return "there is only one slot for each row"
     return None
 
 
-def _slots_a_row(problem: Problem) -> int:
+def _slots_a_row(route: Route) -> int:
+    problem = route.problem
     if problem.options.max_segments is not None:
         return min(int(problem.options.max_segments), problem.q_len)
     wanted = min(max(problem.q_len // 256, 16), 64, problem.q_len)
-    slots = min(wanted, _WORKSPACE_BUDGET // footprint.workspace_for_each_slot_a_row(problem))
+    slots = min(wanted, _WORKSPACE_BUDGET // footprint.workspace_for_each_slot_a_row(route))
     if problem.options.backend != "auto":
         return slots
-    return min(
-        slots, 1 + memory.spare_bytes(problem, "cudnn") // footprint.each_slot_a_row(problem)
-    )
+    return min(slots, 1 + memory.spare_bytes(route) // footprint.each_slot_a_row(route))
 
 
 def one_call(
-    problem: Problem, operands: Operands, causal: bool, documents: Documents, first: Array | int = 0
+    route: Route, operands: Operands, causal: bool, documents: Documents, first: Array | int = 0
 ) -> Kernel:
     """As many documents as there are slots, from number `first` on. All else gives zeros."""
-    queries, keys = Slots.fill(documents, first, slot_count(problem))
-    call: Kernel = _PaddedCall(problem, causal, queries, keys)
-    if not _why_not_packed(problem):
-        packed = packed_call.PackedCall(problem, causal, queries, keys)
+    queries, keys = Slots.fill(documents, first, slot_count(route))
+    call: Kernel = _PaddedCall(route.problem, causal, queries, keys)
+    if not _why_not_packed(route):
+        packed = packed_call.PackedCall(route.problem, causal, queries, keys)
         call = PadToTiles(packed, *public_call.aligned_sizes(operands))
     return ZeroUnused(call, queries.holds[:, None], keys.holds)
 
@@ -103,7 +104,7 @@ def one_call(
 class DocumentCalls(Kernel):
     """A loop of calls. No position belongs to two of them, so their results add up."""
 
-    problem: Problem
+    route: Route
     causal: bool
     documents: Documents
 
@@ -126,14 +127,14 @@ class DocumentCalls(Kernel):
         return lax.fori_loop(0, self._call_count(), add, blank)
 
     def launches(self) -> Launches:
-        return {"cudnn" if _why_not_packed(self.problem) else "cudnn packed": self._call_count()}
+        return {"cudnn" if _why_not_packed(self.route) else "cudnn packed": self._call_count()}
 
     def _call_count(self) -> Array:
-        return -(-self.documents.total // slot_count(self.problem))
+        return -(-self.documents.total // slot_count(self.route))
 
     def _call(self, operands: Operands, number: Array) -> Kernel:
-        first = number * slot_count(self.problem)
-        return one_call(self.problem, operands, self.causal, self.documents, first)
+        first = number * slot_count(self.route)
+        return one_call(self.route, operands, self.causal, self.documents, first)
 
 
 @dataclasses.dataclass

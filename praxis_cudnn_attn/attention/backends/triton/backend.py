@@ -1,5 +1,6 @@
 """What the Triton kernel takes: every mask and option, on GPUs from Ampere to Blackwell."""
 
+import functools
 import importlib
 from collections.abc import Iterator
 
@@ -7,7 +8,8 @@ from jax import Array
 from packaging.version import Version
 
 from praxis_cudnn_attn.attention.backends import base
-from praxis_cudnn_attn.attention.backends.triton import launch, tiles
+from praxis_cudnn_attn.attention.backends.base import Route
+from praxis_cudnn_attn.attention.backends.triton import launch
 from praxis_cudnn_attn.attention.backends.triton.kernel import TritonKernel
 from praxis_cudnn_attn.attention.kernels import Kernel
 from praxis_cudnn_attn.attention.masks import Mask, analysis
@@ -22,6 +24,7 @@ _WRITES_NEWER_PTX = Version("3.9")
 
 
 class Triton(base.FusedBackend):
+    name = "triton"
     platform = "cuda"
     dtypes = ("bfloat16", "float16", "float32")
     features = frozenset({"bias", "distance_bias", "logit_cap", "dropout", "value_size"})
@@ -51,8 +54,9 @@ class Triton(base.FusedBackend):
             reason = f"with this jax-triton, Triton {version} may write a PTX that JAX cannot read"
             yield base.not_installed(reason, "install jax-triton 0.4.1")
 
-    def temporary_bytes(self, problem: Problem) -> int:
+    def temporary_bytes(self, route: Route) -> int:
         """It reads its inputs where they are, unless they are rounded or zeroed first."""
+        problem = route.problem
         is_full = problem.target.multiplies_full_float32(problem.precision)
         rounded = 2 if problem.dtype == "float32" and not is_full else 0  # to TF32
         zeroed = 0 if problem.mask.kv_padding is None else 3  # keys, values and a gradient
@@ -60,15 +64,21 @@ class Triton(base.FusedBackend):
         each = max(problem.head_dim, problem.value_size) * problem.dtype.itemsize
         return problem.batch * each * (rounded * (queries + keys) + zeroed * keys)
 
-    def describe(self, problem: Problem) -> str:
+    def describe(self, route: Route) -> str:
         return "only the tiles that the mask leaves alive"
 
-    def prepare(self, problem: Problem, mask: Mask, operands: Operands) -> Kernel:
-        tilings, mask = tiles.for_problem(problem), analysis.analysed(mask, operands.extent)
-        return OutsideVarianceChecks(lambda mask: TritonKernel(problem, mask, tilings), mask)
+    def prepare(self, route: Route, mask: Mask, operands: Operands) -> Kernel:
+        mask = analysis.analysed(mask, operands.extent)
+        return OutsideVarianceChecks(functools.partial(_kernel, route), mask)
 
-    def logits_computed(self, problem: Problem, mask: Mask, operands: Operands) -> dict[str, Array]:
-        return TritonKernel(problem, mask, tiles.for_problem(problem)).visited_logits(operands)
+    def logits_computed(self, route: Route, mask: Mask, operands: Operands) -> dict[str, Array]:
+        return _kernel(route, mask).visited_logits(operands)
 
 
 BACKEND = Triton()
+
+
+def _kernel(route: Route, mask: Mask) -> TritonKernel:
+    tilings = route.tuned.tilings
+    assert tilings is not None, "The file for any GPU covers every call that the kernel takes."
+    return TritonKernel(route.problem, mask, tilings)

@@ -13,11 +13,11 @@ from jaxtyping import Array, Int32, UInt32
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends.triton import launch, schedule
 from praxis_cudnn_attn.attention.backends.triton.spec import Spec, Tiling, tile_side
-from praxis_cudnn_attn.attention.backends.triton.tiles import Tilings
 from praxis_cudnn_attn.attention.distance import Terms
 from praxis_cudnn_attn.attention.kernels import Kernel, Launches, pad_to, round_up
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.masks.ranges import Ranges
+from praxis_cudnn_attn.attention.tuning.file import Tilings
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
 
 _TF32_MANTISSA = 10
