@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,18 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Bias, Grads, Operands, Result, Saved
 
-type Launches = dict[str, Array | int]
+
+class Launch(NamedTuple):
+    """One of a backend's kernels, as reports name it."""
+
+    backend: str
+    form: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.backend} {self.form}".rstrip()
+
+
+type Launches = dict[Launch, Array | int]
 
 
 class Kernel(abc.ABC):
@@ -39,15 +51,37 @@ class Kernel(abc.ABC):
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         """Each gradient has the shape and dtype of its operand."""
 
-    def launches(self) -> Launches:
-        """How often a pass calls each kernel, on this data. A name starts with its backend's."""
-        return {type(self).__name__: 1}
+    def launches(self, backend: str) -> Launches:
+        """How often a pass calls each kernel, on this data.
+
+        A kernel is one call of the `backend` that prepared it, unless it branches, joins several
+        kernels, or is `Counted`.
+        """
+        return {Launch(backend): 1}
 
 
 type Prepare = Callable[[Mask, Operands], Kernel]
 type Span = tuple[Array | int, int]  # a start and a length
 # Whether the mask's data fits a kernel, and how to build that kernel.
 type Case = tuple[Bool[Array, ""], Callable[[], Kernel]]
+
+
+@dataclasses.dataclass
+class Counted(Kernel):
+    """Records what a branch runs, where that is not one plain call of the route's first backend."""
+
+    inner: Kernel
+    launch: Launch
+    calls: Array | int = 1
+
+    def forward(self, operands: Operands) -> Result:
+        return self.inner.forward(operands)
+
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        return self.inner.backward(operands, saved)
+
+    def launches(self, backend: str) -> Launches:
+        return {self.launch: self.calls}
 
 
 @dataclasses.dataclass
@@ -66,10 +100,10 @@ class RuntimeBranch(Kernel):
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         return self._switch(lambda kernel: kernel.backward(operands, saved))
 
-    def launches(self) -> Launches:
+    def launches(self, backend: str) -> Launches:
         total: Launches = {}
         for place, build in enumerate(self._builders()):
-            for name, count in build().launches().items():
+            for name, count in build().launches(backend).items():
                 total[name] = total.get(name, 0) + jnp.where(self._chosen() == place, count, 0)
         return total
 
@@ -101,8 +135,8 @@ class MergeKeySets(Kernel):
             jnp.add, self.first.backward(operands, saved), self.second.backward(operands, saved)
         )
 
-    def launches(self) -> Launches:
-        a, b = self.first.launches(), self.second.launches()
+    def launches(self, backend: str) -> Launches:
+        a, b = self.first.launches(backend), self.second.launches(backend)
         return {name: a.get(name, 0) + b.get(name, 0) for name in a | b}
 
 
@@ -140,8 +174,8 @@ class Block(Kernel):
         d_query = _placed(grads.query, self._queries[0], q_len, 1)
         return grads._replace(query=d_query, key=d_key, value=d_value)
 
-    def launches(self) -> Launches:
-        return self._inner.launches()
+    def launches(self, backend: str) -> Launches:
+        return self._inner.launches(backend)
 
     def _cut(self, operands: Operands) -> Operands:
         assert operands.bias is None
@@ -172,7 +206,7 @@ class Nothing(Kernel):
         grads: Grads = jax.tree.map(jnp.zeros_like, operands.differentiable)
         return grads
 
-    def launches(self) -> Launches:
+    def launches(self, backend: str) -> Launches:
         return {}
 
 
@@ -194,9 +228,6 @@ class PadToTiles(Kernel):
         lse = pad_to(saved.lse, {2: self.q_len}, EMPTY_ROW_LSE)
         grads = self.inner.backward(self._pad(operands), Saved(out, lse, d_out))
         return jax.tree.map(_crop, grads, operands.differentiable)
-
-    def launches(self) -> Launches:
-        return self.inner.launches()
 
     def _pad(self, operands: Operands) -> Operands:
         if (distances := operands.distances) is not None:
@@ -241,9 +272,6 @@ class ZeroUnused(Kernel):
         return grads._replace(
             key=jnp.where(keys, grads.key, 0), value=jnp.where(keys, grads.value, 0)
         )
-
-    def launches(self) -> Launches:
-        return self.inner.launches()
 
     def _keep_queries(self, rows: Array) -> Array:
         return jnp.where(per_row(self.queries), rows, 0)

@@ -19,10 +19,11 @@ class Reached(NamedTuple):
 def count(route: Route, mask: Mask) -> Reached:
     """`mask` is canonical, and is that of one device's share."""
     launches, computed, needed = jax.device_get(_count(route, mask))
-    launches = {name: int(calls) for name, calls in launches.items() if calls}
-    ran = (name.split()[0] for name in launches)
+    launches = {launch: int(calls) for launch, calls in launches.items() if calls}
+    ran = (launch.backend for launch in launches)
     sweeps = computed[next(ran, route.first.name)] if needed else {}
-    return Reached(launches, {name: float(logits / needed) for name, logits in sweeps.items()})
+    by_name = {str(launch): calls for launch, calls in launches.items()}
+    return Reached(by_name, {name: float(logits / needed) for name, logits in sweeps.items()})
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -34,7 +35,7 @@ def _count(route: Route, mask: Mask) -> tuple[Any, Any, Any]:
     )
     bias = jnp.zeros((1, 1, problem.q_len, problem.kv_len)) if problem.has_bias else None
     operands = Operands(query, key, key, bias)  # a bias by distance changes no count
-    launches = route.prepare(mask, operands).launches() if route.is_fused else {}
+    launches = route.prepare(mask, operands).launches(route.first.name) if route.is_fused else {}
     computed = {one.name: one.logits_computed(route, mask, operands) for one in route.backends}
     ranges = analysis.key_ranges(mask, operands.extent)
     return launches, computed, jnp.sum(ranges.end - ranges.start, dtype=jnp.float32)

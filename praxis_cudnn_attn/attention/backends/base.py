@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.kernels import Kernel
+from praxis_cudnn_attn.attention.kernels import Counted, Kernel, Launch
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.tuning import Tuned
 from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
@@ -183,7 +183,7 @@ class Route:
 
     def prepare_fallback(self, mask: Mask, operands: Operands) -> Kernel:
         assert self.fallback is not None
-        return self.fallback.prepare(self, mask, operands)
+        return Counted(self.fallback.prepare(self, mask, operands), Launch(self.fallback.name))
 
     def with_problem(self, problem: Problem) -> "Route":
         """The same backends, for a problem of another size."""

@@ -16,7 +16,6 @@ from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.distance import Distances
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
-    Launches,
     PadToTiles,
     pad_to,
     round_up,
@@ -175,9 +174,6 @@ class _Tiles(Kernel):
         return (
             grads if one_sweep else grads._replace(query=self._sweep_queries(operands, tile_grads))
         )
-
-    def launches(self) -> Launches:
-        return {"blockwise": 1}
 
     def _sweep_keys(
         self, operands: Operands, tile_grads: Callable[[Array, Array], Grads], *, with_queries: bool

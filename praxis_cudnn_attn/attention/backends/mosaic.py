@@ -18,7 +18,6 @@ from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.kernels import (
     Case,
     Kernel,
-    Launches,
     PadToTiles,
     RuntimeBranch,
     ZeroUnused,
@@ -216,9 +215,6 @@ class _InParts(Kernel):
         if operands.bias is None or grads.bias is None:
             return grads
         return grads._replace(bias=sum_like(grads.bias, operands.bias))
-
-    def launches(self) -> Launches:
-        return {"mosaic": 1}
 
     def _joined[T](self, run: Callable[..., T], operands: Operands, *saved: Saved) -> T:
         def part(first: int) -> T:

@@ -16,7 +16,6 @@ from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.kernels import (
     Case,
     Kernel,
-    Launches,
     MergeKeySets,
     PadToTiles,
     RuntimeBranch,
@@ -129,9 +128,6 @@ class _WithoutEmptyRows(Kernel):
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         return self.inner.backward(operands, saved)
 
-    def launches(self) -> Launches:
-        return self.inner.launches()
-
 
 @dataclasses.dataclass
 class _Call(Kernel):
@@ -162,9 +158,6 @@ class _Call(Kernel):
         )
         d_query, d_key, d_value = (grad.swapaxes(1, 2) for grad in grads)
         return Grads(d_query * self.problem.formula.scale, d_key, d_value)
-
-    def launches(self) -> Launches:
-        return {"splash": 1}
 
     def _heads_first(self, operands: Operands) -> list[Array]:
         return [

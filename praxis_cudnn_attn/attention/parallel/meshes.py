@@ -9,7 +9,7 @@ import jax
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from praxis_cudnn_attn.attention.kernels import Kernel, Launches
+from praxis_cudnn_attn.attention.kernels import Kernel
 from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
 from praxis_cudnn_attn.compat.private import Private
@@ -87,9 +87,6 @@ class OutsideVarianceChecks(Kernel):
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         return self._unchecked(lambda kernel, *rest: kernel.backward(*rest), operands, saved)
-
-    def launches(self) -> Launches:
-        return self.build(self.arrays).launches()
 
     def _unchecked[T](self, run: Callable[..., T], *arguments: Any) -> T:
         axes = varying_axes((self.arrays, arguments))

@@ -41,10 +41,9 @@ def run(route: Route, ring_axes: tuple[str, ...], inputs: PassInputs) -> Outcome
 def shares(route: Route, ring_axes: tuple[str, ...], inputs: PassInputs) -> dict[str, Array]:
     """Each backend's share of the kernels that a pass launches."""
     with _as_when_chosen(route.problem):
-        launches = _kernel(route, ring_axes, inputs).launches()
+        launches = _kernel(route, ring_axes, inputs).launches(route.first.name)
     calls: dict[str, Array] = {}
-    for name, count in launches.items():
-        backend = name.split()[0]
+    for (backend, _), count in launches.items():
         calls[backend] = calls.get(backend, 0) + jnp.asarray(count, jnp.float32)
     return {name: count / jnp.maximum(sum(calls.values()), 1) for name, count in calls.items()}
 

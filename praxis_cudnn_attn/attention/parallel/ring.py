@@ -77,9 +77,9 @@ class Ring(Kernel):
         _, total = lax.fori_loop(1, self._size, step, (self._pass_on(own), add(blank, own, None)))
         return jax.tree.map(lambda grad, like: grad.astype(like.dtype), followed(total), given)
 
-    def launches(self) -> Launches:
+    def launches(self, backend: str) -> Launches:
         def of_step(hop: Hop) -> Launches:
-            return self._step(self.like, (self.like.key, self.like.value), hop)[0].launches()
+            return self._step(self.like, (self.like.key, self.like.value), hop)[0].launches(backend)
 
         first, later = of_step(None), jax.vmap(of_step)(jnp.arange(1, self._size, dtype=jnp.int32))
         return {name: first.get(name, 0) + jnp.sum(later.get(name, 0)) for name in first | later}

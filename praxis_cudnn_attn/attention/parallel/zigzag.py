@@ -49,8 +49,8 @@ class Zigzag(Kernel):
         query, key, value = map(self._collect, (grads.query, grads.key, grads.value))
         return grads._replace(query=query, key=key, value=value)
 
-    def launches(self) -> Launches:
-        return self._ring.launches()
+    def launches(self, backend: str) -> Launches:
+        return self._ring.launches(backend)
 
     def _operands(self, operands: Operands) -> Operands:
         if (distances := operands.distances) is not None:

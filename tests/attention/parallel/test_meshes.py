@@ -210,8 +210,8 @@ def test_a_balanced_ring_keeps_the_order_of_the_tokens(backend, size):
 class Counting(Nothing):
     logits: jax.Array
 
-    def launches(self):
-        return {"logits": self.logits}
+    def launches(self, backend):
+        return {backend: self.logits}
 
 
 @only("triton")
@@ -226,7 +226,7 @@ def test_the_busiest_device_of_a_causal_ring_does_little_more_than_the_mean(back
     def on_each_device(kind):
         def count():
             rows = Operands(*[jnp.zeros((1, length, 1, 1))] * 3)
-            return kind(("seq",), mask, counting, rows).launches()["logits"][None]
+            return kind(("seq",), mask, counting, rows).launches("triton")["triton"][None]
 
         on_mesh = {"mesh": meshes.mesh(seq=8), "in_specs": (), "out_specs": P("seq")}
         return np.asarray(jax.jit(jax.shard_map(count, check_vma=False, **on_mesh))())

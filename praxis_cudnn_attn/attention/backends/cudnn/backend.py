@@ -208,7 +208,7 @@ def _several_documents(
     documents = analysis.documents(mask, operands.extent, causal=causal)
     fits = jnp.all(documents.exact & documents.on_diagonal if mask.window else documents.exact)
     if not route.prefers_fallback:
-        yield fits, lambda: cudnn_documents.DocumentCalls(route, causal, documents)
+        yield fits, lambda: cudnn_documents.enough_calls(route, causal, documents)
     elif not cudnn_documents.why_one_call_is_too_few(route):
         fits &= (documents.total > 0) & (documents.total <= cudnn_documents.slot_count(route))
         yield fits, lambda: cudnn_documents.one_call(route, operands, causal, documents)

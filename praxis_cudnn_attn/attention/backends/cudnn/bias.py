@@ -14,8 +14,9 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.backends.cudnn.public_call import PublicCall, aligned_sizes
 from praxis_cudnn_attn.attention.kernels import (
+    Counted,
     Kernel,
-    Launches,
+    Launch,
     PadToTiles,
     RuntimeBranch,
     ZeroUnused,
@@ -39,7 +40,8 @@ def biased(route: Route, mask: Mask, operands: Operands) -> Kernel:
     causal = mask.causal and mask.prefix is None and mask.q_offset is None
     padded = masks.extended(mask, operands.lengths, sizes[:2]).to_dense(*sizes[:2])
     allowed = padded[..., :q_len, :kv_len]
-    kernel = ZeroUnused(PadToTiles(_Biased(problem, causal, padded), *sizes), allowed.any(axis=-1))
+    call = ZeroUnused(PadToTiles(_Biased(problem, causal, padded), *sizes), allowed.any(axis=-1))
+    kernel = Counted(call, Launch("cudnn", "with a dense bias"))
     if operands.query.dtype != jnp.float16:
         return kernel
     fallback = functools.partial(route.prepare_fallback, mask, operands)
@@ -66,9 +68,6 @@ class _Biased(Kernel):
             return grads
         # cuDNN does not promise to write the tiles that the causal flag skips.
         return grads._replace(bias=sum_like(jnp.where(self.allowed, grads.bias, 0), operands.bias))
-
-    def launches(self) -> Launches:
-        return {"cudnn with a dense bias": 1}
 
     def _prepared(self, operands: Operands) -> tuple[Kernel, Operands, Array | float]:
         """The call, its operands, and what has been taken off each query's bias."""

@@ -19,7 +19,14 @@ from praxis_cudnn_attn.attention.backends.cudnn import (
     workspace,
 )
 from praxis_cudnn_attn.attention.backends.cudnn.slots import Slots
-from praxis_cudnn_attn.attention.kernels import Kernel, Launches, PadToTiles, ZeroUnused, round_up
+from praxis_cudnn_attn.attention.kernels import (
+    Counted,
+    Kernel,
+    Launch,
+    PadToTiles,
+    ZeroUnused,
+    round_up,
+)
 from praxis_cudnn_attn.attention.masks.documents import Documents
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
 
@@ -97,16 +104,26 @@ def one_call(
     if not _why_not_packed(route):
         packed = packed_call.PackedCall(route.problem, causal, queries, keys)
         call = PadToTiles(packed, *public_call.aligned_sizes(operands))
-    return ZeroUnused(call, queries.holds[:, None], keys.holds)
+    return Counted(ZeroUnused(call, queries.holds[:, None], keys.holds), _launch(route))
+
+
+def enough_calls(route: Route, causal: bool, documents: Documents) -> Kernel:
+    calls = -(-documents.total // slot_count(route))
+    return Counted(_Loop(route, causal, documents, calls), _launch(route), calls)
+
+
+def _launch(route: Route) -> Launch:
+    return Launch("cudnn", "" if _why_not_packed(route) else "packed")
 
 
 @dataclasses.dataclass
-class DocumentCalls(Kernel):
+class _Loop(Kernel):
     """A loop of calls. No position belongs to two of them, so their results add up."""
 
     route: Route
     causal: bool
     documents: Documents
+    calls: Array
 
     def forward(self, operands: Operands) -> Result:
         def add(number: Array, total: Result) -> Result:
@@ -114,9 +131,7 @@ class DocumentCalls(Kernel):
             return Result(total.out + out, jnp.maximum(total.lse, lse))
 
         lse = jnp.full_like(operands.query[..., 0], -jnp.inf, jnp.float32).swapaxes(1, 2)
-        return lax.fori_loop(
-            0, self._call_count(), add, Result(jnp.zeros_like(operands.query), lse)
-        )
+        return lax.fori_loop(0, self.calls, add, Result(jnp.zeros_like(operands.query), lse))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         def add(number: Array, total: Grads) -> Grads:
@@ -124,13 +139,7 @@ class DocumentCalls(Kernel):
             return jax.tree.map(jnp.add, total, grads)
 
         blank = jax.tree.map(jnp.zeros_like, Grads(operands.query, operands.key, operands.value))
-        return lax.fori_loop(0, self._call_count(), add, blank)
-
-    def launches(self) -> Launches:
-        return {"cudnn" if _why_not_packed(self.route) else "cudnn packed": self._call_count()}
-
-    def _call_count(self) -> Array:
-        return -(-self.documents.total // slot_count(self.route))
+        return lax.fori_loop(0, self.calls, add, blank)
 
     def _call(self, operands: Operands, number: Array) -> Kernel:
         first = number * slot_count(self.route)
@@ -157,9 +166,6 @@ class _PaddedCall(Kernel):
         )
         grads = self._rows(operands).backward(self._by_slot(operands), saved)
         return Grads(queries.by_row(grads.query), keys.by_row(grads.key), keys.by_row(grads.value))
-
-    def launches(self) -> Launches:
-        return {"cudnn": 1}
 
     def _rows(self, operands: Operands) -> Kernel:
         lengths = self.queries.length, self.keys.length

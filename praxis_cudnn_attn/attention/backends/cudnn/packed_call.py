@@ -9,7 +9,7 @@ from jax import Array
 
 from praxis_cudnn_attn.attention.backends.cudnn import public_call
 from praxis_cudnn_attn.attention.backends.cudnn.slots import Slots
-from praxis_cudnn_attn.attention.kernels import Kernel, Launches
+from praxis_cudnn_attn.attention.kernels import Kernel
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
 from praxis_cudnn_attn.compat.changes import CUDNN
 from praxis_cudnn_attn.compat.private import Private, first_missing
@@ -65,9 +65,6 @@ class PackedCall(Kernel):
             *self._operands(operands), lse, saved.out, saved.d_out, **self._settings()
         )
         return Grads(*grads)
-
-    def launches(self) -> Launches:
-        return {"cudnn packed": 1}
 
     def _operands(self, operands: Operands) -> list[Array]:
         batch = operands.query.shape[0]

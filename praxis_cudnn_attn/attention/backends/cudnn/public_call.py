@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Int32
 from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
-    Launches,
     PadToTiles,
     ZeroUnused,
     per_row,
@@ -62,9 +61,6 @@ class PublicCall(Kernel):
             return saved.out if leaf is out else saved.lse if _is_lse(leaf, out) else leaf
 
         return Grads(*jax.tree.map(replaced, pullback)(saved.d_out))
-
-    def launches(self) -> Launches:
-        return {"cudnn": 1}
 
     def _attend(self, query: Array, key: Array, value: Array, bias: Array | None) -> Array:
         q_lengths, kv_lengths = self.lengths or (None, None)

@@ -14,7 +14,7 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends.triton import launch, schedule
 from praxis_cudnn_attn.attention.backends.triton.spec import Spec, Tiling, tile_side
 from praxis_cudnn_attn.attention.distance import Terms
-from praxis_cudnn_attn.attention.kernels import Kernel, Launches, pad_to, round_up
+from praxis_cudnn_attn.attention.kernels import Kernel, pad_to, round_up
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.masks.ranges import Ranges
 from praxis_cudnn_attn.attention.tuning.file import Tilings
@@ -58,9 +58,6 @@ class TritonKernel(Kernel):
             (shares,) = self._run("distance_gradient", operands, inputs, [by_tile])
             grads = grads._replace(by_distance=shares.sum(axis=2))
         return grads
-
-    def launches(self) -> Launches:
-        return {"triton": 1}
 
     def visited_logits(self, operands: Operands) -> dict[str, Array]:
         """How many logits each program computes, for one head."""
