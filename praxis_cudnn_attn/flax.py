@@ -5,8 +5,9 @@ import dataclasses
 import functools
 import logging
 import math
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +15,14 @@ from flax import linen, nnx
 from flax.linen import dtypes
 from jax import Array
 
-from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention import distance, masks
 from praxis_cudnn_attn.attention.api import dot_product_attention
+from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.compat import changes
 
-# Flax's own, before a user's patch can make them this function.
+# Saved now, since a user may later replace Flax's functions with `attention_fn`.
 _LINEN, _NNX = linen.dot_product_attention, nnx.dot_product_attention
 
 
@@ -28,8 +30,8 @@ def attention_fn(
     query: Array,
     key: Array,
     value: Array,
-    bias: Array | None = None,
-    mask: Array | Mask | None = None,
+    bias: Array | DistanceBias | None = None,
+    mask: "Array | Mask | _WhileDecoding | None" = None,
     broadcast_dropout: bool = True,
     dropout_rng: Array | None = None,
     dropout_rate: float = 0.0,
@@ -43,6 +45,7 @@ def attention_fn(
     is_causal: bool = False,
     *,
     structure: Mask | None = None,
+    local_window_size: Any = None,
     einsum_dot_general: Any = None,
     promote_dtype: Callable[..., Any] | None = None,
     **options: Any,
@@ -52,9 +55,13 @@ def attention_fn(
     `mask` may be Flax's array, or a `Mask`, which keeps memory linear. What a kernel cannot do,
     such as `sow_weights`, is left to Flax's own function, and logged.
 
-    Bind `structure` and `options` with `functools.partial`. `structure` is a `Mask` that applies
-    together with `mask`. Do not bind `mask` or `is_causal`: Flax passes its own in their place.
-    `options` go to this package's `dot_product_attention`.
+    Bind `structure`, `bias`, `local_window_size` and `options` with `functools.partial`.
+    `structure` is a `Mask` that applies together with `mask`, and `options` go to this package's
+    `dot_product_attention`. Flax overrides a bound `mask`, and NNX a bound `is_causal`, so give
+    those to the layer's call.
+
+    One query with an array for a mask is a step of decoding. It stands at the last key that has
+    been written, and all that is bound applies to it as in the whole sequence.
     """
     promote = promote_dtype or (lambda arrays, dtype: dtypes.promote_dtype(*arrays, dtype=dtype))
     query, key, value = promote((query, key, value), dtype=dtype)
@@ -72,12 +79,25 @@ def attention_fn(
             array = jnp.broadcast_to(array, batch + array.shape[-3:])
         return array.reshape(-1, *array.shape[-3:])
 
-    own, array = (mask, None) if isinstance(mask, Mask) else (None, mask)
-    if isinstance(mask, _WhileDecoding):
-        own, array = mask
+    def all_batch_axes(array: Array) -> Array:
+        return array.reshape((batch if len(array) > 1 else (1,) * len(batch)) + array.shape[1:])
+
+    structures, array, written = _split(mask)
+    structures = [masks.with_arrays(one) for one in (structure, *structures) if one is not None]
+    for window in (masks.local_window(local_window_size), (None, 0) if is_causal else None):
+        if window is not None:
+            structures[:1] = [masks.within(structures[0] if structures else Mask(), window)]
+    if isinstance(bias, DistanceBias) and not structures:
+        structures = [Mask()]  # its offset will place the queries
+    if written is not None and q_len == 1 < kv_len:
+        index = jnp.arange(kv_len, dtype=jnp.int32)[None, None, None]
+        position = jnp.max(jnp.where(one_batch_axis(written) != 0, index, 0))
+        structures = [_mask_at(one, position, kv_len) for one in structures]
+        bias = _bias_at(bias, position, kv_len)
+        if (lengths := options.get("query_seq_lengths")) is not None:
+            options["query_seq_lengths"] = jnp.asarray(lengths) - position
     allowed = None if array is None else one_batch_axis(jnp.asarray(array) != 0)
-    joined = _joined([one for one in (structure, own) if one], allowed, q_len, kv_len)
-    joined = masks.within(joined, (None, 0)) if is_causal else joined
+    joined = _joined(structures, allowed, q_len, kv_len)
 
     einsums = {
         "qk_attn_weights_einsum": qk_attn_weights_einsum,
@@ -91,8 +111,12 @@ def attention_fn(
             raise ValueError(
                 f"Flax's own attention is needed, since {reason}, and it lacks {min(options)}."
             )
-        dense = joined.to_dense(q_len, kv_len)
-        dense = dense.reshape((batch if len(dense) > 1 else (1,) * len(batch)) + dense.shape[1:])
+        dense = all_batch_axes(joined.to_dense(q_len, kv_len))
+        if isinstance(bias, DistanceBias):
+            bias = distance.checked(bias, math.prod(batch), query.shape[-2], q_len, kv_len)
+            if bias.q_positions is None:
+                bias = dataclasses.replace(bias, q_positions=masks.positions(joined, q_len))
+            bias = all_batch_axes(bias.to_dense(q_len, kv_len))
         shared = bias, dense, broadcast_dropout, dropout_rng, dropout_rate, deterministic, dtype
         if isinstance(module, nnx.Module) or query.shape[-2] != key.shape[-2]:
             return _NNX(query, key, value, *shared, precision, module, **einsums)
@@ -106,7 +130,7 @@ def attention_fn(
             one_batch_axis(query),
             one_batch_axis(key),
             one_batch_axis(value),
-            None if bias is None else one_batch_axis(bias),
+            bias if bias is None or isinstance(bias, DistanceBias) else one_batch_axis(bias),
             joined,
             dropout_rate=0.0 if deterministic else dropout_rate,
             dropout_key=dropout_rng,
@@ -131,44 +155,77 @@ def _why_not_fused(module: Any, einsums: dict[str, Any], precision: Any, dtype: 
 
 
 def _joined(structures: list[Mask], allowed: Array | None, q_len: int, kv_len: int) -> Mask:
-    """All of these masks at once. Only the first stays structure."""
-    structures = [masks.with_arrays(one) for one in structures]
-    if allowed is not None and q_len == 1 < kv_len:
-        # Flax is decoding, and its mask ends at the token that it has just added to its cache.
-        index = jnp.arange(kv_len, dtype=jnp.int32)[None, None, None]
-        position = jnp.max(jnp.where(allowed, index, 0))
-        structures = [_at(one, position, kv_len) for one in structures]
+    """All of these masks at once. All but the first are turned into arrays."""
     first, *others = structures or [Mask()]
     for array in (*(one.to_dense(q_len, kv_len) for one in others), allowed):
         first = first if array is None else masks.within_array(first, array)
     return first
 
 
-def _at(mask: Mask, position: Array, length: int) -> Mask:
-    """One query's row of a mask that is for the whole sequence."""
+def _query_at(array: Any, axis: int, position: Array, length: int) -> Array:
+    """One query's slice of an array, if that axis covers the whole sequence."""
+    array = jnp.asarray(array)
+    if array.ndim < -axis or array.shape[axis] != length:
+        return array
+    return jax.lax.dynamic_slice_in_dim(array, position, 1, array.ndim + axis)
 
-    def cut(array: Array, axes: str) -> Array:
-        if "t" not in axes or array.shape[axes.index("t")] != length:
+
+def _mask_at(mask: Mask, position: Array, length: int) -> Mask:
+    def cut(array: Any, axes: str) -> Any:
+        if "t" not in axes:
             return array
-        return jax.lax.dynamic_slice_in_dim(array, position, 1, axes.index("t"))
+        return _query_at(array, axes.index("t") - len(axes), position, length)
 
     mask = masks.map_arrays(masks.with_key_ids(mask), cut)
     return mask if mask.q_offset is not None else dataclasses.replace(mask, q_offset=position[None])
 
 
-class _WhileDecoding(tuple[Mask, Array]):
-    """The caller's `Mask`, and the array by which Flax hides the empty part of its cache."""
+def _bias_at(bias: Any, position: Array, length: int) -> Array | DistanceBias | None:
+    if not isinstance(bias, DistanceBias):
+        return None if bias is None else _query_at(bias, -2, position, length)
+    if bias.q_positions is None:
+        return bias
+    return dataclasses.replace(bias, q_positions=_query_at(bias.q_positions, -1, position, length))
 
 
-def _passing_a_mask_on(stock: Callable[..., Any]) -> Callable[..., Any]:
+# A decoding layer of Flax calls `combine_masks(the caller's mask, the keys written so far)`, and
+# hands on only the result. The wrapper below keeps the second argument, which places the query.
+
+
+class _WhileDecoding(NamedTuple):
+    """What `combine_masks` gives if the caller's mask is a `Mask`."""
+
+    mask: Mask
+    written: Array
+
+
+# For any other mask it must give a plain array. This holds `written` by that array's id.
+_written_keys: dict[int, Array] = {}
+
+
+def _split(mask: Any) -> tuple[list[Mask], Array | None, Array | None]:
+    """The `Mask` in Flax's argument, the array in it, and the keys that have been written."""
+    if isinstance(mask, _WhileDecoding):
+        return [mask.mask], mask.written, mask.written
+    if isinstance(mask, Mask):
+        return [mask], None, None
+    return [], mask, _written_keys.get(id(mask), mask)
+
+
+def _keeping_written_keys(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def combine_masks(*given: Any, **options: Any) -> Any:
-        if len(given) == 2 and isinstance(given[0], Mask):
-            return _WhileDecoding(given)
-        return stock(*given, **options)
+        if len(given) != 2 or any(one is None for one in given):
+            return stock(*given, **options)
+        if isinstance(given[0], Mask):
+            return _WhileDecoding(*given)
+        combined = stock(*given, **options)
+        _written_keys[id(combined)] = given[1]
+        weakref.finalize(combined, _written_keys.pop, id(combined), None)
+        return combined
 
     return combine_masks
 
 
-changes.put("flax.linen.attention.combine_masks", _passing_a_mask_on(linen.combine_masks))
-changes.put("flax.nnx.nn.attention.combine_masks", _passing_a_mask_on(nnx.combine_masks))
+changes.put("flax.linen.attention.combine_masks", _keeping_written_keys(linen.combine_masks))
+changes.put("flax.nnx.nn.attention.combine_masks", _keeping_written_keys(nnx.combine_masks))

@@ -9,7 +9,7 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 
-from praxis_cudnn_attn import Mask, attention_fn
+from praxis_cudnn_attn import DistanceBias, Mask, attention_fn
 from praxis_cudnn_attn.attention import selection
 from tests.support.backends import only
 from tests.support.parity import assert_matches, noise, with_gradients
@@ -132,4 +132,64 @@ def test_decoding_equals_the_whole_sequence(given_as):
     for at in range(8):
         out, cache = module.apply(variables | cache, x[:, at : at + 1], mutable="cache", **passed)
         steps.append(out)
+    assert_matches(jnp.concatenate(steps, axis=1), whole)
+
+
+STEPS = 5
+SPREAD = np.arange(STEPS)[None] ** 2
+BOUND = {
+    "is_causal": {"is_causal": True},
+    "window": {"local_window_size": (1, 0)},
+    "lengths": {"is_causal": True, "query_seq_lengths": np.array([3, 5])},
+    "array bias": {"is_causal": True, "bias": noise(1, 4, STEPS, STEPS)},
+    "ALiBi": {"is_causal": True, "bias": DistanceBias(slopes=abs(noise(2, 4)))},
+    "positions": {
+        "is_causal": True,
+        "bias": DistanceBias(table=noise(3, 4, 9), q_positions=SPREAD, kv_positions=SPREAD),
+    },
+}
+
+
+@pytest.mark.parametrize("bound", BOUND.values(), ids=BOUND)
+def test_what_is_bound_holds_while_linen_decodes(bound):
+    """The caller's array hides one token, even from itself, so it does not say the position."""
+    x, seen = INPUTS[:, :STEPS], np.tile(np.arange(STEPS) != 2, (2, 1, 1, 1))
+    module = nn.MultiHeadDotProductAttention(
+        4, attention_fn=functools.partial(attention_fn, **bound)
+    )
+    whole, variables = jax.jit(module.init_with_output)(jax.random.key(0), x, mask=seen)
+    module = module.clone(decode=True)
+
+    def step(cache, token):
+        out, cache = module.apply(variables | cache, token[:, None], mask=seen, mutable="cache")
+        return cache, out[:, 0]
+
+    shapes = jax.eval_shape(module.init, jax.random.key(0), x)["cache"]
+    with jax.checking_leaks():
+        _, steps = jax.lax.scan(
+            step, {"cache": jax.tree.map(jnp.zeros_like, shapes)}, x.swapaxes(0, 1)
+        )
+    assert_matches(steps.swapaxes(0, 1), whole)
+
+
+@pytest.mark.parametrize("sow_weights", [False, True])
+def test_a_window_and_a_distance_bias_while_nnx_decodes(sow_weights):
+    def layer(function):
+        return nnx.MultiHeadAttention(4, WIDTH, attention_fn=function, rngs=nnx.Rngs(0))
+
+    x, slopes, behind = (
+        INPUTS[:, :STEPS],
+        abs(noise(2, 4)),
+        np.subtract(*np.indices((STEPS, STEPS))),
+    )
+    stock = layer(
+        functools.partial(nnx.dot_product_attention, bias=-slopes[:, None, None] * behind)
+    )
+    whole = stock(x, mask=np.tile((behind >= 0) & (behind <= 1), (2, 4, 1, 1)), decode=False)
+    ours = layer(
+        functools.partial(attention_fn, local_window_size=1, bias=DistanceBias(slopes=slopes))
+    )
+    ours.init_cache(x.shape)
+    flags = {"decode": True, "is_causal": True, "sow_weights": sow_weights}
+    steps = [ours(x[:, at : at + 1], **flags) for at in range(STEPS)]
     assert_matches(jnp.concatenate(steps, axis=1), whole)

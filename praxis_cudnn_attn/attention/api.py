@@ -1,7 +1,6 @@
 """Attention as a plain JAX function."""
 
 import dataclasses
-import math
 from typing import Any, Literal
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention import masks, scaling
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.inputs import Inputs, checked
 from praxis_cudnn_attn.attention.masks import Mask
@@ -60,11 +59,14 @@ def dot_product_attention(
       value: One for each key, with a head size of its own.
       bias: It gets a gradient. Leading axes may be left out. A `DistanceBias` needs no T×S array.
       mask: Which keys each query sees. By default, all. An array is True for those that it sees.
-      scale: By default, 1/√H. If it is traced, it is applied to the queries, and gets a gradient.
-      logit_cap: Makes `cap(x) = logit_cap · tanh(x / logit_cap)`. By default, `cap(x) = x`.
-      extra_logit: A number, or a sink for each head, which gets a gradient. By default, none.
+      scale: One number, by default 1/√H. If it is traced, it is applied to the queries, and gets a
+        gradient. A float16 call then runs in float32, unless its options ask for 16 bits.
+      logit_cap: Makes `cap(x) = logit_cap · tanh(x / logit_cap)`. By default, and from 10³⁰ on,
+        `cap(x) = x`.
+      extra_logit: A number, or a sink for each head, which gets a gradient. Minus infinity means
+        none, which is the default.
       zero_fully_masked: Whether a query that sees nothing gives 0. By default it gives the mean
-        of all values, as in Praxis and `jax.nn`.
+        of all values, as in Praxis and `jax.nn`, or 0 if there are no keys.
       dropout_rate: The share of probabilities to drop.
       dropout_key: The random key for dropout.
       broadcast_dropout: Whether all rows and heads drop the same probabilities.
@@ -90,34 +92,41 @@ def dot_product_attention(
         )
     if implementation == "cudnn":
         options = {"backend": "cudnn"} | options
-    rows = [jnp.asarray(one) for one in (query, key, value)]
-    has_batch = {one.ndim for one in rows} != {3}
-    query, key, value = rows if has_batch else (one[None] for one in rows)
+    if sharding is not None and not isinstance(sharding, NamedSharding):
+        raise TypeError(
+            f"Expected sharding to be a NamedSharding, got {sharding!r}. Pass "
+            "`NamedSharding(mesh, spec)`, or leave it out to follow the queries' own."
+        )
+    settings = Options.from_keywords(options)
+    arrays = [jnp.asarray(one) for one in (query, key, value)]
+    has_batch = {one.ndim for one in arrays} != {3}
+    query, key, value = (
+        _without_float8(one if has_batch else one[None], settings) for one in arrays
+    )
     inputs = checked(Inputs(query, key, value, bias, extra_logit))
-    if isinstance(scale, jax.core.Tracer):
-        wide = query.astype(jnp.promote_types(query.dtype, jnp.float32)) * scale.reshape(())
-        inputs, scale = inputs._replace(query=wide.astype(query.dtype)), 1.0
+    out_dtype = jnp.result_type(*arrays)
+    inputs, scale = scaling.with_constant_scale(inputs, scale, settings)
 
     structure = _structure(mask, is_causal, local_window_size)
-    if (unused_keys := _beyond(key_value_seq_lengths, key)) is not None:
+    if (unused_keys := _beyond_lengths(key_value_seq_lengths, key)) is not None:
         structure = masks.hide_keys(structure, unused_keys)
-    if (unused_queries := _beyond(query_seq_lengths, query)) is not None:
+    if (unused_queries := _beyond_lengths(query_seq_lengths, query)) is not None:
         structure = masks.hide_queries(structure, unused_queries)
 
-    scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
     flags = {"shares_dropout": broadcast_dropout, "returns_lse": return_residual}
     explicit = meshes.explicit_sharding(query)
     plan = AttentionPlan.create(
         inputs,
         structure,
         Formula.of(scale, logit_cap, dropout_rate, **flags),
-        Options(**options),
+        settings,
         sharding or explicit,
         Caller(),
     )
 
     def run(plan: AttentionPlan, dropout_key: Array | None, unused: Array | None) -> list[Array]:
         out, lse = plan.result(dropout_key, zero_fully_masked)
+        out = out.astype(out_dtype)
         results = [out if unused is None else jnp.where(unused[..., None, None], 0, out)]
         if return_residual:
             alone = -jnp.inf if plan.inputs.extra_logit is None else plan.inputs.extra_logit
@@ -132,7 +141,19 @@ def dot_product_attention(
     return tuple(results) if return_residual else results[0]
 
 
+def _without_float8(array: Array, options: Options) -> Array:
+    """No kernel takes float8, so it needs `attention_dtype`."""
+    is_float8 = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize == 1
+    needs_cast = is_float8 and options.attention_dtype is not None
+    return array.astype(options.attention_dtype) if needs_cast else array
+
+
 def _structure(mask: Any, is_causal: bool, window: Any) -> Mask:
+    if isinstance(is_causal, jax.core.Tracer):
+        raise TypeError(
+            "Expected is_causal to be known when tracing, got a traced value. Pass True or False, "
+            "as a static argument of `jax.jit`."
+        )
     if mask is not None and not isinstance(mask, Mask):
         allowed = jnp.asarray(mask)
         if allowed.dtype != bool or allowed.ndim > 4:
@@ -144,16 +165,16 @@ def _structure(mask: Any, is_causal: bool, window: Any) -> Mask:
     structure = masks.with_arrays(mask or Mask())
     if is_causal:
         structure = dataclasses.replace(structure, causal=True, prefix=None)
-    return masks.within(structure, (window, window) if isinstance(window, int) else window)
+    return masks.within(structure, masks.local_window(window))
 
 
-def _beyond(lengths: Any, rows: Array) -> Bool[Array, "B L"] | None:
+def _beyond_lengths(lengths: Any, sequences: Array) -> Bool[Array, "B L"] | None:
     if lengths is None:
         return None
     lengths = jnp.asarray(lengths)
-    if lengths.shape != rows.shape[:1] or not jnp.issubdtype(lengths.dtype, jnp.integer):
+    if lengths.shape != sequences.shape[:1] or not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise ValueError(
-            f"Expected an integer length for each of {rows.shape[0]} rows, got {lengths.dtype} "
-            f"{lengths.shape}."
+            f"Expected an integer length for each of {sequences.shape[0]} rows, got "
+            f"{lengths.dtype} {lengths.shape}."
         )
-    return jnp.arange(rows.shape[1])[None] >= lengths[:, None]
+    return jnp.arange(sequences.shape[1])[None] >= lengths[:, None]

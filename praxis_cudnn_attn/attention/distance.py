@@ -1,10 +1,11 @@
 """A bias that depends only on how far a key is from its query, and so needs no T×S array."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Float32, Int, Int32
 
 from praxis_cudnn_attn.attention.strictness import usual_promotion
@@ -21,7 +22,8 @@ class DistanceBias:
         table[n, buckets[clip(d, -R, R) + R]] - slopes[n] · |d|
 
     T5's relative bias is the first term, and ALiBi the second. Either may be left out, and both get
-    gradients.
+    gradients. Buckets must lie in the table, and positions and distances within 32 bits. That is
+    checked unless they are traced, in which case a bucket is clipped and a distance wraps.
 
     Attributes:
       table: A bias for each head and bucket.
@@ -47,6 +49,7 @@ class DistanceBias:
     @usual_promotion()
     def to_dense(self, q_len: int, kv_len: int) -> Float32[Array, "#B #N T S"]:
         """The same bias as an array."""
+        _check_known_integers(self)
         weights, distances = _with_defaults(self, q_len, kv_len)
         return distances.dense(weights)
 
@@ -56,6 +59,12 @@ class Terms(NamedTuple):
 
     table: bool
     slopes: bool
+    buckets: int = 0  # how many the table has
+
+    @classmethod
+    def of(cls, bias: DistanceBias) -> "Terms":
+        buckets = 0 if bias.table is None else bias.table.shape[1]
+        return cls(bias.table is not None, bias.slopes is not None, buckets)
 
 
 class Distances(NamedTuple):
@@ -108,7 +117,37 @@ def checked(bias: DistanceBias, batch: int, heads: int, q_len: int, kv_len: int)
             f"Expected a DistanceBias for the distances from -R to R, which is an odd number, got "
             f"{count}. Pass `buckets`, with an entry for each distance."
         )
+    _check_known_integers(bias)
     return DistanceBias(**given)
+
+
+def _check_known_integers(bias: DistanceBias) -> None:
+    if bias.table is not None and (buckets := _known_extremes(bias.buckets)):
+        count = jnp.asarray(bias.table).shape[-1]
+        if buckets[0] < 0 or buckets[1] >= count:
+            raise ValueError(
+                f"Expected DistanceBias.buckets from 0 to {count - 1}, since the table has {count} "
+                f"columns, got {buckets[0]} to {buckets[1]}. Widen the table, or clip the buckets."
+            )
+    positions = [*_known_extremes(bias.q_positions), *_known_extremes(bias.kv_positions)]
+    lowest, highest = min(positions, default=0), max(positions, default=0)
+    if max(-lowest, highest, highest - lowest) >= 2**31:
+        raise ValueError(
+            "Expected DistanceBias's positions, and the distances between them, to fit in int32, "
+            f"got {lowest} to {highest}. Subtract the first position, or use a coarser unit."
+        )
+
+
+def _known_extremes(integers: Any) -> tuple[int, ...]:
+    """The least and the greatest, or nothing if this process cannot read them when tracing."""
+    leaves = jax.tree.leaves(integers)
+    if not leaves or any(
+        isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True)
+        for leaf in leaves
+    ):
+        return ()
+    values = np.asarray(integers)
+    return (int(values.min()), int(values.max())) if values.size else ()
 
 
 def for_kernel(bias: DistanceBias, shape: tuple[int, int, int, int]) -> tuple[Weights, Distances]:

@@ -31,8 +31,11 @@ def checked(inputs: Inputs) -> Inputs:
     if not (query.ndim == key.ndim == value.ndim == 4 and fits):
         raise ValueError(f"Expected query [B,T,N,H], key [B,S,K,H] and value [B,S,K,V]; {shapes}.")
     batch, q_len, heads, _ = query.shape
-    if heads % key.shape[2]:
-        raise ValueError(f"Expected the key heads K to divide the query heads N; {shapes}.")
+    if key.shape[2] == 0 or heads % key.shape[2]:
+        raise ValueError(
+            f"Expected the key heads K to divide the query heads N; {shapes}. Give the keys and "
+            "values one head, N heads, or a number between that divides N."
+        )
     bias = _bias(inputs.bias, (batch, heads, q_len, key.shape[1]))
     return Inputs(query, key, value, bias, _extra_logit(inputs.extra_logit, heads))
 
@@ -41,6 +44,10 @@ def _floats(name: str, given: Any) -> Array:
     array = jnp.asarray(given)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(f"Expected a floating-point {name}, got {array.dtype}. Cast it.")
+    if array.dtype.itemsize < 2:
+        raise ValueError(
+            f"Expected a {name} of 16 bits or more, got {array.dtype}. Cast it to bfloat16."
+        )
     return array
 
 
@@ -60,7 +67,8 @@ def _bias(bias: Any, full: tuple[int, int, int, int]) -> Array | DistanceBias | 
     return jnp.broadcast_to(bias, shape[:2] + full[2:])
 
 
-def _extra_logit(given: Any, heads: int) -> Array | None:
+def _extra_logit(given: Any, heads: int) -> Array | np.ndarray | None:
+    """Finite numbers that are known when tracing stay in NumPy, which marks them as finite."""
     if given is None:
         return None
     if not isinstance(given, jax.Array) and np.ndim(given) == 0:
@@ -73,4 +81,7 @@ def _extra_logit(given: Any, heads: int) -> Array | None:
             f"Expected extra_logit to be a number, or one for each of {heads} heads, "
             f"got {array.shape}."
         )
-    return jnp.broadcast_to(array.astype(jnp.promote_types(array.dtype, jnp.float32)), heads)
+    dtype = jnp.promote_types(array.dtype, jnp.float32)
+    if isinstance(given, (int, float, np.generic, np.ndarray)) and np.isfinite(given).all():
+        return np.full(heads, given, dtype)
+    return jnp.broadcast_to(array.astype(dtype), heads)

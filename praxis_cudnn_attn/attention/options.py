@@ -45,10 +45,20 @@ class Options:
                 f"Expected attention_dtype to be None or one of {', '.join(_DTYPES)}, "
                 f"got {jnp.dtype(dtype)}."
             )
-        if count is not None and not (count >= 1 and count % 1 == 0):
+        if count is not None and (isinstance(count, str) or count < 1 or count % 1 != 0):
             raise ValueError(
-                f"Expected max_segments to be an integer of at least 1, or None, got {count}."
+                f"Expected max_segments to be an integer of at least 1, or None, got {count!r}."
             )
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> "Options":
+        names = [field.name for field in dataclasses.fields(cls)]
+        if unknown := keywords.keys() - names:
+            raise TypeError(
+                f"Unknown argument {min(unknown)!r}. The options are {', '.join(names)}, and "
+                "`help(dot_product_attention)` lists the other arguments."
+            )
+        return cls(**keywords)
 
 
 FIELDS = dataclasses.fields(Options)

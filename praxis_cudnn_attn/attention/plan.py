@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
-from praxis_cudnn_attn.attention import distance, masks, selection, vjp
+from praxis_cudnn_attn.attention import distance, masks, reverse_mode, selection, vjp
 from praxis_cudnn_attn.attention.backends import stock
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.inputs import Inputs, checked
@@ -65,7 +65,7 @@ class AttentionPlan:
             given = dataclasses.replace(given, q_offset=None)
         mask = analysis.inherited(masks.canonical(given, batch, heads, q_len, kv_len), mask)
         if isinstance(bias, DistanceBias):
-            terms = distance.Terms(bias.table is not None, bias.slopes is not None)
+            terms = distance.Terms.of(bias)
             if bias.q_positions is None and given.q_offset is not None:
                 bias = dataclasses.replace(bias, q_positions=masks.positions(given, q_len))
                 inputs = inputs._replace(bias=bias)
@@ -125,19 +125,24 @@ class AttentionPlan:
         key = dropout_key if self.has_dropout else None
         if self.choice.is_fused:
             extra = None if extra is None else extra.astype(jnp.float32)
+            operands, extra = jax.tree.map(reverse_mode.only, (operands, extra))
             out, lse = vjp.attend(self.choice.route, self.sharding_plan, operands, mask, extra, key)
         else:
             out, lse = stock.attend(problem, analysis.forgotten(mask), operands, extra, key)
         out = out[..., : value.shape[3]].astype(jnp.result_type(*self.inputs[:3]))
         # An extra logit takes all of the weight of a query that sees nothing, which then gives 0.
-        if zero_fully_masked or extra is not None or masks.sees_itself(mask, *operands.lengths):
+        gives_zero = zero_fully_masked or isinstance(self.inputs.extra_logit, np.ndarray)
+        if gives_zero or value.shape[1] == 0 or masks.sees_itself(mask, *operands.lengths):
             return Result(out, lse)
         # The gradient of the mean sums over queries, which is too coarse in 16 bits.
         wide = jnp.promote_types(out.dtype, jnp.float32)
         if fully_masked_value is None:
             fully_masked_value = jnp.mean(value.astype(wide), axis=1, keepdims=True)
         for_each_head = jnp.repeat(fully_masked_value, out.shape[2] // value.shape[2], axis=2)
-        filled = jnp.where(per_row(lse == EMPTY_ROW_LSE), for_each_head.astype(wide), out)
+        is_empty = lse == EMPTY_ROW_LSE
+        if extra is not None:  # it may be minus infinity, which means none
+            is_empty &= jnp.isneginf(extra)[:, None]
+        filled = jnp.where(per_row(is_empty), for_each_head.astype(wide), out)
         return Result(filled.astype(out.dtype), lse)
 
     def shares(self) -> dict[str, Array]:

@@ -26,6 +26,9 @@ type LogSumExp = Float32[Array, "B N T"]  # the log of each query's softmax deno
 # every probability, exp(logit - lse), is 0, and small enough to stay finite when it is rescaled.
 EMPTY_ROW_LSE = 1e30
 
+# A cap this large changes no logit under 10²⁶, and dividing by it would underflow float32.
+_CAP_WITHOUT_EFFECT = 1e30
+
 
 class Operands(NamedTuple):
     query: QueryRows
@@ -125,9 +128,10 @@ class Formula:
         for name, number in (("logit_cap", logit_cap), ("dropout_rate", dropout_rate)):
             if isinstance(number, jax.core.Tracer):
                 raise TypeError(f"Expected {name} to be known when tracing. Pass a Python number.")
-        return cls(
-            float(scale), float(logit_cap) if logit_cap else None, float(dropout_rate), **flags
-        )
+        cap = float(logit_cap or 0)
+        check_finite("logit_cap", cap)
+        has_effect = cap != 0 and cap < _CAP_WITHOUT_EFFECT
+        return cls(float(scale), cap if has_effect else None, float(dropout_rate), **flags)
 
 
 def check_finite(name: str, number: float | None) -> None:

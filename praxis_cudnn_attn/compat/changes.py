@@ -84,17 +84,17 @@ CHANGES = (
     ),
     Change(
         "from the first use of the Triton backend on",
-        "Lets JAX drop a Triton call of this package whose results nothing uses. Others stay.",
+        "Lets JAX drop a Triton call of this package whose results nothing uses. Keeps others.",
         ("jax._src.interpreters.partial_eval.dce_rules",),
     ),
     Change(
         "once attention is traced with no `sharding=`, if the compilation cache is on",
-        "Sets jax_remove_custom_partitioning_ptr_from_cache_key, without which it never hits.",
+        "Sets jax_remove_custom_partitioning_ptr_from_cache_key, or the cache never hits.",
         ("jax.config",),
     ),
     Change(
         "once attention_fn is imported",
-        "Lets a Mask pass the step at which a decoding layer of Flax adds its own mask.",
+        "Lets attention_fn take a Mask, and learn the position, while a layer of Flax decodes.",
         ("flax.linen.attention.combine_masks", "flax.nnx.nn.attention.combine_masks"),
     ),
     Change(

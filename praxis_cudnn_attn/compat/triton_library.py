@@ -14,7 +14,7 @@ _CACHE = "TRITON_CACHE_DIR"
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Goes around anything that may import jax-triton, as importing tokamax does.
+    """Wrap this around any import of jax-triton, or of tokamax, which imports it.
 
     jax-triton empties or deletes the variable that names Triton's cache. It has no need to, and
     Triton's other users, such as PyTorch, then lose the user's folder or cannot compile at all.
@@ -40,8 +40,8 @@ def load() -> None:
     Does nothing if Triton is not installed. If it is broken, importing it will say how.
     """
     spec = importlib.util.find_spec("triton")
-    # Binding deeply also bypasses a preloaded allocator, so it is used only when it is too late
-    # to come first.
+    # RTLD_DEEPBIND makes Triton use its own LLVM. It also bypasses a preloaded allocator, so it is
+    # used only if TensorFlow has loaded already.
     deeply = getattr(os, "RTLD_DEEPBIND", 0) if "tensorflow" in sys.modules else 0
     for folder in (spec and spec.submodule_search_locations) or ():
         for library in Path(folder, "_C").glob("libtriton*.so"):

@@ -1,4 +1,5 @@
 """Chips that are not here: their data, compile-only devices, and an emulator for each kernel.
 
-All of it is put in from outside. No backend knows whether its chip is real.
+They replace functions of the libraries under the backends, so no backend knows whether its chip
+is real.
 """

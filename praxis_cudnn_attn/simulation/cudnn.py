@@ -1,7 +1,7 @@
 """CPU lowerings of JAX's two cuDNN primitives.
 
 They share no code with the backends. They keep cuDNN's rounding and its refusals, and put NaN
-wherever it does not promise to write.
+in every part of a result that cuDNN may leave unwritten.
 """
 
 from typing import Any, NamedTuple

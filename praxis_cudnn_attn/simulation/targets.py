@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -18,6 +19,10 @@ from praxis_cudnn_attn.simulation import chips, cudnn, mosaic, triton
 type Mode = Literal["emulated", "compiled"]
 
 _CALL_NAME = Private(CUDNN, "get_custom_call_name")
+
+# The simulated GPUs that are in force, each with its thread, in the order in which they began.
+_in_force: list[tuple[int, "_AbsentGpu"]] = []
+_lock = threading.Lock()
 
 
 def simulated(chip: str, mode: Mode, cudnn_version: int | None = None) -> Target:
@@ -53,7 +58,7 @@ class _AbsentTpu:
 
 @dataclasses.dataclass(frozen=True)
 class _AbsentGpu:
-    """It also passes for the `jax.Device` by which tokamax and Mosaic pick their instructions."""
+    """A simulated GPU. tokamax and Mosaic also read it as a `jax.Device`, to pick instructions."""
 
     label: Mode
     data: chips.Gpu
@@ -74,17 +79,42 @@ class _AbsentGpu:
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
+        with self._alone_in_process(), contextlib.ExitStack() as stack:
+            with triton_library.importing():
+                for name, value in self._replacements().items():
+                    stack.enter_context(changes.replaced(name, value))
+            yield
+
+    @contextlib.contextmanager
+    def _alone_in_process(self) -> Iterator[None]:
+        """Every thread sees the replacements, so threads that overlap must simulate one GPU."""
+        thread = threading.get_ident()
+        with _lock:
+            for other_thread, other in dict(_in_force).items():  # each thread's innermost
+                if other_thread != thread and other != self:
+                    raise RuntimeError(
+                        f"Cannot simulate {self} while another thread simulates {other}, since "
+                        "both replace the same functions of JAX. Run them one after the other, or "
+                        "in separate processes."
+                    )
+            _in_force.append((thread, self))
+        try:
+            yield
+        finally:
+            with _lock:
+                del _in_force[max(i for i, entry in enumerate(_in_force) if entry[0] == thread)]
+
+    def __str__(self) -> str:
+        return f"{self.data.product} ({self.label})"
+
+    def _replacements(self) -> dict[str, Any]:
         replacements = self._answers()
         if self.label == "emulated":
             cudnn.register()
             replacements |= mosaic.STAND_INS | {"jax_triton.triton_call": triton.triton_call}
         elif jax.__version_info__ >= (0, 12) and _CALL_NAME.exists():
             replacements[str(_CALL_NAME)] = functools.partial(_opaque_name, _CALL_NAME.get())
-        with contextlib.ExitStack() as stack:
-            with triton_library.importing():
-                for name, value in replacements.items():
-                    stack.enter_context(changes.replaced(name, value))
-            yield
+        return replacements
 
     def _answers(self) -> dict[str, Any]:
         def parse(text: str) -> tuple[int, ...]:
@@ -100,7 +130,7 @@ class _AbsentGpu:
 
 
 def _opaque_name(stock: Any, *kind: Any) -> str:
-    """Under a name that it does not know, XLA plans a cuDNN call's memory without a GPU."""
+    """Renames a cuDNN call. XLA then plans its memory, and does not ask a GPU to compile it."""
     return _registered(stock(*kind).removesuffix(".compile_only") + ".compile_only")
 
 

@@ -80,7 +80,8 @@ def _interpreting(kernel: Any, spans: list[tuple[int, int]]) -> Iterator[Any]:
     import triton.language as tl
 
     changes.record(str(_BUILDER))
-    # It patches the modules that a function can see, and Triton's own functions see `tl.core`.
+    # The interpreter patches the modules in a function's globals. Our kernels use `tl`, and
+    # Triton's own functions use `tl.core`, so it is shown a function that has both.
     sees_both = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
     builder, scope = _BUILDER.get(), _PATCH_LANGUAGE.get()(sees_both)
     try:

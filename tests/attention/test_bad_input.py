@@ -1,15 +1,25 @@
 """Each error says what was expected and what came."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from praxis_cudnn_attn import Mask, compile_target, dot_product_attention, fuse_attention, testing
+from praxis_cudnn_attn import (
+    DistanceBias,
+    Mask,
+    compile_target,
+    dot_product_attention,
+    fuse_attention,
+    testing,
+)
 from tests.attention.test_selection import call_layer
 from tests.support import samples
 
 ROWS, IDS = np.zeros((2, 6, 4, 8), np.float32), np.zeros((2, 6), np.int32)
+TABLE, FAR = np.zeros((4, 3), np.float32), IDS + 2**30
 
 
 @pytest.mark.parametrize(
@@ -38,6 +48,17 @@ ROWS, IDS = np.zeros((2, 6, 4, 8), np.float32), np.zeros((2, 6), np.int32)
             "segment_ids to lie between.*4294967296",
         ),
         ({"mask": Mask(q_offset=np.array([-(2**32)]))}, "q_offset to lie between"),
+        ({"key": ROWS[:, :, :0], "value": ROWS[:, :, :0]}, r"K to divide.*\(2, 6, 0, 8\).*Give"),
+        ({"local_window_size": 2.5}, r"local_window_size to be \(left, right\).*2\.5"),
+        ({"local_window_size": (1, 2, 3)}, r"local_window_size to be.*got \(1, 2, 3\)"),
+        ({"mask": Mask(window=3), "local_window_size": 1}, r"Mask\.window to be.*got 3"),
+        ({"scale": np.ones(4)}, r"one number, got an array of shape \(4,\).*multiply the queries"),
+        ({"query": ROWS.astype(jnp.float8_e4m3fn)}, "16 bits or more, got float8_e4m3fn. Cast"),
+        ({"bias": DistanceBias(table=TABLE, buckets=[0, 1, 3])}, "from 0 to 2.*got 0 to 3"),
+        ({"bias": DistanceBias(table=TABLE, buckets=[-1, 1, 2])}, "got -1 to 2"),
+        ({"bias": DistanceBias(table=TABLE, q_positions=IDS + np.int64(2**32))}, "fit in int32"),
+        ({"bias": DistanceBias(table=TABLE, q_positions=FAR, kv_positions=-FAR)}, "fit in int32"),
+        ({"max_segments": "2"}, "an integer"),
         ({"max_segments": 2.5}, "an integer"),
         ({"max_segments": 0}, "at least 1, or None, got 0"),
     ],
@@ -64,6 +85,64 @@ def test_an_array_for_a_mask():
 def test_a_mask_for_a_bias():
     with pytest.raises(TypeError, match=r"got a Mask\. Pass mask="):
         dot_product_attention(ROWS, ROWS, ROWS, Mask(causal=True))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (lambda _: {"sharding": jax.P("a")}, r"a NamedSharding, got P.*Pass `NamedSharding\(mesh"),
+        (lambda _: {"causal": True}, "Unknown argument 'causal'"),
+        (lambda traced: {"local_window_size": traced}, "local_window_size to be known when"),
+        (lambda traced: {"mask": Mask(window=(traced, 0))}, "Mask.window to be known when"),
+        (lambda traced: {"is_causal": traced > 0}, "is_causal to be known when"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind(arguments, message):
+    with pytest.raises(TypeError, match=message):
+        jax.eval_shape(
+            lambda traced: dot_product_attention(ROWS, ROWS, ROWS, **arguments(traced)), 2
+        )
+
+
+@pytest.mark.parametrize("transform", [lambda f: lambda x: jax.jvp(f, (x,), (x,)), jax.jacfwd])
+def test_forward_mode(transform):
+    derivative = transform(lambda x: dot_product_attention(ROWS, ROWS, x, backend="blockwise"))
+    with pytest.raises(TypeError, match=r"got forward mode.*Use backend='stock'"):
+        derivative(ROWS)
+
+
+def at_a_million_tokens(**arguments):
+    def attend(x, ids):
+        return dot_product_attention(x, x, x, mask=Mask(causal=True, segment_ids=ids), **arguments)
+
+    shapes = ((1, 2**20, 2, 64), jnp.bfloat16), ((1, 2**20), jnp.int32)
+    with testing.emulated_cudnn():
+        return str(jax.make_jaxpr(attend)(*(jax.ShapeDtypeStruct(*one) for one in shapes)))
+
+
+def test_more_slots_than_cudnn_can_count():
+    with pytest.raises(ValueError, match="at most 1,023 documents a row, and max_segments is 65,5"):
+        at_a_million_tokens(backend="cudnn", max_segments=65536)
+
+
+def test_a_table_with_a_bucket_for_every_distance():
+    bias = DistanceBias(table=np.zeros((1, 2**21 - 1), np.float32))
+    with pytest.raises(ValueError, match="at most 16,383 buckets, not 2,097,151"):
+        at_a_million_tokens(bias=bias, backend="triton")
+    assert "1048576,1048576" not in at_a_million_tokens(bias=bias)
+
+
+def test_two_threads_cannot_simulate_different_gpus():
+    def enter(context):
+        with context("h100"):
+            pass
+
+    with ThreadPoolExecutor(1) as other_thread:
+        with testing.emulated_cudnn("h100"):
+            other_thread.submit(enter, testing.emulated_cudnn).result()
+            with pytest.raises(RuntimeError, match=r"another thread simulates .*\(emulated\)"):
+                other_thread.submit(enter, compile_target).result()
+        other_thread.submit(enter, compile_target).result()
 
 
 def test_a_second_derivative():

@@ -1,5 +1,11 @@
 """The list of changes to other people's code."""
 
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -12,6 +18,21 @@ from praxis_cudnn_attn.layers.stack_masks import accepting_stack_masks
 from tests.support.samples import PACKED
 
 STOCK = transformers.compute_attention_masks_for_fprop.__wrapped__
+
+
+@pytest.mark.slow
+def test_the_plain_function_changes_only_what_the_docs_name(tmp_path):
+    root = Path(__file__).parents[2]
+    environment = {name: value for name, value in os.environ.items() if "MOSAIC" not in name}
+    environment["TRITON_CACHE_DIR"] = str(tmp_path)
+    command = [sys.executable, "-m", "tests.compat.guest"]
+    changed = json.loads(subprocess.check_output(command, cwd=root, env=environment))
+    assert changed["on a CPU"] == changed["loaded"] == []
+    assert all(name.startswith("os.environ.MOSAIC_GPU_") for name in changed["on a GPU"])
+    (setting,) = changed["with a compilation cache"]
+    manual = (root / "docs/reference.md").read_text()
+    for name in (*changed["on a GPU"], setting):
+        assert f"`{name.rpartition('.')[2]}`" in manual
 
 
 def test_a_change_that_is_not_listed_is_refused():

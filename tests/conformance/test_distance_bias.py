@@ -1,5 +1,6 @@
 """A bias by distance, against the same bias written out as an array."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -61,6 +62,24 @@ def test_on_a_mesh(backend, heads):
     places, mesh = np.arange(LENGTH)[None], meshes.rows_on(data=2, seq=4)
     mask = Mask(causal=True, segment_ids=PACKED)
     compare(backend, mask, places, places, {}, heads=heads, sharding=mesh)
+
+
+@only("blockwise")
+def test_gradients_in_a_shard_map_over_some_axes(backend):
+    x = [*plain.operands(2, 16, 2, 8), noise(4, 2, 5), abs(noise(5, 2))]
+
+    def attend(x, name=backend.name):
+        return dot_product_attention(*x[:3], DistanceBias(table=x[3], slopes=x[4]), backend=name)
+
+    on_mesh = jax.shard_map(
+        attend,
+        mesh=meshes.mesh(data=2, model=2),
+        axis_names={"data"},
+        in_specs=([jax.P("data")] * 3 + [jax.P()] * 2,),
+        out_specs=jax.P("data"),
+    )
+    wanted = with_gradients(lambda x: attend(x, "stock"), backend.dtype)(x)
+    assert_matches(with_gradients(on_mesh, backend.dtype)(x), wanted)
 
 
 @each("distance_bias")

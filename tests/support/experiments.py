@@ -5,6 +5,7 @@ import re
 import jax.numpy as jnp
 from paxml import experiment_registry
 from paxml.tasks.lm import model_params
+from praxis import decoder_hparams
 
 from configs import glam, gpt3, long_context
 from praxis_cudnn_attn import CudnnAttentionMixin, CudnnDotProductAttention, Mask, demo
@@ -95,6 +96,16 @@ class Decodes(Packed):
     def task(self):
         task = super().task()
         task.model.decoder_tpl.set(seqlen=64, max_decode_steps=8, fprop_for_prefix=True)
+        return task
+
+
+@experiment_registry.register
+class Samples(Decodes):
+    def task(self):
+        task = super().task()
+        task.model.decoder_tpl = decoder_hparams.SampleDecoderHParams(
+            seqlen=64, max_decode_steps=8, fprop_for_prefix=True, num_samples=3, k=4
+        )
         return task
 
 

@@ -83,8 +83,10 @@ def test_it_says_whether_memory_is_linear_and_gives_every_reason(capsys, name, r
     assert "backend='stock'" not in said
 
 
-def test_prefill_and_decoding_are_covered(capsys):
-    _, report = explain(capsys, "--exp=tests.support.experiments.Decodes", "--no-memory")
+@pytest.mark.parametrize("name", [pytest.param("Decodes", marks=pytest.mark.long), "Samples"])
+def test_prefill_and_decoding_are_covered(capsys, name):
+    _, report = explain(capsys, f"--exp=tests.support.experiments.{name}", "--no-memory")
+    assert report["decoding"], report["notes"]
     prefill, step = report["decoding"]
     assert (prefill["backend"], step["backend"]) == ("cudnn", "stock")
     assert "T=56" in prefill["shape"]

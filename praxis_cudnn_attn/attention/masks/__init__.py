@@ -1,6 +1,11 @@
 """The one mask type, the ways to edit it, and (in `analysis`) what is read from its data."""
 
-from praxis_cudnn_attn.attention.masks.checks import canonical, with_arrays, with_int32_ids
+from praxis_cudnn_attn.attention.masks.checks import (
+    canonical,
+    local_window,
+    with_arrays,
+    with_int32_ids,
+)
 from praxis_cudnn_attn.attention.masks.edits import (
     extended,
     hide_keys,
@@ -37,6 +42,7 @@ __all__ = [
     "hide_queries",
     "key_ids",
     "labels",
+    "local_window",
     "map_arrays",
     "parts",
     "positions",

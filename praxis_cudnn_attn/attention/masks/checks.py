@@ -1,6 +1,7 @@
 """Checks a caller's mask, and rewrites it in the one form that backends expect."""
 
 import dataclasses
+import operator
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from praxis_cudnn_attn.attention.masks.edits import hide_keys, with_batch
 from praxis_cudnn_attn.attention.masks.mask import (
     Mask,
+    Window,
     arrays,
     axes,
     key_ids,
@@ -49,10 +51,35 @@ def with_arrays(mask: Mask) -> Mask:
             given = jnp.asarray(given) if is_traced else np.asarray(given)
         return given.reshape(1) if letters == "b" and given.ndim == 0 else given
 
-    window: Any = mask.window
-    if isinstance(window, (list, tuple)):
-        window = tuple(int(side) if isinstance(side, np.integer) else side for side in window)
+    window = None if mask.window is None else _checked_window("Mask.window", mask.window)
     return dataclasses.replace(map_arrays(mask, as_array), window=window)
+
+
+def local_window(size: Any) -> Window | None:
+    """The window that `jax.nn`'s `local_window_size` means. One number stands for both sides."""
+    if size is None:
+        return None
+    is_one_number = not isinstance(size, (list, tuple)) and np.ndim(size) == 0
+    return _checked_window("local_window_size", (size, size) if is_one_number else size)
+
+
+def _checked_window(name: str, given: Any) -> Window:
+    if any(isinstance(side, jax.core.Tracer) for side in jax.tree.leaves(given)):
+        raise TypeError(
+            f"Expected {name} to be known when tracing, got a traced value. Pass Python integers, "
+            "as static arguments of `jax.jit`, or write the window as a boolean mask."
+        )
+    message = (
+        f"Expected {name} to be (left, right), each None or an integer of at least 0, got "
+        f"{given!r}. Give the number of keys that a query sees before and after its own position."
+    )
+    try:
+        left, right = (None if side is None else operator.index(side) for side in given)
+    except (TypeError, ValueError):
+        raise ValueError(message) from None
+    if min(left or 0, right or 0) < 0:
+        raise ValueError(message)
+    return left, right
 
 
 def with_int32_ids(mask: Mask) -> Mask:
@@ -74,7 +101,7 @@ def with_int32_ids(mask: Mask) -> Mask:
 def _with_int32_offset(mask: Mask, q_len: int, kv_len: int) -> Mask:
     if (offset := mask.q_offset) is None:
         return mask
-    # Further out than this, moving the queries changes nothing that they see.
+    # An offset beyond these limits gives the same mask as the limit, and could overflow.
     left, right = (side or 0 for side in window_sides(mask))
     limits = jnp.iinfo(offset.dtype)
     lowest, highest = max(-q_len - right, limits.min), min(kv_len + left, limits.max)
@@ -98,7 +125,7 @@ def _check(mask: Mask, sizes: dict[str, int]) -> None:
         if not jnp.issubdtype(array.dtype, jnp.integer if integral else jnp.bool):
             kind = "integers" if integral else "booleans"
             raise ValueError(f"Expected Mask.{name} to hold {kind}, got {array.dtype}. Cast it.")
-        # JAX would cut NumPy's 64-bit integers to 32 bits without a word.
+        # JAX would silently truncate NumPy's 64-bit integers to 32 bits.
         if integral and isinstance(array, np.ndarray) and array.dtype.itemsize > 4:
             beyond = array[(array > _LARGEST_ID) | (array < -_LARGEST_ID)]
             if beyond.size:
@@ -113,15 +140,8 @@ def _check(mask: Mask, sizes: dict[str, int]) -> None:
             f"There are {sizes['t']} queries and {sizes['s']} keys, so Mask.segment_ids cannot "
             "serve both. Set kv_segment_ids too."
         )
-    window = (None, None) if mask.window is None else mask.window
-    if not (
-        isinstance(window, tuple)
-        and len(window) == 2
-        and all(side is None or (isinstance(side, int) and side >= 0) for side in window)
-    ):
-        raise ValueError(
-            f"Expected Mask.window to be (left, right), each None or at least 0, got {window!r}."
-        )
+    if mask.window is not None:
+        _checked_window("Mask.window", mask.window)
 
 
 def _simplify_window(mask: Mask, q_len: int, kv_len: int) -> Mask:

@@ -72,6 +72,12 @@ def vary[T](arrays: T, axes: frozenset[str]) -> T:
     return widened
 
 
+def unmarked[T](arrays: T) -> T:
+    """Undoes `vary`. Where `shard_map`'s checks are off, any operation drops an array's marks."""
+    plain: T = jax.tree.map(lambda array: array[None][0] if varying_axes(array) else array, arrays)
+    return plain
+
+
 @dataclasses.dataclass
 class OutsideVarianceChecks(Kernel):
     """Lets a Pallas kernel, which cannot follow how arrays vary, run in a caller's `shard_map`.
@@ -93,7 +99,6 @@ class OutsideVarianceChecks(Kernel):
         if not axes:
             return run(self.build(self.arrays), *arguments)
         with CHECK_VARIANCE.get()(False):
-            # With the checks off, any operation gives an array that is no longer marked.
-            own, arguments = jax.tree.map(lambda array: array[None][0], (self.arrays, arguments))
+            own, arguments = unmarked((self.arrays, arguments))
             results = run(self.build(own), *arguments)
         return vary(results, axes)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -124,7 +125,7 @@ def _shard_map(
 
 def _on_device(route: Route, layout: Layout, out_specs: Any, inputs: PassInputs) -> Outcome:
     """One device's pass. The gradient of an array that several devices share is summed."""
-    outcome = per_device.run(route, layout.sequence, inputs)
+    outcome = per_device.run(route, layout.sequence, meshes.unmarked(inputs))
     if isinstance(outcome, Result):
         return outcome
 
@@ -177,7 +178,12 @@ def _placed_by_compiler(route: Route) -> Callable[[PassInputs], Outcome]:
         shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (out_specs, (in_specs,)))
         return mesh, functools.partial(_on_device, route, layout, out_specs), *shardings
 
-    if jax.config.jax_compilation_cache_dir and not getattr(jax.config, _IGNORES_ADDRESS, True):
+    is_unset = not getattr(jax.config, _IGNORES_ADDRESS, True)
+    if (
+        jax.config.jax_compilation_cache_dir
+        and is_unset
+        and _IGNORES_ADDRESS.upper() not in os.environ
+    ):
         # The program holds the address of `partition`, so it would never be found in that cache.
         changes.record("jax.config")
         jax.config.update(_IGNORES_ADDRESS, True)

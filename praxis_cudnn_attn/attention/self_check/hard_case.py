@@ -124,7 +124,7 @@ def _dense(problem: Problem, operands: Any, allowed: Any, d_out: Any) -> list[An
     if operands.bias is not None:
         logits += np.asarray(operands.bias, np.float32)
     if terms := problem.distance_terms:
-        features = _distance_features(operands, *terms)
+        features = _distance_features(operands, terms.table, terms.slopes)
         logits += np.einsum("tsf,bnf->bnts", features, operands.by_distance)
     slope = 1.0
     if cap := formula.logit_cap:

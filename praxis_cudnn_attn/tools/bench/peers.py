@@ -14,6 +14,7 @@ from jax import Array
 from praxis import layers, pax_fiddle
 
 from praxis_cudnn_attn.attention.target import current_target
+from praxis_cudnn_attn.compat import triton_library
 from praxis_cudnn_attn.layers.dot_product import CudnnDotProductAttention
 from praxis_cudnn_attn.tools import reference
 from praxis_cudnn_attn.tools.bench import flex
@@ -119,7 +120,9 @@ class _Tokamax(_Peer):
 
     def _attend(self, query: Array, key: Array, value: Array, bias: Any, allowed: Any) -> Array:
         on_cpu = current_target().platform == "cpu"
-        out = importlib.import_module("tokamax").dot_product_attention(
+        with triton_library.importing():
+            tokamax = importlib.import_module("tokamax")
+        out = tokamax.dot_product_attention(
             query, key, value, bias,
             mask=None if self.only_causal else allowed,
             is_causal=self.only_causal,

@@ -24,7 +24,8 @@ def layers(
     context = base_layer.JaxContext.HParams(do_eval=True)
 
     def decode(variables: Any, batch: Any) -> Any:
-        rngs = {base_layer.RANDOM: jax.random.key(0)}
+        # Praxis's sampler cannot take a typed key when it draws several samples.
+        rngs = {base_layer.RANDOM: jax.random.PRNGKey(0)}
         return model.apply(variables, batch, method=model.decode, mutable=True, rngs=rngs)
 
     try:

@@ -53,6 +53,8 @@ class Cudnn(base.FusedBackend):
             what = "bias gradient" if problem.has_bias else "backward pass before 9.18"
             reason = f"on Blackwell it has no deterministic {what}"
             yield Refusal(reason, "drop XLA's determinism flags")
+        if masks.arrays(mask) and not problem.has_bias:
+            yield from cudnn_documents.slot_limit(problem)
         if refusal := _library_fault(problem):
             yield refusal
 

@@ -5,6 +5,7 @@ leaves. With no document there is no call.
 """
 
 import dataclasses
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,7 @@ from praxis_cudnn_attn.attention.kernels import (
     round_up,
 )
 from praxis_cudnn_attn.attention.masks.documents import Documents
-from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
+from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Refusal, Result, Saved
 
 # Spare slots have length 0, which cuDNN supports from 9.25. That also clears the older limits:
 # Ampere packs from 9.18.1, and before 9.18 Hopper's packed backward pass is reported to give NaN.
@@ -53,6 +54,16 @@ def slot_count(route: Route) -> int:
     return route.problem.batch * (1 if _why_not_packed(route) else _slots_a_row(route))
 
 
+def slot_limit(problem: Problem) -> Iterator[Refusal]:
+    """A call has a softmax statistic for each slot, head and query, and counts them in 32 bits."""
+    if (asked := problem.options.max_segments) is None or _why_it_cannot_pack(problem):
+        return
+    most = (2**31 - 1) // (problem.batch * problem.heads * round_up(problem.q_len, 128))
+    if min(asked, problem.q_len) > most:
+        reason = f"here it takes at most {most:,} documents a row, and max_segments is {asked:,}"
+        yield Refusal(reason, "lower max_segments, or leave it out")
+
+
 def why_one_call_is_too_few(route: Route) -> str | None:
     """None if one call is likely to take a batch of packed rows, and so is worth its workspace."""
     if reason := _why_not_packed(route):
@@ -68,7 +79,13 @@ def why_one_call_is_too_few(route: Route) -> str | None:
 
 
 def _why_not_packed(route: Route) -> str | None:
-    problem, target = route.problem, route.problem.target
+    if reason := _why_it_cannot_pack(route.problem):
+        return reason
+    return "there is only one slot for each row" if _slots_a_row(route) < 2 else None
+
+
+def _why_it_cannot_pack(problem: Problem) -> str | None:
+    target = problem.target
     if name := packed_call.what_jax_lacks():
         return f"JAX {jax.__version__} lacks {name}"
     if (target.cudnn_version or 0) < _OLDEST_VERSION_THAT_PACKS:
@@ -79,8 +96,6 @@ def _why_not_packed(route: Route) -> str | None:
     tokens = problem.batch * (max(problem.q_len, problem.kv_len) + 64)
     if tokens * problem.heads * round_up(problem.head_dim, 8) >= 2**31:
         return "the packed layout's offsets would overflow 32 bits"
-    if _slots_a_row(route) < 2:
-        return "there is only one slot for each row"
     return None
 
 

@@ -21,6 +21,9 @@ from praxis_cudnn_attn.compat.private import LOAD_ERRORS
 _OLDEST_FOR_BLACKWELL = Version("3.7")
 # From this one on, Triton's own choice of PTX is too new for CUDA 12 on every chip.
 _WRITES_NEWER_PTX = Version("3.9")
+# Each tile of queries writes a gradient for the whole table, so a table that grew with the length
+# would make memory quadratic.
+_MOST_BUCKETS = 2**14 - 1
 
 
 class Triton(base.FusedBackend):
@@ -39,6 +42,11 @@ class Triton(base.FusedBackend):
             yield base.wrong_device(problem, f"a GPU of one of the compute capabilities {known}")
             return
         yield from base.head_limit(problem, 256)
+        if (terms := problem.distance_terms) and terms.buckets > _MOST_BUCKETS:
+            yield Refusal(
+                f"its bias tables hold at most {_MOST_BUCKETS:,} buckets, not {terms.buckets:,}",
+                "let far distances share buckets, or use backend='blockwise'",
+            )
         try:
             launch.library()
         except LOAD_ERRORS as error:
