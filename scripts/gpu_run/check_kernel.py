@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from praxis_cudnn_attn import Mask, dot_product_attention
-from praxis_cudnn_attn.attention import selection
-from praxis_cudnn_attn.tools import reached, reference
+from praxis_cudnn_attn.attention import reference, selection
+from praxis_cudnn_attn.tools import reached
 from scripts.gpu_run import card, messages
 from scripts.gpu_run.cases import CASES, Case
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention import reference, selection
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.simulation import chips
-from praxis_cudnn_attn.tools import hlo, reached, reference, timing, triton_programs
+from praxis_cudnn_attn.tools import hlo, reached, timing, triton_programs
 from praxis_cudnn_attn.tools.bench import flex, jobs, peers
 from praxis_cudnn_attn.tools.bench.row import Row
 from praxis_cudnn_attn.tools.bench.workloads import Workload, short

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import Array
 from praxis import layers, pax_fiddle
 
+from praxis_cudnn_attn.attention import reference
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.compat import triton_library
 from praxis_cudnn_attn.layers.dot_product import CudnnDotProductAttention
-from praxis_cudnn_attn.tools import reference
 from praxis_cudnn_attn.tools.bench import flex
 from praxis_cudnn_attn.tools.bench.workloads import Workload
 

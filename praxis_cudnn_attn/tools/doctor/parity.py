@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from praxis_cudnn_attn.attention import backends
+from praxis_cudnn_attn.attention import backends, reference
 from praxis_cudnn_attn.attention.api import dot_product_attention
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import Problem, Refusal
-from praxis_cudnn_attn.tools import reference
 
 LIMIT = 0.03  # rounding gives under 0.01, and a dropped mask about 1
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from praxis_cudnn_attn.attention import trial
+from praxis_cudnn_attn.attention import reference, trial
 from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Formula, Operands, Saved
-from praxis_cudnn_attn.tools import reference, timing
+from praxis_cudnn_attn.tools import timing
 from praxis_cudnn_attn.tools.tune.calls import Calls
 
 _TOLERANCE = 0.03  # rounding gives under 0.01, and a dropped mask about 1
