@@ -1,6 +1,7 @@
-"""Attention written out plainly, which the benchmark and `doctor` check the backends against.
+"""Attention written out plainly, and how far from it a result may be.
 
-It must import nothing from this package, so that no fault there can be here too.
+The self-check, `doctor`, `bench` and `tune` all judge kernels by this module. It imports nothing
+from the package, and reads a mask's fields by itself, so that no fault there can be here too.
 """
 
 from typing import Any
@@ -9,42 +10,122 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+# The most that `error` may be. Rounding to bfloat16 gives about 0.01, and a dropped mask about 1.
+TOLERANCE = 0.03
+
 # Compiler options. Its speed is of no interest, and tuning its products takes time and GPU memory.
 UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
-_QUERIES_AT_A_TIME = 256
+_LOGITS_AT_A_TIME = 2**25
 
 
 def attend(
     query: Float[Array, "B T N H"],
-    key: Float[Array, "B S N H"],
-    value: Float[Array, "B S N H"],
-    allowed: Bool[Array, "#B #N T S"],
+    key: Float[Array, "B S K H"],
+    value: Float[Array, "B S K V"],
+    mask: Any,
+    *,
+    scale: float = 1.0,
     bias: Float[Array, "#B #N T S"] | None = None,
+    by_distance: Float[Array, "B N W"] | None = None,
+    distances: Any = None,
     logit_cap: float | None = None,
     dropout: Float[Array, "#B #N T S"] | None = None,
-) -> Float[Array, "B T N H"]:
-    """In float32, with a scale of 1. It holds only a few queries' logits, so long rows fit.
+    zero_fully_masked: bool = False,
+    heads: slice = slice(None),
+) -> Float[Array, "B T n V"]:
+    """In float32. It holds only a few queries' logits and mask at a time, so long rows fit.
 
-    `dropout` multiplies the probabilities.
+    `mask` is a `Mask`, and `by_distance` and `distances` are as in `Operands`. `dropout` multiplies
+    the probabilities. Only the query heads in `heads` are computed.
     """
-    key, value = key.astype(jnp.float32), value.astype(jnp.float32)
+
+    def chosen(by_head: Array) -> Array:
+        return by_head if by_head.shape[1] == 1 else by_head[:, heads]
+
+    key_heads = jnp.arange(query.shape[2])[heads] // (query.shape[2] // key.shape[2])
+    query = scale * query[:, :, heads].astype(jnp.float32)
+    key, value = (array[:, :, key_heads].astype(jnp.float32) for array in (key, value))
+    batch, kv_len, head_count, _ = key.shape
 
     @jax.checkpoint
     def one_position(arrays: tuple[Array, Array, Array | None, Array | None]) -> Array:
-        query, allowed, bias, dropout = arrays
-        logits = jnp.einsum("bnh,bsnh->bns", query.astype(jnp.float32), key, precision="highest")
+        place, query, bias, dropout = arrays
+        logits = jnp.einsum("bnh,bsnh->bns", query, key, precision="highest")
         if bias is not None:
-            logits += bias
+            logits += chosen(bias)
+        if by_distance is not None:
+            logits += _distance_bias(chosen(by_distance), distances, place)
         if logit_cap:
             logits = logit_cap * jnp.tanh(logits / logit_cap)
-        probs = jax.nn.softmax(jnp.where(allowed, logits, jnp.finfo(jnp.float32).min))
+        visible = chosen(_visible(mask, place, kv_len))
+        probs = jax.nn.softmax(jnp.where(visible, logits, jnp.finfo(jnp.float32).min))
+        if zero_fully_masked:
+            probs = jnp.where(visible, probs, 0)
         if dropout is not None:
-            probs *= dropout
+            probs *= chosen(dropout)
         return jnp.einsum("bns,bsnh->bnh", probs, value, precision="highest")
 
-    by_position = (
-        query.swapaxes(0, 1),
-        *jax.tree.map(lambda x: jnp.moveaxis(x, 2, 0), (allowed, bias, dropout)),
-    )
-    return jax.lax.map(one_position, by_position, batch_size=_QUERIES_AT_A_TIME).swapaxes(0, 1)
+    squares = jax.tree.map(lambda square: jnp.moveaxis(square, 2, 0), (bias, dropout))
+    by_position = jnp.arange(query.shape[1]), query.swapaxes(0, 1), *squares
+    at_a_time = max(_LOGITS_AT_A_TIME // (batch * head_count * kv_len), 1)
+    return jax.lax.map(one_position, by_position, batch_size=at_a_time).swapaxes(0, 1)
+
+
+@jax.jit
+def error(got: Any, wanted: Any) -> Float[Array, ""]:
+    """The relative error of the worst array in a tree. It is infinite if any is not finite.
+
+    The 2-norm sees a small error everywhere, and the maximum a large one in a few places.
+    """
+
+    def of_array(got: Array, wanted: Array) -> list[Array]:
+        got, wanted = (array.astype(jnp.float32).ravel() for array in (got, wanted))
+        tiny = jnp.finfo(jnp.float32).tiny
+        return [
+            jnp.linalg.norm(got - wanted, order) / (jnp.linalg.norm(wanted, order) + tiny)
+            for order in (2, jnp.inf)
+        ]
+
+    errors = jnp.stack(jax.tree.leaves(jax.tree.map(of_array, got, wanted)))
+    return jnp.where(jnp.isnan(errors), jnp.inf, errors).max()
+
+
+def _visible(mask: Any, place: Array, kv_len: int) -> Bool[Array, "#B #N S"]:
+    """The keys that the query at this place sees."""
+    unread = {name: part for name, part in vars(mask).items() if part is not None}
+    keys = jnp.arange(kv_len)[None]
+    position = place + jnp.reshape(unread.pop("q_offset", 0), (-1, 1))
+    seen = ~unread.pop("kv_padding", jnp.zeros((1, kv_len), bool))
+    prefix = unread.pop("prefix", False)
+    if unread.pop("causal"):
+        seen &= (keys <= position) | prefix
+    left, right = unread.pop("window", (None, None))
+    if left is not None:
+        seen &= position - keys <= left
+    if right is not None:
+        seen &= keys - position <= right
+    if (ids := unread.pop("segment_ids", None)) is not None:
+        seen &= _at(ids, place, axis=1)[:, None] == unread.pop("kv_segment_ids", ids)
+    if (padding := unread.pop("q_padding", None)) is not None:
+        seen &= ~_at(padding, place, axis=1)[:, None]
+    by_head = seen[:, None]
+    if (dense := unread.pop("dense", None)) is not None:
+        by_head &= _at(dense, place, axis=2)
+    if unread:
+        raise NotImplementedError(f"The reference does not read Mask.{min(unread)}.")
+    return by_head
+
+
+def _distance_bias(weights: Array, distances: Any, place: Array) -> Float[Array, "B N S"]:
+    """The weights are a table with an entry for each bucket, and then a slope."""
+    distance = distances.keys - _at(distances.queries, place, axis=1)[:, None]
+    reach = distances.buckets.shape[1] // 2
+    bucket = jnp.take_along_axis(distances.buckets, distance.clip(-reach, reach) + reach, axis=1)
+    from_table = jnp.take_along_axis(weights, bucket[:, None], axis=2)
+    return from_table - weights[:, :, -1:] * abs(distance[:, None])
+
+
+def _at(array: Array, place: Array, axis: int) -> Array:
+    """An axis of size 1 is shared by all queries."""
+    return jnp.take(array, place, axis, mode="clip")

@@ -1,6 +1,10 @@
-"""Runs one backend's two passes on made-up data of a problem's shape, outside any model."""
+"""Runs one backend's two passes on made-up data of a problem's shape, outside any model.
+
+It also gives the reference's results for the same data.
+"""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,17 +13,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention import masks, reference
 from praxis_cudnn_attn.attention.backends import stock
 from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.distance import Distances
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Grads, Operands, Problem, Saved
+from praxis_cudnn_attn.attention.types import (
+    EMPTY_ROW_LSE,
+    Formula,
+    Grads,
+    Operands,
+    Problem,
+    Saved,
+)
 
 _REACH, _BUCKETS = 20, 7
 
 
-def both_passes(route: Route, operands: Operands, mask: Mask, d_out: Array) -> tuple[Array, Grads]:
+type Results = dict[str, Array]  # "out", and the gradients by the fields of `Grads`
+
+
+def both_passes(route: Route, operands: Operands, mask: Mask, d_out: Array) -> Results:
     if not route.is_fused:
         key = None if operands.seeds is None else jax.random.key(0)
 
@@ -27,12 +41,52 @@ def both_passes(route: Route, operands: Operands, mask: Mask, d_out: Array) -> t
             return stock.attend(route.problem, mask, Operands(*floats), None, key).out
 
         out, pull_back = jax.vjp(dense, operands.differentiable)
-        return out, pull_back(d_out)[0]
+        return _by_name(out, *pull_back(d_out))
     with route.problem.target.in_force():
         kernel = route.prepare(mask, operands)
         out, lse = kernel.forward(operands)
         saved = Saved(out, jnp.where(jnp.isneginf(lse), EMPTY_ROW_LSE, lse), d_out)
-        return out, kernel.backward(operands, saved)
+        return _by_name(out, kernel.backward(operands, saved))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4), compiler_options=reference.UNTUNED)
+def expected(
+    formula: Formula, operands: Operands, mask: Mask, d_out: Array, first_head: int = 0
+) -> Results:
+    """What `both_passes` should give with no dropout, from the query heads at `first_head` on."""
+
+    def attend(floats: Grads) -> Array:
+        return reference.attend(
+            mask=mask,
+            scale=formula.scale,
+            distances=operands.distances,
+            logit_cap=formula.logit_cap,
+            zero_fully_masked=True,
+            heads=slice(first_head, None),
+            **floats._asdict(),
+        )
+
+    wide = jax.tree.map(lambda array: array.astype(jnp.float32), operands.differentiable)
+    out, pull_back = jax.vjp(attend, wide)
+    return _by_name(out, *pull_back(d_out[:, :, first_head:].astype(jnp.float32)))
+
+
+def fault(got: Results, wanted: Results) -> str:
+    """What is wrong with the first result that is too far from the reference's, or nothing."""
+    for name in ("out", *Grads._fields):
+        if (
+            name in got
+            and (error := reference.error(got[name], wanted[name])) > reference.TOLERANCE
+        ):
+            what = "the output" if name == "out" else f"the gradient of the {name}"
+            return (
+                f"{what} is off by {error:.0e}" if np.isfinite(error) else f"{what} is not finite"
+            )
+    return ""
+
+
+def _by_name(out: Array, grads: Grads) -> Results:
+    return {"out": out} | {name: one for name, one in grads._asdict().items() if one is not None}
 
 
 def resized(problem: Problem, **sizes: int) -> Problem:

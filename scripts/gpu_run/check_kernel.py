@@ -82,9 +82,13 @@ def _fused(case: Case, arrays: Arrays, mask: Mask) -> jax.Array:
 
 
 def _plain(case: Case, arrays: Arrays, allowed: Any, weights: Any) -> jax.Array:
-    query, group = arrays["query"] / case.head_dim**0.5, case.heads // case.kv_heads
-    key, value = (jnp.repeat(arrays[name], group, axis=2) for name in ("key", "value"))
-    return reference.attend(query, key, value, allowed, arrays.get("bias"), case.logit_cap, weights)
+    return reference.attend(
+        **arrays,
+        mask=Mask(dense=allowed),
+        scale=case.head_dim**-0.5,
+        logit_cap=case.logit_cap,
+        dropout=weights,
+    )
 
 
 def _both_passes(attend: Callable[..., jax.Array]) -> Any:

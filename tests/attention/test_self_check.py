@@ -83,6 +83,12 @@ def blockwise_skips_every_tile(patch):
     return testing.emulated_tpu(), options, "blockwise", "stock", "the output is off by 1e+00"
 
 
+def blockwise_trusts_a_wrong_to_dense(patch):
+    spoil(patch, Mask, "to_dense", jnp.ones_like)
+    options = {"bias": DistanceBias(slopes=jnp.ones(1))}
+    return testing.emulated_tpu(), options, "blockwise", "stock", "the output is off by"
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -91,6 +97,7 @@ def blockwise_skips_every_tile(patch):
         triton_cannot_launch,
         splash_drops_the_mask,
         blockwise_skips_every_tile,
+        blockwise_trusts_a_wrong_to_dense,
     ],
 )
 def test_a_faulty_kernel_is_passed_over_or_raises_if_named(plant, monkeypatch, log, tmp_path):

@@ -208,27 +208,18 @@ def _compile(entry: _Entry, capability: tuple[int, int]) -> None:
 
 def _check_and_time(row: Row, workload: Workload, peer: _Started, wanted: Any) -> None:
     if peers.computes_the_workload(row.peer, workload):
-        row.error = float(_worst_error(jax.tree.leaves(peer.results), jax.tree.leaves(wanted)))
+        row.error = float(reference.error(jax.tree.leaves(peer.results), jax.tree.leaves(wanted)))
         if not row.error <= _tolerance(workload):
             row.problem = "wrong result"
             return
     row.seconds = timing.median_seconds(peer.launch, peer.wait)
 
 
-@jax.jit
-def _worst_error(got: list[jax.Array], wanted: list[jax.Array]) -> jax.Array:
-    errors = []
-    for pair in zip(got, wanted, strict=True):
-        array, reference = (one.astype(jnp.float32) for one in pair)
-        errors.append(jnp.sqrt(jnp.sum((array - reference) ** 2) / jnp.sum(reference**2)))
-    return jnp.max(jnp.nan_to_num(jnp.stack(errors), nan=jnp.inf))
-
-
 def _tolerance(workload: Workload) -> float:
-    """Above the rounding, which a deep model compounds; far below the 0.5 of a dropped mask."""
-    if workload.dtype == jnp.float32:
-        return 5e-3  # a GPU multiplies float32 to three digits
-    return 0.15 if workload.scope == "step" else 0.05
+    if workload.dtype == jnp.float32:  # so that a peer cannot gain time by rounding to 16 bits
+        return reference.TOLERANCE / 6
+    # The layers of a model each add a rounding error of their own.
+    return reference.TOLERANCE * (workload.layers**0.5 if workload.scope == "step" else 1)
 
 
 def _describe(error: BaseException) -> str:

@@ -14,6 +14,7 @@ from jax import Array
 from praxis import layers, pax_fiddle
 
 from praxis_cudnn_attn.attention import reference
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.compat import triton_library
 from praxis_cudnn_attn.layers.dot_product import CudnnDotProductAttention
@@ -94,9 +95,9 @@ class _Peer(layers.DotProductAttention):
 
 class _Reference(_Peer):
     def _attend(self, query: Array, key: Array, value: Array, bias: Any, allowed: Any) -> Array:
-        return reference.attend(query, key, value, allowed, bias, self.atten_logit_cap).astype(
-            query.dtype
-        )
+        mask, cap = Mask(dense=allowed), self.atten_logit_cap
+        out = reference.attend(query, key, value, mask, bias=bias, logit_cap=cap)
+        return out.astype(query.dtype)
 
 
 class _CudnnDense(_Peer):

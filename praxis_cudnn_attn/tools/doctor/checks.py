@@ -163,11 +163,11 @@ def _paxml() -> Iterator[Check]:
 
 
 def _parity(name: str, error: float | Exception, claim: str) -> Check:
-    from praxis_cudnn_attn.tools.doctor import parity
+    from praxis_cudnn_attn.attention import reference
 
     if isinstance(error, Exception):
         return Check(name, "failed", _summary(error), _DO_NOT_TRAIN)
-    if error <= parity.LIMIT:
+    if error <= reference.TOLERANCE:
         return Check(name, "ok", f"{claim} to {error:.1e} in bfloat16, gradients included")
     return Check(name, "failed", f"wrong results, with relative error {error:.1e}", _DO_NOT_TRAIN)
 

@@ -14,8 +14,6 @@ from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import Problem, Refusal
 
-LIMIT = 0.03  # rounding gives under 0.01, and a dropped mask about 1
-
 _BATCH, _LENGTH, _HEADS, _HEAD_DIM = 2, 256, 2, 64
 _SEGMENT_IDS = np.repeat([[1, 2, 2, 3], [1, 1, 1, 0]], _LENGTH // 4, axis=1)
 _MASK = Mask(causal=True, segment_ids=_SEGMENT_IDS)  # type: ignore[arg-type]
@@ -24,14 +22,13 @@ _MASK = Mask(causal=True, segment_ids=_SEGMENT_IDS)  # type: ignore[arg-type]
 def of_backends() -> Iterator[tuple[str, list[Refusal], float | Exception]]:
     """Each backend, why it cannot run here, and otherwise its error or what it raised."""
     inputs = _normal(3, _BATCH, _LENGTH, _HEADS, _HEAD_DIM)
-    allowed = np.tril(_SEGMENT_IDS[:, None, :, None] == _SEGMENT_IDS[:, None, None, :])
 
     def attend(backend: str, rows: jax.Array) -> jax.Array:
         query, key, value = rows.astype(jnp.bfloat16)
         return dot_product_attention(query, key, value, mask=_MASK, backend=backend)
 
     def by_hand(rows: jax.Array) -> jax.Array:
-        return reference.attend(rows[0] / _HEAD_DIM**0.5, rows[1], rows[2], jnp.asarray(allowed))
+        return reference.attend(rows[0], rows[1], rows[2], _MASK, scale=_HEAD_DIM**-0.5)
 
     expected = _both_passes(by_hand, inputs)
     for name, backend in backends.every().items():
@@ -43,7 +40,7 @@ def of_backends() -> Iterator[tuple[str, list[Refusal], float | Exception]]:
         except Exception as error:  # one broken backend must not hide the others
             yield name, [], error
         else:
-            yield name, [], _error(actual, expected)
+            yield name, [], float(reference.error(actual, expected))
 
 
 def of_layer() -> tuple[str, float]:
@@ -73,7 +70,7 @@ def of_layer() -> tuple[str, float]:
     backend = next(name for name, one in backends.every().items() if not one.refusals(_problem()))
     settings = {"backend": backend, "fprop_dtype": jnp.bfloat16}
     actual = _both_passes(functools.partial(attend, CudnnDotProductAttention, settings), inputs)
-    return backend, _error(actual, expected)
+    return backend, float(reference.error(actual, expected))
 
 
 def _problem() -> Problem:
@@ -91,8 +88,3 @@ def _both_passes(function: Callable[[jax.Array], jax.Array], inputs: Any) -> lis
         return out, backward(_normal(*out.shape))[0]
 
     return [np.asarray(array) for array in jax.jit(run)(inputs)]
-
-
-def _error(actual: list[Any], expected: list[Any]) -> float:
-    pairs = zip(actual, expected, strict=True)
-    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))

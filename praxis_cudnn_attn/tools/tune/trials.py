@@ -8,21 +8,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from praxis_cudnn_attn.attention import reference, trial
 from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.trial import Results
 from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Formula, Operands, Saved
 from praxis_cudnn_attn.tools import timing
 from praxis_cudnn_attn.tools.tune.calls import Calls
 
-_TOLERANCE = 0.03  # rounding gives under 0.01, and a dropped mask about 1
 _SECONDS_A_TIMING = 0.2  # over all batches
 
-type _Results = dict[str, Array]  # by the names of the fields of `Result` and `Grads`
-type _Function = Callable[[Route, Operands, Mask, Any], _Results]
+type _Function = Callable[[Route, Operands, Mask, Any], Results]
 
 
 class Trial:
@@ -41,7 +39,7 @@ class Trial:
 
     def backend_seconds(self, route: Route) -> float:
         """Of both passes, the mean over the batches."""
-        return self._seconds(_both_passes, route, [self._d_out] * len(self._masks))
+        return self._seconds(trial.both_passes, route, [self._d_out] * len(self._masks))
 
     def program_seconds(self, route: Route, program: str) -> float:
         """Of one of the programs that `Tilings` names. JAX drops the others, as they are unused."""
@@ -66,11 +64,8 @@ class Trial:
         batches = list(zip(self._masks, inputs, strict=True))
         for (mask, given), wanted in zip(batches, self._wanted, strict=True):
             got = run(checked, self._operands._replace(seeds=None), mask, given)
-            errors = [_error(got[name], wanted[name]) for name in got.keys() & wanted.keys()]
-            if "lse" in got:
-                errors.append(_lse_error(got["lse"], given.lse))
-            if not (error := np.max(errors)) <= _TOLERANCE:
-                raise ValueError(f"wrong result, off by {error:.0e}")
+            if fault := _fault(got, wanted, given):
+                raise ValueError(f"wrong result: {fault}")
         compiled = run.lower(route, self._operands, *batches[0]).compile()
         return statistics.mean(
             timing.median_seconds(
@@ -81,21 +76,15 @@ class Trial:
         )
 
 
-def _both_passes(route: Route, operands: Operands, mask: Mask, d_out: Array) -> _Results:
-    out, grads = trial.both_passes(route, operands, mask, d_out)
-    # A bias's gradient is not checked, but must be computed, since training pays for it.
-    return {"out": out, **grads._asdict()}
-
-
-def _forward(route: Route, operands: Operands, mask: Mask, _: Saved) -> _Results:
+def _forward(route: Route, operands: Operands, mask: Mask, _: Saved) -> Results:
     return route.prepare(mask, operands).forward(operands)._asdict()
 
 
-def _query_gradient(route: Route, operands: Operands, mask: Mask, saved: Saved) -> _Results:
+def _query_gradient(route: Route, operands: Operands, mask: Mask, saved: Saved) -> Results:
     return {"query": route.prepare(mask, operands).backward(operands, saved).query}
 
 
-def _key_gradients(route: Route, operands: Operands, mask: Mask, saved: Saved) -> _Results:
+def _key_gradients(route: Route, operands: Operands, mask: Mask, saved: Saved) -> Results:
     grads = route.prepare(mask, operands).backward(operands, saved)
     return {"key": grads.key, "value": grads.value}
 
@@ -112,33 +101,23 @@ def _without_dropout(route: Route) -> Route:
     return route.with_problem(dataclasses.replace(route.problem, formula=formula))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _reference(formula: Formula, operands: Operands, mask: Mask, d_out: Array) -> _Results:
+def _reference(formula: Formula, operands: Operands, mask: Mask, d_out: Array) -> Results:
     """For the last key head and its query heads alone, since dense attention is slow."""
-    group = operands.query.shape[2] // operands.key.shape[2]
-    allowed, bias = mask.to_dense(*operands.lengths)[:, -group:], None
-    if operands.bias is not None:
-        bias = operands.bias[:, -group:]
-    if operands.distances is not None and operands.by_distance is not None:
-        bias = operands.distances.dense(operands.by_distance[:, -group:])
-
-    def attend(query: Array, key: Array, value: Array) -> Array:
-        key, value = (jnp.repeat(rows, group, axis=2) for rows in (key, value))
-        out = reference.attend(query * formula.scale, key, value, allowed, bias, formula.logit_cap)
-        return out * allowed.any(axis=-1).swapaxes(1, 2)[..., None]
-
-    query, d_out = (rows[:, :, -group:].astype(jnp.float32) for rows in (operands.query, d_out))
-    key, value = (rows[:, :, -1:].astype(jnp.float32) for rows in operands[1:3])
-    out, pull_back = jax.vjp(attend, query, key, value)
-    return dict(zip(("out", "query", "key", "value"), (out, *pull_back(d_out)), strict=True))
+    heads = operands.query.shape[2]
+    group = heads // operands.key.shape[2]
+    wanted = trial.expected(formula, operands, mask, d_out, heads - group)
+    checked_heads = {"out": group, "query": group, "key": 1, "value": 1}
+    return {name: wanted[name][:, :, -count:] for name, count in checked_heads.items()}
 
 
-@jax.jit
-def _error(got: Array, wanted: Array) -> Array:
+def _fault(got: Results, wanted: Results, given: Any) -> str:
     """`wanted` holds the last heads. The others need only be finite."""
-    difference = got[:, :, -wanted.shape[2] :].astype(jnp.float32) - wanted
-    size = jnp.linalg.norm(wanted.ravel()) + np.finfo(np.float32).tiny
-    return jnp.where(jnp.isfinite(got).all(), jnp.linalg.norm(difference.ravel()) / size, jnp.inf)
+    if "lse" in got and not _lse_error(got["lse"], given.lse) <= reference.TOLERANCE:
+        return "the log-sum-exp is off"
+    names = got.keys() & wanted.keys()
+    if not all(jnp.isfinite(got[name]).all() for name in names):
+        return "it is not finite"
+    return trial.fault({name: got[name][:, :, -wanted[name].shape[2] :] for name in names}, wanted)
 
 
 @jax.jit
