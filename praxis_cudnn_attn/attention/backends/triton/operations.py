@@ -1,0 +1,82 @@
+"""Triton source: elementwise operations that JAX has, and Triton lacks or defines otherwise."""
+
+import triton
+import triton.language as tl
+
+from praxis_cudnn_attn.attention.backends.triton import spec as constants
+
+LOG2_E = tl.constexpr(constants.LOG2_E)
+
+
+@triton.jit
+def tanh(x: tl.tensor, roughly: tl.constexpr) -> tl.tensor:
+    if roughly:  # one instruction, good to 11 bits, where bfloat16 has 8
+        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
+        far = (1 - decay) / (1 + decay)
+        # Near 0 that difference cancels, and the series is exact to float32.
+        square = x * x
+        near = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+        y = tl.where(square < 0.0225, near, tl.where(x < 0, -far, far))
+    return y
+
+
+@triton.jit
+def larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def smaller(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.minimum(x, y, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def sign(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, 1, tl.where(x < 0, -1, x)).to(x.dtype)
+
+
+@triton.jit
+def shifted_left(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """XLA shifts everything out if the count is too large, where LLVM promises nothing."""
+    return tl.where((count >= 0) & (count < x.dtype.primitive_bitwidth), x << count, 0).to(x.dtype)
+
+
+@triton.jit
+def shifted_right(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    most: tl.constexpr = x.dtype.primitive_bitwidth - 1
+    return (x >> tl.where((count >= 0) & (count < most), count, most)).to(x.dtype)
+
+
+@triton.jit
+def rounded(x: tl.tensor, ties_to_even: tl.constexpr) -> tl.tensor:
+    whole = tl.floor(tl.abs(x))
+    fraction = tl.abs(x) - whole
+    is_up = fraction >= 0.5
+    if ties_to_even:
+        is_up &= (fraction > 0.5) | (tl.floor(whole * 0.5) * 2 != whole)
+    return (whole + is_up.to(tl.float32)) * sign(x)
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
+    return tl.where(tl.abs(x) < 0.25, series, tl.exp(x) - 1)
+
+
+@triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """The ratio undoes the rounding of `1 + x`."""
+    held = (1 + x) - 1
+    return tl.where(held == 0, x, tl.log(1 + x) * tl.where(held == x, 1, x / held))
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    exponent = exponent.to(tl.float32)
+    is_one = (exponent == 0) | (tl.abs(base) == 1)
+    size = tl.where(is_one, 1, tl.exp2(exponent * tl.log2(tl.abs(base))))
+    is_whole, is_even = tl.floor(exponent) == exponent, tl.floor(exponent * 0.5) * 2 == exponent
+    if_negative = tl.where(is_whole, tl.where(is_even, size, -size), float("nan"))
+    return tl.where(base < 0, if_negative, size)
