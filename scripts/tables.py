@@ -11,8 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from praxis_cudnn_attn.attention import backends, selection
-from praxis_cudnn_attn.attention.distance import Terms
+from praxis_cudnn_attn.attention import backends, pairwise, selection
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.selection import Caller
@@ -43,13 +42,14 @@ _MASKS = {
     "window on both sides": Mask(window=(64, 64)),
     "a T×S array, as a lone layer gets": Mask(dense=_SQUARE),
 }
+_ALIBI, _ = pairwise.split(lambda score, b, h, q, kv: score - abs(q - kv), (1, 1, 2, 2))
 _FEATURES: dict[str, dict[str, Any]] = {
     "bfloat16": {},
     "float16": {"dtype": jnp.dtype(jnp.float16)},
     "float32": {"dtype": jnp.dtype(jnp.float32)},
     "logit cap": {"formula": Formula(logit_cap=50.0)},
     "extra logit": {"formula": Formula(has_extra_logit=True)},
-    "relative bias or ALiBi": {"distance_terms": Terms(table=True, slopes=False)},
+    "relative bias or ALiBi": {"has_compact_bias": True, "formula": Formula(score_function=_ALIBI)},
     "bias as an array": {"has_bias": True},
     "keys of 192, values of 128": {"head_dim": 192, "value_dim": 128},
     "grouped heads": {"kv_heads": 2},

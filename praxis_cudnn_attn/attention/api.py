@@ -17,7 +17,7 @@ from praxis_cudnn_attn.attention.parallel import meshes
 from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import Caller
 from praxis_cudnn_attn.attention.strictness import usual_promotion
-from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Formula
+from praxis_cudnn_attn.attention.types import Formula, LogSumExp
 
 
 @shown_in_signature
@@ -129,16 +129,21 @@ def dot_product_attention(
         out = out.astype(out_dtype)
         results = [out if unused is None else jnp.where(unused[..., None, None], 0, out)]
         if return_residual:
-            alone = -jnp.inf if plan.inputs.extra_logit is None else plan.inputs.extra_logit
-            lse = lse.swapaxes(1, 2)
-            results.append(
-                jnp.where(lse == EMPTY_ROW_LSE, alone, lse).astype(jnp.float32)[..., None]
-            )
+            results.append(_residual(lse, plan.inputs.extra_logit)[..., None])
         return results
 
     out, *lse = meshes.with_automatic_axes(run, explicit)(plan, dropout_key, unused_queries)
     results = [one if has_batch else one[0] for one in (out, *(one[..., 0] for one in lse))]
     return tuple(results) if return_residual else results[0]
+
+
+def _residual(lse: LogSumExp, extra_logit: Any) -> Float[Array, "B T N"]:
+    whole = (jax.lax.stop_gradient(lse.peak) + lse.rest).swapaxes(1, 2)
+    if extra_logit is not None:
+        is_empty = jnp.isneginf(whole)
+        joined = jnp.logaddexp(jnp.where(is_empty, 0, whole), extra_logit)
+        whole = jnp.where(is_empty, extra_logit, joined)
+    return whole.astype(jnp.float32)
 
 
 def _without_float8(array: Array, options: Options) -> Array:

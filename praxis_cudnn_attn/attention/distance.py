@@ -1,17 +1,19 @@
 """A bias that depends only on how far a key is from its query, and so needs no T×S array."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int, Int32
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int
 
+from praxis_cudnn_attn.attention import pairwise
+from praxis_cudnn_attn.attention.pairwise import entry
 from praxis_cudnn_attn.attention.strictness import usual_promotion
-
-# For each row and head: a bias for each bucket, and then the slope.
-type Weights = Float32[Array, "B N buckets+1"]
 
 
 @jax.tree_util.register_dataclass
@@ -50,51 +52,68 @@ class DistanceBias:
     def to_dense(self, q_len: int, kv_len: int) -> Float32[Array, "#B #N T S"]:
         """The same bias as an array."""
         _check_known_integers(self)
-        weights, distances = _with_defaults(self, q_len, kv_len)
-        return distances.dense(weights)
-
-
-class Terms(NamedTuple):
-    """Which terms a call's bias has."""
-
-    table: bool
-    slopes: bool
-    buckets: int = 0  # how many the table has
-
-    @classmethod
-    def of(cls, bias: DistanceBias) -> "Terms":
-        buckets = 0 if bias.table is None else bias.table.shape[1]
-        return cls(bias.table is not None, bias.slopes is not None, buckets)
-
-
-class Distances(NamedTuple):
-    """What a kernel needs of a `DistanceBias` besides its `Weights`."""
-
-    buckets: Int32[Array, "B 2R+1"]
-    queries: Int32[Array, "B T"]  # their positions
-    keys: Int32[Array, "B S"]
-
-    def dense(self, weights: Weights) -> Float32[Array, "#B #N T S"]:
-        reach = self.buckets.shape[1] // 2
-        distance = self.keys[:, None, :] - self.queries[:, :, None]
-        by_distance = jnp.take_along_axis(weights, self.buckets[:, None], axis=2, mode="clip")
-        place = (jnp.clip(distance, -reach, reach) + reach).reshape(distance.shape[0], 1, -1)
-        looked_up = jnp.take_along_axis(by_distance, place, axis=2, mode="clip")
-        looked_up = looked_up.reshape(*looked_up.shape[:2], *distance.shape[1:])
-        return looked_up - weights[..., -1:, None] * jnp.abs(distance[:, None]).astype(jnp.float32)
-
-    def of_tile(
-        self, q_start: Array | int, q_len: int, kv_start: Array | int, kv_len: int
-    ) -> "Distances":
-        return self._replace(
-            queries=jax.lax.dynamic_slice_in_dim(self.queries, q_start, q_len, 1),
-            keys=jax.lax.dynamic_slice_in_dim(self.keys, kv_start, kv_len, 1),
+        given = _with_arrays(self)
+        by_row = (part for part in (given.q_positions, given.kv_positions) if part is not None)
+        batch = max((len(jnp.atleast_2d(part)) for part in by_row), default=1)
+        heads = max(
+            (len(part) for part in (given.table, given.slopes) if part is not None), default=1
         )
+        indices = pairwise.Indices.of((batch, heads, q_len, kv_len))
+        dense: Array = pairwise.on_grid(as_function(given), *indices)
+        return dense
+
+
+def _with_arrays(bias: DistanceBias) -> DistanceBias:
+    given = {name: jnp.asarray(part) for name, part in vars(bias).items() if part is not None}
+    return DistanceBias(**given)
+
+
+def as_function(bias: DistanceBias) -> Callable[[Array, Array, Array, Array], Array]:
+    """The bias for one row, head, query and key."""
+
+    def position(given: Array | None, row: Array, index: Array) -> Array:
+        return (
+            index if given is None else entry(jnp.atleast_2d(given), row, index).astype(jnp.int32)
+        )
+
+    def at(row: Array, head: Array, query: Array, key: Array) -> Array:
+        distance = position(bias.kv_positions, row, key) - position(bias.q_positions, row, query)
+        parts = []
+        if bias.table is not None:
+            weights = entry(bias.table, head).astype(jnp.float32)
+            parts.append(_from_table(weights, bias.buckets, distance))
+        if bias.slopes is not None:
+            slope = -entry(bias.slopes, head).astype(jnp.float32)
+            parts.append(slope * jnp.abs(distance).astype(jnp.float32))
+        return functools.reduce(jnp.add, parts) if parts else jnp.float32(0)
+
+    return at
+
+
+def _from_table(weights: Array, buckets: Array | None, distance: Array) -> Array:
+    def clipped(table: Array, index: Array) -> Array:
+        return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
+
+    place = distance + len(weights if buckets is None else buckets) // 2
+    if buckets is None:
+        return clipped(weights, place)
+    buckets = jnp.clip(buckets.astype(jnp.int32), 0, len(weights) - 1)
+    # The value takes one lookup, by distance. The gradient goes to the buckets, which are fewer.
+    by_distance = lax.stop_gradient(weights)[buckets]
+    return _with_gradient_of(clipped(by_distance, place), clipped(weights, clipped(buckets, place)))
+
+
+@jax.custom_jvp
+def _with_gradient_of(value: Array, equal: Array) -> Array:
+    return value
+
+
+_with_gradient_of.defjvps(None, lambda tangent, *_: tangent)
 
 
 def checked(bias: DistanceBias, batch: int, heads: int, q_len: int, kv_len: int) -> DistanceBias:
     """The bias, with JAX arrays. Raises if it does not fit these sizes."""
-    given = {name: jnp.asarray(part) for name, part in vars(bias).items() if part is not None}
+    given = {name: part for name, part in vars(_with_arrays(bias)).items() if part is not None}
     if not given.keys() & {"table", "slopes"} or ("buckets" in given and "table" not in given):
         raise ValueError("Expected a DistanceBias with slopes, a table, or a table and buckets.")
     last = given["table"].shape[-1:] if "table" in given else ()
@@ -148,28 +167,3 @@ def _known_extremes(integers: Any) -> tuple[int, ...]:
         return ()
     values = np.asarray(integers)
     return (int(values.min()), int(values.max())) if values.size else ()
-
-
-def for_kernel(bias: DistanceBias, shape: tuple[int, int, int, int]) -> tuple[Weights, Distances]:
-    """Every array is full along the batch and the heads. `shape` is `(B, N, T, S)`."""
-    batch, heads, q_len, kv_len = shape
-    weights, distances = _with_defaults(bias, q_len, kv_len)
-    by_row = (jnp.broadcast_to(array, (batch, array.shape[1])) for array in distances)
-    return jnp.broadcast_to(weights, (batch, heads, weights.shape[2])), Distances(*by_row)
-
-
-def _with_defaults(bias: DistanceBias, q_len: int, kv_len: int) -> tuple[Array, Distances]:
-    table = jnp.asarray([[0]] if bias.table is None else bias.table, jnp.float32)
-    slopes = jnp.asarray([0] if bias.slopes is None else bias.slopes, jnp.float32)
-    heads, count = max(len(table), len(slopes)), table.shape[1]
-    columns = jnp.broadcast_to(table, (heads, count)), jnp.broadcast_to(slopes[:, None], (heads, 1))
-
-    def or_counting(given: Array | None, size: int) -> Array:
-        return jnp.atleast_2d(jnp.arange(size) if given is None else given).astype(jnp.int32)
-
-    distances = Distances(
-        jnp.clip(or_counting(bias.buckets, count), 0, count - 1),
-        or_counting(bias.q_positions, q_len),
-        or_counting(bias.kv_positions, kv_len),
-    )
-    return jnp.concatenate(columns, axis=1)[None], distances

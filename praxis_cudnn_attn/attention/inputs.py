@@ -22,7 +22,7 @@ class Inputs(NamedTuple):
 
 
 def checked(inputs: Inputs) -> Inputs:
-    """JAX arrays, with a bias that is full along T and S, and an extra logit for each head."""
+    """JAX arrays, with four axes to a bias, and an extra logit for each head."""
     query, key, value = (
         _floats(name, rows) for name, rows in zip(Inputs._fields, inputs[:3], strict=False)
     )
@@ -64,7 +64,7 @@ def _bias(bias: Any, full: tuple[int, int, int, int]) -> Array | DistanceBias | 
         raise ValueError(
             f"Expected a bias that broadcasts to [B,N,T,S] = {full}, got {bias.shape}."
         )
-    return jnp.broadcast_to(bias, shape[:2] + full[2:])
+    return bias.reshape(shape)
 
 
 def _extra_logit(given: Any, heads: int) -> Array | np.ndarray | None:

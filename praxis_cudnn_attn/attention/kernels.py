@@ -2,17 +2,26 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Array, Bool, Shaped
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Bias, Grads, Operands, Result, Saved
+from praxis_cudnn_attn.attention.types import (
+    EMPTY_ROW_LSE,
+    ByAxes,
+    Grads,
+    LogSumExp,
+    Operands,
+    Result,
+    Saved,
+)
 
 
 class Launch(NamedTuple):
@@ -154,44 +163,53 @@ class Block(Kernel):
         causal: bool,
     ) -> None:
         """Of `mask`, only the ids and paddings apply. `causal` is by the rectangle's own corner."""
-        self._queries, self._keys = queries, keys
+        self._spans = {"t": queries, "s": keys}
         inside = masks.tile(mask, *queries, *keys)
         inside = dataclasses.replace(inside, causal=causal, q_offset=None)
         self._inner = prepare(inside, self._cut(operands))
 
     def forward(self, operands: Operands) -> Result:
-        out, lse = self._inner.forward(self._cut(operands))
-        start, q_len = self._queries[0], operands.lengths[0]
-        return Result(_placed(out, start, q_len, 1), _placed(lse, start, q_len, 2, -jnp.inf))
+        part = self._inner.forward(self._cut(operands))
+        return _put(Nothing().forward(operands), part, self._spans)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        pairs = zip(saved, (1, 2, 1), strict=True)
-        saved = Saved(*(lax.dynamic_slice_in_dim(one, *self._queries, axis) for one, axis in pairs))
-        grads, (q_len, kv_len) = self._inner.backward(self._cut(operands), saved), operands.lengths
-        d_key, d_value = (
-            _placed(rows, self._keys[0], kv_len, 1) for rows in (grads.key, grads.value)
-        )
-        d_query = _placed(grads.query, self._queries[0], q_len, 1)
-        return grads._replace(query=d_query, key=d_key, value=d_value)
+        part = self._inner.backward(self._cut(operands), saved.map(cutting(self._spans)))
+        return _put(jax.tree.map(jnp.zeros_like, operands.differentiable), part, self._spans)
 
     def launches(self, backend: str) -> Launches:
         return self._inner.launches(backend)
 
     def _cut(self, operands: Operands) -> Operands:
-        assert operands.bias is None
-        key, value = (lax.dynamic_slice_in_dim(rows, *self._keys, 1) for rows in operands[1:3])
-        return operands._replace(
-            query=lax.dynamic_slice_in_dim(operands.query, *self._queries, 1),
-            key=key,
-            value=value,
-            distances=operands.distances
-            and operands.distances.of_tile(*self._queries, *self._keys),
-        ).reseeded(self._queries[0], self._keys[0])
+        first_query, first_key = (self._spans[letter][0] for letter in "ts")
+        return operands.map(cutting(self._spans)).reseeded(first_query, first_key)
 
 
-def _placed(part: Array, start: Array | int, size: int, axis: int, fill: float = 0) -> Array:
-    whole = jnp.full_like(part, fill, shape=(*part.shape[:axis], size, *part.shape[axis + 1 :]))
-    return lax.dynamic_update_slice_in_dim(whole, part, start, axis)
+def cutting(spans: dict[str, Span]) -> ByAxes:
+    """Cuts each axis whose letter has a span."""
+
+    def cut(array: Array, letters: str) -> Array:
+        for axis, letter in enumerate(letters):
+            if letter in spans:
+                array = lax.dynamic_slice_in_dim(array, *spans[letter], axis)
+        return array
+
+    return cut
+
+
+def _put[T: (Result, Operands)](whole: T, part: T, spans: dict[str, Span]) -> T:
+    """The inverse of `cutting`."""
+
+    def put(letters: str, array: Array, piece: Array) -> Array:
+        corner = [jnp.int32(spans[letter][0] if letter in spans else 0) for letter in letters]
+        return lax.dynamic_update_slice(array, piece.astype(array.dtype), corner)
+
+    updated: T = jax.tree.map(put, whole.map(lambda _, letters: letters), whole, part)
+    return updated
+
+
+def add_part(total: Grads, part: Grads, spans: dict[str, Span]) -> Grads:
+    """Adds the gradients of operands that were cut to `spans`."""
+    return _put(total, jax.tree.map(jnp.add, total.map(cutting(spans)), part), spans)
 
 
 class Nothing(Kernel):
@@ -200,7 +218,8 @@ class Nothing(Kernel):
     def forward(self, operands: Operands) -> Result:
         shape = *operands.query.shape[:3], operands.value.shape[3]
         out = jnp.zeros_like(operands.query, shape=shape)
-        return Result(out, jnp.full_like(out[..., 0], -jnp.inf, jnp.float32).swapaxes(1, 2))
+        lse = jnp.full_like(out[..., 0], -jnp.inf, jnp.float32).swapaxes(1, 2)
+        return Result(out, LogSumExp.of(lse))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         grads: Grads = jax.tree.map(jnp.zeros_like, operands.differentiable)
@@ -220,33 +239,20 @@ class PadToTiles(Kernel):
     head_dim: int
 
     def forward(self, operands: Operands) -> Result:
-        out, lse = self.inner.forward(self._pad(operands))
-        return Result(_crop(out, operands.query), lse[..., : operands.lengths[0]])
+        out, lse = self.inner.forward(operands.map(self._pad))
+        lse = LogSumExp(*(part[..., : operands.lengths[0]] for part in lse))
+        return Result(_crop(out, operands.query), lse)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        out, d_out = (self._pad_rows(rows, self.q_len) for rows in (saved.out, saved.d_out))
-        lse = pad_to(saved.lse, {2: self.q_len}, EMPTY_ROW_LSE)
-        grads = self.inner.backward(self._pad(operands), Saved(out, lse, d_out))
+        padded = saved.map(self._pad)
+        peak = pad_to(saved.lse.peak, {2: self.q_len}, EMPTY_ROW_LSE)
+        padded = padded._replace(lse=padded.lse._replace(peak=peak))
+        grads = self.inner.backward(operands.map(self._pad), padded)
         return jax.tree.map(_crop, grads, operands.differentiable)
 
-    def _pad(self, operands: Operands) -> Operands:
-        if (distances := operands.distances) is not None:
-            queries, keys = (
-                pad_to(distances.queries, {1: self.q_len}),
-                pad_to(distances.keys, {1: self.kv_len}),
-            )
-            operands = operands._replace(distances=distances._replace(queries=queries, keys=keys))
-        return operands._replace(
-            query=self._pad_rows(operands.query, self.q_len),
-            key=self._pad_rows(operands.key, self.kv_len),
-            value=self._pad_rows(operands.value, self.kv_len),
-            bias=None
-            if operands.bias is None
-            else pad_to(operands.bias, {2: self.q_len, 3: self.kv_len}),
-        )
-
-    def _pad_rows(self, rows: Array, length: int) -> Array:
-        return pad_to(rows, {1: length, 3: self.head_dim})
+    def _pad(self, array: Array, letters: str) -> Array:
+        sizes = {"t": self.q_len, "s": self.kv_len, "h": self.head_dim, "v": self.head_dim}
+        return pad_to(array, {axis: sizes[one] for axis, one in enumerate(letters) if one in sizes})
 
 
 @dataclasses.dataclass
@@ -259,11 +265,11 @@ class ZeroUnused(Kernel):
 
     def forward(self, operands: Operands) -> Result:
         out, lse = self.inner.forward(operands)
-        return Result(self._keep_queries(out), jnp.where(self.queries, lse, -jnp.inf))
+        return Result(self._keep_queries(out), lse.only(self.queries, -jnp.inf))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         grads = self.inner.backward(
-            operands, saved._replace(lse=jnp.where(self.queries, saved.lse, EMPTY_ROW_LSE))
+            operands, saved._replace(lse=saved.lse.only(self.queries, EMPTY_ROW_LSE))
         )
         grads = grads._replace(query=self._keep_queries(grads.query))
         if self.keys is None:
@@ -277,12 +283,23 @@ class ZeroUnused(Kernel):
         return jnp.where(per_row(self.queries), rows, 0)
 
 
-def merge(a: Result, b: Result) -> Result:
-    """Joins the results for two sets of keys. The output is float32."""
-    lse = jnp.logaddexp(a.lse, b.lse)
-    # From the difference, so that the shares sum to 1 even where `lse` is too large to be precise.
-    lead = per_row(jnp.where(jnp.isneginf(lse), 0, a.lse - b.lse))
-    return Result(jax.nn.sigmoid(lead) * a.out + jax.nn.sigmoid(-lead) * b.out, lse)
+def merge(*parts: Result) -> Result:
+    """Joins the results for several sets of keys. The output is float32."""
+    peak = functools.reduce(jnp.maximum, (part.lse.peak for part in parts))
+    is_empty = jnp.isneginf(peak)
+    level = jnp.where(is_empty, 0, peak)
+    weights = [jnp.exp(part.lse.peak - level + part.lse.rest) for part in parts]
+    total = jnp.where(is_empty, 1, functools.reduce(jnp.add, weights))
+    shares = (per_row(one / total) * part.out for one, part in zip(weights, parts, strict=True))
+    return Result(functools.reduce(jnp.add, shares), LogSumExp(peak, jnp.log(total)))
+
+
+def scaled(products: Array, scale: float) -> Array:
+    """The limit stops a compiler from fusing this product with a later subtraction of its maximum.
+
+    That would leave the product's rounding error, which in a huge logit is enough to overflow.
+    """
+    return jnp.minimum(scale * products, jnp.finfo(products.dtype).max)
 
 
 def per_row(statistic: Shaped[Array, "B N T"]) -> Shaped[Array, "B T N 1"]:
@@ -290,10 +307,12 @@ def per_row(statistic: Shaped[Array, "B N T"]) -> Shaped[Array, "B T N 1"]:
     return statistic.swapaxes(1, 2)[..., None]
 
 
-def sum_like(gradient: Float[Array, "#B #N T S"], bias: Bias) -> Bias:
-    """Sums over the batch and head axes along which `bias` is shared."""
-    shared = [axis for axis in (0, 1) if bias.shape[axis] == 1]
-    return jnp.sum(gradient, axis=shared, keepdims=True, dtype=jnp.float32).astype(bias.dtype)
+def sum_like(gradient: Array, operand: Array) -> Array:
+    """Sums over the axes along which a bias or a term is shared."""
+    if gradient.shape == operand.shape:
+        return gradient.astype(operand.dtype)
+    shared = [axis for axis, size in enumerate(operand.shape) if size == 1]
+    return jnp.sum(gradient, axis=shared, keepdims=True, dtype=jnp.float32).astype(operand.dtype)
 
 
 def pad_to(array: Array, sizes: dict[int, int], fill: float = 0) -> Array:

@@ -8,20 +8,20 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
-from praxis_cudnn_attn.attention import distance, masks, reverse_mode, selection, vjp
+from praxis_cudnn_attn.attention import functions, masks, reverse_mode, selection, vjp
 from praxis_cudnn_attn.attention.backends import stock
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.inputs import Inputs, checked
 from praxis_cudnn_attn.attention.kernels import pad_to, per_row
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.options import Options
+from praxis_cudnn_attn.attention.pairwise import Term
 from praxis_cudnn_attn.attention.parallel import partitioning
 from praxis_cudnn_attn.attention.parallel.plan import ShardingPlan
 from praxis_cudnn_attn.attention.selection import Caller, Choice
 from praxis_cudnn_attn.attention.strictness import usual_promotion
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import (
-    EMPTY_ROW_LSE,
     Formula,
     Operands,
     Problem,
@@ -38,6 +38,7 @@ class AttentionPlan:
 
     inputs: Inputs
     mask: Mask
+    score_terms: tuple[Term, ...]
     choice: Choice = dataclasses.field(metadata={"static": True})
     sharding_plan: ShardingPlan | None = dataclasses.field(metadata={"static": True})
 
@@ -59,23 +60,30 @@ class AttentionPlan:
         inputs = checked(inputs)
         batch, q_len, heads, head_dim = inputs.query.shape
         _, kv_len, kv_heads, value_dim = inputs.value.shape
-        formula = dataclasses.replace(formula, has_extra_logit=inputs.extra_logit is not None)
-        given, bias, terms = mask, inputs.bias, None
+        given, bias, shape = mask, inputs.bias, (batch, heads, q_len, kv_len)
         if (offset := _known_offset(given)) == 0:
             given = dataclasses.replace(given, q_offset=None)
         mask = analysis.inherited(masks.canonical(given, batch, heads, q_len, kv_len), mask)
-        if isinstance(bias, DistanceBias):
-            terms = distance.Terms.of(bias)
-            if bias.q_positions is None and given.q_offset is not None:
-                bias = dataclasses.replace(bias, q_positions=masks.positions(given, q_len))
-                inputs = inputs._replace(bias=bias)
-        dtype, target = options.attention_dtype, current_target()
+        if (
+            isinstance(bias, DistanceBias)
+            and bias.q_positions is None
+            and given.q_offset is not None
+        ):
+            bias = dataclasses.replace(bias, q_positions=masks.positions(given, q_len))
+            inputs = inputs._replace(bias=bias)
+        dtype = jnp.result_type(*inputs[:3])
+        if options.attention_dtype is not None:
+            dtype = jnp.dtype(options.attention_dtype)
+        score_dtype = jnp.promote_types(dtype, jnp.float32)
+        score_function, score_terms = functions.for_scores(bias, shape, score_dtype)
+        formula = dataclasses.replace(
+            formula, has_extra_logit=inputs.extra_logit is not None, score_function=score_function
+        )
         problem = Problem(
-            target, batch, q_len, kv_len, heads, kv_heads, head_dim,
-            dtype=jnp.result_type(*inputs[:3]) if dtype is None else jnp.dtype(dtype),
+            current_target(), batch, q_len, kv_len, heads, kv_heads, head_dim, dtype,
             mask=jax.tree.map(_shape_of, analysis.forgotten(mask)),
-            has_bias=bias is not None and terms is None,
-            distance_terms=terms,
+            has_bias=bias is not None and not functions.is_compact(bias, shape),
+            has_compact_bias=functions.is_compact(bias, shape),
             formula=formula,
             options=options,
             value_dim=None if value_dim == head_dim else value_dim,
@@ -94,7 +102,7 @@ class AttentionPlan:
         if sharding_plan and choice.is_fused:
             choice = dataclasses.replace(choice, across_devices=sharding_plan.route)
         selection.report(choice, caller, mask)
-        return cls(inputs, mask, choice, sharding_plan)
+        return cls(inputs, mask, score_terms, choice, sharding_plan)
 
     @property
     def has_dropout(self) -> bool:
@@ -117,7 +125,7 @@ class AttentionPlan:
         zero_fully_masked: bool,
         fully_masked_value: Array | None = None,
     ) -> Result:
-        """As `run`, with the log-sum-exp. That is `EMPTY_ROW_LSE` for a query that sees nothing."""
+        """As `run`, with the log-sum-exp of the keys, which leaves out the extra logit."""
         problem, mask, operands = self.choice.problem, self.mask, self._operands()
         value, extra = self.inputs.value, self.inputs.extra_logit
         if mask.kv_padding is not None:
@@ -139,7 +147,7 @@ class AttentionPlan:
         if fully_masked_value is None:
             fully_masked_value = jnp.mean(value.astype(wide), axis=1, keepdims=True)
         for_each_head = jnp.repeat(fully_masked_value, out.shape[2] // value.shape[2], axis=2)
-        is_empty = lse == EMPTY_ROW_LSE
+        is_empty = jnp.isneginf(lse.peak)
         if extra is not None:  # it may be minus infinity, which means none
             is_empty &= jnp.isneginf(extra)[:, None]
         filled = jnp.where(per_row(is_empty), for_each_head.astype(wide), out)
@@ -172,13 +180,11 @@ class AttentionPlan:
                 self.inputs[:3], (problem.head_dim,) * 2 + (problem.value_size,), strict=True
             )
         )
-        if not isinstance(bias, DistanceBias):
-            return Operands(query, key, value, bias)
-        (batch, q_len, heads, _), kv_len = query.shape, key.shape[1]
-        if not self.choice.problem.distance_terms:
-            return Operands(query, key, value, bias.to_dense(q_len, kv_len))
-        parts = distance.for_kernel(bias, (batch, heads, q_len, kv_len))
-        return Operands(query, key, value, None, *parts)
+        square = None
+        if bias is not None and problem.has_bias:
+            square = functions.as_array(bias, query.shape[1], key.shape[1])
+        score_terms = self.score_terms if problem.formula.score_function else ()
+        return Operands(query, key, value, square, score_terms)
 
 
 def _shape_of(array: Array) -> jax.ShapeDtypeStruct:

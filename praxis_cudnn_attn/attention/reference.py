@@ -4,6 +4,7 @@ The self-check, `doctor`, `bench` and `tune` all judge kernels by this module. I
 from the package, and reads a mask's fields by itself, so that no fault there can be here too.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -27,17 +28,21 @@ def attend(
     *,
     scale: float = 1.0,
     bias: Float[Array, "#B #N T S"] | None = None,
-    by_distance: Float[Array, "B N W"] | None = None,
-    distances: Any = None,
+    score_function: Callable[..., Array] | None = None,
+    score_terms: Sequence[Array] = (),
+    mask_function: Callable[..., Array] | None = None,
+    mask_terms: Sequence[Array] = (),
     logit_cap: float | None = None,
     dropout: Float[Array, "#B #N T S"] | None = None,
     zero_fully_masked: bool = False,
     heads: slice = slice(None),
+    pull_of_the_sum: float = 1.0,
 ) -> Float[Array, "B T n V"]:
     """In float32. It holds only a few queries' logits and mask at a time, so long rows fit.
 
-    `mask` is a `Mask`, and `by_distance` and `distances` are as in `Operands`. `dropout` multiplies
-    the probabilities. Only the query heads in `heads` are computed.
+    `mask` is a `Mask`. Each function takes one score and one entry of each of its terms, which are
+    `[#B,#N,#T,#S,...]`. `dropout` multiplies the probabilities. Only the query heads in `heads` are
+    computed. `pull_of_the_sum` scales the gradient that flows through the softmax's denominator.
     """
 
     def chosen(by_head: Array) -> Array:
@@ -54,12 +59,22 @@ def attend(
         logits = jnp.einsum("bnh,bsnh->bns", query, key, precision="highest")
         if bias is not None:
             logits += chosen(bias)
-        if by_distance is not None:
-            logits += _distance_bias(chosen(by_distance), distances, place)
+        visible = chosen(_visible(mask, place, kv_len))
+        if mask_function is not None:
+            visible &= _each(
+                mask_function, logits, [chosen(_at(one, place, 2)) for one in mask_terms]
+            )
+        if score_function is not None:
+            logits = _each(
+                score_function, logits, [chosen(_at(one, place, 2)) for one in score_terms]
+            )
         if logit_cap:
             logits = logit_cap * jnp.tanh(logits / logit_cap)
-        visible = chosen(_visible(mask, place, kv_len))
-        probs = jax.nn.softmax(jnp.where(visible, logits, jnp.finfo(jnp.float32).min))
+        logits = jnp.where(visible, logits, jnp.finfo(jnp.float32).min)
+        probs = jax.nn.softmax(logits)
+        if pull_of_the_sum != 1:
+            total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+            probs *= jnp.exp((1 - pull_of_the_sum) * (total - jax.lax.stop_gradient(total)))
         if zero_fully_masked:
             probs = jnp.where(visible, probs, 0)
         if dropout is not None:
@@ -117,13 +132,14 @@ def _visible(mask: Any, place: Array, kv_len: int) -> Bool[Array, "#B #N S"]:
     return by_head
 
 
-def _distance_bias(weights: Array, distances: Any, place: Array) -> Float[Array, "B N S"]:
-    """The weights are a table with an entry for each bucket, and then a slope."""
-    distance = distances.keys - _at(distances.queries, place, axis=1)[:, None]
-    reach = distances.buckets.shape[1] // 2
-    bucket = jnp.take_along_axis(distances.buckets, distance.clip(-reach, reach) + reach, axis=1)
-    from_table = jnp.take_along_axis(weights, bucket[:, None], axis=2)
-    return from_table - weights[:, :, -1:] * abs(distance[:, None])
+def _each(function: Callable[..., Array], scores: Array, terms: Sequence[Array]) -> Array:
+    """Calls the function for each row, head and key."""
+
+    def one(score: Array, *where: Array) -> Array:
+        entries = (term.at[where].get(mode="clip") for term in terms)
+        return function(score, *entries)
+
+    return jnp.vectorize(one)(scores, *jnp.indices(scores.shape, sparse=True))
 
 
 def _at(array: Array, place: Array, axis: int) -> Array:

@@ -165,7 +165,7 @@ def _fallback(first: Backend, problem: Problem, tuned: Tuned) -> FusedBackend | 
 def _why_auto_skips(route: Route, asked: Problem) -> Refusal | None:
     """Why a later backend is better, although this route is exact."""
     name = route.first.name
-    if route.prefers_fallback and asked.distance_terms and not route.problem.distance_terms:
+    if route.prefers_fallback and asked.has_compact_bias and route.problem.has_bias:
         return by_choice("it would need the bias as a T×S array", name)
     if reason := route.first.why_auto_skips(route):
         return reason

@@ -16,77 +16,91 @@ from jax import Array
 from praxis_cudnn_attn.attention import masks, reference
 from praxis_cudnn_attn.attention.backends import stock
 from praxis_cudnn_attn.attention.backends.base import Route
-from praxis_cudnn_attn.attention.distance import Distances
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.attention.types import (
-    EMPTY_ROW_LSE,
-    Formula,
-    Grads,
-    Operands,
-    Problem,
-    Saved,
-)
+from praxis_cudnn_attn.attention.pairwise import Pairwise
+from praxis_cudnn_attn.attention.types import Formula, Grads, Operands, Problem
 
-_REACH, _BUCKETS = 20, 7
+type Results = dict[str, Any]  # "out", and the gradients by the fields of `Grads`
+
+_WITH_GRADIENTS = ("query", "key", "value", "bias", "score_terms")
 
 
-type Results = dict[str, Array]  # "out", and the gradients by the fields of `Grads`
-
-
-def both_passes(route: Route, operands: Operands, mask: Mask, d_out: Array) -> Results:
+def both_passes(
+    route: Route, operands: Operands, mask: Mask, d_out: Array, pull_of_the_sum: float = 1.0
+) -> Results:
+    """`pull_of_the_sum` is as in `reference.attend`, and only for a fused backend."""
     if not route.is_fused:
         key = None if operands.seeds is None else jax.random.key(0)
 
         def dense(floats: Grads) -> Array:
-            return stock.attend(route.problem, mask, Operands(*floats), None, key).out
+            return stock.attend(route.problem, mask, _with(floats, operands), None, key).out
 
         out, pull_back = jax.vjp(dense, operands.differentiable)
-        return _by_name(out, *pull_back(d_out))
+        return by_name(out, *pull_back(d_out))
     with route.problem.target.in_force():
         kernel = route.prepare(mask, operands)
-        out, lse = kernel.forward(operands)
-        saved = Saved(out, jnp.where(jnp.isneginf(lse), EMPTY_ROW_LSE, lse), d_out)
-        return _by_name(out, kernel.backward(operands, saved))
+        result = kernel.forward(operands)
+        saved = result._replace(out=result.out * pull_of_the_sum).saved(d_out)
+        return by_name(result.out, kernel.backward(operands, saved))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4), compiler_options=reference.UNTUNED)
+@functools.partial(jax.jit, static_argnums=(0, 4, 5), compiler_options=reference.UNTUNED)
 def expected(
-    formula: Formula, operands: Operands, mask: Mask, d_out: Array, first_head: int = 0
+    formula: Formula,
+    operands: Operands,
+    mask: Mask,
+    d_out: Array,
+    first_head: int = 0,
+    pull_of_the_sum: float = 1.0,
 ) -> Results:
     """What `both_passes` should give with no dropout, from the query heads at `first_head` on."""
 
     def attend(floats: Grads) -> Array:
+        given = _with(floats, operands)
         return reference.attend(
             mask=mask,
             scale=formula.scale,
-            distances=operands.distances,
+            score_function=formula.score_function,
+            mask_function=formula.mask_function,
+            mask_terms=given.mask_terms,
             logit_cap=formula.logit_cap,
             zero_fully_masked=True,
             heads=slice(first_head, None),
-            **floats._asdict(),
+            pull_of_the_sum=pull_of_the_sum,
+            **{name: getattr(given, name) for name in _WITH_GRADIENTS},
         )
 
     wide = jax.tree.map(lambda array: array.astype(jnp.float32), operands.differentiable)
     out, pull_back = jax.vjp(attend, wide)
-    return _by_name(out, *pull_back(d_out[:, :, first_head:].astype(jnp.float32)))
+    return by_name(out, *pull_back(d_out[:, :, first_head:].astype(jnp.float32)))
 
 
 def fault(got: Results, wanted: Results) -> str:
     """What is wrong with the first result that is too far from the reference's, or nothing."""
-    for name in ("out", *Grads._fields):
+    for name in ("out", *_WITH_GRADIENTS):
         if (
             name in got
             and (error := reference.error(got[name], wanted[name])) > reference.TOLERANCE
         ):
-            what = "the output" if name == "out" else f"the gradient of the {name}"
+            what = (
+                "the output" if name == "out" else f"the gradient of the {name.replace('_', ' ')}"
+            )
             return (
                 f"{what} is off by {error:.0e}" if np.isfinite(error) else f"{what} is not finite"
             )
     return ""
 
 
-def _by_name(out: Array, grads: Grads) -> Results:
-    return {"out": out} | {name: one for name, one in grads._asdict().items() if one is not None}
+def by_name(out: Array, grads: Grads) -> Results:
+    given = {name: getattr(grads, name) for name in _WITH_GRADIENTS}
+    return {"out": out} | {name: one for name, one in given.items() if jax.tree.leaves(one)}
+
+
+def _with(floats: Grads, operands: Operands) -> Operands:
+    """The operands, with these in the place of those that get a gradient."""
+    pairs = zip(floats.score_terms, operands.score_terms, strict=True)
+    terms = tuple(term if given is None else given.astype(term.dtype) for given, term in pairs)
+    return floats._replace(score_terms=terms, mask_terms=operands.mask_terms)
 
 
 def resized(problem: Problem, **sizes: int) -> Problem:
@@ -106,7 +120,10 @@ def operands_for(problem: Problem) -> tuple[Operands, Any]:
     random, p = np.random.default_rng(0), problem
 
     def normal(*shape: int, size: float = 1, dtype: Any = p.dtype) -> Any:
-        return (size * random.standard_normal(shape, np.float32)).astype(dtype)
+        numbers = size * random.standard_normal(shape, np.float32)
+        if p.formula.score_function:  # it may magnify the rounding to TF32
+            numbers = numbers.astype(jnp.bfloat16)
+        return numbers.astype(dtype)
 
     size = (1.5 / (abs(p.formula.scale or 1) * p.head_dim**0.5)) ** 0.5
     operands = Operands(
@@ -114,22 +131,31 @@ def operands_for(problem: Problem) -> tuple[Operands, Any]:
         normal(p.batch, p.kv_len, p.kv_heads, p.head_dim, size=size),
         normal(p.batch, p.kv_len, p.kv_heads, p.value_size),
         normal(1, p.heads, p.q_len, p.kv_len) if p.has_bias else None,
+        tuple(_terms_for(p.formula.score_function, p, random)),
+        tuple(_terms_for(p.formula.mask_function, p, random)),
     )
-    if terms := p.distance_terms:
-        used = np.array([terms.table] * _BUCKETS + [terms.slopes / 32], np.float32)
-        rows = (
-            np.arange(2 * _REACH + 1) * _BUCKETS // (2 * _REACH + 1),
-            np.arange(p.q_len),
-            np.arange(p.kv_len),
-        )
-        operands = operands._replace(
-            by_distance=used * abs(normal(p.batch, p.heads, _BUCKETS + 1, dtype=np.float32)),
-            distances=Distances._make(np.tile(np.int32(row), (p.batch, 1)) for row in rows),
-        )
     if p.formula.dropout_rate:
         seeds: Any = random.integers(2**32, size=(p.batch, p.heads, 2), dtype=np.uint32)
         operands = operands._replace(seeds=seeds)
     return operands, normal(p.batch, p.q_len, p.heads, p.value_size)
+
+
+def _terms_for(function: Pairwise | None, problem: Problem, random: Any) -> Iterator[Any]:
+    """Floats near 1, positions for the integers that run along a row, and else small integers."""
+    if function is None:
+        return
+    sizes = {"b": problem.batch, "n": problem.heads, "t": problem.q_len, "s": problem.kv_len}
+    for like, axes in zip(function.term_types, function.term_axes, strict=True):
+        shape = *(size if letter in axes else 1 for letter, size in sizes.items()), *like.shape
+        if jnp.issubdtype(like.dtype, jnp.floating):
+            values = random.uniform(0.5, 1.5, shape)
+        elif like.dtype == bool:
+            values = random.random(shape) < 0.8
+        elif not like.shape and {"t", "s"} & set(axes):
+            values = sum(np.indices(shape)[2:]) + 1
+        else:
+            values = random.integers(1, 8, shape)
+        yield values.astype(like.dtype)
 
 
 def masks_for(problem: Problem) -> Iterator[tuple[str, Mask]]:

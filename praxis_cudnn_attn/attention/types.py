@@ -12,15 +12,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, UInt32
 
-from praxis_cudnn_attn.attention.distance import Distances, Terms, Weights
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.options import Options
+from praxis_cudnn_attn.attention.pairwise import Pairwise, Term
 from praxis_cudnn_attn.attention.target import Target
 
 type QueryRows = Float[Array, "B T N H"]  # queries, outputs, and their gradients
 type KeyRows = Float[Array, "B S K H"]  # keys, values, and their gradients
 type Bias = Float[Array, "#B #N T S"]
-type LogSumExp = Float32[Array, "B N T"]  # the log of each query's softmax denominator
 
 # The log-sum-exp that a backward pass gets for a query that sees nothing. It is large enough that
 # every probability, exp(logit - lse), is 0, and small enough to stay finite when it is rescaled.
@@ -29,20 +28,45 @@ EMPTY_ROW_LSE = 1e30
 # A cap this large changes no logit under 10²⁶, and dividing by it would underflow float32.
 _CAP_WITHOUT_EFFECT = 1e30
 
+# Given an array and a letter for each of its axes, as in "btnh".
+type ByAxes = Callable[[Any, str], Any]
+
 
 class Operands(NamedTuple):
     query: QueryRows
     key: KeyRows
     value: KeyRows
     bias: Bias | None = None
-    by_distance: Weights | None = None  # with `distances`, a bias that is not an array
-    distances: Distances | None = None
+    score_terms: tuple[Term, ...] = ()  # for `Formula.score_function`
+    mask_terms: tuple[Term, ...] = ()  # for `Formula.mask_function`
     seeds: UInt32[Array, "B N 2"] | None = None  # a dropout key for each row and head
+
+    def map(self, function: ByAxes) -> "Operands":
+        """Applies `function` to each array that is there."""
+
+        def apply(array: Any, letters: str) -> Any:
+            return None if array is None else function(array, letters)
+
+        def to_terms(terms: tuple[Term, ...]) -> tuple[Term, ...]:
+            return tuple(None if one is None else function(one, _term_axes(one)) for one in terms)
+
+        return Operands(
+            query=apply(self.query, "btnh"),
+            key=apply(self.key, "bskh"),
+            value=apply(self.value, "bskv"),
+            bias=apply(self.bias, "bnts"),
+            score_terms=to_terms(self.score_terms),
+            mask_terms=to_terms(self.mask_terms),
+            seeds=apply(self.seeds, "bnw"),
+        )
 
     @property
     def differentiable(self) -> "Grads":
-        """The operands that get a gradient."""
-        return Grads(self.query, self.key, self.value, self.bias, self.by_distance)
+        """The operands that get a gradient, and None in the place of any other."""
+        floats: Any = (
+            one if jnp.issubdtype(one.dtype, jnp.floating) else None for one in self.score_terms
+        )
+        return Grads(self.query, self.key, self.value, self.bias, tuple(floats))
 
     @property
     def lengths(self) -> tuple[int, int]:
@@ -71,15 +95,63 @@ class Operands(NamedTuple):
 
         A weight of 0 does not cancel an infinity or a NaN, and a bias does not hide a huge key.
         """
-        key, value = (jnp.where(unseen[..., None, None], 0, rows) for rows in self[1:3])
+        key, value = (
+            jnp.where(unseen[..., None, None], 0, rows) for rows in (self.key, self.value)
+        )
         return self._replace(key=key, value=value)
 
 
+def _term_axes(term: Term) -> str:
+    """An axis that all queries, or all keys, share is an "x" or a "y", which nothing cuts."""
+    _, _, q_len, kv_len, *table = term.shape
+    return (
+        "bn"
+        + ("x" if q_len == 1 else "t")
+        + ("y" if kv_len == 1 else "s")
+        + "cdefgijlm"[: len(table)]
+    )
+
+
+Grads = Operands  # each has the shape and dtype of its operand
+
+
+class LogSumExp(NamedTuple):
+    """The log of each query's softmax denominator, in two parts that add up to it.
+
+    In one float32 number, a logit of 10⁹ would leave nothing of the rest, and a backward pass
+    would rebuild probabilities that do not sum to 1.
+    """
+
+    peak: Float32[Array, "B N T"]  # no logit is larger. Minus infinity if the query sees nothing
+    rest: Float32[Array, "B N T"]
+
+    @classmethod
+    def of(cls, whole: Array) -> "LogSumExp":
+        """For a library that gives only the sum."""
+        return cls(whole, jnp.zeros_like(whole))
+
+    @property
+    def whole(self) -> Array:
+        return self.peak + self.rest
+
+    def only(self, queries: Array, fill: float) -> "LogSumExp":
+        """It is `fill` for the queries for which `queries` is False."""
+        return LogSumExp(jnp.where(queries, self.peak, fill), jnp.where(queries, self.rest, 0))
+
+
 class Result(NamedTuple):
-    """What a forward pass gives. A query that sees nothing has `out` 0 and `lse` minus infinity."""
+    """What a forward pass gives. A query that sees nothing has `out` 0."""
 
     out: QueryRows
     lse: LogSumExp
+
+    def map(self, function: ByAxes) -> "Result":
+        return Result(
+            function(self.out, "btnv"), LogSumExp(*(function(one, "bnt") for one in self.lse))
+        )
+
+    def saved(self, d_out: QueryRows) -> "Saved":
+        return Saved(self.out, self.lse.only(~jnp.isneginf(self.lse.peak), EMPTY_ROW_LSE), d_out)
 
 
 class Saved(NamedTuple):
@@ -89,18 +161,13 @@ class Saved(NamedTuple):
     lse: LogSumExp  # EMPTY_ROW_LSE for a query that sees nothing
     d_out: QueryRows
 
-
-class Grads(NamedTuple):
-    query: QueryRows
-    key: KeyRows
-    value: KeyRows
-    bias: Bias | None = None
-    by_distance: Weights | None = None
+    def map(self, function: ByAxes) -> "Saved":
+        return Saved(*Result(self.out, self.lse).map(function), function(self.d_out, "btnv"))
 
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """The numbers in `softmax(cap(scale · QKᵀ + bias))`, and the dropout that follows it."""
+    """`softmax(cap(score_function(scale · QKᵀ + bias)))`, and the dropout that follows it."""
 
     scale: float = 1.0
     logit_cap: float | None = None
@@ -108,6 +175,8 @@ class Formula:
     shares_dropout: bool = False  # whether all rows and heads drop the same probabilities
     has_extra_logit: bool = False
     returns_lse: bool = False
+    score_function: Pairwise | None = None
+    mask_function: Pairwise | None = None  # it applies together with the mask
 
     def __post_init__(self) -> None:
         for name in ("scale", "logit_cap"):
@@ -123,7 +192,7 @@ class Formula:
             )
 
     @classmethod
-    def of(cls, scale: Any, logit_cap: Any, dropout_rate: Any, **flags: bool) -> "Formula":
+    def of(cls, scale: Any, logit_cap: Any, dropout_rate: Any, **flags: Any) -> "Formula":
         """Takes any spelling of a number, and writes a cap that has no effect as None."""
         for name, number in (("logit_cap", logit_cap), ("dropout_rate", dropout_rate)):
             if isinstance(number, jax.core.Tracer):
@@ -160,7 +229,8 @@ class Problem:
     sequence_is_sharded: bool = False
     on_ring: bool = False  # whether the keys arrive a share at a time
     value_dim: int | None = None  # if it is not `head_dim`
-    distance_terms: Terms | None = None  # those of a `DistanceBias`
+    # Whether the score function only adds a bias that is smaller than T×S, such as one by distance.
+    has_compact_bias: bool = False
     known_offset: int | None = None  # `mask.q_offset`, if it is one number and known when tracing
     precision: str | None = None  # JAX's matmul precision
 

@@ -9,13 +9,23 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float32
 
 from praxis_cudnn_attn.attention.backends.base import Route
-from praxis_cudnn_attn.attention.kernels import pad_to, per_row
+from praxis_cudnn_attn.attention.kernels import merge, pad_to, per_row
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.attention.parallel import meshes, partitioning
+from praxis_cudnn_attn.attention.parallel import partitioning
 from praxis_cudnn_attn.attention.parallel.per_device import PassInputs
 from praxis_cudnn_attn.attention.parallel.plan import Layout, ShardingPlan
 from praxis_cudnn_attn.attention.strictness import usual_promotion
-from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Grads, Operands, Result, Saved
+from praxis_cudnn_attn.attention.types import (
+    EMPTY_ROW_LSE,
+    Grads,
+    LogSumExp,
+    Operands,
+    Result,
+    Saved,
+)
+from praxis_cudnn_attn.attention.variance import vary, varying_axes
+
+_NEGLIGIBLE = 1e-30
 
 type _ExtraLogit = Float32[Array, " N"] | None
 type _Residuals = tuple[Operands, Mask, _ExtraLogit, Result]
@@ -30,7 +40,10 @@ def attend(
     extra_logit: _ExtraLogit,
     dropout_key: Array | None,
 ) -> Result:
-    """On the chosen fused backend. A query that sees nothing gives 0 and `EMPTY_ROW_LSE`."""
+    """On the chosen fused backend.
+
+    The log-sum-exp is that of the keys, without the extra logit. Only its `rest` has a gradient.
+    """
     if dropout_key is not None:
         batch, _, heads, _ = operands.query.shape
         each = (1, 1) if route.problem.formula.shares_dropout else (batch, heads)
@@ -38,7 +51,7 @@ def attend(
         operands = operands._replace(seeds=jnp.broadcast_to(seeds, (batch, heads, 2)))
     # Inside a caller's `shard_map`, this lets JAX sum the gradient of whatever the devices share.
     arrays = operands, mask, extra_logit
-    operands, mask, extra_logit = meshes.vary(arrays, meshes.varying_axes(arrays))
+    operands, mask, extra_logit = vary(arrays, varying_axes(arrays))
 
     def differentiable(layout: Layout | None, operands: Operands, mask: Mask) -> Result:
         heads = {0: operands.query.shape[2]}
@@ -59,47 +72,65 @@ def _differentiable(
 def _forward(
     route: Route, layout: Layout | None, operands: Operands, mask: Mask, extra: _ExtraLogit
 ) -> tuple[Result, _Residuals]:
-    out, lse = _run_pass(route, layout, PassInputs(operands, mask))
-    empty = jnp.isneginf(lse)
-    lse = jnp.where(empty, EMPTY_ROW_LSE, lse)
+    result: Result = _run_pass(route, layout, PassInputs(operands, mask))
     if extra is not None:
-        # The extra logit is one more key, whose value is 0. The real keys keep this share.
-        out = (out * per_row(jax.nn.sigmoid(lse - extra[:, None]))).astype(out.dtype)
-        lse = jnp.where(empty, lse, jnp.logaddexp(lse, extra[:, None]))
-    # The backward pass needs both. With only the output named, remat would run the kernel again.
-    result: Result = checkpoint_name(Result(out, lse), "context")
+        result = result._replace(out=_with_extra(result, extra).out.astype(result.out.dtype))
+    # The backward pass needs all of it. With only the output named, remat would repeat the kernel.
+    result = checkpoint_name(result, "context")
     return result, (operands, mask, extra, result)
+
+
+def _with_extra(result: Result, extra: Array) -> Result:
+    """The extra logit is one more key, whose value is 0."""
+    return merge(result, Result(jnp.float32(0), LogSumExp.of(extra[:, None])))
 
 
 @usual_promotion()
 def _backward(
     route: Route, layout: Layout | None, residuals: _Residuals, cotangent: Result
 ) -> tuple[Operands, None, _ExtraLogit]:
-    (operands, mask, extra, (out, lse)), (d_out, d_lse) = residuals, cotangent
-    grads: Grads = _run_pass(route, layout, PassInputs(operands, mask, Saved(out, lse, d_out)))
+    (operands, mask, extra, result), d_out = residuals, cotangent.out
+    lse = result.lse if extra is None else _with_extra(result, extra).lse
+    saved = Result(result.out, lse).saved(d_out)
+    grads: Grads = _run_pass(route, layout, PassInputs(operands, mask, saved))
     if route.problem.formula.returns_lse:
-        grads = jax.tree.map(jnp.add, grads, _lse_grads(route, layout, operands, mask, lse, d_lse))
+        by_lse = _lse_grads(route, layout, operands, mask, result.lse, cotangent.lse.rest)
+        grads = jax.tree.map(jnp.add, grads, by_lse)
+    grads = grads._replace(mask_terms=(None,) * len(operands.mask_terms))  # type: ignore[arg-type]
     if extra is None:
-        return Operands(*grads), None, None
-    delta = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1).swapaxes(1, 2)
-    return Operands(*grads), None, jnp.sum(jnp.exp(extra[:, None] - lse) * (d_lse - delta), (0, 2))
+        return grads, None, None
+    delta = jnp.sum(result.out.astype(jnp.float32) * d_out, axis=-1).swapaxes(1, 2)
+    share = jnp.exp(extra[:, None] - saved.lse.peak - saved.lse.rest)
+    return grads, None, -jnp.sum(share * delta, (0, 2))
 
 
 _differentiable.defvjp(_forward, _backward)
 
 
 def _lse_grads(
-    route: Route, layout: Layout | None, operands: Operands, mask: Mask, lse: Array, d_lse: Array
+    route: Route,
+    layout: Layout | None,
+    operands: Operands,
+    mask: Mask,
+    lse: LogSumExp,
+    d_lse: Array,
 ) -> Grads:
     """What the log-sum-exp's own gradient adds: d_logit[i,j] = prob[i,j] · d_lse[i].
 
-    Any backward pass gives that, if the values are 0 and d_out[i]·out[i] is -d_lse[i].
+    Any backward pass gives that, if the values are 0 and d_out[i]·out[i] is -d_lse[i]. But 16 bits
+    would not hold a d_lse of 10⁻⁷, as a z-loss has. So `out` carries only its sign. Its size beside
+    the largest is taken off the log-sum-exp, and the largest multiplies the results.
     """
     size, dtype = operands.value.shape[3], operands.query.dtype
-    out = (-per_row(d_lse) * (jnp.arange(size) == 0)).astype(dtype)
-    saved = Saved(out, lse, d_out=jnp.ones_like(out))
+    largest = jnp.max(jnp.abs(d_lse))
+    share = jnp.abs(d_lse) / jnp.where(largest > 0, largest, 1)
+    counts = (share > _NEGLIGIBLE) & ~jnp.isneginf(lse.peak)
+    lse = lse._replace(rest=lse.rest - jnp.log(share)).only(counts, EMPTY_ROW_LSE)
+    out = (-per_row(jnp.sign(d_lse)) * (jnp.arange(size) == 0)).astype(dtype)
     no_values = operands._replace(value=jnp.zeros_like(operands.value))
+    saved = Saved(out, lse, d_out=jnp.ones_like(out))
     grads: Grads = _run_pass(route, layout, PassInputs(no_values, mask, saved))
+    grads = jax.tree.map(lambda grad: (grad * largest).astype(grad.dtype), grads)
     return grads._replace(value=no_values.value)
 
 

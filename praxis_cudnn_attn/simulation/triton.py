@@ -1,6 +1,6 @@
 """Runs a Triton program's own source on the CPU, in Triton's interpreter.
 
-The interpreter is taught what it lacks of a GPU: bfloat16, TF32 and the rough `tanh`. It is also
+The interpreter is taught what it lacks of a GPU: bfloat16, TF32 and two instructions. It is also
 stricter than one. Results start as NaN, and touching memory outside the arrays is an error.
 """
 
@@ -45,14 +45,14 @@ def triton_call(
     results = options.get("out_type") or options["out_shape"]
     result_count = len(results)
     layouts = [(array.shape, np.dtype(array.dtype)) for array in (*inputs, *results)]
-    description = f"{kernel.__name__} {grid} {spec} {layouts}"
+    description = f"{kernel.__name__} {kernel.src} {grid} {spec} {layouts}"
     name = f"interpreted_triton_{hashlib.sha256(description.encode()).hexdigest()[:16]}"
 
     def run(addresses: list[int]) -> None:
         pairs = zip(addresses, layouts, strict=True)
         buffers = [(at, math.prod(shape) * dtype.itemsize, dtype) for at, (shape, dtype) in pairs]
         for address, size, _ in buffers[-result_count:]:
-            ctypes.memset(address, 0xFF, size)
+            ctypes.memset(address, 0 if options["zeroed_outputs"] else 0xFF, size)
         interpret(kernel, range(grid[0]), spec, buffers)
 
     ffi.register(name, run)
@@ -126,12 +126,24 @@ class _AsOnAGpu:
         return self._handle(sides[0] @ sides[1] + total.data, total.dtype.scalar)
 
     def create_inline_asm(self, code: str, _: str, values: list[Any], *__: Any) -> Any:
-        if not code.startswith("tanh.approx.f32"):
+        numbers = [value.data for value in values]
+        if code.startswith("tanh.approx.f32"):
+            # PTX promises a relative error of 2⁻¹¹, which is that of rounding to 11 bits.
+            bits = (np.tanh(numbers[0]).view(np.uint32) + np.uint32(0x1000)) & _TF32_BITS
+            found = bits.view(np.float32)
+        elif code.startswith("fma.rn.sat.f32"):  # it makes a NaN 0
+            exact = numbers[0].astype(np.float64) * numbers[1] + numbers[2]
+            found = np.fmin(np.fmax(exact, 0), 1).astype(np.float32)
+        else:
             raise NotImplementedError(f"The emulator does not know the instruction {code!r}.")
-        # PTX promises a relative error of 2⁻¹¹, which is that of rounding to 11 bits.
-        bits = (np.tanh(values[0].data).view(np.uint32) + np.uint32(0x1000)) & _TF32_BITS
-        result = self._handle(bits.view(np.float32), values[0].dtype.scalar)
+        result = self._handle(found, values[0].dtype.scalar)
         return type("Call", (), {"get_result": staticmethod(lambda _: result)})
+
+    def create_atomic_rmw(
+        self, operation: Any, pointers: Any, value: Any, mask: Any, *rest: Any
+    ) -> Any:
+        self._check(pointers, mask)
+        return self._stock.create_atomic_rmw(self._builder, operation, pointers, value, mask, *rest)
 
     def create_masked_load(self, pointers: Any, mask: Any, *rest: Any) -> Any:
         self._check(pointers, mask)

@@ -127,9 +127,7 @@ def test_more_slots_than_cudnn_can_count():
 
 def test_a_table_with_a_bucket_for_every_distance():
     bias = DistanceBias(table=np.zeros((1, 2**21 - 1), np.float32))
-    with pytest.raises(ValueError, match="at most 16,383 buckets, not 2,097,151"):
-        at_a_million_tokens(bias=bias, backend="triton")
-    assert "1048576,1048576" not in at_a_million_tokens(bias=bias)
+    assert "1048576,1048576" not in at_a_million_tokens(bias=bias, backend="triton")
 
 
 def test_two_threads_cannot_simulate_different_gpus():

@@ -49,7 +49,7 @@ def test_positions_of_the_callers_own(backend):
     compare(backend, Mask(segment_ids=PACKED), PLACES, PLACES, given, logit_cap=3.0)
 
 
-@each("distance_bias")
+@each("functions", fused=True)
 def test_default_positions_follow_the_offset_over_several_tiles(backend):
     offset = np.array([60, 13], np.int32)
     places = np.arange(70) + offset[:, None], np.arange(130)[None]
@@ -82,7 +82,7 @@ def test_gradients_in_a_shard_map_over_some_axes(backend):
     assert_matches(with_gradients(on_mesh, backend.dtype)(x), wanted)
 
 
-@each("distance_bias")
+@each("functions", fused=True)
 @pytest.mark.parametrize("bidirectional", [False, True])
 def test_praxis_s_buckets_up_to_and_past_the_maximum_distance(backend, bidirectional):
     sizes = {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}

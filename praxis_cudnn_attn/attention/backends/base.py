@@ -33,8 +33,9 @@ class Backend(abc.ABC):
       platform: JAX's name for the devices that it runs on, or None for any.
       dtypes: The dtypes of queries that it takes, the usual one first; or None for any.
       features: What it takes, of "bias", "logit_cap", "dropout", and "symbolic_batch", as
-        `jax.export` has. Without "distance_bias" it gets such a bias as an array, and without
-        "value_size" all heads padded to one size. The extra logit needs nothing from a backend.
+        `jax.export` has, and "functions", of the score or the mask. Without that it gets a compact
+        bias as an array, and without "value_size" all heads padded to one size. The extra logit
+        needs nothing from a backend.
       mask_parts: The fields of `Mask` that it reads. None, which only a backend that is not fused
         may declare, means that it calls `to_dense` on the whole mask, and so follows any field.
       private_imports: It declines if one of these has moved.
@@ -58,8 +59,11 @@ class Backend(abc.ABC):
 
     def as_served(self, problem: Problem) -> Problem:
         """The problem in the form that this backend gets it: see `features`."""
-        if problem.distance_terms and "distance_bias" not in self.features:
-            problem = dataclasses.replace(problem, has_bias=True, distance_terms=None)
+        if problem.has_compact_bias and "functions" not in self.features:
+            formula = dataclasses.replace(problem.formula, score_function=None)
+            problem = dataclasses.replace(
+                problem, formula=formula, has_bias=True, has_compact_bias=False
+            )
         if problem.value_dim and "value_size" not in self.features:
             size = max(problem.head_dim, problem.value_dim)
             problem = dataclasses.replace(problem, head_dim=size, value_dim=None)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +14,28 @@ from jaxtyping import Bool
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base, memory
 from praxis_cudnn_attn.attention.backends.base import Route
-from praxis_cudnn_attn.attention.distance import Distances
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
+    Nothing,
     PadToTiles,
+    Span,
+    add_part,
+    cutting,
     pad_to,
     round_up,
+    scaled,
     sum_like,
 )
 from praxis_cudnn_attn.attention.masks import Mask, analysis
-from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Refusal, Result, Saved
+from praxis_cudnn_attn.attention.types import (
+    Grads,
+    LogSumExp,
+    Operands,
+    Problem,
+    Refusal,
+    Result,
+    Saved,
+)
 
 # Logits in one tile, over all rows and heads. A CPU wants them in cache; an accelerator wants
 # enough work to hide the loop's launches.
@@ -38,7 +51,7 @@ _SHORT_ON_ACCELERATOR = 1024**2
 
 class Blockwise(base.FusedBackend):
     name = "blockwise"
-    features = frozenset({"bias", "distance_bias", "logit_cap", "dropout", "symbolic_batch"})
+    features = frozenset({"bias", "functions", "logit_cap", "dropout", "symbolic_batch"})
     mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
     takes_any_data = skips_hidden_tiles = True
 
@@ -132,16 +145,14 @@ class _Tiles(Kernel):
     kv_tile: int
 
     def forward(self, operands: Operands) -> Result:
-        batch, q_len, heads, head_dim = operands.query.shape
+        batch, _, heads, head_dim = operands.query.shape
 
         def fill_queries(i: Array, result: Result) -> Result:
             query = self._queries(operands.query, i)
 
             def add_keys(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
                 out, top, total = state
-                logits = jnp.where(
-                    self._allowed(i, j), self._logits(operands, query, i, j), -jnp.inf
-                )
+                logits = self._logits(operands, query, i, j)[0]
                 new_top = jnp.maximum(top, logits.max(axis=-1))
                 shift = jnp.where(jnp.isneginf(new_top), 0, new_top)
                 weights, decay = jnp.exp(logits - shift[..., None]), jnp.exp(top - shift)
@@ -152,13 +163,17 @@ class _Tiles(Kernel):
             zeros = _zeros(operands, batch, heads, self.q_tile)
             empty = _zeros(operands, batch, heads, self.q_tile, head_dim), zeros - jnp.inf, zeros
             out, top, total = _for_live(self.live[i], add_keys, empty)
-            out /= jnp.where(total == 0, 1, total)[..., None]
-            lse = lax.dynamic_update_slice_in_dim(
-                result.lse, top + jnp.log(total), i * self.q_tile, 2
+            total = jnp.where(total == 0, 1, total)
+            lse = jax.tree.map(
+                lambda whole, part: lax.dynamic_update_slice_in_dim(
+                    whole, part, i * self.q_tile, 2
+                ),
+                result.lse,
+                LogSumExp(top, jnp.log(total)),
             )
-            return Result(_put(result.out, out, i), lse)
+            return Result(_put(result.out, out / total[..., None], i), lse)
 
-        blank = Result(jnp.zeros_like(operands.query), _zeros(operands, batch, heads, q_len))
+        blank = Nothing().forward(operands)
         return lax.fori_loop(0, self.live.shape[0], fill_queries, blank)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
@@ -183,15 +198,13 @@ class _Tiles(Kernel):
         def fill_keys(j: Array, grads: Grads) -> Grads:
             def add_queries(i: Array, sums: Grads) -> Grads:
                 part = tile_grads(i, j)
-                d_query, d_bias = sums.query, sums.bias
+                d_query = sums.query
                 if with_queries:
                     d_query = _put(d_query, self._queries(d_query, i) + part.query, i)
-                if d_bias is not None and part.bias is not None:
-                    corner = self._corner(i, j)
-                    d_bias = lax.dynamic_update_slice(d_bias, sum_like(part.bias, d_bias), corner)
-                by_distance = jax.tree.map(jnp.add, sums.by_distance, part.by_distance)
-                d_key, d_value = sums.key + part.key, sums.value + part.value
-                return Grads(d_query, d_key, d_value, d_bias, by_distance)
+                others = add_part(_without_rows(sums), _without_rows(part), self._spans(i, j))
+                return others._replace(
+                    query=d_query, key=sums.key + part.key, value=sums.value + part.value
+                )
 
             zeros = _zeros(operands, batch, kv_heads, self.kv_tile, head_dim)
             sums = _for_live(self.live[:, j], add_queries, grads._replace(key=zeros, value=zeros))
@@ -200,7 +213,11 @@ class _Tiles(Kernel):
             )
 
         blank = jax.tree.map(jnp.zeros_like, operands.differentiable)
-        return lax.fori_loop(0, self.live.shape[1], fill_keys, blank)
+        # Many tiles add to the same entry of a term.
+        wide = jax.tree.map(lambda term: term.astype(jnp.float32), blank.score_terms)
+        grads = lax.fori_loop(0, self.live.shape[1], fill_keys, blank._replace(score_terms=wide))
+        narrow: Grads = jax.tree.map(lambda grad, like: grad.astype(like.dtype), grads, blank)
+        return narrow
 
     def _sweep_queries(
         self, operands: Operands, tile_grads: Callable[[Array, Array], Grads]
@@ -219,54 +236,65 @@ class _Tiles(Kernel):
     ) -> Grads:
         """One tile's terms of each gradient, in float32, heads before positions."""
         query, d_out = self._queries(operands.query, i), self._queries(saved.d_out, i)
-        lse, delta = (
+        peak, rest, delta = (
             lax.dynamic_slice_in_dim(statistic, i * self.q_tile, self.q_tile, 2)[..., None]
-            for statistic in (saved.lse, delta)
+            for statistic in (*saved.lse, delta)
         )
-        logits, kept = self._logits(operands, query, i, j), self._dropout(operands, i, j)
-        probs = jnp.where(self._allowed(i, j), jnp.exp(logits - lse), 0)
+        (logits, pull_back), kept = (
+            self._logits(operands, query, i, j),
+            self._dropout(operands, i, j),
+        )
+        # The compiler may round a logit otherwise than it did in the forward pass.
+        probs = jnp.exp(jnp.minimum(logits - peak, 0) - rest)
         d_logits = probs * (kept * _dot_keys(d_out, self._keys(operands.value, j)) - delta)
-        if cap := self.problem.formula.logit_cap:
-            d_logits *= 1 - jnp.square(logits / cap)
-        by_distance = None
-        if operands.distances is not None:
-            _, pull_back = jax.vjp(self._distances(operands, i, j).dense, operands.by_distance)
-            (by_distance,) = pull_back(d_logits)
+        d_scores, d_terms = pull_back(d_logits)
         kv_heads, scale = operands.key.shape[2], self.problem.formula.scale
-        return Grads(
-            query=scale * _times_keys(d_logits, self._keys(operands.key, j)),
-            key=scale * _times_queries(d_logits, query, kv_heads),
-            value=_times_queries(probs * kept, d_out, kv_heads),
-            bias=d_logits,
-            by_distance=by_distance,
-        )
-
-    def _logits(self, operands: Operands, query: Array, i: Array, j: Array) -> Array:
-        logits = self.problem.formula.scale * _dot_keys(query, self._keys(operands.key, j))
+        d_bias = None
         if operands.bias is not None:
-            corner = self._corner(i, j)
-            logits += lax.dynamic_slice(
-                operands.bias, corner, (*operands.bias.shape[:2], *logits.shape[2:])
-            )
-        if operands.by_distance is not None:
-            logits += self._distances(operands, i, j).dense(operands.by_distance)
-        if cap := self.problem.formula.logit_cap:
-            logits = cap * jnp.tanh(logits / cap)
-        return logits
-
-    def _distances(self, operands: Operands, i: Array, j: Array) -> Distances:
-        assert operands.distances is not None
-        return operands.distances.of_tile(
-            i * self.q_tile, self.q_tile, j * self.kv_tile, self.kv_tile
+            d_bias = sum_like(d_scores, cutting(self._spans(i, j))(operands.bias, "bnts"))
+        return Grads(
+            query=scale * _times_keys(d_scores, self._keys(operands.key, j)),
+            key=scale * _times_queries(d_scores, query, kv_heads),
+            value=_times_queries(probs * kept, d_out, kv_heads),
+            bias=d_bias,
+            score_terms=d_terms,
         )
 
-    def _corner(self, i: Array, j: Array) -> list[Array]:
-        """In a `[B,N,T,S]` array. Under `jax_enable_x64`, the counters' dtypes would differ."""
-        return [jnp.int32(index) for index in (0, 0, i * self.q_tile, j * self.kv_tile)]
+    def _logits(self, operands: Operands, query: Array, i: Array, j: Array) -> tuple[Array, Any]:
+        """Minus infinity where hidden. And their pullback, to the scaled products and the terms."""
+        formula, tile = (
+            self.problem.formula,
+            _without_rows(operands).map(cutting(self._spans(i, j))),
+        )
+        mask = masks.tile(self.mask, i * self.q_tile, self.q_tile, j * self.kv_tile, self.kv_tile)
+        allowed = mask.to_dense(self.q_tile, self.kv_tile)
+        if formula.mask_function:
+            allowed &= formula.mask_function.allowed(tile.mask_terms)
 
-    def _allowed(self, i: Array, j: Array) -> Array:
-        tile = masks.tile(self.mask, i * self.q_tile, self.q_tile, j * self.kv_tile, self.kv_tile)
-        return tile.to_dense(self.q_tile, self.kv_tile)
+        def from_scores(logits: Array, floats: tuple[Any, ...]) -> Array:
+            if formula.score_function:
+                terms = [
+                    term if wide is None else wide.astype(term.dtype)
+                    for term, wide in zip(tile.score_terms, floats, strict=True)
+                ]
+                logits = formula.score_function.scores(logits, terms, allowed)
+                logits = jnp.where(
+                    allowed, logits, 0
+                )  # a hidden NaN would spoil the cap's gradient
+            if cap := formula.logit_cap:
+                logits = cap * jnp.tanh(logits / cap)
+            return jnp.where(allowed, logits, -jnp.inf)
+
+        scores = scaled(_dot_keys(query, self._keys(operands.key, j)), formula.scale)
+        if tile.bias is not None:
+            scores += tile.bias
+        floats = jax.tree.map(
+            lambda term: term.astype(jnp.float32), tile.differentiable.score_terms
+        )
+        return jax.vjp(from_scores, scores, floats)
+
+    def _spans(self, i: Array, j: Array) -> dict[str, Span]:
+        return {"t": (i * self.q_tile, self.q_tile), "s": (j * self.kv_tile, self.kv_tile)}
 
     def _dropout(self, operands: Operands, i: Array, j: Array) -> Array | float:
         """Each probability's factor. It hashes the positions, so any tiling gives the same."""
@@ -286,6 +314,11 @@ class _Tiles(Kernel):
 
     def _keys(self, rows: Array, j: Array) -> Array:
         return _take(rows, j, self.kv_tile)
+
+
+def _without_rows(operands: Operands) -> Operands:
+    """Leaves the bias and the terms, which have their heads before their positions already."""
+    return operands._replace(query=None, key=None, value=None)  # type: ignore[arg-type]
 
 
 def _for_live[T](live: Array, step: Callable[[Array, T], T], state: T) -> T:

@@ -29,6 +29,7 @@ from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.parallel.meshes import CHECK_VARIANCE, OutsideVarianceChecks
 from praxis_cudnn_attn.attention.types import (
     Grads,
+    LogSumExp,
     Operands,
     Problem,
     Refusal,
@@ -244,11 +245,13 @@ class _Call(Kernel):
             **self._settings(operands),
             return_residuals=True,
         )
-        return Result(out, top + jnp.log(total))
+        if self.problem.formula.logit_cap:  # tokamax may then leave `top` at 0, below some logits
+            return Result(out, LogSumExp.of(top + jnp.log(total)))
+        return Result(out, LogSumExp(top, jnp.log(total)))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         forward, backward = self._passes()
-        residuals = saved.lse, jnp.ones_like(saved.lse)
+        residuals = saved.lse.peak, jnp.exp(saved.lse.rest)
         settings = forward.bind(
             operands.query, operands.key, operands.value, **self._settings(operands)
         ).kwargs

@@ -26,7 +26,15 @@ from praxis_cudnn_attn.attention.kernels import (
 from praxis_cudnn_attn.attention.masks import Mask, Window, analysis
 from praxis_cudnn_attn.attention.masks.mask import PADDED_KEY, PADDED_QUERY
 from praxis_cudnn_attn.attention.parallel.meshes import CHECK_VARIANCE, OutsideVarianceChecks
-from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Refusal, Result, Saved
+from praxis_cudnn_attn.attention.types import (
+    Grads,
+    LogSumExp,
+    Operands,
+    Problem,
+    Refusal,
+    Result,
+    Saved,
+)
 from praxis_cudnn_attn.compat.private import Private
 
 # The public kernel cannot be differentiated when it returns its statistics.
@@ -122,8 +130,8 @@ class _WithoutEmptyRows(Kernel):
 
     def forward(self, operands: Operands) -> Result:
         out, lse = self.inner.forward(operands)
-        live = lse > _MASK_VALUE.get() / 2
-        return Result(jnp.where(per_row(live), out, 0), jnp.where(live, lse, -jnp.inf))
+        live = lse.peak > _MASK_VALUE.get() / 2
+        return Result(jnp.where(per_row(live), out, 0), lse.only(live, -jnp.inf))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         return self.inner.backward(operands, saved)
@@ -139,7 +147,7 @@ class _Call(Kernel):
     def forward(self, operands: Operands) -> Result:
         kernel = self._kernel(operands)
         out, (lse,) = jax.vmap(kernel)(*self._heads_first(operands), self._ids())
-        return Result(out.swapaxes(1, 2), lse)
+        return Result(out.swapaxes(1, 2), LogSumExp.of(lse))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         kernel = self._kernel(operands)
@@ -153,7 +161,7 @@ class _Call(Kernel):
             self._heads_first(operands),
             self._ids(),
             saved.out.swapaxes(1, 2),
-            saved.lse,
+            saved.lse.whole,
             saved.d_out.swapaxes(1, 2),
         )
         d_query, d_key, d_value = (grad.swapaxes(1, 2) for grad in grads)

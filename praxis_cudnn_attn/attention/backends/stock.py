@@ -11,13 +11,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from praxis_cudnn_attn.attention.backends.base import Backend, Route
+from praxis_cudnn_attn.attention.kernels import scaled
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Operands, Problem, Result
+from praxis_cudnn_attn.attention.types import LogSumExp, Operands, Problem, Result
 
 
 class Stock(Backend):
     name = "stock"
-    features = frozenset({"bias", "logit_cap", "dropout", "value_size"})
+    features = frozenset({"bias", "logit_cap", "dropout", "value_size", "functions"})
     mask_parts = None
 
     def describe(self, route: Route) -> str:
@@ -38,31 +39,35 @@ def attend(
     extra_logit: Float[Array, " N"] | None,
     dropout_key: Array | None,
 ) -> Result:
-    """A query that sees nothing gives 0 and `EMPTY_ROW_LSE`."""
+    """The log-sum-exp is that of the keys, without the extra logit."""
     formula, query = problem.formula, operands.query
     groups = query.shape[2] // operands.key.shape[2]
     key, value = (jnp.repeat(rows, groups, axis=2) for rows in (operands.key, operands.value))
     wide = jnp.promote_types(problem.dtype, jnp.float32)
-    logits = formula.scale * jnp.einsum("btnh,bsnh->bnts", query, key, preferred_element_type=wide)
+    products = jnp.einsum("btnh,bsnh->bnts", query, key, preferred_element_type=wide)
+    logits = scaled(products, formula.scale)
     if operands.bias is not None:
         logits += operands.bias
+    allowed = jnp.broadcast_to(mask.to_dense(*operands.lengths), logits.shape)
+    if formula.mask_function:
+        allowed &= formula.mask_function.allowed(operands.mask_terms)
+    if formula.score_function:
+        logits = formula.score_function.scores(logits, operands.score_terms, allowed)
+    logits = jnp.where(allowed, logits, 0)  # a hidden NaN would spoil the cap's gradient
     if formula.logit_cap:
         logits = formula.logit_cap * jnp.tanh(logits / formula.logit_cap)
-    allowed = jnp.broadcast_to(mask.to_dense(*operands.lengths), logits.shape)
-    logits = jnp.where(allowed, logits, jnp.finfo(wide).min)
+    logits = jnp.where(allowed, logits, -jnp.inf)
 
     # Subtracting a log-sum-exp would not do: beside a logit of -1e9, the log is lost in rounding.
-    extra = jnp.finfo(wide).min if extra_logit is None else extra_logit[:, None, None]
-    top = jax.lax.stop_gradient(
-        jnp.maximum(jnp.max(logits, -1, keepdims=True, initial=jnp.finfo(wide).min), extra)
-    )
-    weights = jnp.exp(logits - top)
-    total = weights.sum(axis=-1, keepdims=True)
+    peak = jax.lax.stop_gradient(jnp.max(logits, -1, initial=-jnp.inf))
+    is_empty = jnp.isneginf(peak)
+    level = jnp.where(is_empty, 0, peak)
+    weights = jnp.exp(logits - level[..., None])
+    total = jnp.where(is_empty, 1, weights.sum(axis=-1))
+    probs, lse = weights / total[..., None], LogSumExp(peak, jnp.log(total))
     if extra_logit is not None:
-        total += jnp.exp(extra - top)
-    probs = jnp.where(allowed, weights / total, 0)
+        probs *= jax.nn.sigmoid(level - extra_logit[:, None] + lse.rest)[..., None]
     if dropout_key is not None:
         keep, shape = 1 - formula.dropout_rate, probs.shape[2 * formula.shares_dropout :]
         probs *= jax.random.bernoulli(dropout_key, keep, shape) / keep
-    lse = jnp.where(allowed.any(axis=-1), (top + jnp.log(total))[..., 0], EMPTY_ROW_LSE)
     return Result(jnp.einsum("bnts,bsnh->btnh", probs.astype(value.dtype), value), lse)

@@ -16,14 +16,14 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.masks import Mask, analysis
-from praxis_cudnn_attn.attention.parallel import meshes, per_device
+from praxis_cudnn_attn.attention.parallel import per_device
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
-from praxis_cudnn_attn.attention.parallel.plan import OPERAND_AXES, Layout, ShardingPlan
+from praxis_cudnn_attn.attention.parallel.plan import Layout, ShardingPlan
 from praxis_cudnn_attn.attention.parallel.vmap import folded_into_batch
-from praxis_cudnn_attn.attention.types import Grads, Operands, Result
+from praxis_cudnn_attn.attention.types import Grads, LogSumExp, Operands, Result
+from praxis_cudnn_attn.attention.variance import unmarked, vary, varying_axes
 from praxis_cudnn_attn.compat import changes
 
-_OUTPUT, _STATISTIC = "btnv", "bnt"
 _IGNORES_ADDRESS = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 
@@ -49,7 +49,7 @@ def arranged(
     out, lse = attend(plan.for_kernel, operands, mask)
     if exchanges:
         out = _exchange(out, plan.given, back=True)
-    return Result(out[:batch, :, :heads], lse[:batch, :heads])
+    return Result(out[:batch, :, :heads], LogSumExp(*(part[:batch, :heads] for part in lse)))
 
 
 def run_pass(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome:
@@ -68,7 +68,7 @@ def run_pass(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome
     outcome: Outcome = _shard_map(on_device, layout, (in_specs,), out_specs, check_vma=False)(
         inputs
     )
-    return meshes.vary(outcome, meshes.varying_axes(inputs.operands.query))
+    return vary(outcome, varying_axes(inputs.operands.query))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -98,7 +98,7 @@ def _for_ring(mask: Mask) -> Mask:
 
 def _exchange(rows: Array, layout: Layout, *, back: bool = False) -> Array:
     """Trades the sequence shards of a `[B,T,N,H]` array for head shards, or back."""
-    specs = [side.spec(_OUTPUT, rows.shape) for side in (layout, layout.exchanged())]
+    specs = [side.spec("btnv", rows.shape) for side in (layout, layout.exchanged())]
     source, destination = reversed(specs) if back else specs
     split, join = (1, 2) if back else (2, 1)
 
@@ -125,7 +125,7 @@ def _shard_map(
 
 def _on_device(route: Route, layout: Layout, out_specs: Any, inputs: PassInputs) -> Outcome:
     """One device's pass. The gradient of an array that several devices share is summed."""
-    outcome = per_device.run(route, layout.sequence, meshes.unmarked(inputs))
+    outcome = per_device.run(route, layout.sequence, unmarked(inputs))
     if isinstance(outcome, Result):
         return outcome
 
@@ -144,24 +144,20 @@ def _by_axes(
 ) -> tuple[Any, Any]:
     """`function(axis letters, shape)` for each array of a pass's arguments, and of its outcome."""
 
-    def each(arrays: Any, *letters: Any) -> Any:
-        """`letters` has an entry for each field of the tuple `arrays`."""
-        pairs = zip(arrays, letters, strict=True)
-        return arrays._make(one(array, axes) for array, axes in pairs)
+    def of(array: Any, letters: str) -> Any:
+        return function(letters, array.shape)
 
-    def one(array: Any, axes: Any) -> Any:
-        if array is None:
-            return None
-        return function(axes, array.shape) if isinstance(axes, str) else each(array, *axes)
-
-    operands = one(inputs.operands, OPERAND_AXES)
-    mask = analysis.map_leaves(inputs.mask, lambda array, axes: function(axes, array.shape))
+    operands, mask = inputs.operands.map(of), analysis.map_leaves(inputs.mask, of)
     if inputs.saved is None:
         batch, q_len, heads, _ = inputs.operands.query.shape
-        out = function(_OUTPUT, (batch, q_len, heads, inputs.operands.value.shape[3]))
-        return PassInputs(operands, mask), Result(out, function(_STATISTIC, (batch, heads, q_len)))
-    saved = each(inputs.saved, _OUTPUT, _STATISTIC, _OUTPUT)
-    return PassInputs(operands, mask, saved), operands.differentiable
+        sizes = {"b": batch, "t": q_len, "n": heads, "v": inputs.operands.value.shape[3]}
+        blank: Any = None
+        result = Result(blank, LogSumExp(blank, blank))
+        shaped = result.map(
+            lambda _, letters: function(letters, tuple(sizes[one] for one in letters))
+        )
+        return PassInputs(operands, mask), shaped
+    return PassInputs(operands, mask, inputs.saved.map(of)), inputs.operands.differentiable.map(of)
 
 
 def _specs(layout: Layout, inputs: PassInputs) -> tuple[Any, Any]:
@@ -203,15 +199,12 @@ def _placed_by_compiler(route: Route) -> Callable[[PassInputs], Outcome]:
 
 
 def _propagation_rule(inputs: PassInputs) -> str:
-    """Tells Shardy which axes belong together. Axes of size 1 are broadcast, so they differ."""
+    """Tells Shardy which axes belong together: those with the same letter and the same size."""
     same_heads = inputs.operands.query.shape[2] == inputs.operands.key.shape[2]
 
     def factors(letters: str, shape: tuple[int, ...]) -> str:
-        letters = letters.replace("tk", "sn" if same_heads else "sk")
-        return " ".join(
-            f"{letter}1" if size == 1 else letter
-            for letter, size in zip(letters, shape, strict=True)
-        )
+        letters = letters.replace("k", "n") if same_heads else letters
+        return " ".join(f"{letter}{size}" for letter, size in zip(letters, shape, strict=True))
 
     return " -> ".join(", ".join(jax.tree.leaves(side)) for side in _by_axes(inputs, factors))
 

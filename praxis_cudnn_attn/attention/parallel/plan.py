@@ -16,11 +16,6 @@ from praxis_cudnn_attn.attention.types import Operands, Problem
 
 type Axes = tuple[str, ...]
 
-# The axis letters of each field of `Operands`, as `Layout.spec` reads them: "t" is divided along
-# the sequence, and "s" is not. On a ring each device holds a share of the keys, so theirs is a "t",
-# but it needs the mask and the bias for all keys. Letters that `spec` lacks are never divided.
-OPERAND_AXES: Any = "btnh", "btkh", "btkv", "bnts", "bnu", ("br", "bt", "bs"), "bnw"
-
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -53,8 +48,13 @@ class Layout:
         return math.prod(self.mesh.shape[name] for name in axes)
 
     def spec(self, letters: str, shape: tuple[int, ...]) -> PartitionSpec:
-        """Where an array lies, given its axis letters. An axis of size 1 is shared."""
+        """Where an array lies, given its axis letters. An axis of size 1 is shared.
+
+        On a ring each device holds a share of the keys, but the mask and the bias for all of them.
+        """
         by_letter = {"b": self.batch, "t": self.sequence, "n": self.heads, "k": self.heads}
+        if "k" in letters:
+            by_letter["s"] = self.sequence
         entries = (
             by_letter.get(letter) if size > 1 else None
             for letter, size in zip(letters, shape, strict=True)
@@ -147,8 +147,6 @@ class ShardingPlan:
         sizes = {"b": (batch, self.batch), "n": (heads, self.heads), "k": (None, self.kv_heads)}
 
         def grow(array: Any, letters: str) -> Any:
-            if array is None:
-                return None
             wanted = {
                 axis: sizes[letter][1]
                 for axis, letter in enumerate(letters)
@@ -157,7 +155,6 @@ class ShardingPlan:
             return pad_to(array, wanted)
 
         repeats = min(self.kv_heads, heads) // operands.key.shape[2]
-        key, value = (grow(jnp.repeat(rows, repeats, axis=2), "bsk") for rows in operands[1:3])
-        rest = jax.tree.map(lambda array: grow(array, "bn"[: array.ndim - 1]), operands[3:])
-        grown = Operands(grow(operands.query, "btn"), key, value, *rest)
+        key, value = (jnp.repeat(rows, repeats, axis=2) for rows in (operands.key, operands.value))
+        grown = operands._replace(key=key, value=value).map(grow)
         return grown, analysis.inherited(masks.map_arrays(mask, grow), mask)

@@ -11,7 +11,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.kernels import Kernel, Launches, Prepare, merge
+from praxis_cudnn_attn.attention.kernels import (
+    Kernel,
+    Launches,
+    Prepare,
+    Span,
+    add_part,
+    cutting,
+    merge,
+)
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
 
@@ -28,8 +36,8 @@ def needs_offsets(mask: Mask, q_len: int, kv_len: int) -> bool:
 class Ring(Kernel):
     """A kernel over all devices of the ring. At each step, a device runs its own on one share.
 
-    `mask` and the bias cover this device's queries and all the keys. Only the shapes of `like` are
-    read.
+    `mask`, the bias and the terms cover this device's queries and all the keys. Only the shapes of
+    `like` are read.
     """
 
     axes: tuple[str, ...]
@@ -53,14 +61,9 @@ class Ring(Kernel):
         def add(total: Grads, keys: _Keys, hop: Hop) -> Grads:
             kernel, share = self._step(operands, keys, hop)
             part = kernel.backward(share, saved)
-            d_bias = total.bias
-            if d_bias is not None and part.bias is not None:
-                first_key = self._source(hop) * operands.lengths[1]
-                d_bias = lax.dynamic_update_slice_in_dim(d_bias, part.bias, first_key, 3)
-            summed: Grads = jax.tree.map(
-                jnp.add, total._replace(bias=None), part._replace(bias=None)
-            )
-            return summed._replace(bias=d_bias)
+            key, value = total.key + part.key, total.value + part.value
+            others = add_part(_without_keys(total), _without_keys(part), self._keys_at(hop))
+            return others._replace(key=key, value=value)
 
         def followed(total: Grads) -> Grads:
             """The key gradients travel one step behind their keys, and the last takes them home."""
@@ -98,19 +101,18 @@ class Ring(Kernel):
         here = lax.axis_index(self.axes)
         return here if hop is None else (here - hop) % self._size
 
+    def _keys_at(self, hop: Hop) -> dict[str, Span]:
+        kv_len = self.like.lengths[1]
+        return {"s": (self._source(hop) * kv_len, kv_len)}
+
     def _step(self, operands: Operands, keys: _Keys, hop: Hop) -> tuple[Kernel, Operands]:
         q_len, kv_len = operands.lengths
         first_query, first_key = lax.axis_index(self.axes) * q_len, self._source(hop) * kv_len
         mask = masks.shifted(masks.tile(self.mask, 0, q_len, first_key, kv_len), first_query)
         if not needs_offsets(self.mask, q_len, kv_len):
             mask = dataclasses.replace(mask, q_offset=None)
-        bias, distances = operands.bias, operands.distances
-        share = operands._replace(
-            key=keys[0],
-            value=keys[1],
-            bias=None if bias is None else lax.dynamic_slice_in_dim(bias, first_key, kv_len, 3),
-            distances=distances and distances.of_tile(0, q_len, first_key, kv_len),
-        ).reseeded(first_query, first_key)
+        share = _without_keys(operands).map(cutting(self._keys_at(hop)))
+        share = share._replace(key=keys[0], value=keys[1]).reseeded(first_query, first_key)
         mask = masks.with_batch(mask, operands.query.shape[0])
         if hop is None or not mask.causal or mask.q_offset is not None:
             return self.prepare(mask, share), share
@@ -125,3 +127,8 @@ class Ring(Kernel):
         exempt = jnp.zeros((batch, kv_len), bool) if mask.prefix is None else mask.prefix
         mask = masks.hide_keys(mask, ~is_earlier & ~exempt)
         return self.prepare(dataclasses.replace(mask, causal=False, prefix=None), share)
+
+
+def _without_keys(operands: Operands) -> Operands:
+    """Every other array covers the keys of all devices."""
+    return operands._replace(key=None, value=None)  # type: ignore[arg-type]

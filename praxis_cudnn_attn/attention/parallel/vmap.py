@@ -14,7 +14,6 @@ from jax.custom_batching import custom_vmap
 
 from praxis_cudnn_attn.attention.kernels import sum_like
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
-from praxis_cudnn_attn.attention.types import Grads
 
 type Pass = Callable[[PassInputs], Outcome]
 
@@ -34,11 +33,14 @@ def folded_into_batch(run_pass: Pass) -> Pass:
             rest = array.shape[2:]
             return jnp.broadcast_to(array, (count, batch, *rest)).reshape(-1, *rest)
 
+        def without_axis(array: Array, has_axis: bool) -> Array:
+            return array[0] if has_axis else array
+
         outcome = wrapped(jax.tree.map(merge_axes, inputs, mapped))
         outcome = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), outcome)
-        if isinstance(outcome, Grads) and (bias := inputs.operands.bias) is not None:
-            sum_each = jax.vmap(sum_like, (0, 0 if mapped.operands.bias else None))
-            outcome = outcome._replace(bias=sum_each(outcome.bias, bias))  # type: ignore[arg-type]
+        if inputs.saved is not None:  # the gradient of what a batch shares is summed over it
+            one_call = jax.tree.map(without_axis, inputs.operands, mapped.operands).differentiable
+            outcome = jax.vmap(lambda grads: jax.tree.map(sum_like, grads, one_call))(outcome)
         return outcome, jax.tree.map(lambda _: True, outcome)
 
     return wrapped

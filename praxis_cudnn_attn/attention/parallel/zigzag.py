@@ -11,6 +11,8 @@ Of the four pairs of its own chunks with another device's, a device then sees ex
 """
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,30 +35,43 @@ def suits(mask: Mask, operands: Operands) -> bool:
 class Zigzag(Kernel):
     def __init__(self, axes: tuple[str, ...], mask: Mask, prepare: Prepare, like: Operands) -> None:
         self._axes, self._size = axes, lax.axis_size(axes)
-        dealt = masks.map_arrays(
-            mask,
-            lambda array, letters: self._deal(array) if "t" in letters else self._reorder(array),
+        self._ring = _BalancedRing(
+            axes, masks.map_arrays(mask, self._inward), prepare, like.map(self._inward)
         )
-        self._ring = _BalancedRing(axes, dealt, prepare, self._operands(like))
 
     def forward(self, operands: Operands) -> Result:
-        out, lse = self._ring.forward(self._operands(operands))
-        return Result(self._collect(out), self._collect(lse, axis=2))
+        return self._ring.forward(operands.map(self._inward)).map(self._outward)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        saved = Saved(self._deal(saved.out), self._deal(saved.lse, axis=2), self._deal(saved.d_out))
-        grads = self._ring.backward(self._operands(operands), saved)
-        query, key, value = map(self._collect, (grads.query, grads.key, grads.value))
-        return grads._replace(query=query, key=key, value=value)
+        grads = self._ring.backward(operands.map(self._inward), saved.map(self._inward))
+        return grads.map(self._outward)
 
     def launches(self, backend: str) -> Launches:
         return self._ring.launches(backend)
 
-    def _operands(self, operands: Operands) -> Operands:
-        if (distances := operands.distances) is not None:
-            queries, keys = self._deal(distances.queries), self._reorder(distances.keys)
-            operands = operands._replace(distances=distances._replace(queries=queries, keys=keys))
-        return operands.map_rows(self._deal)
+    def _inward(self, array: Array, letters: str) -> Array:
+        return self._moved(array, letters, self._deal, self._order)
+
+    def _outward(self, array: Array, letters: str) -> Array:
+        return self._moved(array, letters, self._collect, np.argsort(self._order))
+
+    def _moved(
+        self, array: Array, letters: str, trade: Callable[[Array, int], Array], order: Any
+    ) -> Array:
+        """Devices trade their shares of the queries or keys. What covers all keys is reordered."""
+        if "t" in letters or "k" in letters:
+            return trade(array, letters.index("t" if "t" in letters else "s"))
+        if "s" not in letters:
+            return array
+        axis = letters.index("s")
+        chunks = array.reshape(*array.shape[:axis], len(order), -1, *array.shape[axis + 1 :])
+        return jnp.take(chunks, order.astype(np.int32), axis, mode="clip").reshape(array.shape)
+
+    @property
+    def _order(self) -> Any:
+        """The chunks, as the devices hold them within attention."""
+        early = np.arange(self._size)
+        return np.stack([early, 2 * self._size - 1 - early], axis=1).ravel()
 
     def _routes(self, parity: int) -> list[tuple[int, int]]:
         """Where each device's even, or odd, chunk goes."""
@@ -68,22 +83,16 @@ class Zigzag(Kernel):
         is_odd = lax.axis_index(self._axes) % 2 == 1
         return [jnp.where(is_odd, b, a) for a, b in (halves, halves[::-1])]
 
-    def _deal(self, array: Array, axis: int = 1) -> Array:
+    def _deal(self, array: Array, axis: int) -> Array:
         halves = enumerate(jnp.split(array, 2, axis))
         arrived = [lax.ppermute(half, self._axes, self._routes(parity)) for parity, half in halves]
         return jnp.concatenate(self._swapped_if_odd(arrived), axis)
 
-    def _collect(self, array: Array, axis: int = 1) -> Array:
+    def _collect(self, array: Array, axis: int) -> Array:
         halves = self._swapped_if_odd(jnp.split(array, 2, axis))
         routes = ([(to, start) for start, to in self._routes(parity)] for parity in (0, 1))
         pairs = zip(halves, routes, strict=True)
         return jnp.concatenate([lax.ppermute(half, self._axes, back) for half, back in pairs], axis)
-
-    def _reorder(self, keys: Array) -> Array:
-        """A `[B,S]` array that covers all keys, in the order in which the devices now hold them."""
-        early = np.arange(self._size, dtype=np.int32)
-        order = np.stack([early, 2 * self._size - 1 - early], axis=1).ravel()
-        return keys.reshape(keys.shape[0], len(order), -1)[:, order].reshape(keys.shape)
 
 
 @dataclasses.dataclass

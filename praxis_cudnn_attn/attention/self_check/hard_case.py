@@ -11,6 +11,7 @@ import numpy as np
 from praxis_cudnn_attn.attention import masks, trial
 from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.options import Options
+from praxis_cudnn_attn.attention.pairwise import Pairwise
 from praxis_cudnn_attn.attention.strictness import usual_promotion
 from praxis_cudnn_attn.attention.types import Formula, Operands
 
@@ -18,6 +19,8 @@ from praxis_cudnn_attn.attention.types import Formula, Operands
 _SHORTER, _LONGER = 200, 296
 # The code for dropout runs, and no probability of the case is dropped.
 _RARELY = 1e-9
+# A function with a larger table than this is left out, since the case must be quick to make.
+_LARGEST_TABLE = 2**20
 
 
 def like(route: Route) -> Route:
@@ -40,14 +43,22 @@ def like(route: Route) -> Route:
         mask=dataclasses.replace(small.mask, window=problem.mask.window and (left, right)),
         formula=Formula(
             problem.head_dim**-0.5,
-            logit_cap=formula.logit_cap and 3.0,
+            # On made-up terms a score function may saturate the cap, which leaves only rounding.
+            logit_cap=None if formula.score_function else formula.logit_cap and 3.0,
             dropout_rate=formula.dropout_rate and _RARELY,
+            score_function=_if_small(formula.score_function),
+            mask_function=_if_small(formula.mask_function),
         ),
         options=Options(route.first.name),  # `auto` would give rows this short no packed call
         sequence_is_sharded=False,
         known_offset=problem.known_offset and 40,
     )
     return route.with_problem(small)
+
+
+def _if_small(function: Pairwise | None) -> Pairwise | None:
+    is_large = function and any(term.size > _LARGEST_TABLE for term in function.term_types)
+    return None if is_large else function
 
 
 def describe(case: Route) -> str:
@@ -60,10 +71,12 @@ def run(case: Route) -> str:
     """What is wrong, or nothing."""
     problem = case.problem
     operands, d_out = trial.operands_for(problem)
+    # The two parts of a term's gradient may cancel, and rounding would then pass for a fault.
+    pull_of_the_sum = 0.5 if problem.formula.score_function else 1.0
 
     @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
     def attend(results: Any, operands: Operands, mask: masks.Mask, d_out: Any) -> Any:
-        return trial.both_passes(case, operands, mask, d_out)
+        return trial.both_passes(case, operands, mask, d_out, pull_of_the_sum)
 
     # Settings that the user has made global hold in this thread too.
     with (
@@ -75,13 +88,12 @@ def run(case: Route) -> str:
     ):
         for name, mask in trial.masks_for(problem):
             # The results are written over NaN, and the other buffers are made where NaN just was.
-            dirty = jax.tree.map(_not_a_number, {"out": d_out, **operands.differentiable._asdict()})
+            dirty = jax.tree.map(_not_a_number, trial.by_name(d_out, operands.differentiable))
             jax.device_put(np.full(2**24, 0xFF, np.uint8)).block_until_ready().delete()
             got = attend(dirty, operands, mask, d_out)
-            wanted = trial.expected(problem.formula, operands, mask, d_out)
-            if (weights := operands.by_distance) is not None:  # a term that is left out is 0
-                for results in (got, wanted):
-                    results["by_distance"] *= weights != 0
+            wanted = trial.expected(problem.formula, operands, mask, d_out, 0, pull_of_the_sum)
+            if not all(np.isfinite(one).all() for one in jax.tree.leaves(wanted)):
+                continue  # a user's function is not defined on the made-up terms
             if fault := trial.fault(got, wanted):
                 return f"with {name}, {fault}"
     return ""

@@ -8,9 +8,9 @@ from praxis_cudnn_attn.attention.types import Problem
 type Fact = str | int | bool
 type Conditions = Mapping[str, Fact | list[Fact]]  # a list stands for any of its values
 
-_LOADS = ("bias", "distance_bias", "dense_mask", "dropout")
+_LOADS = ("bias", "table", "dense_mask", "dropout")
 _SOME_LOADS = (
-    "+".join(names) for count in (1, 2, 3) for names in itertools.combinations(_LOADS, count)
+    "+".join(names) for count in (1, 2, 3, 4) for names in itertools.combinations(_LOADS, count)
 )
 
 # Each condition, and the values that it can have.
@@ -30,9 +30,10 @@ def facts(problem: Problem) -> dict[str, Fact]:
     dtype = "16-bit" if problem.dtype.itemsize == 2 else problem.dtype.name
     if dtype == "float32" and not problem.target.multiplies_full_float32(problem.precision):
         dtype = "tf32"
+    functions = problem.formula.score_function, problem.formula.mask_function
     has = (
         problem.has_bias,
-        problem.distance_terms is not None,
+        any(term.shape for function in functions if function for term in function.term_types),
         problem.mask.dense is not None,
         problem.formula.dropout_rate > 0,
     )

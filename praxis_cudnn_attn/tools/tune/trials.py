@@ -14,7 +14,7 @@ from praxis_cudnn_attn.attention import reference, trial
 from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.trial import Results
-from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Formula, Operands, Saved
+from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Formula, LogSumExp, Operands, Saved
 from praxis_cudnn_attn.tools import timing
 from praxis_cudnn_attn.tools.tune.calls import Calls
 
@@ -53,8 +53,7 @@ class Trial:
 
         @jax.jit
         def forward(operands: Operands, mask: Mask, d_out: Array) -> Saved:
-            out, lse = route.prepare(mask, operands).forward(operands)
-            return Saved(out, jnp.where(jnp.isneginf(lse), EMPTY_ROW_LSE, lse), d_out)
+            return route.prepare(mask, operands).forward(operands).saved(d_out)
 
         return [forward(operands, mask, self._d_out) for mask in self._masks]
 
@@ -121,6 +120,6 @@ def _fault(got: Results, wanted: Results, given: Any) -> str:
 
 
 @jax.jit
-def _lse_error(got: Array, wanted: Array) -> Array:
+def _lse_error(got: LogSumExp, wanted: LogSumExp) -> Array:
     """An error in a logarithm is a relative one in the probabilities."""
-    return jnp.abs(jnp.where(jnp.isneginf(got), EMPTY_ROW_LSE, got) - wanted).max()
+    return jnp.abs(jnp.where(jnp.isneginf(got.peak), EMPTY_ROW_LSE, got.whole) - wanted.whole).max()

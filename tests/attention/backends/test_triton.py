@@ -10,7 +10,7 @@ import pytest
 
 from praxis_cudnn_attn import Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import tuning
-from praxis_cudnn_attn.attention.backends.triton import kernel, launch
+from praxis_cudnn_attn.attention.backends.triton import call, kernel
 from praxis_cudnn_attn.attention.backends.triton.spec import Spec, Tiling
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.tuning.file import Tilings
@@ -101,14 +101,18 @@ def kernel_for(mask, length, tilings=None, heads=1, kv_heads=1):
     return attend, Operands(query, keys, keys)
 
 
+def key_gradients(attend, operands):
+    return attend.main_spec(attend._call(operands), "key_gradients")
+
+
 def test_multi_query_gradients_have_programs_for_every_multiprocessor():
     attend, operands = kernel_for(Mask(causal=True), 4096, heads=16)
-    assert attend._spec("key_gradients", operands).programs >= GPUS["h100"].multiprocessors
+    assert key_gradients(attend, operands).programs >= GPUS["h100"].multiprocessors
 
 
 def test_split_sweeps_add_up_to_the_keys_gradients(small_tiles):
     attend, operands = kernel_for(MASKS["documents"], 131, small_tiles, heads=4)
-    assert attend._spec("key_gradients", operands).splits == 2
+    assert key_gradients(attend, operands).splits == 2
     plain.check_backend(FLOAT32, plain.operands(1, 131, 4, 16, kv_heads=1), MASKS["documents"])
 
 
@@ -164,9 +168,9 @@ def test_offsets_past_32_bits():
     spec = Spec(
         batch=1, q_len=length, kv_len=length, heads=heads, kv_heads=heads, head_dim=size,
         value_dim=size, scale=1.0, logit_cap=0.0, dropout_rate=0.0, precision="ieee",
-        bias_batch=1, bias_heads=1, dense_batch=0, dense_heads=0, distances=0, buckets=0,
-        has_slopes=False, has_labels=False, has_prefix=False, by_keys=False, own=16, step=16,
-        stacked=1, splits=1,
+        bias_batch=1, bias_heads=1, dense_batch=0, dense_heads=0, kinds_batch=0, kinds_heads=0,
+        has_labels=False, has_prefix=False, has_padded_keys=False, by_keys=False,
+        own=16, step=16, warps=4, stages=1, stacked=1, splits=1,
     )  # fmt: skip
 
     def untouched(dtype, *shape):
@@ -181,21 +185,23 @@ def test_offsets_past_32_bits():
     bias, lse = untouched(np.float32, length, length), untouched(np.float32, heads, length)
     small = np.random.default_rng(0).normal(size=(4, 16, 16)).astype(np.float32)
     query[-16:, -1], key[-16:, -1], value[-16:, -1], bias[-16:, -16:] = small
-    facts = np.zeros((4, length), np.int32)
-    facts[0], facts[1] = length - 16, length
     runs = np.tile(np.int32([length // 16 - 1, length // 16]), (length // 16, 2))
     given = {"query": query, "key": key, "value": value, "bias": bias, "runs": runs}
-    launch.library()
-    inputs = [given.get(name, facts) for name in kernel.source("memory").Arrays._fields]
-    buffers = [(one.ctypes.data, one.nbytes, one.dtype) for one in (*inputs, out, lse)]
+    given |= {
+        "start": np.full(length, length - 16, np.int32),
+        "end": np.full(length, length, np.int32),
+    }
+    buffers = [(one.ctypes.data, one.nbytes, one.dtype) for one in (*given.values(), out, lse, lse)]
     # The last eight heads start together, each with its last tile.
     program = (heads - 8) * length // 16 + 7
-    interpreter.interpret(kernel.source("passes").forward, [program], spec, buffers)
+    interpreter.interpret(
+        call.source("written").entry("forward", given, 3), [program], spec, buffers
+    )
     wanted = jax.nn.softmax(small[0] @ small[1].T + small[3]) @ small[2]
     np.testing.assert_allclose(out[-16:, -1], wanted, atol=1e-5)
 
 
 def test_the_emulator_refuses_a_read_outside_the_arrays(monkeypatch, fresh_traces):
-    monkeypatch.setattr(kernel, "_facts", lambda *_: jnp.zeros((1, 1, 8), jnp.int32))
+    monkeypatch.setattr(call.Call, "_for_tensor_cores", lambda _, array: array[:, :8])
     with pytest.raises(jax.errors.JaxRuntimeError, match="outside its arrays"):
         dot_product_attention(*plain.operands(1, 63, 1, 16), backend="triton").block_until_ready()

@@ -30,8 +30,8 @@ type _Allowed = Bool[Array, "#B #N T S"]
 # The bias of a hidden key. JAX gives a boolean mask the same, since cuDNN mishandles larger ones.
 _HIDDEN = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}
 
-# From here on, stock attention's float32 sum of a logit and its bias has lost the logit.
-_SWAMPS_THE_LOGITS = 2.0**24
+# cuDNN keeps its log-sum-exp in one float32 number. Up to here that is finer than 16-bit results.
+_LARGEST_BIAS = 2.0**13
 
 
 def biased(route: Route, mask: Mask, operands: Operands) -> Kernel:
@@ -42,12 +42,13 @@ def biased(route: Route, mask: Mask, operands: Operands) -> Kernel:
     allowed = padded[..., :q_len, :kv_len]
     call = ZeroUnused(PadToTiles(_Biased(problem, causal, padded), *sizes), allowed.any(axis=-1))
     kernel = Counted(call, Launch("cudnn", "with a dense bias"))
-    if operands.query.dtype != jnp.float16:
+    conditions = [] if operands.bias is None else [_has_room_for_the_sum(operands.bias, allowed)]
+    if operands.query.dtype == jnp.float16:
+        conditions.append(_hides_in_float16(problem, operands, allowed))
+    if not conditions:
         return kernel
     fallback = functools.partial(route.prepare_fallback, mask, operands)
-    return RuntimeBranch(
-        [(_hides_in_float16(problem, operands, allowed), lambda: kernel)], fallback
-    )
+    return RuntimeBranch([(jnp.all(jnp.array(conditions)), lambda: kernel)], fallback)
 
 
 @dataclasses.dataclass
@@ -59,11 +60,13 @@ class _Biased(Kernel):
     def forward(self, operands: Operands) -> Result:
         call, operands, level = self._prepared(operands)
         out, lse = call.forward(operands)
-        return Result(out, lse + level)
+        return Result(out, lse._replace(peak=lse.peak + level))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         call, prepared, level = self._prepared(operands)
-        grads = call.backward(prepared, saved._replace(lse=saved.lse - level))
+        grads = call.backward(
+            prepared, saved._replace(lse=saved.lse._replace(peak=saved.lse.peak - level))
+        )
         if operands.bias is None or grads.bias is None:
             return grads
         # cuDNN does not promise to write the tiles that the causal flag skips.
@@ -95,7 +98,14 @@ def _level(bias: Array, allowed: _Allowed, dtype: jnp.dtype) -> Float32[Array, "
     if bias.dtype == dtype:  # nothing is rounded
         return jnp.zeros((1, 1, 1), jnp.float32)
     largest = _largest_visible(bias, allowed)
-    return jnp.where(jnp.abs(largest) < _SWAMPS_THE_LOGITS, largest, 0)
+    return jnp.where(jnp.isfinite(largest), largest, 0)
+
+
+def _has_room_for_the_sum(bias: Array, allowed: _Allowed) -> Array:
+    """False if a query's bias is huge on all of its keys, as an additive mask's is for padding."""
+    return jnp.all(
+        (jnp.abs(_largest_visible(bias, allowed)) < _LARGEST_BIAS) | ~allowed.any(axis=-1)
+    )
 
 
 def _hides_in_float16(problem: Problem, operands: Operands, allowed: _Allowed) -> Array:

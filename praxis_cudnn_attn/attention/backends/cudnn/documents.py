@@ -24,12 +24,21 @@ from praxis_cudnn_attn.attention.kernels import (
     Counted,
     Kernel,
     Launch,
+    Nothing,
     PadToTiles,
     ZeroUnused,
     round_up,
 )
 from praxis_cudnn_attn.attention.masks.documents import Documents
-from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Refusal, Result, Saved
+from praxis_cudnn_attn.attention.types import (
+    Grads,
+    LogSumExp,
+    Operands,
+    Problem,
+    Refusal,
+    Result,
+    Saved,
+)
 
 # Spare slots have length 0, which cuDNN supports from 9.25. That also clears the older limits:
 # Ampere packs from 9.18.1, and before 9.18 Hopper's packed backward pass is reported to give NaN.
@@ -143,10 +152,9 @@ class _Loop(Kernel):
     def forward(self, operands: Operands) -> Result:
         def add(number: Array, total: Result) -> Result:
             out, lse = self._call(operands, number).forward(operands)
-            return Result(total.out + out, jnp.maximum(total.lse, lse))
+            return Result(total.out + out, LogSumExp.of(jnp.maximum(total.lse.whole, lse.whole)))
 
-        lse = jnp.full_like(operands.query[..., 0], -jnp.inf, jnp.float32).swapaxes(1, 2)
-        return lax.fori_loop(0, self.calls, add, Result(jnp.zeros_like(operands.query), lse))
+        return lax.fori_loop(0, self.calls, add, Nothing().forward(operands))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         def add(number: Array, total: Grads) -> Grads:
@@ -172,12 +180,14 @@ class _PaddedCall(Kernel):
 
     def forward(self, operands: Operands) -> Result:
         out, lse = self._rows(operands).forward(self._by_slot(operands))
-        return Result(self.queries.by_row(out), self.queries.lse_by_row(lse))
+        return Result(self.queries.by_row(out), self.queries.lse_by_row(lse.whole))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         queries, keys = self.queries, self.keys
         saved = Saved(
-            queries.by_slot(saved.out), queries.lse_by_slot(saved.lse), queries.by_slot(saved.d_out)
+            queries.by_slot(saved.out),
+            LogSumExp.of(queries.lse_by_slot(saved.lse)),
+            queries.by_slot(saved.d_out),
         )
         grads = self._rows(operands).backward(self._by_slot(operands), saved)
         return Grads(queries.by_row(grads.query), keys.by_row(grads.key), keys.by_row(grads.value))

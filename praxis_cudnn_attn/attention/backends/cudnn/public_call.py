@@ -18,7 +18,15 @@ from praxis_cudnn_attn.attention.kernels import (
     round_up,
 )
 from praxis_cudnn_attn.attention.target import Target
-from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, Grads, Operands, Problem, Result, Saved
+from praxis_cudnn_attn.attention.types import (
+    EMPTY_ROW_LSE,
+    Grads,
+    LogSumExp,
+    Operands,
+    Problem,
+    Result,
+    Saved,
+)
 
 type RowLength = Int32[Array, " B"]
 
@@ -46,19 +54,23 @@ class PublicCall(Kernel):
     def forward(self, operands: Operands) -> Result:
         if not shares_statistics(self.problem.target):
             # A finite log-sum-exp says that each query saw a key. Calls that need more are refused.
-            out = self._attend(*operands[:4])
-            return Result(out, jnp.zeros_like(out[..., 0], jnp.float32).swapaxes(1, 2))
-        out, pullback = jax.vjp(self._attend, *operands[:4])
+            out = self._attend(*_arrays(operands))
+            return Result(
+                out, LogSumExp.of(jnp.zeros_like(out[..., 0], jnp.float32).swapaxes(1, 2))
+            )
+        out, pullback = jax.vjp(self._attend, *_arrays(operands))
         (lse,) = (leaf for leaf in jax.tree.leaves(pullback) if _is_lse(leaf, out))
-        return Result(out, lse)
+        return Result(out, LogSumExp.of(lse))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        out, pullback = jax.vjp(self._attend, *operands[:4])
+        out, pullback = jax.vjp(self._attend, *_arrays(operands))
         if not shares_statistics(self.problem.target):
-            return Grads(*pullback(jnp.where(per_row(saved.lse == EMPTY_ROW_LSE), 0, saved.d_out)))
+            return Grads(
+                *pullback(jnp.where(per_row(saved.lse.peak == EMPTY_ROW_LSE), 0, saved.d_out))
+            )
 
         def replaced(leaf: Array) -> Array:
-            return saved.out if leaf is out else saved.lse if _is_lse(leaf, out) else leaf
+            return saved.out if leaf is out else saved.lse.whole if _is_lse(leaf, out) else leaf
 
         return Grads(*jax.tree.map(replaced, pullback)(saved.d_out))
 
@@ -77,6 +89,10 @@ class PublicCall(Kernel):
             local_window_size=None if self.left_window is None else (self.left_window, 0),
             implementation="cudnn",
         )
+
+
+def _arrays(operands: Operands) -> tuple[Array, Array, Array, Array | None]:
+    return operands.query, operands.key, operands.value, operands.bias
 
 
 def shares_statistics(target: Target) -> bool:

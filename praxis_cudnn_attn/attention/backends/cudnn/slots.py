@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Int32, Shaped
 
 from praxis_cudnn_attn.attention.kernels import pad_to
 from praxis_cudnn_attn.attention.masks.documents import Documents, Spans
-from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE
+from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, LogSumExp
 
 
 @dataclasses.dataclass
@@ -54,13 +54,13 @@ class Slots:
         slot = jnp.maximum(self.owner, 0)
         return slots.at[slot, jnp.maximum(self._index() - self.start[slot], 0)].get(mode="clip")
 
-    def lse_by_slot(self, lse: Array) -> Array:
+    def lse_by_slot(self, lse: LogSumExp) -> Array:
         inside = self._index() < self.length[:, None]
-        by_slot = self.by_slot(lse.swapaxes(1, 2)).swapaxes(1, 2)
+        by_slot = self.by_slot(lse.whole.swapaxes(1, 2)).swapaxes(1, 2)
         return jnp.where(inside[:, None], by_slot, EMPTY_ROW_LSE)
 
-    def lse_by_row(self, lse: Array) -> Array:
-        return self.by_row(lse.swapaxes(1, 2)).swapaxes(1, 2)
+    def lse_by_row(self, lse: Array) -> LogSumExp:
+        return LogSumExp.of(self.by_row(lse.swapaxes(1, 2)).swapaxes(1, 2))
 
     def _index(self) -> Int32[Array, "1 L"]:
         return jnp.arange(self.owner.shape[1], dtype=jnp.int32)[None]

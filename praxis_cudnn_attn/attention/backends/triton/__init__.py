@@ -1,6 +1,9 @@
 """The package's own GPU kernel.
 
-`backend` says what it takes. `kernel` lays out its arrays, `schedule` finds the tiles to visit, and
-`launch` starts a program. The Triton source is in `passes`, `sweep`, `logits` and `memory`, from
-the top down. Only those four import Triton, which may not be installed.
+`backend` says what it takes, and `kernel` which programs a pass needs. `call` lays out their
+arrays, `schedule` finds the tiles to visit, and `launch` starts a program. `scalars` and
+`translate` turn a pairwise function into source.
+
+The Triton source is in `written`, `passes`, `sweep`, `logits`, `memory` and `operations`, from the
+top down. Only those import Triton, which may not be installed.
 """

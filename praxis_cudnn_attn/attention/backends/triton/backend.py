@@ -9,8 +9,9 @@ from packaging.version import Version
 
 from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.backends.base import Route
-from praxis_cudnn_attn.attention.backends.triton import launch
+from praxis_cudnn_attn.attention.backends.triton import launch, translate
 from praxis_cudnn_attn.attention.backends.triton.kernel import TritonKernel
+from praxis_cudnn_attn.attention.backends.triton.scalars import UnsupportedError
 from praxis_cudnn_attn.attention.kernels import Kernel
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.parallel.meshes import CHECK_VARIANCE, OutsideVarianceChecks
@@ -21,16 +22,13 @@ from praxis_cudnn_attn.compat.private import LOAD_ERRORS
 _OLDEST_FOR_BLACKWELL = Version("3.7")
 # From this one on, Triton's own choice of PTX is too new for CUDA 12 on every chip.
 _WRITES_NEWER_PTX = Version("3.9")
-# Each tile of queries writes a gradient for the whole table, so a table that grew with the length
-# would make memory quadratic.
-_MOST_BUCKETS = 2**14 - 1
 
 
 class Triton(base.FusedBackend):
     name = "triton"
     platform = "cuda"
     dtypes = ("bfloat16", "float16", "float32")
-    features = frozenset({"bias", "distance_bias", "logit_cap", "dropout", "value_size"})
+    features = frozenset({"bias", "functions", "logit_cap", "dropout", "value_size"})
     mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
     private_imports = (*launch.PRIVATE_IMPORTS, CHECK_VARIANCE)
     takes_any_data = skips_hidden_tiles = True
@@ -42,11 +40,12 @@ class Triton(base.FusedBackend):
             yield base.wrong_device(problem, f"a GPU of one of the compute capabilities {known}")
             return
         yield from base.head_limit(problem, 256)
-        if (terms := problem.distance_terms) and terms.buckets > _MOST_BUCKETS:
-            yield Refusal(
-                f"its bias tables hold at most {_MOST_BUCKETS:,} buckets, not {terms.buckets:,}",
-                "let far distances share buckets, or use backend='blockwise'",
-            )
+        for function in (problem.formula.score_function, problem.formula.mask_function):
+            try:
+                if function:
+                    translate.translated(function)
+            except UnsupportedError as error:
+                yield Refusal(f"its kernel cannot take {error}", "write the function without that")
         try:
             launch.library()
         except LOAD_ERRORS as error:

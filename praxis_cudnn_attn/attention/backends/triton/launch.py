@@ -42,8 +42,9 @@ def launch(
     spec: Spec,
     tiling: Tiling,
     capability: tuple[int, int],
+    zeroed: bool = False,
 ) -> list[Array]:
-    """Runs `count` copies of a Triton program."""
+    """Runs `count` copies of a Triton program. If `zeroed`, its results start as zeros."""
     _prune_unused_calls()
     options: dict[str, Any] = {"out_shape": results}
     if takes_compiler_options():
@@ -58,6 +59,7 @@ def launch(
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             compute_capability=10 * capability[0] + capability[1],
+            zeroed_outputs=tuple(range(len(results) * zeroed)),
             spec=spec,
             **options,
         )

@@ -7,18 +7,14 @@ A tile is `[own, other]`: `[queries, keys]`, or transposed in a program that hol
 import triton
 import triton.language as tl
 
-from praxis_cudnn_attn.attention.backends.triton import spec as constants
 from praxis_cudnn_attn.attention.backends.triton.memory import (
     Arrays,
     Span,
     by_head,
-    fact,
+    by_position,
     square_rows,
 )
-
-_START, _END = tl.constexpr(constants.START), tl.constexpr(constants.END)
-_LABEL, _POSITION = tl.constexpr(constants.LABEL), tl.constexpr(constants.POSITION)
-LOG2_E = tl.constexpr(constants.LOG2_E)
+from praxis_cudnn_attn.attention.backends.triton.operations import LOG2_E, tanh
 
 
 @triton.jit
@@ -35,70 +31,95 @@ def for_keys(vector: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 @triton.jit
 def tile_scores(
     own_rows: tl.tensor, other_rows: tl.tensor, at: Arrays, q: Span, kv: Span, spec: tl.constexpr
-) -> tl.tensor:
-    """`cap(scale · query·key + bias)`, divided by `spec.gain`."""
-    scores = tl.dot(own_rows, tl.trans(other_rows), input_precision=spec.precision)
-    if spec.scale != spec.gain:
-        scores *= spec.scale / spec.gain
+) -> tuple[tl.tensor, tl.tensor]:
+    """What the score function is given, and the logits divided by `spec.gain`."""
+    given = tl.dot(own_rows, tl.trans(other_rows), input_precision=spec.precision)
+    unit: tl.constexpr = spec.gain if spec.score_function is None else 1.0
+    if spec.scale != unit:
+        given *= spec.scale / unit
     if spec.bias_batch > 0:
         rows = square_rows(at.bias + kv.first, q, spec.bias_heads, spec.kv_len, spec)
         inside = for_queries(q.inside, spec) & for_keys(kv.inside, spec)
         bias = tl.load(for_queries(rows, spec) + for_keys(kv.offset, spec), inside, 0)
-        scores += bias.to(tl.float32) * (1 / spec.gain)
-    tables = at.table + q.head * (spec.distances + 1)
-    if spec.distances > 0:
-        places = table_place(distance(at, q, kv, spec), spec)
-        scores += tl.load(for_queries(tables, spec) + places) * (1 / spec.gain)
-    if spec.has_slopes:
-        slopes = for_queries(tl.load(tables + spec.distances) * (1 / spec.gain), spec)
-        scores -= slopes * tl.abs(distance(at, q, kv, spec)).to(tl.float32)
+        given += bias.to(tl.float32) * (1 / unit)
+    scores = given
+    if spec.score_function is not None:
+        scores = whole(spec.score_function(given, given, at, q, kv, spec), spec) * (1 / spec.gain)
     if spec.logit_cap > 0:
-        scores = _tanh(scores, own_rows.dtype == tl.bfloat16)
-    return scores
+        scores = tanh(scores, own_rows.dtype == tl.bfloat16)
+    return given, scores
 
 
 @triton.jit
-def weights_below(scores: tl.tensor, level: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """exp(logit - the logit of `level`).
+def whole(values: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """A pairwise function's result lacks an axis if it does not depend on that side."""
+    return tl.broadcast_to(values, (spec.own, spec.step))
+
+
+@triton.jit
+def look_up(
+    at: Arrays, number: tl.constexpr, index: tl.tensor, q: Span, kv: Span, spec: tl.constexpr
+) -> tl.tensor:
+    pointers, inside = term_pointers(at.terms[number], number, index, q, kv, spec)
+    return tl.load(pointers, inside, 0)
+
+
+@triton.jit
+def term_pointers(
+    term: tl.tensor, number: tl.constexpr, index: tl.tensor, q: Span, kv: Span, spec: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For each logit, the entry at `index` in its table. An axis that it lacks keeps size 1."""
+    strides: tl.constexpr = spec.strides[number]
+    pointers, inside = term + tl.full((1, 1), 0, tl.int32), tl.full((1, 1), True, tl.int1)
+    if strides.head > 0 and spec.stacked > 1:
+        pointers += for_queries(q.head.to(tl.int64) * strides.head, spec)
+    if strides.query > 0:
+        pointers += q.first.to(tl.int64) * strides.query
+        pointers += for_queries(q.offset * strides.query, spec)
+        inside &= for_queries(q.inside, spec)
+    if strides.key > 0:
+        pointers += kv.first.to(tl.int64) * strides.key
+        pointers += for_keys(kv.offset * strides.key, spec)
+        inside &= for_keys(kv.inside, spec)
+    return pointers + index, inside
+
+
+@triton.jit
+def weights_below(scores: tl.tensor, top: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """exp(logit - the logit of `top`).
 
     One fused multiply-add would save an instruction, but it would not cancel a large score with an
-    equal level, and above 2³⁰ what is left of them overflows.
+    equal top, and above 2³⁰ what is left of them overflows.
     """
-    return tl.exp2((scores - level) * (spec.gain * LOG2_E))
+    return tl.exp2((scores - top) * (spec.gain * LOG2_E))
 
 
 @triton.jit
-def distance(at: Arrays, q: Span, kv: Span, spec: tl.constexpr) -> tl.tensor:
-    keys = for_keys(fact(at.kv_facts, _POSITION, kv, spec.kv_len), spec)
-    return keys - for_queries(fact(at.q_facts, _POSITION, q, spec.q_len), spec)
+def probabilities(
+    scores: tl.tensor, level: tl.tensor, rest: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    """exp(logit - lse), where the log-sum-exp is given as in `Arrays`.
 
-
-@triton.jit
-def table_place(distances: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.maximum(distances + spec.distances // 2, 0), spec.distances - 1)
-
-
-@triton.jit
-def _tanh(x: tl.tensor, roughly: tl.constexpr) -> tl.tensor:
-    if roughly:  # one instruction, good to 11 bits, where bfloat16 has 8
-        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
-    else:
-        decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
-        far = (1 - decay) / (1 + decay)
-        # Near 0 that difference cancels, and the series is exact to float32.
-        square = x * x
-        near = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
-        y = tl.where(square < 0.0225, near, tl.where(x < 0, -far, far))
-    return y
+    A score counts as no higher than `level`, so that rounding cannot make this overflow. A
+    multiply-add can limit its result to between 0 and 1 for nothing, so the distance is measured in
+    a unit so large that at 1 the probability is 0.
+    """
+    below = tl.inline_asm_elementwise(
+        "fma.rn.sat.f32 $0, $1, $2, $3;", "=f,f,f,f",
+        [scores, tl.full((1, 1), -1 / spec.abyss, tl.float32), level * (1 / spec.abyss)],
+        tl.float32, True, 1,
+    )  # fmt: skip
+    return tl.exp2(below * (-spec.abyss * spec.gain * LOG2_E) - rest)
 
 
 @triton.jit
 def own_facts(at: Arrays, own: Span, spec: tl.constexpr) -> tl.tuple:
-    """What `visible` needs of a program's own side, which is the same for all of its tiles."""
-    facts = at.kv_facts if spec.by_keys else at.q_facts
-    length: tl.constexpr = spec.kv_len if spec.by_keys else spec.q_len
-    start, end = fact(facts, _START, own, length), fact(facts, _END, own, length)
-    return start, end, fact(facts, _LABEL, own, length)
+    """Each position's range and label, which `visible` needs for all of a program's tiles."""
+    start, end = by_position(at.start, own), by_position(at.end, own)
+    labels = start
+    if spec.has_labels:
+        labels = by_position(at.own_labels, own)
+    return start, end, labels
 
 
 @triton.jit
@@ -109,16 +130,16 @@ def visible(facts: tl.tuple, at: Arrays, q: Span, kv: Span, spec: tl.constexpr) 
     # As an unsigned number, a place before the start is huge, so one comparison tests both ends.
     place = other.offset[None, :] + (other.first - start)[:, None]
     seen = place.to(tl.uint32) < (end - start).to(tl.uint32)[:, None]
-    if spec.dense_batch > 0:  # its bits hold every other part of the mask too
+    if spec.dense_batch > 0:  # its bits hold the ids, the padding and the prefix too
         seen &= _dense_bits(at, q, kv, spec)
     else:
         if spec.has_labels:
-            other_facts = at.q_facts if spec.by_keys else at.kv_facts
-            labels = fact(other_facts, _LABEL, other, spec.q_len if spec.by_keys else spec.kv_len)
-            seen &= own_labels[:, None] == labels[None, :]
+            seen &= own_labels[:, None] == by_position(at.other_labels, other)[None, :]
         if spec.has_prefix and not spec.by_keys:  # only a key's range says if it is causal
-            first_query = fact(at.kv_facts, _START, kv, spec.kv_len)
-            seen &= (q.first + q.offset)[:, None] >= first_query[None, :]
+            seen &= (q.first + q.offset)[:, None] >= by_position(at.first_query, kv)[None, :]
+    if spec.mask_function is not None:
+        unused = tl.full((1, 1), 0, tl.float32)
+        seen &= spec.mask_function(unused, unused, at, q, kv, spec)
     return seen
 
 

@@ -5,31 +5,31 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from praxis_cudnn_attn.attention.backends.triton import spec as constants
-
-_FACTS = tl.constexpr(constants.FACTS)
-
 
 class Arrays(NamedTuple):
-    """The inputs of every pass: as JAX arrays, or in a program as pointers."""
+    """The inputs of every pass, as pointers. A program never reads one that its call lacks."""
 
     query: Any  # [B,T,N,H]
-    key: Any  # [B,S,K,H]
-    value: Any  # [B,S,K,V]
+    key: Any  # [B,S,K,H], or [pages,page_size,K,H]
+    value: Any  # likewise, with heads of size V
+    page_table: Any  # [B,S/page_size]
     bias: Any  # [#B,#N,T,S]
     dense: Any  # [#B,#N,T,S/8]: a bit for each key
-    table: Any  # [B,N,distances+1]: the bias at each distance, and then the slope
-    buckets: Any  # [B,distances]
-    q_facts: Any  # [B,FACTS,T]
-    kv_facts: Any  # [B,FACTS,S]
+    start: Any  # [B,own side]: a position meets nothing outside the range from start to end,
+    end: Any
+    own_labels: Any  # and nothing that has another label
+    other_labels: Any  # [B,other side]
+    first_query: Any  # [B,S]: the start of each key's range, for a prefix
     runs: Any  # this and the next two are the fields of a `schedule.Schedule`
     label_bounds: Any
     kinds: Any
     q_noise: Any  # [B,N,T]: random words, for dropout
     kv_noise: Any  # [B,N,S]
     d_out: Any  # [B,T,N,V]
-    level: Any  # [B,N,T]: the log-sum-exp, as a score
+    level: Any  # [B,N,T]: the peak of the log-sum-exp, as a score,
+    rest: Any  # and its rest, in base 2
     delta: Any  # [B,N,T]: the sum over V of out · d_out
+    terms: Any  # a tuple, in the order of `Spec.strides`
 
 
 class Span(NamedTuple):
@@ -48,31 +48,56 @@ class Span(NamedTuple):
 def at_head(arrays: Arrays, row: tl.tensor, head: tl.tensor, spec: tl.constexpr) -> Arrays:
     """Moves each pointer to one row and query head. Both are int64, so no offset overflows."""
     queries = row * spec.q_len * spec.heads + head
-    keys = row * spec.kv_len * spec.kv_heads + head // spec.group
-    row_and_head = row * spec.heads + head
+    keys = head // spec.group
+    if spec.page_size == 0:
+        keys += row * spec.kv_len * spec.kv_heads
+    by_query, by_key = (
+        (row * spec.heads + head) * spec.q_len,
+        (row * spec.heads + head) * spec.kv_len,
+    )
     bias = _square(row, head, spec.bias_batch, spec.bias_heads)
     dense = _square(row, head, spec.dense_batch, spec.dense_heads)
-    stacks_in_dense: tl.constexpr = spec.stacks if spec.dense_heads > 1 else 1
-    kinds = _square(row, head // spec.stacked, spec.dense_batch, stacks_in_dense)
+    kinds = _square(row, head // spec.stacked, spec.kinds_batch, spec.kinds_stacks)
     return Arrays(
         arrays.query + queries * spec.head_dim,
         arrays.key + keys * spec.head_dim,
         arrays.value + keys * spec.value_dim,
+        arrays.page_table + row * spec.pages_a_row,
         arrays.bias + bias * spec.q_len * spec.kv_len,
         arrays.dense.to(tl.pointer_type(tl.int32)) + dense * spec.q_len * spec.dense_words,
-        arrays.table + row_and_head * (spec.distances + 1),
-        arrays.buckets + row * spec.distances,
-        arrays.q_facts + row * _FACTS * spec.q_len,
-        arrays.kv_facts + row * _FACTS * spec.kv_len,
+        arrays.start + row * spec.own_len,
+        arrays.end + row * spec.own_len,
+        arrays.own_labels + row * spec.own_len,
+        arrays.other_labels + row * spec.other_len,
+        arrays.first_query + row * spec.kv_len,
         arrays.runs + row * spec.own_tiles * 4,
         arrays.label_bounds + row * spec.other_tiles * 2,
         arrays.kinds + kinds * spec.own_tiles * spec.other_tiles,
-        arrays.q_noise + row_and_head * spec.q_len,
-        arrays.kv_noise + row_and_head * spec.kv_len,
+        arrays.q_noise + by_query,
+        arrays.kv_noise + by_key,
         arrays.d_out + queries * spec.value_dim,
-        arrays.level + row_and_head * spec.q_len,
-        arrays.delta + row_and_head * spec.q_len,
+        arrays.level + by_query,
+        arrays.rest + by_query,
+        arrays.delta + by_query,
+        _terms_at_head(arrays.terms, row, head, spec),
     )
+
+
+@triton.jit
+def _terms_at_head(
+    terms: tl.tuple, row: tl.tensor, head: tl.tensor, spec: tl.constexpr
+) -> tl.tuple:
+    moved = ()
+    for number in tl.static_range(len(terms)):
+        moved += (term_at_head(terms[number], number, row, head, spec),)  # type: ignore[assignment]
+    return moved
+
+
+@triton.jit
+def term_at_head(
+    term: tl.tensor, number: tl.constexpr, row: tl.tensor, head: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    return term + (row * spec.strides[number].row + head * spec.strides[number].head)
 
 
 @triton.jit
@@ -121,6 +146,34 @@ def load_rows(
 
 
 @triton.jit
+def load_keys(at: Arrays, kv: Span, spec: tl.constexpr) -> tl.tensor:
+    return _load_cached(at.key, at, kv, spec.head_dim, spec.head_width, spec)
+
+
+@triton.jit
+def load_values(at: Arrays, kv: Span, spec: tl.constexpr) -> tl.tensor:
+    return _load_cached(at.value, at, kv, spec.value_dim, spec.value_width, spec)
+
+
+@triton.jit
+def _load_cached(
+    array: tl.tensor, at: Arrays, kv: Span, size: tl.constexpr, width: tl.constexpr,
+    spec: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if spec.page_size > 0:
+        position = kv.first + kv.offset
+        page = tl.load(at.page_table + position // spec.page_size, kv.inside, 0)
+        page = tl.minimum(tl.maximum(page, 0), spec.pages - 1).to(tl.int64)
+        slot = page * spec.page_size + position % spec.page_size
+        rows = load_rows(
+            array, Span(kv.first * 0, slot, kv.head, kv.inside), spec.kv_heads, size, width
+        )
+    else:
+        rows = load_rows(array, kv, spec.kv_heads, size, width)
+    return rows
+
+
+@triton.jit
 def store_rows(
     array: tl.tensor, span: Span, tile: tl.tensor, heads: tl.constexpr, size: tl.constexpr
 ) -> None:
@@ -146,9 +199,9 @@ def by_head(array: tl.tensor, span: Span, length: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def fact(facts: tl.tensor, name: tl.constexpr, span: Span, length: tl.constexpr) -> tl.tensor:
-    """Past the end of the row all facts are 0, which is an empty range."""
-    return tl.load(facts + name * length + span.first + span.offset, span.inside, 0)
+def by_position(array: tl.tensor, span: Span) -> tl.tensor:
+    """One integer for each position. Past the end of the row it is 0, as in an empty range."""
+    return tl.load(array + span.first + span.offset, span.inside, 0)
 
 
 @triton.jit

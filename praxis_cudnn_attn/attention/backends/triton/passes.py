@@ -1,35 +1,39 @@
 """Triton source: flash attention's forward pass, and a program for each of its gradients.
 
 `kernels.Kernel` states the maths. Each element of a result is written by one program, which sums in
-a fixed order, so results are the same from run to run.
-
-A program's arguments are the fields of `Arrays`, and then its results.
+a fixed order, so results are the same from run to run. Only the gradient of a score function's
+large table is not.
 """
 
 import triton
 import triton.language as tl
 
 from praxis_cudnn_attn.attention.backends.triton.logits import (
-    LOG2_E,
-    distance,
+    for_keys,
     for_queries,
     own_facts,
+    probabilities,
     survives,
-    table_place,
+    term_pointers,
     tile_scores,
     visible,
     weights_below,
+    whole,
 )
 from praxis_cudnn_attn.attention.backends.triton.memory import (
     Arrays,
     Span,
     at_head,
     by_head,
+    by_position,
     key_span,
+    load_keys,
     load_rows,
+    load_values,
     query_span,
     square_rows,
     store_rows,
+    term_at_head,
 )
 from praxis_cudnn_attn.attention.backends.triton.sweep import Tile, own_place, sweep
 
@@ -38,16 +42,9 @@ _LARGEST = tl.constexpr(3.4028234663852886e38)  # in float32
 
 @triton.jit
 def forward(
-    query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
-    table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
-    runs: tl.tensor, label_bounds: tl.tensor, kinds: tl.tensor, q_noise: tl.tensor,
-    kv_noise: tl.tensor, d_out: tl.tensor, level: tl.tensor, delta: tl.tensor,
-    out: tl.tensor, lse: tl.tensor, spec: tl.constexpr,
-) -> None:  # fmt: skip
-    arrays = Arrays(
-        query, key, value, bias, dense, table, buckets, q_facts, kv_facts,
-        runs, label_bounds, kinds, q_noise, kv_noise, d_out, level, delta,
-    )  # fmt: skip
+    arrays: Arrays, out: tl.tensor, peak: tl.tensor, rest: tl.tensor, spec: tl.constexpr
+) -> None:
+    """Each split has results of its own."""
     own = own_place(spec)
     at, q = at_head(arrays, own.row, own.head, spec), own.span
     queries = load_rows(at.query, q, spec.heads, spec.head_dim, spec.head_width)
@@ -56,11 +53,14 @@ def forward(
     top, total = tl.full((spec.own,), -_LARGEST, tl.float32), tl.full((spec.own,), 0, tl.float32)
     weighted, top, total = sweep(_add_keys, (weighted, top, total), (queries,), at, own, spec)
 
-    weighted *= (1 / (1 - spec.dropout_rate) / tl.where(total == 0, 1, total))[:, None]
-    out += (own.row * spec.q_len * spec.heads + own.head) * spec.value_dim
+    top, total = tl.where(total == 0, float("-inf"), top), tl.where(total == 0, 1, total)
+    weighted *= (1 / (1 - spec.dropout_rate) / total)[:, None]
+    row = own.split * spec.batch + own.row
+    out += (row * spec.q_len * spec.heads + own.head) * spec.value_dim
     store_rows(out, q, weighted, spec.heads, spec.value_dim)
-    lse = by_head(lse + (own.row * spec.heads + own.head) * spec.q_len, q, spec.q_len)
-    tl.store(lse, top * spec.gain + tl.log2(total) * (1 / LOG2_E), q.inside)
+    first = (row * spec.heads + own.head) * spec.q_len
+    tl.store(by_head(peak + first, q, spec.q_len), top * spec.gain, q.inside)
+    tl.store(by_head(rest + first, q, spec.q_len), tl.log(total), q.inside)
 
 
 @triton.jit
@@ -76,73 +76,36 @@ def _add_keys(
     total = total * decay + tl.sum(weights, 1)
     if spec.dropout_rate > 0:
         weights = tl.where(survives(at, tile.q, tile.kv, spec), weights, 0)
-    values = load_rows(at.value, tile.kv, spec.kv_heads, spec.value_dim, spec.value_width)
+    values = load_values(at, tile.kv, spec)
     return _add_product(weighted * decay[:, None], weights, values, spec), new_top, total
 
 
 @triton.jit
-def query_gradient(
-    query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
-    table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
-    runs: tl.tensor, label_bounds: tl.tensor, kinds: tl.tensor, q_noise: tl.tensor,
-    kv_noise: tl.tensor, d_out: tl.tensor, level: tl.tensor, delta: tl.tensor,
-    d_query: tl.tensor, spec: tl.constexpr,
-) -> None:  # fmt: skip
-    arrays = Arrays(
-        query, key, value, bias, dense, table, buckets, q_facts, kv_facts,
-        runs, label_bounds, kinds, q_noise, kv_noise, d_out, level, delta,
-    )  # fmt: skip
+def query_gradient(arrays: Arrays, d_query: tl.tensor, spec: tl.constexpr) -> None:
     own = own_place(spec)
     at = at_head(arrays, own.row, own.head, spec)
     blank = tl.full((spec.own, spec.head_width), 0, tl.float32)
-    (total,) = sweep(_add_to_queries, (blank,), _held_by_queries(at, own.span, spec), at, own, spec)
+    (total,) = sweep(_add_to_queries, (blank,), _held(at, own.span, spec), at, own, spec)
     d_query += (own.row * spec.q_len * spec.heads + own.head) * spec.head_dim
     store_rows(d_query, own.span, total * spec.scale, spec.heads, spec.head_dim)
-
-
-@triton.jit
-def _held_by_queries(at: Arrays, q: Span, spec: tl.constexpr) -> tl.tuple:
-    queries = load_rows(at.query, q, spec.heads, spec.head_dim, spec.head_width)
-    d_out = load_rows(at.d_out, q, spec.heads, spec.value_dim, spec.value_width)
-    level, delta = _statistics(at, q, spec)
-    return queries, d_out, level, delta
-
-
-@triton.jit
-def _d_logits_by_queries(held: tl.tuple, tile: Tile, at: Arrays, spec: tl.constexpr) -> tl.tensor:
-    _, d_out, level, delta = held
-    values = load_rows(at.value, tile.kv, spec.kv_heads, spec.value_dim, spec.value_width)
-    d_probs = tl.dot(d_out, tl.trans(values), input_precision=spec.precision)
-    return _probs_and_d_logits(tile, d_probs, level, delta, at, spec)[1]
 
 
 @triton.jit
 def _add_to_queries(
     state: tl.tuple, held: tl.tuple, tile: Tile, at: Arrays, spec: tl.constexpr
 ) -> tl.tuple:
-    return (_add_product(state[0], _d_logits_by_queries(held, tile, at, spec), tile.rows, spec),)
+    _, d_logits, _ = _tile_gradients(held, tile, at, spec)
+    return (_add_product(state[0], _d_products(d_logits, tile, at, spec), tile.rows, spec),)
 
 
 @triton.jit
-def key_gradients(
-    query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
-    table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
-    runs: tl.tensor, label_bounds: tl.tensor, kinds: tl.tensor, q_noise: tl.tensor,
-    kv_noise: tl.tensor, d_out: tl.tensor, level: tl.tensor, delta: tl.tensor,
-    d_key: tl.tensor, d_value: tl.tensor, spec: tl.constexpr,
-) -> None:  # fmt: skip
+def key_gradients(arrays: Arrays, d_key: tl.tensor, d_value: tl.tensor, spec: tl.constexpr) -> None:
     """Sums over all query heads that share the keys. Each split has results of its own."""
-    arrays = Arrays(
-        query, key, value, bias, dense, table, buckets, q_facts, kv_facts,
-        runs, label_bounds, kinds, q_noise, kv_noise, d_out, level, delta,
-    )  # fmt: skip
     own = own_place(spec)
     at, kv = at_head(arrays, own.row, own.head, spec), own.span
-    keys = load_rows(at.key, kv, spec.kv_heads, spec.head_dim, spec.head_width)
-    values = load_rows(at.value, kv, spec.kv_heads, spec.value_dim, spec.value_width)
-
-    blank = tl.full(keys.shape, 0, tl.float32), tl.full(values.shape, 0, tl.float32)
-    d_keys, d_values = sweep(_add_to_keys, blank, (keys, values), at, own, spec)
+    held = _held(at, kv, spec)
+    blank = tl.full(held[0].shape, 0, tl.float32), tl.full(held[1].shape, 0, tl.float32)
+    d_keys, d_values = sweep(_add_to_keys, blank, held, at, own, spec)
     row = own.split * spec.batch + own.row
     start = row * spec.kv_len * spec.kv_heads + own.head // spec.group
     store_rows(d_key + start * spec.head_dim, kv, d_keys * spec.scale, spec.kv_heads, spec.head_dim)
@@ -154,27 +117,14 @@ def _add_to_keys(
     state: tl.tuple, held: tl.tuple, tile: Tile, at: Arrays, spec: tl.constexpr
 ) -> tl.tuple:
     d_keys, d_values = state
-    d_out = load_rows(at.d_out, tile.q, spec.heads, spec.value_dim, spec.value_width)
-    level, delta = _statistics(at, tile.q, spec)
-    d_probs = tl.dot(held[1], tl.trans(d_out), input_precision=spec.precision)
-    probs, d_logits = _probs_and_d_logits(tile, d_probs, level, delta, at, spec)
+    probs, d_logits, d_out = _tile_gradients(held, tile, at, spec)
     d_values = _add_product(d_values, probs, d_out, spec)
-    return _add_product(d_keys, d_logits, tile.rows, spec), d_values
+    return _add_product(d_keys, _d_products(d_logits, tile, at, spec), tile.rows, spec), d_values
 
 
 @triton.jit
-def bias_gradient(
-    query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
-    table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
-    runs: tl.tensor, label_bounds: tl.tensor, kinds: tl.tensor, q_noise: tl.tensor,
-    kv_noise: tl.tensor, d_out: tl.tensor, level: tl.tensor, delta: tl.tensor,
-    d_bias: tl.tensor, spec: tl.constexpr,
-) -> None:  # fmt: skip
+def bias_gradient(arrays: Arrays, d_bias: tl.tensor, spec: tl.constexpr) -> None:
     """A program takes one tile of the bias, and sums over the rows and heads that share it."""
-    arrays = Arrays(
-        query, key, value, bias, dense, table, buckets, q_facts, kv_facts,
-        runs, label_bounds, kinds, q_noise, kv_noise, d_out, level, delta,
-    )  # fmt: skip
     number = tl.program_id(0)
     kv = key_span(number % spec.kv_tiles, True, spec)
     q = query_span(number // spec.kv_tiles % spec.q_tiles, True, spec)
@@ -187,85 +137,147 @@ def bias_gradient(
         at = at_head(arrays, row, square % spec.bias_heads + sharer % sharing_heads, spec)
         seen = visible(own_facts(at, q, spec), at, q, kv, spec)
         if tl.max(seen.to(tl.int32)) > 0:
-            held = _held_by_queries(at, q, spec)
-            keys = load_rows(at.key, kv, spec.kv_heads, spec.head_dim, spec.head_width)
-            tile = Tile(tile_scores(held[0], keys, at, q, kv, spec), seen, keys, q, kv)
-            total += _d_logits_by_queries(held, tile, at, spec)
+            held, keys = _held(at, q, spec), load_keys(at, kv, spec)
+            given, scores = tile_scores(held[0], keys, at, q, kv, spec)
+            tile = Tile(given, scores, seen, keys, q, kv)
+            d_logits = _tile_gradients(held, tile, at, spec)[1]
+            total += tl.where(seen, _d_products(d_logits, tile, at, spec), 0)
 
     d_bias += square * spec.q_len * spec.kv_len + kv.first
     pointers = square_rows(d_bias, q, 1, spec.kv_len, spec)[:, None] + kv.offset[None, :]
-    tl.store(pointers, total.to(bias.dtype.element_ty), q.inside[:, None] & kv.inside[None, :])
+    tl.store(pointers, total.to(d_bias.dtype.element_ty), q.inside[:, None] & kv.inside[None, :])
 
 
 @triton.jit
-def distance_gradient(
-    query: tl.tensor, key: tl.tensor, value: tl.tensor, bias: tl.tensor, dense: tl.tensor,
-    table: tl.tensor, buckets: tl.tensor, q_facts: tl.tensor, kv_facts: tl.tensor,
-    runs: tl.tensor, label_bounds: tl.tensor, kinds: tl.tensor, q_noise: tl.tensor,
-    kv_noise: tl.tensor, d_out: tl.tensor, level: tl.tensor, delta: tl.tensor,
-    d_weights: tl.tensor, spec: tl.constexpr,
-) -> None:  # fmt: skip
-    """For each tile of queries, its share of the gradient of each bucket, and of the slope."""
-    arrays = Arrays(
-        query, key, value, bias, dense, table, buckets, q_facts, kv_facts,
-        runs, label_bounds, kinds, q_noise, kv_noise, d_out, level, delta,
-    )  # fmt: skip
+def term_gradient(arrays: Arrays, result: tl.tensor, spec: tl.constexpr) -> None:
+    """The gradient of one of the score function's lookups, in one of three forms.
+
+    If its index is fixed, `result` is `[B,N,own side]`. In a small table, it is each tile's share,
+    `[B,N,tiles,table_width]`. In a large one, it has the term's own shape, and starts as zeros.
+    """
     own = own_place(spec)
     at = at_head(arrays, own.row, own.head, spec)
-    blank = tl.full((spec.bucket_width,), 0, tl.float32)
-    (sums,) = sweep(_add_to_buckets, (blank,), _held_by_queries(at, own.span, spec), at, own, spec)
-    column = tl.arange(0, spec.bucket_width)
-    share = (own.row * spec.heads + own.head) * spec.own_tiles + own.tile
-    tl.store(d_weights + share * (spec.buckets + 1) + column, sums, column <= spec.buckets)
+    held, head = _held(at, own.span, spec), own.row * spec.heads + own.head
+    if spec.adds_atomically:
+        result = term_at_head(result, spec.term, own.row, own.head, spec)
+        sweep(_add_to_large_table, (result,), held, at, own, spec)
+    elif spec.table_size > 0:
+        blank = tl.full((spec.table_width,), 0, tl.float32)
+        (sums,) = sweep(_add_to_small_table, (blank,), held, at, own, spec)
+        result += (head * spec.own_tiles + own.tile) * spec.table_width
+        tl.store(result + tl.arange(0, spec.table_width), sums)
+    else:
+        (sums,) = sweep(
+            _add_to_positions, (tl.full((spec.own,), 0, tl.float32),), held, at, own, spec
+        )
+        tl.store(
+            by_head(result + head * spec.own_len, own.span, spec.own_len), sums, own.span.inside
+        )
 
 
 @triton.jit
-def _add_to_buckets(
+def _add_to_positions(
     state: tl.tuple, held: tl.tuple, tile: Tile, at: Arrays, spec: tl.constexpr
 ) -> tl.tuple:
-    sums, column = state[0], tl.arange(0, spec.bucket_width)
-    seen = tile.seen & tile.q.inside[:, None]
-    d_logits = tl.where(seen, _d_logits_by_queries(held, tile, at, spec), 0)
-    distances = distance(at, tile.q, tile.kv, spec)
-    if spec.has_slopes:
-        d_slope = -_total(d_logits * tl.abs(distances).to(tl.float32))
-        sums += tl.where(column == spec.buckets, d_slope, 0)
-    if spec.distances > 0:
-        # A turn for each bucket in the tile. Far from the diagonal there is only one.
-        buckets = tl.load(at.buckets + table_place(distances, spec))
-        lowest = tl.min(tl.min(tl.where(seen, buckets, spec.buckets), 1))
-        highest = tl.max(tl.max(tl.where(seen, buckets, -1), 1))
-        for bucket in range(lowest, highest + 1):
-            sums += tl.where(column == bucket, _total(tl.where(buckets == bucket, d_logits, 0)), 0)
+    return (state[0] + tl.sum(_d_lookup(held, tile, at, spec)[0], 1),)
+
+
+@triton.jit
+def _add_to_small_table(
+    state: tl.tuple, held: tl.tuple, tile: Tile, at: Arrays, spec: tl.constexpr
+) -> tl.tuple:
+    """A turn for each entry that the tile reads. Far from the diagonal, a relative bias has one."""
+    sums, entries = state[0], tl.arange(0, spec.table_width)
+    d_lookup, index, seen = _d_lookup(held, tile, at, spec)
+    lowest = tl.min(tl.min(tl.where(seen, index, spec.table_size), 1))
+    highest = tl.max(tl.max(tl.where(seen, index, -1), 1))
+    for entry in range(lowest, highest + 1):
+        total = tl.sum(tl.sum(tl.where(index == entry, d_lookup, 0), 1))
+        sums += tl.where(entries == entry, total, 0)
     return (sums,)
 
 
 @triton.jit
-def _total(tile: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.sum(tile, 1))
+def _add_to_large_table(
+    state: tl.tuple, held: tl.tuple, tile: Tile, at: Arrays, spec: tl.constexpr
+) -> tl.tuple:
+    d_lookup, index, seen = _d_lookup(held, tile, at, spec)
+    pointers, _ = term_pointers(state[0], spec.term, index, tile.q, tile.kv, spec)
+    tl.atomic_add(pointers, d_lookup, seen, sem="relaxed")
+    return state
 
 
 @triton.jit
-def _statistics(at: Arrays, q: Span, spec: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    level = tl.load(by_head(at.level, q, spec.q_len), q.inside, 0.0)
-    delta = tl.load(by_head(at.delta, q, spec.q_len), q.inside, 0.0)
-    return for_queries(level, spec), for_queries(delta, spec)
+def _d_lookup(held: tl.tuple, tile: Tile, at: Arrays, spec: tl.constexpr) -> tl.tuple:
+    """For each logit: the lookup's gradient, its index, and whether it counts."""
+    d_logits = _tile_gradients(held, tile, at, spec)[1]
+    d_lookup, index = spec.term_pull_back(tile.given, d_logits, at, tile.q, tile.kv, spec)
+    seen = tile.seen & for_queries(tile.q.inside, spec) & for_keys(tile.kv.inside, spec)
+    return tl.where(seen, d_lookup, 0), whole(index, spec), seen
 
 
 @triton.jit
-def _probs_and_d_logits(
-    tile: Tile, d_probs: tl.tensor, level: tl.tensor, delta: tl.tensor, at: Arrays,
-    spec: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The probabilities after dropout, and the gradient of the logits before the cap."""
-    probs = tl.where(tile.seen, weights_below(tile.scores, level, spec), 0)
+def classify(arrays: Arrays, kinds: tl.tensor, spec: tl.constexpr) -> None:
+    """Evaluates the mask on each tile that the ranges reach, and writes the tile's kind."""
+    own = own_place(spec)
+    at = at_head(arrays, own.row, own.head, spec)
+    facts = own_facts(at, own.span, spec)
+    kinds += ((own.row * spec.heads + own.head) * spec.own_tiles + own.tile) * spec.other_tiles
+    for other in range(tl.load(at.runs + 4 * own.tile), tl.load(at.runs + 4 * own.tile + 1)):
+        seen = visible(facts, at, own.span, key_span(other, True, spec), spec).to(tl.int32)
+        count = tl.sum(tl.sum(seen, 1))
+        kind = (count > 0).to(tl.int8) + (count == spec.own * spec.step).to(tl.int8)
+        tl.store(kinds + other, kind)  # EMPTY, EDGE and FULL are 0, 1 and 2
+
+
+@triton.jit
+def _held(at: Arrays, own: Span, spec: tl.constexpr) -> tl.tuple:
+    """What a backward program loads once: its keys and values, or its queries' side of the pass."""
+    if spec.by_keys:  # a key that no query sees may hold NaN
+        used = Span(own.first, own.offset, own.head, by_position(at.end, own) > 0)
+        held = load_keys(at, used, spec), load_values(at, used, spec)
+    else:
+        queries = load_rows(at.query, own, spec.heads, spec.head_dim, spec.head_width)
+        held = queries, _for_each_query(at, own, spec)
+    return held
+
+
+@triton.jit
+def _for_each_query(at: Arrays, q: Span, spec: tl.constexpr) -> tl.tuple:
+    d_out = load_rows(at.d_out, q, spec.heads, spec.value_dim, spec.value_width)
+    level = for_queries(tl.load(by_head(at.level, q, spec.q_len), q.inside, 0.0), spec)
+    rest = for_queries(tl.load(by_head(at.rest, q, spec.q_len), q.inside, 0.0), spec)
+    delta = for_queries(tl.load(by_head(at.delta, q, spec.q_len), q.inside, 0.0), spec)
+    return d_out, level, rest, delta
+
+
+@triton.jit
+def _tile_gradients(held: tl.tuple, tile: Tile, at: Arrays, spec: tl.constexpr) -> tl.tuple:
+    """The probabilities after dropout, the gradient of the logits before the cap, and `d_out`."""
+    if spec.by_keys:
+        d_out, level, rest, delta = _for_each_query(at, tile.q, spec)
+        d_probs = tl.dot(held[1], tl.trans(d_out), input_precision=spec.precision)
+    else:
+        d_out, level, rest, delta = held[1]
+        values = load_values(at, tile.kv, spec)
+        d_probs = tl.dot(d_out, tl.trans(values), input_precision=spec.precision)
+    probs = tl.where(tile.seen, probabilities(tile.scores, level, rest, spec), 0)
     kept = probs
     if spec.dropout_rate > 0:
         factor = tl.where(survives(at, tile.q, tile.kv, spec), 1 / (1 - spec.dropout_rate), 0.0)
         kept, d_probs = probs * factor, d_probs * factor
     if spec.logit_cap > 0:
         probs *= 1 - tile.scores * tile.scores
-    return kept, probs * (d_probs - delta)
+    return kept, probs * (d_probs - delta), d_out
+
+
+@triton.jit
+def _d_products(d_logits: tl.tensor, tile: Tile, at: Arrays, spec: tl.constexpr) -> tl.tensor:
+    """Carries the gradient back through the score function, which may be NaN on hidden logits."""
+    if spec.score_function is not None:
+        d_logits = spec.score_pull_back(tile.given, d_logits, at, tile.q, tile.kv, spec)
+        d_logits = tl.where(tile.seen, d_logits, 0)
+    return d_logits
 
 
 @triton.jit

@@ -1,7 +1,8 @@
 """Which tiles each Triton program visits, worked out from the mask by XLA.
 
 A tile of logits is *empty* if the mask hides all of it, *full* if it hides none, and otherwise an
-*edge*. Without a dense mask, all of this is linear in length.
+*edge*. The ranges tell which, in memory linear in length. A dense mask or a mask function adds a
+byte for each tile.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int8, Int32, Shaped, UInt8
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.backends.triton.spec import EDGE, EMPTY, FULL, Spec
+from praxis_cudnn_attn.attention.backends.triton.spec import EDGE, EMPTY, Spec
 from praxis_cudnn_attn.attention.kernels import pad_to
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.masks.ranges import Ranges
@@ -25,22 +26,35 @@ class Schedule(NamedTuple):
     runs: Int32[Array, "B own_tiles 4"]
     # The lowest and highest label in each of the other side's tiles, if ranges can have holes.
     label_bounds: Int32[Array, "B other_tiles 2"] | None
-    kinds: Int8[Array, "#B #stacks own_tiles other_tiles"] | None  # by the dense mask
+    kinds: Int8[Array, "#B #stacks own_tiles other_tiles"] | None  # from the cells
 
 
-def of(mask: Mask, spec: Spec) -> Schedule:
+class Cells(NamedTuple):
+    """The kind of each small rectangle of logits. The tiles of every program are made of them."""
+
+    kinds: Int8[Array, "#B #N query_cells key_cells"]
+    queries: int  # in each
+    keys: int
+
+    @classmethod
+    def of_dense(cls, bits: UInt8[Array, "#B #N T S/8"]) -> "Cells":
+        return cls((bits > 0).astype(jnp.int8) + (bits == 255).astype(jnp.int8), 1, 8)
+
+
+def of(mask: Mask, spec: Spec, cells: Cells | None) -> Schedule:
     own, _ = _side(mask, spec, keys=spec.by_keys)
-    bits = analysis.dense_bits(mask, spec.extent)
-    if bits is not None:  # `kinds` knows where the holes are
+    if cells is not None:  # they know where the holes are
         everywhere = own._replace(exact=jnp.ones_like(own.exact))
-        return Schedule(_runs(everywhere, spec.step), None, _kinds(bits, spec))
+        return Schedule(_runs(everywhere, spec.step), None, _kinds(cells, spec))
     bounds = _label_bounds(*_side(mask, spec, keys=not spec.by_keys)) if spec.has_labels else None
     return Schedule(_runs(own, spec.step), bounds, None)
 
 
-def visited(mask: Mask, spec: Spec) -> Bool[Array, "#B #stacks own_tiles other_tiles"]:
-    """The tiles that the sweeps visit, for counting them."""
-    runs, theirs, kinds = of(mask, spec)
+def visited(
+    mask: Mask, spec: Spec, cells: Cells | None
+) -> Bool[Array, "#B #stacks own_tiles other_tiles"]:
+    """The tiles that the sweeps visit."""
+    runs, theirs, kinds = of(mask, spec, cells)
     other = jnp.arange(spec.other_tiles, dtype=jnp.int32)[None, None]
     tiles = (runs[..., :1] <= other) & (other < runs[..., 1:2])
     if theirs is not None:
@@ -88,14 +102,16 @@ def _runs(ranges: Ranges, other_size: int) -> Array:
     return lax.select(least == _FAR, jnp.zeros_like(least), jnp.abs(least))
 
 
-def _kinds(bits: UInt8[Array, "#B #N T S/8"], spec: Spec) -> Array:
-    batch, heads, q_len, _ = bits.shape
-    stacked = min(heads, spec.stacked)
-    shape = batch, heads // stacked, stacked, q_len, spec.kv_tiles, spec.kv_tile // 8
-    bits = pad_to(bits, {3: spec.kv_tiles * spec.kv_tile // 8}).reshape(shape)
-    any_key, every_key = (
-        _by_tile(found, 2, spec.q_tile, spec.stacked)
-        for found in ((bits != 0).any(axis=(2, 5)), (bits == 255).all(axis=(2, 5)))
+def _kinds(cells: Cells, spec: Spec) -> Array:
+    batch, heads, query_cells, _ = cells.kinds.shape
+    stacked, keys = min(heads, spec.stacked), spec.kv_tile // cells.keys
+    by_key_tile = pad_to(cells.kinds, {3: spec.kv_tiles * keys}, EMPTY).reshape(
+        batch, heads // stacked, stacked, query_cells, spec.kv_tiles, keys
     )
-    kinds = jnp.where(every_key.all(axis=3), FULL, jnp.where(any_key.any(axis=3), EDGE, EMPTY))
-    return (kinds.swapaxes(2, 3) if spec.by_keys else kinds).astype(jnp.int8)
+    lowest, highest = (
+        _by_tile(found, 2, spec.q_tile, spec.stacked * cells.queries)[:, :, : spec.q_tiles]
+        for found in (by_key_tile.min(axis=(2, 5)), by_key_tile.max(axis=(2, 5)))
+    )
+    lowest, highest = lowest.min(axis=3), highest.max(axis=3)
+    kinds = jnp.where(lowest == highest, lowest, jnp.int8(EDGE))
+    return kinds.swapaxes(2, 3) if spec.by_keys else kinds

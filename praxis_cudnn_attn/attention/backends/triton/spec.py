@@ -2,13 +2,9 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 LOG2_E = math.log2(math.e)
-
-# The rows of a side's facts, an int32 `[B,FACTS,L]` array. A position meets nothing outside the
-# range from START to END, and nothing with another LABEL. POSITION is for a bias by distance.
-START, END, LABEL, POSITION = range(FACTS := 4)
 
 # What a mask leaves of a tile of logits: nothing, a part, or all of it.
 EMPTY, EDGE, FULL = range(3)
@@ -21,6 +17,16 @@ class Tiling(NamedTuple):
     step: int
     warps: int
     stages: int  # how many steps' loads are in flight
+
+
+@dataclasses.dataclass(frozen=True)
+class Strides:
+    """How far apart a term's entries lie along each axis. It is 0 along one that they share."""
+
+    row: int
+    head: int
+    query: int
+    key: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,22 +46,45 @@ class Spec:
     bias_heads: int
     dense_batch: int  # this and the next are 0 without `Mask.dense`
     dense_heads: int
-    distances: int  # how many a bias by distance has a table for, or 0
-    buckets: int
-    has_slopes: bool
+    kinds_batch: int  # this and the next are 0 if the ranges alone tell each tile's kind
+    kinds_heads: int
     has_labels: bool  # whether ids or padding can leave holes in a range
     has_prefix: bool
+    has_padded_keys: bool
     by_keys: bool  # whether a program's own side is the keys
     own: int
     step: int
+    warps: int
+    stages: int
     # How many query heads share a tile. Their queries form one list, in the order of their
     # positions, so a tile of 128 holds 32 positions of 4 heads, and loads their keys once.
     stacked: int
     splits: int  # how many programs divide one tile's sweep among them
+    page_size: int = 0  # this and the next are 0 unless the keys and values are in pages
+    pages: int = 0
+    # The Triton functions that `translate` wrote for the call's pairwise functions, if it has them.
+    mask_function: Any = None
+    score_function: Any = None
+    score_pull_back: Any = None
+    strides: tuple[Strides, ...] = ()  # of the mask function's terms, and then the score function's
+    mask_terms: int = 0  # how many of them are the first's
+    # Only for `passes.term_gradient`: the function for one lookup's gradient, and its term.
+    term_pull_back: Any = None
+    term: int = 0
+    table_size: int = 0  # 0 if the lookup's index is the same for every logit
+    adds_atomically: bool = False
 
     @property
     def extent(self) -> tuple[int, int, int]:
         return self.batch, self.q_len, self.kv_len
+
+    @property
+    def own_len(self) -> int:
+        return self.kv_len if self.by_keys else self.q_len
+
+    @property
+    def other_len(self) -> int:
+        return self.q_len if self.by_keys else self.kv_len
 
     @property
     def q_tile(self) -> int:
@@ -87,6 +116,10 @@ class Spec:
         return self.heads // self.stacked
 
     @property
+    def kinds_stacks(self) -> int:
+        return self.stacks if self.kinds_heads > 1 else 1
+
+    @property
     def programs(self) -> int:
         return self.batch * self.stacks * self.own_tiles * self.splits
 
@@ -108,8 +141,12 @@ class Spec:
         return tile_side(self.value_dim)
 
     @property
-    def bucket_width(self) -> int:
-        return tile_side(self.buckets + 1)
+    def table_width(self) -> int:
+        return tile_side(self.table_size)
+
+    @property
+    def pages_a_row(self) -> int:
+        return self.kv_len // self.page_size if self.page_size else 0
 
     @property
     def dense_words(self) -> int:
@@ -127,8 +164,13 @@ class Spec:
         Programs hold scores, and so apply the scale or the cap in the product that `exp2` needs
         anyway. A score is the tanh under a cap, and otherwise, if it can be, the bare query·key.
         """
-        has_bias = self.bias_batch or self.distances or self.has_slopes
-        return self.logit_cap or (1.0 if has_bias or self.scale < 2**-20 else self.scale)
+        is_bare = not (self.bias_batch or self.score_function) and self.scale >= 2**-20
+        return self.logit_cap or (self.scale if is_bare else 1.0)
+
+    @property
+    def abyss(self) -> float:
+        """A power of two. A score that lies this far below another has no weight beside it."""
+        return 2.0 ** max(min(math.ceil(math.log2(256 / self.gain)), 100), -100)
 
 
 def tile_side(size: int) -> int:

@@ -16,13 +16,17 @@ from praxis_cudnn_attn.attention.backends.triton.logits import own_facts, tile_s
 from praxis_cudnn_attn.attention.backends.triton.memory import (
     Arrays,
     Span,
+    by_position,
     key_span,
+    load_keys,
     load_rows,
     query_span,
 )
+from praxis_cudnn_attn.attention.masks.mask import PADDED_KEY
 
 _EMPTY, _EDGE = tl.constexpr(constants.EMPTY), tl.constexpr(constants.EDGE)
 _FULL, _FAR = tl.constexpr(constants.FULL), tl.constexpr(2**31 - 1)
+_PADDED_KEY = tl.constexpr(PADDED_KEY)
 
 
 class Place(NamedTuple):
@@ -38,6 +42,7 @@ class Place(NamedTuple):
 class Tile(NamedTuple):
     """What a pass gets of each tile that it visits."""
 
+    given: Any  # to the score function
     scores: Any
     seen: Any  # the mask
     rows: Any  # the other side's queries or keys
@@ -75,18 +80,18 @@ def sweep(
         end = tl.minimum(end, first + share)
         first_full, end_full = tl.maximum(first_full, first), tl.minimum(end_full, end)
 
-    if spec.dense_batch == 0:
+    if spec.kinds_batch == 0:
         for other in range(first_full, end_full):
             state = _visit(absorb, state, held, None, at, own, other, spec)
 
-    facts = own_facts(at, own.span, spec)
-    start, stop, labels = facts
+    start, stop, labels = own_facts(at, own.span, spec)
+    facts = (start, stop, labels), tl.min(tl.where(stop > start, start, _FAR)), tl.max(stop)
     lowest = tl.min(tl.where(stop > start, labels, _FAR))
     highest = tl.max(tl.where(stop > start, labels, -_FAR))
     for base in range(first, end, 32):
         others = base + tl.arange(0, 32)
         in_full_run = (others >= first_full) & (others < end_full)
-        if spec.dense_batch > 0:
+        if spec.kinds_batch > 0:
             kinds = at.kinds + own.tile.to(tl.int64) * spec.other_tiles + others
             kind = tl.load(kinds, others < end, _EMPTY)
             is_full = in_full_run & (kind == _FULL)
@@ -122,16 +127,30 @@ def _visit(
     absorb: tl.constexpr, state: tl.tuple, held: tl.tuple, facts: tl.tuple, at: Arrays, own: Place,
     other: tl.tensor, spec: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """`facts` is None for a full tile."""
+    """`facts` holds `own_facts` and the hull of those ranges. It is None for a full tile."""
     if spec.by_keys:
         q, kv = query_span(other, facts is not None, spec), own.span
         rows = load_rows(at.query, q, spec.heads, spec.head_dim, spec.head_width)
+        wanted = kv
     else:
         q, kv = own.span, key_span(other, facts is not None, spec)
-        rows = load_rows(at.key, kv, spec.kv_heads, spec.head_dim, spec.head_width)
-    scores = tile_scores(held[0], rows, at, q, kv, spec)
+        wanted = kv
+        if facts is not None:
+            wanted = _without_unused_keys(kv, facts, at, spec)
+        rows = load_keys(at, wanted, spec)
+    given, scores = tile_scores(held[0], rows, at, q, kv, spec)
     if facts is None:
         seen = tl.full((spec.own, spec.step), True, tl.int1)
     else:
-        seen = visible(facts, at, q, kv, spec)
-    return absorb(state, held, Tile(scores, seen, rows, q, kv), at, spec)
+        seen = visible(facts[0], at, q, kv, spec)
+    return absorb(state, held, Tile(given, scores, seen, rows, q, wanted), at, spec)
+
+
+@triton.jit
+def _without_unused_keys(kv: Span, facts: tl.tuple, at: Arrays, spec: tl.constexpr) -> Span:
+    """They load as 0, since an unused slot may hold NaN, which a weight of 0 would not hide."""
+    _, first_key, end_of_keys = facts
+    used = (kv.offset >= first_key - kv.first) & (kv.offset < end_of_keys - kv.first)
+    if spec.has_padded_keys:
+        used &= by_position(at.other_labels, kv) != _PADDED_KEY
+    return Span(kv.first, kv.offset, kv.head, used)

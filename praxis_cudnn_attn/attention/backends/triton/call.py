@@ -1,0 +1,212 @@
+"""Lays out one pass's arrays for the Triton programs, and says what each is compiled for."""
+
+import dataclasses
+import functools
+import importlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct, lax
+from jax.extend.random import threefry2x32_p
+from jaxtyping import Array, UInt32
+
+from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.backends.triton import launch, schedule, translate
+from praxis_cudnn_attn.attention.backends.triton.schedule import Cells
+from praxis_cudnn_attn.attention.backends.triton.spec import (
+    EMPTY,
+    LOG2_E,
+    Spec,
+    Strides,
+    Tiling,
+    tile_side,
+)
+from praxis_cudnn_attn.attention.kernels import pad_to, round_up
+from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.pairwise import Term
+from praxis_cudnn_attn.attention.types import Operands, Problem, Saved
+
+_TF32_MANTISSA = 10
+
+
+@dataclasses.dataclass
+class Call:
+    problem: Problem
+    mask: Mask
+    operands: Operands
+    saved: Saved | None  # in the backward pass
+    smallest_tile: tuple[int, int]  # the fewest queries, and keys, in a tile of any of its programs
+
+    def spec(self, tiling: Tiling, *, by_keys: bool = False, stacks_heads: bool = False) -> Spec:
+        spec = self._spec_without_cells(tiling, by_keys, stacks_heads)
+        if self.cells is None:
+            return spec
+        batch, heads = self.cells.kinds.shape[:2]
+        return dataclasses.replace(spec, kinds_batch=batch, kinds_heads=heads)
+
+    def run(self, name: str, spec: Spec, like: Sequence[Any], count: int = 0) -> list[Array]:
+        """Launches one of `passes`, with results that have the shapes and dtypes of `like`."""
+        inputs = self._mask_inputs(spec) | self._inputs
+        inputs |= schedule.of(self.mask, spec, self.cells)._asdict()
+        return self._launch(name, spec, inputs, like, count or spec.programs)
+
+    @functools.cached_property
+    def cells(self) -> Cells | None:
+        """None if the ranges alone tell the kind of each tile."""
+        if self.problem.formula.mask_function:
+            return self._classified()
+        bits = analysis.dense_bits(self.mask, self.operands.extent)
+        return None if bits is None else Cells.of_dense(bits)
+
+    def _classified(self) -> Cells:
+        """Heads that share the mask are classified once."""
+        queries, keys = self.smallest_tile
+        tiling = Tiling(max(tile_side(queries + 1) // 2, 16), keys, warps=1, stages=2)
+        spec = self._spec_without_cells(tiling, by_keys=False, stacks_heads=False)
+        if spec.dense_heads <= 1 and not any(
+            _strides(one).head for one in self.operands.mask_terms
+        ):
+            spec = dataclasses.replace(spec, heads=1, kv_heads=1)
+        inputs = self._mask_inputs(spec) | {"runs": schedule.of(self.mask, spec, None).runs}
+        shape = spec.batch, spec.heads, spec.own_tiles, spec.other_tiles
+        like = [ShapeDtypeStruct(shape, jnp.int8)]
+        (kinds,) = self._launch("classify", spec, inputs, like, spec.programs)
+        runs, tile = inputs["runs"][:, None], jnp.arange(spec.other_tiles, dtype=jnp.int32)
+        was_reached = (runs[..., :1] <= tile) & (tile < runs[..., 1:2])
+        return Cells(jnp.where(was_reached, kinds, jnp.int8(EMPTY)), spec.own, spec.step)
+
+    def _launch(
+        self, name: str, spec: Spec, inputs: dict[str, Any], like: Sequence[Any], count: int
+    ) -> list[Array]:
+        inputs = {field: given for field, given in inputs.items() if jax.tree.leaves(given)}
+        return launch.launch(
+            source("written").entry(name, inputs, len(like)),
+            jax.tree.leaves(list(inputs.values())),
+            [ShapeDtypeStruct(array.shape, array.dtype) for array in like],
+            count=count,
+            spec=spec,
+            tiling=Tiling(spec.own, spec.step, spec.warps, spec.stages),
+            capability=self.problem.target.capability,
+            zeroed=spec.adds_atomically,
+        )
+
+    def _spec_without_cells(self, tiling: Tiling, by_keys: bool, stacks_heads: bool) -> Spec:
+        operands, formula, parts = self.operands, self.problem.formula, masks.parts(self.mask)
+        batch, q_len, heads, head_dim = operands.query.shape
+        _, kv_len, kv_heads, value_dim = operands.value.shape
+        stacked = heads // kv_heads if stacks_heads else 1
+        own_len, other_len = (kv_len, q_len * stacked) if by_keys else (q_len * stacked, kv_len)
+        squares = operands.bias, analysis.dense_bits(self.mask, operands.extent)
+        bias, dense = ((0, 0) if array is None else array.shape for array in squares)
+        of_score, of_mask = (
+            function and translate.translated(function)
+            for function in (formula.score_function, formula.mask_function)
+        )
+        return Spec(
+            batch, q_len, kv_len, heads, kv_heads, head_dim, value_dim,
+            scale=formula.scale,
+            logit_cap=formula.logit_cap or 0.0,
+            dropout_rate=formula.dropout_rate,
+            precision="tf32" if self._uses_tf32 else "ieee",
+            bias_batch=bias[0], bias_heads=bias[1], dense_batch=dense[0], dense_heads=dense[1],
+            kinds_batch=0, kinds_heads=0,
+            has_labels=not parts <= {"causal", "window", "q_offset"},
+            has_prefix="prefix" in parts,
+            has_padded_keys="kv_padding" in parts,
+            by_keys=by_keys,
+            own=min(tiling.own, tile_side(own_len)),
+            step=min(tiling.step, tile_side(other_len)),
+            warps=tiling.warps,
+            stages=tiling.stages,
+            stacked=stacked,
+            splits=1,
+            mask_function=of_mask and written_function(of_mask.value),
+            score_function=of_score and written_function(of_score.value),
+            score_pull_back=of_score and written_function(of_score.pull_back),
+            strides=tuple(map(_strides, operands.mask_terms + operands.score_terms)),
+            mask_terms=len(operands.mask_terms),
+        )  # fmt: skip
+
+    def _mask_inputs(self, spec: Spec) -> dict[str, Any]:
+        """This and the next are by the names of `memory.Arrays`."""
+        mask, extent = self.mask, self.operands.extent
+        own = (analysis.query_ranges if spec.by_keys else analysis.key_ranges)(mask, extent)
+        given: dict[str, Any] = {"start": own.start, "end": own.end}
+        if spec.has_labels:
+            labels = masks.labels(mask, *extent)
+            given["own_labels"], given["other_labels"] = labels[::-1] if spec.by_keys else labels
+        if spec.has_prefix and not spec.by_keys:
+            given["first_query"] = analysis.query_ranges(mask, extent).start
+        if (bits := analysis.dense_bits(mask, extent)) is not None:
+            given["dense"] = pad_to(bits, {3: round_up(bits.shape[3], 4)})  # it is read as int32
+        return given | {"terms": tuple(map(_loadable, self.operands.mask_terms))}
+
+    @functools.cached_property
+    def _inputs(self) -> dict[str, Any]:
+        operands = self.operands.map_rows(self._for_tensor_cores)
+        given: dict[str, Any] = {
+            name: getattr(operands, name) for name in ("query", "key", "value")
+        }
+        terms = operands.mask_terms + operands.score_terms
+        given |= {"bias": operands.bias, "terms": tuple(map(_loadable, terms))}
+        if operands.seeds is not None:
+            given["q_noise"] = _noise(operands.seeds, operands.lengths[0], side=0)
+            given["kv_noise"] = _noise(operands.seeds, operands.lengths[1], side=1)
+        if (saved := self.saved) is None:
+            return given
+        d_out = self._for_tensor_cores(saved.d_out)
+        delta = jnp.sum(saved.out.astype(jnp.float32) * d_out.astype(jnp.float32), axis=-1)
+        gain = self.spec(Tiling(16, 16, 1, 1)).gain
+        return given | {
+            "d_out": d_out,
+            "level": _as_score(saved.lse.peak, gain),
+            "rest": saved.lse.rest * LOG2_E,
+            "delta": delta.swapaxes(1, 2),
+        }
+
+    @property
+    def _uses_tf32(self) -> bool:
+        is_full = self.problem.target.multiplies_full_float32(self.problem.precision)
+        return self.problem.dtype == jnp.float32 and not is_full
+
+    def _for_tensor_cores(self, array: Array) -> Array:
+        """They would truncate float32 to TF32, which makes every product a little too small."""
+        return lax.reduce_precision(array, 8, _TF32_MANTISSA) if self._uses_tf32 else array
+
+
+def source(name: str) -> Any:
+    """A module of Triton source."""
+    launch.library()
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+def written_function(body: str) -> Any:
+    return source("written").pairwise(body)
+
+
+def _as_score(peak: Array, gain: float) -> Array:
+    """The lowest score whose logit rounds to `peak`, so that the largest score is not below it."""
+    level = jnp.clip(peak / gain, max=jnp.finfo(jnp.float32).max)
+    for _ in range(2):  # the division can be this many steps too high
+        lower = jnp.nextafter(level, jnp.float32(-jnp.inf))
+        level = jnp.where(lower * gain >= peak, lower, level)
+    return level
+
+
+def _strides(term: Term) -> Strides:
+    sizes = term.shape
+    return Strides(*(math.prod(sizes[axis + 1 :]) * (sizes[axis] > 1) for axis in range(4)))
+
+
+def _loadable(term: Term) -> Array:
+    return term.astype(jnp.int8) if term.dtype == bool else term
+
+
+def _noise(seeds: UInt32[Array, "B N 2"], length: int, side: int) -> UInt32[Array, "B N L"]:
+    origin = jnp.zeros_like(seeds, shape=(*seeds.shape[:2], length))
+    counters = origin + lax.broadcasted_iota(jnp.uint32, origin.shape, 2), origin + side
+    words, _ = threefry2x32_p.bind(origin + seeds[..., :1], origin + seeds[..., 1:], *counters)
+    return jnp.asarray(words)
