@@ -14,7 +14,7 @@ from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.backends.cudnn import public_call
 from praxis_cudnn_attn.layers import praxis_masks
 from tests.support import backends, meshes, plain, samples
-from tests.support.parity import assert_matches, noise, with_gradients
+from tests.support.parity import assert_matches, errors, noise, with_gradients
 
 DRAWS = 5
 LENGTHS = (1, 2, 7, 16, 24, 33, 64, 72, 131)
@@ -31,6 +31,7 @@ BACKENDS = [
 # cancel: see docs/reference.md. Float32 code is about as far off on these seeds if its saved output
 # alone is rounded.
 ROUNDED_OUTPUT_SHOWS = {22, 37, 123, 263, 289, 291, 296, 319, 369}
+DOCUMENTED_FACTOR = 25  # times the rounding error
 
 
 def pytest_generate_tests(metafunc):
@@ -119,8 +120,14 @@ class Case:
             assert not any(map(np.any, jax.tree.leaves(got)))
             return
         # Of a few numbers, stock's can be exact by luck, so two roundings are always allowed.
-        dtype = self.backend.dtype
-        assert_matches(got, reference, stock, rounding=2 * float(jnp.finfo(dtype).eps))
+        rounding = float(jnp.finfo(self.backend.dtype).eps)
+        if self.seed not in ROUNDED_OUTPUT_SHOWS:
+            assert_matches(got, reference, stock, rounding=2 * rounding)
+            return
+        assert_matches(got["out"], reference["out"], stock["out"], rounding=2 * rounding)
+        stock_s = errors(stock, reference)
+        for name, error in errors(got, reference).items():
+            assert error <= DOCUMENTED_FACTOR * max(stock_s[name], rounding), name
 
     def expected_refusal(self):
         """The limits in docs/support.md, written out again, so that a new refusal is a failure."""
@@ -266,12 +273,6 @@ class Case:
 def test_matches_stock_or_declines_as_expected(seed, fresh_traces, request):
     case = Case(seed)
     case.place(request.config)
-    if seed in ROUNDED_OUTPUT_SHOWS:
-        cause = "the backward pass starts from the rounded output"
-        too_far = pytest.RaisesExc(AssertionError, match=r"\['grad'\].* is off by")
-        # A real kernel rounds in another order, and may stay within the limit.
-        strict = not request.config.getoption("gpu")
-        request.applymarker(pytest.mark.xfail(reason=cause, raises=too_far, strict=strict))
     if reason := case.backend.absent():
         pytest.skip(reason)
     if expected := case.expected_refusal():
