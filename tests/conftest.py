@@ -40,6 +40,10 @@ def pytest_configure(config):
 
         jax.config.update("jax_num_cpu_devices", 8)
 
+    from tests.support import shapes
+
+    shapes.install()
+
     from praxis_cudnn_attn import compat
 
     compat.make_pax_importable()

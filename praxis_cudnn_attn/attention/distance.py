@@ -36,7 +36,7 @@ class DistanceBias:
     """
 
     table: Float[Array, "#N buckets"] | None = None
-    buckets: Int[Array, " 2R+1"] | None = None
+    buckets: Int[Array, " distances"] | None = None
     slopes: Float[Array, " #N"] | None = None
     q_positions: Int[Array, "#B T"] | None = None
     kv_positions: Int[Array, "#B S"] | None = None

@@ -23,7 +23,8 @@ from jaxtyping import Array, Bool, Float, Int32, Shaped
 
 from praxis_cudnn_attn.attention import variance
 
-type Term = Shaped[Array, "#B #N #T #S *table"]
+# After B and N come T or 1, then S or 1, and then the axes of a table.
+type Term = Shaped[Array, "#B #N _ _ ..."]
 
 
 class Indices(NamedTuple):
@@ -50,9 +51,7 @@ class Pairwise:
 
     jaxpr: Any = dataclasses.field(compare=False, repr=False)  # it closes over nothing
     fingerprint: str
-    term_axes: tuple[
-        str, ...
-    ]  # the letters of those of B, N, T and S along which each term differs
+    term_axes: tuple[str, ...]  # for each term, those of "bnts" along which it differs
 
     @property
     def term_types(self) -> list[Any]:

@@ -24,8 +24,8 @@ from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import (
     Formula,
     Operands,
+    Outputs,
     Problem,
-    QueryRows,
     Refusal,
     Result,
 )
@@ -114,7 +114,7 @@ class AttentionPlan:
         *,
         zero_fully_masked: bool,
         fully_masked_value: Float[Array, "#B #T K V"] | None = None,
-    ) -> QueryRows:
+    ) -> Outputs:
         """The output. A query that sees nothing gives `fully_masked_value`, or the values' mean."""
         return self.result(dropout_key, zero_fully_masked, fully_masked_value).out
 

@@ -1,7 +1,7 @@
 """One attention call: its arrays, and the static facts by which a backend is chosen.
 
 Axes are named by letter: B rows, T queries, S keys, N query heads, K key heads, and H for the size
-of a head. In a shape, `#B` means B or 1.
+of a head, or V for that of a value. In a shape, `#B` means B or 1.
 """
 
 import dataclasses
@@ -17,9 +17,11 @@ from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.pairwise import Pairwise, Term
 from praxis_cudnn_attn.attention.target import Target
 
-type QueryRows = Float[Array, "B T N H"]  # queries, outputs, and their gradients
-type KeyRows = Float[Array, "B S K H"]  # keys, values, and their gradients
-type Bias = Float[Array, "#B #N T S"]
+type Queries = Float[Array, "B T N H"]  # each of these four also stands for its gradient
+type Keys = Float[Array, "B S K H"]
+type Values = Float[Array, "B S K V"]
+type Outputs = Float[Array, "B T N V"]
+type Bias = Float[Array, "#B #N #T all_keys"]  # on a ring, more keys than the device holds
 
 # The log-sum-exp that a backward pass gets for a query that sees nothing. It is large enough that
 # every probability, exp(logit - lse), is 0, and small enough to stay finite when it is rescaled.
@@ -33,9 +35,9 @@ type ByAxes = Callable[[Any, str], Any]
 
 
 class Operands(NamedTuple):
-    query: QueryRows
-    key: KeyRows
-    value: KeyRows
+    query: Queries
+    key: Keys
+    value: Values
     bias: Bias | None = None
     score_terms: tuple[Term, ...] = ()  # for `Formula.score_function`
     mask_terms: tuple[Term, ...] = ()  # for `Formula.mask_function`
@@ -142,7 +144,7 @@ class LogSumExp(NamedTuple):
 class Result(NamedTuple):
     """What a forward pass gives. A query that sees nothing has `out` 0."""
 
-    out: QueryRows
+    out: Outputs
     lse: LogSumExp
 
     def map(self, function: ByAxes) -> "Result":
@@ -150,16 +152,16 @@ class Result(NamedTuple):
             function(self.out, "btnv"), LogSumExp(*(function(one, "bnt") for one in self.lse))
         )
 
-    def saved(self, d_out: QueryRows) -> "Saved":
+    def saved(self, d_out: Outputs) -> "Saved":
         return Saved(self.out, self.lse.only(~jnp.isneginf(self.lse.peak), EMPTY_ROW_LSE), d_out)
 
 
 class Saved(NamedTuple):
     """What a backward pass starts from: the forward pass's result, and the output's gradient."""
 
-    out: QueryRows
+    out: Outputs
     lse: LogSumExp  # EMPTY_ROW_LSE for a query that sees nothing
-    d_out: QueryRows
+    d_out: Outputs
 
     def map(self, function: ByAxes) -> "Saved":
         return Saved(*Result(self.out, self.lse).map(function), function(self.d_out, "btnv"))

@@ -82,7 +82,8 @@ def _forward(
 
 def _with_extra(result: Result, extra: Array) -> Result:
     """The extra logit is one more key, whose value is 0."""
-    return merge(result, Result(jnp.float32(0), LogSumExp.of(extra[:, None])))
+    logit = jnp.broadcast_to(extra[:, None], result.lse.peak.shape)
+    return merge(result, Result(jnp.zeros_like(result.out), LogSumExp.of(logit)))
 
 
 @usual_promotion()

@@ -18,7 +18,7 @@ type _Logits = Float[Array, "N T S"]
 def _logits(
     query: Array, key: Array, bias: Array | None, mask: Array | None, *edges: Array | None,
     is_causal: bool, logits_scale: float, logits_soft_cap: float | None, **_: Any,
-) -> tuple[_Logits, Bool[Array, "#N T S"]]:  # fmt: skip
+) -> tuple[_Logits, Bool[Array, "... T S"]]:  # fmt: skip
     """`edges` are where each query's keys start and end, and then where the queries do."""
     logits = logits_scale * _product("tnh,snh->nts", query, _all_heads(key, query))
     if bias is not None:

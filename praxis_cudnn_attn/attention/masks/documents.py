@@ -17,9 +17,9 @@ class Spans(NamedTuple):
     A row's list has room for T documents, so none can overflow it. Spare entries are empty.
     """
 
-    start: Int32[Array, "B T"]
-    length: Int32[Array, "B T"]
-    owner: Int32[Array, "B L"]  # for each position, its document's place in the list, or -1
+    start: Int32[Array, "*B T"]
+    length: Int32[Array, "*B T"]
+    owner: Int32[Array, "*B L"]  # for each position, its document's place in the list, or -1
 
 
 class Documents(NamedTuple):
@@ -27,9 +27,9 @@ class Documents(NamedTuple):
 
     queries: Spans
     keys: Spans
-    count: Int32[Array, "B 1"]  # type: ignore[assignment]
-    exact: Bool[Array, "B 1"]  # whether the list says all that the ranges do
-    on_diagonal: Bool[Array, "B 1"]  # whether each one's queries and keys are the same positions
+    count: Int32[Array, "*B 1"]  # type: ignore[assignment]
+    exact: Bool[Array, "*B 1"]  # whether the list says all that the ranges do
+    on_diagonal: Bool[Array, "*B 1"]  # whether each one's queries and keys are the same positions
 
     @property
     def total(self) -> Int32[Array, ""]:

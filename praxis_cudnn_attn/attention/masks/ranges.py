@@ -20,15 +20,16 @@ from praxis_cudnn_attn.attention.masks.mask import Mask, key_ids, parts, positio
 class Ranges(NamedTuple):
     """A position meets none outside `[start, end)`. If it is `exact`, it meets all inside.
 
-    A position that meets nothing has the exact range `[0, 0)`.
+    A position that meets nothing has the exact range `[0, 0)`. The positions are usually
+    `[B,L]`, but may be one row, or cut into tiles.
     """
 
-    start: Int32[Array, "B L"]
-    end: Int32[Array, "B L"]
-    exact: Bool[Array, "B L"]
+    start: Int32[Array, "*positions"]
+    end: Int32[Array, "*positions"]
+    exact: Bool[Array, "*positions"]
 
     @property
-    def live(self) -> Bool[Array, "B L"]:
+    def live(self) -> Bool[Array, "*positions"]:
         return self.end > self.start
 
     def between(self, start: Array | int | None, end: Array | int | None) -> "Ranges":
@@ -38,7 +39,7 @@ class Ranges(NamedTuple):
         live = end > start
         return Ranges(jnp.where(live, start, 0), jnp.where(live, end, 0), self.exact | ~live)
 
-    def without(self, padding: Bool[Array, "B L"] | None) -> "Ranges":
+    def without(self, padding: Bool[Array, "*positions"] | None) -> "Ranges":
         return self if padding is None else self.between(None, self.end * (~padding).astype("i4"))
 
 
@@ -64,7 +65,7 @@ def of_queries(mask: Mask, batch: int, q_len: int, kv_len: int) -> Ranges:
     return found.between(None, after_last).without(mask.q_padding)
 
 
-def as_bits(mask: Mask, q_len: int, kv_len: int) -> UInt8[Array, "#B #N T S/8"]:
+def as_bits(mask: Mask, q_len: int, kv_len: int) -> UInt8[Array, "#B #N T key_bytes"]:
     """The mask without its window, eight keys to a byte and the first in the lowest bit.
 
     All else is read from this, so the compiler need never store a byte for each key.
@@ -120,7 +121,9 @@ def _everything(shape: tuple[int, int], size: int) -> Ranges:
     )
 
 
-def _hull(by_any_head: UInt8[Array, "B T S/8"], by_every_head: UInt8[Array, "B T S/8"]) -> Ranges:
+def _hull(
+    by_any_head: UInt8[Array, "B T key_bytes"], by_every_head: UInt8[Array, "B T key_bytes"]
+) -> Ranges:
     bits, place = (
         by_any_head.astype(jnp.int32),
         8 * lax.broadcasted_iota(jnp.int32, by_any_head.shape, 2),

@@ -37,7 +37,7 @@ class Cells(NamedTuple):
     keys: int
 
     @classmethod
-    def of_dense(cls, bits: UInt8[Array, "#B #N T S/8"]) -> "Cells":
+    def of_dense(cls, bits: UInt8[Array, "#B #N T key_bytes"]) -> "Cells":
         return cls((bits > 0).astype(jnp.int8) + (bits == 255).astype(jnp.int8), 1, 8)
 
 
