@@ -15,5 +15,5 @@ def test_an_argument_of_another_rank():
 
 def test_a_record_whose_fields_disagree():
     query, key = jnp.zeros((1, 3, 2, 8)), jnp.zeros((1, 3, 2, 16))
-    with pytest.raises(TypeCheckError, match="parameters of .*Nothing.forward"):
+    with pytest.raises(TypeCheckError, match=r"parameters of .*Nothing.forward"):
         kernels.Nothing().forward(Operands(query, key, key))

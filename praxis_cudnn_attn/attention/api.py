@@ -1,7 +1,7 @@
 """Attention as a plain JAX function."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,7 @@ def dot_product_attention(
     dropout_key: Array | None = None,
     broadcast_dropout: bool = False,
     return_residual: bool = False,
+    page_table: Int[ArrayLike, "B pages_a_row"] | None = None,
     sharding: NamedSharding | None = None,
     is_causal: bool = False,
     query_seq_lengths: Int[ArrayLike, " B"] | None = None,
@@ -72,6 +73,9 @@ def dot_product_attention(
       broadcast_dropout: Whether all rows and heads drop the same probabilities.
       return_residual: Whether to return `lse` too. It is float32 and `[B,T,N]`, and minus infinity
         if its sum is empty. It has a gradient, which costs a second backward pass.
+      page_table: For a paged cache, each row's pages in order. `key` and `value` are then
+        `[pages, page_size, K, H]`, and masks and lengths count positions in a row. An entry for
+        positions that nothing sees may hold any number. Such a call has no gradient.
       sharding: How `query` lies on a mesh. Needed only to divide a sequence round a ring.
       is_causal: This and the next three are as in `jax.nn`, and apply together with `mask`.
       query_seq_lengths: Later queries see nothing, and give 0.
@@ -99,18 +103,21 @@ def dot_product_attention(
         )
     settings = Options.from_keywords(options)
     arrays = [jnp.asarray(one) for one in (query, key, value)]
-    has_batch = {one.ndim for one in arrays} != {3}
+    has_batch = {one.ndim for one in arrays} != {3} or page_table is not None
     query, key, value = (
         _without_float8(one if has_batch else one[None], settings) for one in arrays
     )
-    inputs = checked(Inputs(query, key, value, bias, extra_logit))
+    inputs = checked(Inputs(query, key, value, bias, extra_logit, page_table))  # type: ignore[arg-type]
     out_dtype = jnp.result_type(*arrays)
     inputs, scale = scaling.with_constant_scale(inputs, scale, settings)
 
     structure = _structure(mask, is_causal, local_window_size)
-    if (unused_keys := _beyond_lengths(key_value_seq_lengths, key)) is not None:
-        structure = masks.hide_keys(structure, unused_keys)
-    if (unused_queries := _beyond_lengths(query_seq_lengths, query)) is not None:
+    if key_value_seq_lengths is not None:
+        structure = masks.shortened(structure, _lengths(key_value_seq_lengths, query))
+    unused_queries = None
+    if query_seq_lengths is not None:
+        lengths = _lengths(query_seq_lengths, query)
+        unused_queries = jnp.arange(query.shape[1])[None] >= lengths[:, None]
         structure = masks.hide_queries(structure, unused_queries)
 
     flags = {"shares_dropout": broadcast_dropout, "returns_lse": return_residual}
@@ -130,7 +137,7 @@ def dot_product_attention(
         results = [out if unused is None else jnp.where(unused[..., None, None], 0, out)]
         if return_residual:
             results.append(_residual(lse, plan.inputs.extra_logit)[..., None])
-        return results
+        return results if page_table is None else _without_gradient(results)
 
     out, *lse = meshes.with_automatic_axes(run, explicit)(plan, dropout_key, unused_queries)
     results = [one if has_batch else one[0] for one in (out, *(one[..., 0] for one in lse))]
@@ -173,13 +180,24 @@ def _structure(mask: Any, is_causal: bool, window: Any) -> Mask:
     return masks.within(structure, masks.local_window(window))
 
 
-def _beyond_lengths(lengths: Any, sequences: Array) -> Bool[Array, "B L"] | None:
-    if lengths is None:
-        return None
-    lengths = jnp.asarray(lengths)
-    if lengths.shape != sequences.shape[:1] or not jnp.issubdtype(lengths.dtype, jnp.integer):
+def _lengths(given: Any, query: Array) -> Int[Array, " B"]:
+    lengths = jnp.asarray(given)
+    if lengths.shape != query.shape[:1] or not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise ValueError(
-            f"Expected an integer length for each of {sequences.shape[0]} rows, got "
+            f"Expected an integer length for each of {query.shape[0]} rows, got "
             f"{lengths.dtype} {lengths.shape}."
         )
-    return jnp.arange(sequences.shape[1])[None] >= lengths[:, None]
+    return lengths
+
+
+@jax.custom_jvp
+def _without_gradient(results: list[Array]) -> list[Array]:
+    return results
+
+
+@_without_gradient.defjvp
+def _refuse_a_gradient(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "Attention with a page_table has no gradient. To train, pass keys and values of shape "
+        "[B,S,K,H], as `pages[page_table].reshape(B, -1, K, H)` gives."
+    )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from praxis_cudnn_attn.attention import distance
 from praxis_cudnn_attn.attention.distance import DistanceBias
@@ -19,6 +19,14 @@ class Inputs(NamedTuple):
     value: Float[Array, "B S K V"]
     bias: Float[Array, "#B #N #T #S"] | DistanceBias | None = None
     extra_logit: Any = None  # a number, or one for each head
+    page_table: Int[Array, "B pages_a_row"] | None = None  # the keys and values are then pages
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """That of the logits: B, N, T and S."""
+        batch, q_len, heads, _ = self.query.shape
+        pages = 1 if self.page_table is None else self.page_table.shape[1]
+        return batch, heads, q_len, pages * self.key.shape[1]
 
 
 def checked(inputs: Inputs) -> Inputs:
@@ -27,27 +35,50 @@ def checked(inputs: Inputs) -> Inputs:
         _floats(name, rows) for name, rows in zip(Inputs._fields, inputs[:3], strict=False)
     )
     shapes = f"got query {query.shape}, key {key.shape} and value {value.shape}"
-    fits = query.shape[::3] == key.shape[::3] and key.shape[:3] == value.shape[:3]
-    if not (query.ndim == key.ndim == value.ndim == 4 and fits):
-        raise ValueError(f"Expected query [B,T,N,H], key [B,S,K,H] and value [B,S,K,V]; {shapes}.")
-    batch, q_len, heads, _ = query.shape
+    is_paged = inputs.page_table is not None
+    if not (
+        query.ndim == key.ndim == value.ndim == 4
+        and query.shape[3] == key.shape[3]
+        and key.shape[:3] == value.shape[:3]
+        and (is_paged or query.shape[0] == key.shape[0])
+    ):
+        rows = "pages,page_size" if is_paged else "B,S"
+        raise ValueError(
+            f"Expected query [B,T,N,H], key [{rows},K,H] and value [{rows},K,V]; {shapes}."
+        )
+    heads = query.shape[2]
     if key.shape[2] == 0 or heads % key.shape[2]:
         raise ValueError(
             f"Expected the key heads K to divide the query heads N; {shapes}. Give the keys and "
             "values one head, N heads, or a number between that divides N."
         )
-    bias = _bias(inputs.bias, (batch, heads, q_len, key.shape[1]))
-    return Inputs(query, key, value, bias, _extra_logit(inputs.extra_logit, heads))
+    table = _page_table(inputs.page_table, query, key) if is_paged else None
+    found = Inputs(query, key, value, None, _extra_logit(inputs.extra_logit, heads), table)
+    return found._replace(bias=_bias(inputs.bias, found.shape))
+
+
+def _page_table(given: Any, query: Array, key: Array) -> Array:
+    table, batch = jnp.asarray(given), query.shape[0]
+    if table.ndim != 2 or table.shape[0] != batch or not jnp.issubdtype(table.dtype, jnp.integer):
+        raise ValueError(
+            f"Expected page_table to hold integers of shape [B, pages a row] with B = {batch}, "
+            f"got {table.dtype} {table.shape}. List each row's pages in order."
+        )
+    if key.shape[0] == 0:
+        raise ValueError(f"Expected at least one page, got keys of shape {key.shape}.")
+    return table.astype(jnp.int32)
 
 
 def _floats(name: str, given: Any) -> Array:
     array = jnp.asarray(given)
+    if array.dtype.itemsize < 2 and array.dtype != bool:
+        note = " A cache of 8 bits is not supported yet." if name in ("key", "value") else ""
+        raise ValueError(
+            f"Expected a floating-point {name} of 16 bits or more, got {array.dtype}.{note} "
+            "Cast it to bfloat16."
+        )
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise ValueError(f"Expected a floating-point {name}, got {array.dtype}. Cast it.")
-    if array.dtype.itemsize < 2:
-        raise ValueError(
-            f"Expected a {name} of 16 bits or more, got {array.dtype}. Cast it to bfloat16."
-        )
     return array
 
 

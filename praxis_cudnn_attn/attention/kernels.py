@@ -283,6 +283,27 @@ class ZeroUnused(Kernel):
         return jnp.where(per_row(self.queries), rows, 0)
 
 
+@dataclasses.dataclass
+class _ZeroedKeys(Kernel):
+    inner: Kernel
+    unused: Bool[Array, "#B S"]
+
+    def forward(self, operands: Operands) -> Result:
+        return self.inner.forward(operands.without_keys(self.unused))
+
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        return self.inner.backward(operands.without_keys(self.unused), saved)
+
+    def launches(self, backend: str) -> Launches:
+        return self.inner.launches(backend)
+
+
+def on_zeroed_keys(kernel: Kernel, mask: Mask, operands: Operands) -> Kernel:
+    """For a library whose tiles take in unused keys, where a NaN would spread. It costs a copy."""
+    unused = masks.unused_keys(mask, *operands.lengths)
+    return kernel if unused is None else _ZeroedKeys(kernel, unused)
+
+
 def merge(*parts: Result) -> Result:
     """Joins the results for several sets of keys. The output is float32."""
     peak = functools.reduce(jnp.maximum, (part.lse.peak for part in parts))

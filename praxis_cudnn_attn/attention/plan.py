@@ -1,19 +1,20 @@
 """One call, from its checked arguments and the choice of a backend to its output."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from praxis_cudnn_attn.attention import functions, masks, reverse_mode, selection, vjp
 from praxis_cudnn_attn.attention.backends import stock
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.inputs import Inputs, checked
 from praxis_cudnn_attn.attention.kernels import pad_to, per_row
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask, analysis, ranges
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.pairwise import Term
 from praxis_cudnn_attn.attention.parallel import partitioning
@@ -58,9 +59,9 @@ class AttentionPlan:
         `sharding` is that of the queries, if the caller knows it.
         """
         inputs = checked(inputs)
-        batch, q_len, heads, head_dim = inputs.query.shape
-        _, kv_len, kv_heads, value_dim = inputs.value.shape
-        given, bias, shape = mask, inputs.bias, (batch, heads, q_len, kv_len)
+        batch, heads, q_len, kv_len = shape = inputs.shape
+        _, page_size, kv_heads, head_dim = inputs.key.shape
+        given, bias, value_dim = mask, inputs.bias, inputs.value.shape[3]
         if (offset := _known_offset(given)) == 0:
             given = dataclasses.replace(given, q_offset=None)
         mask = analysis.inherited(masks.canonical(given, batch, heads, q_len, kv_len), mask)
@@ -89,8 +90,9 @@ class AttentionPlan:
             value_dim=None if value_dim == head_dim else value_dim,
             known_offset=offset or None,
             precision=jax.config.jax_default_matmul_precision,
+            page_size=0 if inputs.page_table is None else page_size,
         )  # fmt: skip
-        if 0 in inputs.query.shape + inputs.key.shape:
+        if 0 in (*shape, head_dim):
             empty = Refusal("an input is empty")
             caller = dataclasses.replace(caller, needs_stock=[empty])
         sharding_plan = None
@@ -128,8 +130,6 @@ class AttentionPlan:
         """As `run`, with the log-sum-exp of the keys, which leaves out the extra logit."""
         problem, mask, operands = self.choice.problem, self.mask, self._operands()
         value, extra = self.inputs.value, self.inputs.extra_logit
-        if mask.kv_padding is not None:
-            operands = operands.without_keys(mask.kv_padding)
         key = dropout_key if self.has_dropout else None
         if self.choice.is_fused:
             extra = None if extra is None else extra.astype(jnp.float32)
@@ -140,18 +140,51 @@ class AttentionPlan:
         out = out[..., : value.shape[3]].astype(jnp.result_type(*self.inputs[:3]))
         # An extra logit takes all of the weight of a query that sees nothing, which then gives 0.
         gives_zero = zero_fully_masked or isinstance(self.inputs.extra_logit, np.ndarray)
-        if gives_zero or value.shape[1] == 0 or masks.sees_itself(mask, *operands.lengths):
+        if gives_zero or problem.kv_len == 0 or masks.sees_itself(mask, *operands.lengths):
             return Result(out, lse)
-        # The gradient of the mean sums over queries, which is too coarse in 16 bits.
-        wide = jnp.promote_types(out.dtype, jnp.float32)
-        if fully_masked_value is None:
-            fully_masked_value = jnp.mean(value.astype(wide), axis=1, keepdims=True)
-        for_each_head = jnp.repeat(fully_masked_value, out.shape[2] // value.shape[2], axis=2)
         is_empty = jnp.isneginf(lse.peak)
         if extra is not None:  # it may be minus infinity, which means none
             is_empty &= jnp.isneginf(extra)[:, None]
-        filled = jnp.where(per_row(is_empty), for_each_head.astype(wide), out)
+        # The gradient of the mean sums over queries, which is too coarse in 16 bits.
+        wide = jnp.promote_types(out.dtype, jnp.float32)
+        if fully_masked_value is None:
+            fully_masked_value = self._mean_value(operands, is_empty, wide)
+        group = out.shape[2] // fully_masked_value.shape[2]
+        for_each_head = jnp.repeat(fully_masked_value, group, axis=2).astype(wide)
+        filled = jnp.where(per_row(is_empty), for_each_head, out.astype(wide))
         return Result(filled.astype(out.dtype), lse)
+
+    def _mean_value(self, operands: Operands, is_empty: Bool[Array, "B N T"], dtype: Any) -> Array:
+        """The mean of the values, in each row that needs it. It is 0 if a slot holds NaN."""
+        route, value = self.choice.route, self.inputs.value
+        if route.is_fused and route.reads_cache_in_place:
+            # A mean is attention with a scale of 0, and the kernel skips the rows that need none.
+            rows = self._rows_with_an_empty_query(is_empty, operands)
+            mask = Mask(kv_lengths=rows.astype(jnp.int32) * route.problem.kv_len)
+            problem = dataclasses.replace(
+                route.problem,
+                q_len=1,
+                mask=jax.tree.map(_shape_of, mask),
+                formula=Formula(scale=0.0),
+                has_bias=False,
+            )
+            query, key = jax.lax.stop_gradient((operands.query[:, :1], operands.key))
+            plain = Operands(query, key, operands.value, page_table=operands.page_table)
+            route = route.with_problem(problem)
+            mean = vjp.attend(route, self.sharding_plan, plain, mask, None, None).out
+        else:
+            value = operands._replace(value=value).without_pages().value
+            mean = jnp.mean(value.astype(dtype), axis=1, keepdims=True)
+        return jnp.where(jnp.isfinite(mean), mean, 0)
+
+    def _rows_with_an_empty_query(self, is_empty: Array, operands: Operands) -> Bool[Array, " B"]:
+        """The mask is asked if it can tell, since on a mesh asking every head is an all-reduce."""
+        mask = self.mask
+        differs_by_head = mask.dense is not None and mask.dense.shape[1] > 1
+        window_may_be_in_a_hole = mask.window and not masks.parts(mask) <= ranges.WITHOUT_HOLES
+        if self.choice.problem.formula.mask_function or differs_by_head or window_may_be_in_a_hole:
+            return is_empty.any(axis=(1, 2))
+        return ~analysis.key_ranges(mask, operands.extent).live.all(axis=1)
 
     def shares(self) -> dict[str, Array]:
         """The share of this call that each backend runs, on this data, over all devices."""
@@ -162,7 +195,8 @@ class AttentionPlan:
 
     def documents_a_row(self) -> Array:
         """The mean. A run of padding that sees itself is a document too."""
-        extent = Operands(*self.inputs[:3]).extent
+        batch, _, q_len, kv_len = self.inputs.shape
+        extent = batch, q_len, kv_len
         if not masks.arrays(self.mask):
             return jnp.float32(1)
         # Read as causal, the queries of a document need only start at the same key.
@@ -174,17 +208,16 @@ class AttentionPlan:
     def _operands(self) -> Operands:
         """In the dtype, head size and kind of bias that the chosen backend takes."""
         problem, bias = self.choice.problem, self.inputs.bias
-        query, key, value = (
-            pad_to(rows.astype(problem.dtype), {3: size})
-            for rows, size in zip(
-                self.inputs[:3], (problem.head_dim,) * 2 + (problem.value_size,), strict=True
-            )
-        )
+        query, key, value = self.inputs[:3]
+        query = pad_to(query.astype(problem.dtype), {3: problem.head_dim})
+        if not self.choice.route.reads_cache_in_place:
+            key = pad_to(key.astype(problem.dtype), {3: problem.head_dim})
+            value = pad_to(value.astype(problem.dtype), {3: problem.value_size})
         square = None
         if bias is not None and problem.has_bias:
-            square = functions.as_array(bias, query.shape[1], key.shape[1])
+            square = functions.as_array(bias, *self.inputs.shape[2:])
         score_terms = self.score_terms if problem.formula.score_function else ()
-        return Operands(query, key, value, square, score_terms)
+        return Operands(query, key, value, square, score_terms, page_table=self.inputs.page_table)
 
 
 def _shape_of(array: Array) -> jax.ShapeDtypeStruct:

@@ -112,6 +112,7 @@ def _visible(mask: Any, place: Array, kv_len: int) -> Bool[Array, "#B #N S"]:
     keys = jnp.arange(kv_len)[None]
     position = place + jnp.reshape(unread.pop("q_offset", 0), (-1, 1))
     seen = ~unread.pop("kv_padding", jnp.zeros((1, kv_len), bool))
+    seen &= keys < jnp.reshape(unread.pop("kv_lengths", kv_len), (-1, 1))
     prefix = unread.pop("prefix", False)
     if unread.pop("causal"):
         seen &= (keys <= position) | prefix

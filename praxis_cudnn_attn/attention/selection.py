@@ -137,7 +137,8 @@ def _candidates(problem: Problem, tuned: Tuned) -> list[Backend]:
 
 def _auto_route(backend: Backend, problem: Problem, tuned: Tuned) -> Route | list[Refusal]:
     """The route that starts with this backend, or else why `auto` does not take it."""
-    if unsuited := backend.why_unsuited(problem):
+    # A tuning file's order was measured, and so outranks the rules of thumb.
+    if backend.name not in tuned.order and (unsuited := backend.why_unsuited(problem)):
         return [unsuited]
     served = backend.as_served(problem)
     if refusals := backend.refusals(served):

@@ -38,10 +38,23 @@ def both_passes(
         out, pull_back = jax.vjp(dense, operands.differentiable)
         return by_name(out, *pull_back(d_out))
     with route.problem.target.in_force():
+        if page_size := route.problem.page_size:  # it has no backward pass
+            paged = _in_pages(operands, page_size)
+            return {"out": route.prepare(mask, paged).forward(paged).out}
         kernel = route.prepare(mask, operands)
         result = kernel.forward(operands)
         saved = result._replace(out=result.out * pull_of_the_sum).saved(d_out)
         return by_name(result.out, kernel.backward(operands, saved))
+
+
+def _in_pages(operands: Operands, page_size: int) -> Operands:
+    """The pages lie in reverse order."""
+    key, value = (
+        rows.reshape(-1, page_size, *rows.shape[2:])[::-1]
+        for rows in (operands.key, operands.value)
+    )
+    table = jnp.arange(len(key), dtype=jnp.int32)[::-1].reshape(len(operands.key), -1)
+    return operands._replace(key=key, value=value, page_table=table)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4, 5), compiler_options=reference.UNTUNED)
@@ -175,16 +188,23 @@ def _mask(problem: Problem, edges: tuple[list[float], ...], *, recurs: bool) -> 
         rows = [np.searchsorted(edges[row % 2], place, "right") for row in range(problem.batch)]
         return np.array(rows, np.int32) % (2 if recurs else size)
 
-    q_ids, kv_ids = ids(problem.q_len), ids(problem.kv_len)
+    q_ids, kv_ids, rows = ids(problem.q_len), ids(problem.kv_len), np.arange(problem.batch)
     last = len(edges[0]) or -1  # the first row's last document is its padding
+    offsets = rows * 29 + 11
+    if problem.is_decoding:  # the queries stand two thirds of the way along the cache
+        offsets = rows * 29 % max(problem.kv_len // 6, 1) + problem.kv_len * 2 // 3
+        q_ids = np.broadcast_to(kv_ids[rows, offsets][:, None], q_ids.shape)
     data = {
         "segment_ids": lambda: q_ids,
         "kv_segment_ids": lambda: kv_ids,
         "q_padding": lambda: q_ids == last,
         "kv_padding": lambda: kv_ids == (1 if recurs else last),
         "prefix": lambda: np.arange(problem.kv_len) + 0 * kv_ids < problem.kv_len // 3,
-        "q_offset": lambda: np.int32(problem.known_offset or np.arange(problem.batch) * 29 + 11),
-        "dense": lambda: np.tril(q_ids[:, None, :, None] == kv_ids[:, None, None, :]),
+        "q_offset": lambda: np.int32(problem.known_offset or offsets),
+        "kv_lengths": lambda: np.int32(problem.kv_len * (0.9 - rows % 2 * 0.3) + 1),
+        "dense": lambda: np.tril(
+            q_ids[:, None, :, None] == kv_ids[:, None, None, :], offsets[0] * problem.is_decoding
+        ),
     }
     given: dict[str, Any] = {
         name: np.broadcast_to(data[name](), like.shape).copy()

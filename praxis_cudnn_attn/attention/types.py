@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Float32, UInt32
+from jaxtyping import Array, Bool, Float, Float32, Int32, UInt32
 
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.options import Options
@@ -18,8 +18,8 @@ from praxis_cudnn_attn.attention.pairwise import Pairwise, Term
 from praxis_cudnn_attn.attention.target import Target
 
 type Queries = Float[Array, "B T N H"]  # each of these four also stands for its gradient
-type Keys = Float[Array, "B S K H"]
-type Values = Float[Array, "B S K V"]
+type Keys = Float[Array, "rows length K H"]  # B rows of S keys, or else pages
+type Values = Float[Array, "rows length K V"]
 type Outputs = Float[Array, "B T N V"]
 type Bias = Float[Array, "#B #N #T all_keys"]  # on a ring, more keys than the device holds
 
@@ -29,6 +29,9 @@ EMPTY_ROW_LSE = 1e30
 
 # A cap this large changes no logit under 10²⁶, and dividing by it would underflow float32.
 _CAP_WITHOUT_EFFECT = 1e30
+
+# A step of decoding has at most this many queries, and this many keys or more for each.
+_FEW_QUERIES, _KEYS_A_QUERY = 16, 8
 
 # Given an array and a letter for each of its axes, as in "btnh".
 type ByAxes = Callable[[Any, str], Any]
@@ -42,6 +45,7 @@ class Operands(NamedTuple):
     score_terms: tuple[Term, ...] = ()  # for `Formula.score_function`
     mask_terms: tuple[Term, ...] = ()  # for `Formula.mask_function`
     seeds: UInt32[Array, "B N 2"] | None = None  # a dropout key for each row and head
+    page_table: Int32[Array, "B pages_a_row"] | None = None  # if the keys and values are in pages
 
     def map(self, function: ByAxes) -> "Operands":
         """Applies `function` to each array that is there."""
@@ -52,14 +56,16 @@ class Operands(NamedTuple):
         def to_terms(terms: tuple[Term, ...]) -> tuple[Term, ...]:
             return tuple(None if one is None else function(one, _term_axes(one)) for one in terms)
 
+        rows = "bs" if self.page_table is None else "po"  # a page, and a place on it
         return Operands(
             query=apply(self.query, "btnh"),
-            key=apply(self.key, "bskh"),
-            value=apply(self.value, "bskv"),
+            key=apply(self.key, f"{rows}kh"),
+            value=apply(self.value, f"{rows}kv"),
             bias=apply(self.bias, "bnts"),
             score_terms=to_terms(self.score_terms),
             mask_terms=to_terms(self.mask_terms),
             seeds=apply(self.seeds, "bnw"),
+            page_table=apply(self.page_table, "bu"),
         )
 
     @property
@@ -73,7 +79,8 @@ class Operands(NamedTuple):
     @property
     def lengths(self) -> tuple[int, int]:
         """T and S."""
-        return self.query.shape[1], self.key.shape[1]
+        pages = 1 if self.page_table is None else self.page_table.shape[1]
+        return self.query.shape[1], pages * self.key.shape[1]
 
     @property
     def extent(self) -> tuple[int, int, int]:
@@ -91,6 +98,17 @@ class Operands(NamedTuple):
             return self
         corner = jnp.stack([first_query, first_key]).astype(self.seeds.dtype)
         return self._replace(seeds=self.seeds + corner[None, None])
+
+    def without_pages(self) -> "Operands":
+        """Copies each row's pages into one run of keys."""
+        if (table := self.page_table) is None:
+            return self
+        shape = len(table), self.lengths[1]
+        key, value = (
+            jnp.take(pages, table, axis=0, mode="clip").reshape(*shape, *pages.shape[2:])
+            for pages in (self.key, self.value)
+        )
+        return self._replace(key=key, value=value, page_table=None)
 
     def without_keys(self, unseen: Bool[Array, "#B S"]) -> "Operands":
         """Zeroes the keys and values that no query sees.
@@ -235,6 +253,23 @@ class Problem:
     has_compact_bias: bool = False
     known_offset: int | None = None  # `mask.q_offset`, if it is one number and known when tracing
     precision: str | None = None  # JAX's matmul precision
+    page_size: int = 0  # 0 unless the keys and values are in pages
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether a few queries meet many keys, so that reading the keys is nearly all the work."""
+        if self.sequence_is_sharded or any(map(jax.export.is_symbolic_dim, self.lengths)):
+            return False
+        return self.q_len == 1 or self.q_len <= min(_FEW_QUERIES, self.kv_len // _KEYS_A_QUERY)
+
+    @property
+    def has_cache(self) -> bool:
+        """Whether the keys and values are a cache, which nothing should copy or read whole."""
+        return self.is_decoding or self.page_size > 0
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        return self.q_len, self.kv_len
 
     @property
     def value_size(self) -> int:

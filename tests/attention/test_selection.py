@@ -21,7 +21,6 @@ from tests.support.parity import noise
 
 CAPPED = "mosaic" if jax.__version_info__ >= (0, 12) else "triton"
 DROPOUT = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
-PADDED = Mask(kv_padding=np.zeros((1, 128), bool))
 
 
 def choose(chip, *, dtype=jnp.bfloat16, batch=1, q_len=4096, head_dim=128, bias=False, **options):
@@ -47,7 +46,7 @@ def packed(length):
         ("a100", {"extra_logit": 0.0, "bias": True, "q_len": 2**14}, "cudnn", None),
         ("h100", {"batch": 4096, "q_len": 128}, "triton", "could need more memory than stock"),
         ("h100", {"batch": 4096, "q_len": 128, "backend": "cudnn"}, "cudnn", None),
-        ("h100", {"batch": 4096, "q_len": 16, "mask": PADDED}, "stock", "more memory than"),
+        ("h100", {"batch": 4096, "q_len": 24, "dtype": jnp.float32}, "stock", "more memory than"),
         ("a100", {"head_dim": 256}, "triton", "at most 128 on a100, not 256"),
         ("h100", {"head_dim": 512}, "blockwise", "at most 256 on h100, not 512"),
         ("h100", {"head_dim": 512, "q_len": 512}, "stock", "not worth its loop"),
@@ -60,7 +59,8 @@ def packed(length):
         ("h100", {"mask": packed(4096), "logit_cap": 50}, "triton", "no logit cap"),
         ("h100", {"mask": packed(2**15), "q_len": 2**15}, "triton", "`auto` asks for 77"),
         ("h100", {"mask": packed(2**15), "q_len": 2**15, "max_segments": 9}, "cudnn", None),
-        ("h100", {"q_len": 1}, "stock", "a single query"),
+        ("h100", {"key_value_seq_lengths": np.array([9])}, "triton", "beyond the lengths"),
+        ("h100", {"q_len": 1}, "stock", "not made for decoding"),
         ("v6e", {"logit_cap": 50}, "splash", None),
         ("v6e", {"bias": True}, "blockwise", "takes no bias"),
         ("cpu", {}, "blockwise", "needs an NVIDIA GPU"),
@@ -97,7 +97,7 @@ def test_a_named_backend_gives_the_reason_and_the_remedy(chip, case, message):
         ({"mask": Mask(causal=True, q_offset=5), "logit_cap": 50}, "no logit cap", "backward"),
         ({"mask": packed(2**15), "q_len": 2**15}, "room for 64 documents", "web text"),
         ({"attention_dtype": jnp.float32}, "set attention_dtype to bfloat16", "cast the inputs"),
-        ({"q_len": 1, "dtype": jnp.float32}, "a single query", "cast the inputs"),
+        ({"q_len": 1, "dtype": jnp.float32}, "not made for decoding", "cast the inputs"),
     ],
 )
 def test_a_reason_fits_the_call_and_advises_nothing_that_is_done_already(case, said, unsaid):

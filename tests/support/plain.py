@@ -73,6 +73,8 @@ def allowed_by(mask, batch, q_len, kv_len):
         allowed &= ~mask.q_padding[b, t]
     if mask.kv_padding is not None:
         allowed &= ~mask.kv_padding[b, s]
+    if mask.kv_lengths is not None:
+        allowed &= s < mask.kv_lengths[b]
     return allowed[:, None] if mask.dense is None else allowed[:, None] & mask.dense
 
 

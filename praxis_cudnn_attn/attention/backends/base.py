@@ -20,7 +20,7 @@ JAX_ATTENTION = jax.nn.dot_product_attention
 
 # Spelt out, so that a field that is added to `Mask` joins no backend until someone adds it here.
 POSITIONS = frozenset({"causal", "window", "prefix", "q_offset"})
-DOCUMENTS = frozenset({"segment_ids", "kv_segment_ids", "q_padding", "kv_padding"})
+DOCUMENTS = frozenset({"segment_ids", "kv_segment_ids", "q_padding", "kv_padding", "kv_lengths"})
 
 _PLATFORMS = {"cuda": "an NVIDIA GPU", "tpu": "a TPU"}
 
@@ -32,10 +32,12 @@ class Backend(abc.ABC):
       name: Its key in the table of backends.
       platform: JAX's name for the devices that it runs on, or None for any.
       dtypes: The dtypes of queries that it takes, the usual one first; or None for any.
-      features: What it takes, of "bias", "logit_cap", "dropout", and "symbolic_batch", as
-        `jax.export` has, and "functions", of the score or the mask. Without that it gets a compact
-        bias as an array, and without "value_size" all heads padded to one size. The extra logit
-        needs nothing from a backend.
+      features: What it takes, of these. The extra logit needs nothing from a backend.
+        "bias", "logit_cap" and "dropout".
+        "functions", of the score or the mask. Without it, a compact bias comes as an array.
+        "value_size", apart from the keys'. Without it, all heads are padded to one size.
+        "cache": keys and values in their own dtype or in pages, which it reads in place.
+        "symbolic_batch", as `jax.export` has.
       mask_parts: The fields of `Mask` that it reads. None, which only a backend that is not fused
         may declare, means that it calls `to_dense` on the whole mask, and so follows any field.
       private_imports: It declines if one of these has moved.
@@ -121,6 +123,8 @@ class Backend(abc.ABC):
         if formula.dropout_rate and "dropout" not in self.features:
             reason = "its dropout cannot follow JAX's random keys"
             yield Refusal(reason, "pass dropout_rate=0", changes_maths=True, about="dropout")
+        if problem.page_size and "cache" not in self.features:
+            yield Refusal("it takes no page table", about="decoding")
         if self.dtypes and problem.dtype.name not in self.dtypes:
             yield _wrong_dtype(problem, self.dtypes)
         if self.mask_parts is not None:
@@ -132,6 +136,7 @@ class FusedBackend(Backend):
     """A backend that is two passes around a log-sum-exp, and builds no T×S array of logits.
 
     Gradients, the extra logit, meshes, `vmap` and remat are all added around those two passes.
+    The keys in `masks.unused_keys` may hold anything, NaN too, and that must change no result.
 
     Attributes:
       takes_any_data: Whether one kernel serves every mask, whatever its arrays hold. Such a
@@ -141,8 +146,8 @@ class FusedBackend(Backend):
     takes_any_data: ClassVar[bool] = False
 
     def why_unsuited(self, problem: Problem) -> Refusal | None:
-        if problem.q_len == 1:
-            return Refusal("a single query has no matrix to save", about="decoding")
+        if problem.has_cache and "cache" not in self.features:
+            return Refusal("it is not made for decoding", about="decoding")
         return None
 
     @abc.abstractmethod
@@ -176,6 +181,10 @@ class Route:
     @property
     def is_fused(self) -> bool:
         return isinstance(self.first, FusedBackend)
+
+    @property
+    def reads_cache_in_place(self) -> bool:
+        return self.problem.has_cache and "cache" in self.first.features
 
     @property
     def backends(self) -> tuple[Backend, ...]:

@@ -1,9 +1,10 @@
 """Flash attention in plain JAX: any device, dtype and mask, in memory linear in length."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,6 @@ from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
     Nothing,
-    PadToTiles,
     Span,
     add_part,
     cutting,
@@ -48,10 +48,14 @@ _SMALLEST_SIDE = 128
 _SHORT_ON_CPU = 256**2
 _SHORT_ON_ACCELERATOR = 1024**2
 
+type _TileGrads = Callable[[Array, Array], Grads]
+
 
 class Blockwise(base.FusedBackend):
     name = "blockwise"
-    features = frozenset({"bias", "functions", "logit_cap", "dropout", "symbolic_batch"})
+    features = frozenset(
+        {"bias", "functions", "logit_cap", "dropout", "value_size", "cache", "symbolic_batch"}
+    )
     mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
     takes_any_data = skips_hidden_tiles = True
 
@@ -60,17 +64,32 @@ class Blockwise(base.FusedBackend):
             reason = "it accumulates in float32, and the inputs are float64"
             yield Refusal(reason, "cast the inputs to float32", changes_maths=True)
 
+    def why_unsuited(self, problem: Problem) -> Refusal | None:
+        if not problem.is_decoding or problem.page_size:
+            return None
+        if problem.target.platform != "cpu":
+            return base.by_choice(
+                "while decoding, each turn of its loop would wait for the host", self.name
+            )
+        if problem.kv_len <= _SMALLEST_SIDE:
+            return base.by_choice("a cache this short has no tile to skip", self.name)
+        return None
+
     def why_auto_skips(self, route: Route) -> Refusal | None:
         problem = route.problem
         limit = _SHORT_ON_CPU if problem.target.platform == "cpu" else _SHORT_ON_ACCELERATOR
-        if problem.q_len * problem.kv_len > limit or problem.sequence_is_sharded:
+        if (
+            problem.q_len * problem.kv_len > limit
+            or problem.sequence_is_sharded
+            or problem.has_cache
+        ):
             return None
         return Refusal(
             "rows this short are not worth its loop", "use backend='blockwise' to save memory"
         )
 
     def temporary_bytes(self, route: Route) -> int:
-        """Four float32 tiles of the smallest size, and its padded inputs and gradients."""
+        """Four float32 tiles of the smallest size, and copies of its inputs and gradients."""
         problem = route.problem
         tile = min(problem.q_len, _SMALLEST_SIDE) * min(problem.kv_len, _SMALLEST_SIDE)
         copy = memory.one_copy(problem, problem.q_len, problem.kv_len, problem.head_dim)
@@ -79,19 +98,7 @@ class Blockwise(base.FusedBackend):
     def describe(self, route: Route) -> str:
         return "tiles, skipping the empty ones"
 
-    def prepare(self, route: Route, mask: Mask, operands: Operands) -> Kernel:
-        tiles = self._tiles(route, mask, operands)
-        rows, columns = tiles.live.shape
-        return PadToTiles(
-            tiles, rows * tiles.q_tile, columns * tiles.kv_tile, operands.query.shape[3]
-        )
-
-    def logits_computed(self, route: Route, mask: Mask, operands: Operands) -> dict[str, Array]:
-        tiles = self._tiles(route, mask, operands)
-        each = operands.query.shape[0] * tiles.q_tile * tiles.kv_tile
-        return {"both passes": tiles.live.sum(dtype=jnp.float32) * each}
-
-    def _tiles(self, route: Route, mask: Mask, operands: Operands) -> "_Tiles":
+    def prepare(self, route: Route, mask: Mask, operands: Operands) -> "_Tiles":
         problem = route.problem
         budget = _CPU_TILE if problem.target.platform == "cpu" else _ACCELERATOR_TILE
         if route.fallback is self:  # a branch's buffers are reserved even if it never runs
@@ -100,220 +107,274 @@ class Blockwise(base.FusedBackend):
         batch = 1 if jax.export.is_symbolic_dim(batch) else batch
         fitting = (side for side in (1024, 512, 256) if batch * heads * side**2 <= budget)
         side = next(fitting, _SMALLEST_SIDE)
-        # As few tiles as that side allows, made equal so that little padding is needed.
-        q_tile, kv_tile = (
-            round_up(math.ceil(size / math.ceil(size / side)), 8) for size in operands.lengths
+        # As few tiles as that side allows, made equal so that the last overlaps little.
+        queries, keys = (
+            _Side(length, min(round_up(math.ceil(length / math.ceil(length / side)), 8), length))
+            for length in operands.lengths
         )
-        lengths = round_up(operands.lengths[0], q_tile), round_up(operands.lengths[1], kv_tile)
-        live = _live_tiles(mask, operands, lengths, q_tile, kv_tile)
-        return _Tiles(
-            problem, masks.extended(mask, operands.lengths, lengths), live, q_tile, kv_tile
-        )
+        return _Tiles(problem, mask, queries, keys)
+
+    def logits_computed(self, route: Route, mask: Mask, operands: Operands) -> dict[str, Array]:
+        tiles = self.prepare(route, mask, operands)
+        each = operands.query.shape[0] * tiles.queries.tile * tiles.keys.tile
+        return {"both passes": tiles.live(operands).sum(dtype=jnp.float32) * each}
 
 
 BACKEND = Blockwise()
 
 
-def _live_tiles(
-    mask: Mask,
-    operands: Operands,
-    lengths: tuple[int, int],
-    q_tile: int,
-    kv_tile: int,
-) -> Bool[Array, "query_tiles key_tiles"]:
-    """False for the tiles in which no row of the batch sees anything."""
-    if mask.dense is not None:
-        allowed = mask.to_dense(*operands.lengths).any(axis=(0, 1))
-        allowed = pad_to(allowed, dict(enumerate(lengths)))
-        return allowed.reshape(-1, q_tile, lengths[1] // kv_tile, kv_tile).any(axis=(1, 3))
-    ranges = analysis.key_ranges(mask, operands.extent)
-    start = jnp.where(ranges.live, ranges.start, lengths[1]).min(axis=0)
-    start = pad_to(start, {0: lengths[0]}, lengths[1]).reshape(-1, q_tile).min(axis=1)
-    end = pad_to(ranges.end.max(axis=0), {0: lengths[0]}).reshape(-1, q_tile).max(axis=1)
-    edges = jnp.arange(0, lengths[1], kv_tile)
-    return (edges < end[:, None]) & (edges + kv_tile > start[:, None])
+class _Side(NamedTuple):
+    """The queries or the keys, in tiles.
+
+    The last tile is moved back to end with the row, since padding would copy the arrays. The
+    positions that it then shares with the tile before are hidden in it.
+    """
+
+    length: int
+    tile: int
+
+    @property
+    def tiles(self) -> int:
+        return math.ceil(self.length / self.tile)
+
+    def start(self, index: Array) -> Array:
+        return jnp.minimum(index * self.tile, self.length - self.tile)
+
+    def positions(self, index: Array) -> Array:
+        return self.start(index) + jnp.arange(self.tile, dtype=jnp.int32)
+
+    def is_own(self, index: Array) -> Array:
+        return self.positions(index) >= index * self.tile
+
+    def take(self, rows: Array, index: Array) -> Array:
+        """A tile of a `[B,L,N,H]` array, as `[B,N,tile,H]`."""
+        return lax.dynamic_slice_in_dim(rows, self.start(index), self.tile, 1).swapaxes(1, 2)
+
+    def put(self, rows: Array, tile: Array, index: Array) -> Array:
+        tile = tile.swapaxes(1, 2).astype(rows.dtype)
+        return lax.dynamic_update_slice_in_dim(rows, tile, self.start(index), 1)
+
+    def fill[T](self, step: Callable[[Array, T], T], state: T) -> T:
+        """Runs `step` from the last tile to the first, so that shared positions end up right."""
+        last = jnp.int32(self.tiles - 1)
+        filled: T = lax.fori_loop(0, self.tiles, lambda done, now: step(last - done, now), state)
+        return filled
+
+
+class _Tile(NamedTuple):
+    """Heads come before positions."""
+
+    logits: Array  # minus infinity where hidden
+    pull_back: Any  # from the logits to the scaled products and the terms
+    keys: Array
+    values: Array
 
 
 @dataclasses.dataclass
 class _Tiles(Kernel):
-    """Both passes, over lengths that the tiles divide. `i` counts query tiles, `j` key tiles."""
+    """Both passes. `i` counts query tiles, and `j` key tiles."""
 
     problem: Problem
     mask: Mask
-    live: Array
-    q_tile: int
-    kv_tile: int
+    queries: _Side
+    keys: _Side
 
     def forward(self, operands: Operands) -> Result:
-        batch, _, heads, head_dim = operands.query.shape
+        (batch, _, heads, _), live = operands.query.shape, self.live(operands)
+        shape = batch, heads, self.queries.tile
 
         def fill_queries(i: Array, result: Result) -> Result:
-            query = self._queries(operands.query, i)
+            query = self.queries.take(operands.query, i)
 
             def add_keys(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-                out, top, total = state
-                logits = self._logits(operands, query, i, j)[0]
-                new_top = jnp.maximum(top, logits.max(axis=-1))
+                (out, top, total), tile = state, self._tile(operands, query, i, j)
+                new_top = jnp.maximum(top, tile.logits.max(axis=-1))
                 shift = jnp.where(jnp.isneginf(new_top), 0, new_top)
-                weights, decay = jnp.exp(logits - shift[..., None]), jnp.exp(top - shift)
+                weights, decay = jnp.exp(tile.logits - shift[..., None]), jnp.exp(top - shift)
                 kept = weights * self._dropout(operands, i, j)
-                out = decay[..., None] * out + _times_keys(kept, self._keys(operands.value, j))
+                out = decay[..., None] * out + _times_keys(kept, tile.values)
                 return out, new_top, decay * total + weights.sum(axis=-1)
 
-            zeros = _zeros(operands, batch, heads, self.q_tile)
-            empty = _zeros(operands, batch, heads, self.q_tile, head_dim), zeros - jnp.inf, zeros
-            out, top, total = _for_live(self.live[i], add_keys, empty)
+            zeros = _zeros(operands, *shape)
+            empty = _zeros(operands, *shape, operands.value.shape[3]), zeros - jnp.inf, zeros
+            out, top, total = _for_live(live[i], add_keys, empty)
             total = jnp.where(total == 0, 1, total)
             lse = jax.tree.map(
                 lambda whole, part: lax.dynamic_update_slice_in_dim(
-                    whole, part, i * self.q_tile, 2
+                    whole, part, self.queries.start(i), 2
                 ),
                 result.lse,
                 LogSumExp(top, jnp.log(total)),
             )
-            return Result(_put(result.out, out / total[..., None], i), lse)
+            return Result(self.queries.put(result.out, out / total[..., None], i), lse)
 
-        blank = Nothing().forward(operands)
-        return lax.fori_loop(0, self.live.shape[0], fill_queries, blank)
+        return self.queries.fill(fill_queries, Nothing().forward(operands))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         delta = jnp.sum(saved.out.astype(jnp.float32) * saved.d_out, axis=-1).swapaxes(1, 2)
-
-        def tile_grads(i: Array, j: Array) -> Grads:
-            return self._tile_grads(operands, saved, delta, i, j)
-
+        tile_grads = functools.partial(self._tile_grads, operands, saved, delta)
+        live = self.live(operands)
         # Summing into a 16-bit query gradient would lose precision, and a float32 copy of it would
         # be the largest buffer here. So 16-bit inputs get a second sweep, by queries.
         one_sweep = operands.query.dtype == jnp.float32
-        grads = self._sweep_keys(operands, tile_grads, with_queries=one_sweep)
-        return (
-            grads if one_sweep else grads._replace(query=self._sweep_queries(operands, tile_grads))
+        grads = self._sweep_keys(operands, live, tile_grads, with_queries=one_sweep)
+        if one_sweep:
+            return grads
+        return grads._replace(query=self._sweep_queries(operands, live, tile_grads))
+
+    def live(self, operands: Operands) -> Bool[Array, "query_tiles key_tiles"]:
+        """False for the tiles in which no row of the batch sees anything."""
+        (q_tiles, q_tile), (kv_tiles, kv_tile) = (
+            (s.tiles, s.tile) for s in (self.queries, self.keys)
         )
+        ranges, far = analysis.key_ranges(self.mask, operands.extent), self.keys.length
+        start = jnp.where(ranges.live, ranges.start, far).min(axis=0)
+        start = pad_to(start, {0: q_tiles * q_tile}, far).reshape(-1, q_tile).min(axis=1)
+        end = pad_to(ranges.end.max(axis=0), {0: q_tiles * q_tile}).reshape(-1, q_tile).max(axis=1)
+        edges = jnp.arange(kv_tiles, dtype=jnp.int32)[None] * kv_tile
+        reached = (edges < end[:, None]) & (edges + kv_tile > start[:, None])
+        if self.mask.dense is None and not self.problem.formula.mask_function:
+            return reached
+
+        def among_reached(i: Array) -> Array:
+            def mark(j: Array, found: Array) -> Array:
+                return found.at[j].set(self._allowed(operands, i, j).any())
+
+            return _for_live(reached[i], mark, _zeros(operands, kv_tiles) != 0)
+
+        found: Array = lax.map(among_reached, jnp.arange(q_tiles, dtype=jnp.int32))
+        return found
 
     def _sweep_keys(
-        self, operands: Operands, tile_grads: Callable[[Array, Array], Grads], *, with_queries: bool
+        self, operands: Operands, live: Array, tile_grads: _TileGrads, *, with_queries: bool
     ) -> Grads:
-        batch, _, kv_heads, head_dim = operands.key.shape
+        batch, _, kv_heads, _ = operands.key.shape
 
         def fill_keys(j: Array, grads: Grads) -> Grads:
             def add_queries(i: Array, sums: Grads) -> Grads:
-                part = tile_grads(i, j)
-                d_query = sums.query
+                part, d_query = tile_grads(i, j), sums.query
                 if with_queries:
-                    d_query = _put(d_query, self._queries(d_query, i) + part.query, i)
+                    d_query = self.queries.put(
+                        d_query, self.queries.take(d_query, i) + part.query, i
+                    )
                 others = add_part(_without_rows(sums), _without_rows(part), self._spans(i, j))
                 return others._replace(
                     query=d_query, key=sums.key + part.key, value=sums.value + part.value
                 )
 
-            zeros = _zeros(operands, batch, kv_heads, self.kv_tile, head_dim)
-            sums = _for_live(self.live[:, j], add_queries, grads._replace(key=zeros, value=zeros))
+            key, value = (
+                _zeros(operands, batch, kv_heads, self.keys.tile, rows.shape[3])
+                for rows in (operands.key, operands.value)
+            )
+            sums = _for_live(live[:, j], add_queries, grads._replace(key=key, value=value))
             return sums._replace(
-                key=_put(grads.key, sums.key, j), value=_put(grads.value, sums.value, j)
+                key=self.keys.put(grads.key, sums.key, j),
+                value=self.keys.put(grads.value, sums.value, j),
             )
 
         blank = jax.tree.map(jnp.zeros_like, operands.differentiable)
         # Many tiles add to the same entry of a term.
         wide = jax.tree.map(lambda term: term.astype(jnp.float32), blank.score_terms)
-        grads = lax.fori_loop(0, self.live.shape[1], fill_keys, blank._replace(score_terms=wide))
+        grads = self.keys.fill(fill_keys, blank._replace(score_terms=wide))
         narrow: Grads = jax.tree.map(lambda grad, like: grad.astype(like.dtype), grads, blank)
         return narrow
 
-    def _sweep_queries(
-        self, operands: Operands, tile_grads: Callable[[Array, Array], Grads]
-    ) -> Array:
+    def _sweep_queries(self, operands: Operands, live: Array, tile_grads: _TileGrads) -> Array:
         batch, _, heads, head_dim = operands.query.shape
 
         def fill_queries(i: Array, d_query: Array) -> Array:
-            zeros = _zeros(operands, batch, heads, self.q_tile, head_dim)
-            total = _for_live(self.live[i], lambda j, total: total + tile_grads(i, j).query, zeros)
-            return _put(d_query, total, i)
+            zeros = _zeros(operands, batch, heads, self.queries.tile, head_dim)
+            total = _for_live(live[i], lambda j, total: total + tile_grads(i, j).query, zeros)
+            return self.queries.put(d_query, total, i)
 
-        return lax.fori_loop(0, self.live.shape[0], fill_queries, jnp.zeros_like(operands.query))
+        return self.queries.fill(fill_queries, jnp.zeros_like(operands.query))
 
     def _tile_grads(
         self, operands: Operands, saved: Saved, delta: Array, i: Array, j: Array
     ) -> Grads:
         """One tile's terms of each gradient, in float32, heads before positions."""
-        query, d_out = self._queries(operands.query, i), self._queries(saved.d_out, i)
-        peak, rest, delta = (
-            lax.dynamic_slice_in_dim(statistic, i * self.q_tile, self.q_tile, 2)[..., None]
-            for statistic in (*saved.lse, delta)
-        )
-        (logits, pull_back), kept = (
-            self._logits(operands, query, i, j),
-            self._dropout(operands, i, j),
-        )
+        query, d_out = self.queries.take(operands.query, i), self.queries.take(saved.d_out, i)
+        cut = cutting(self._spans(i, j))
+        peak, rest, delta = (cut(one, "bnt")[..., None] for one in (*saved.lse, delta))
+        tile, kept = self._tile(operands, query, i, j), self._dropout(operands, i, j)
         # The compiler may round a logit otherwise than it did in the forward pass.
-        probs = jnp.exp(jnp.minimum(logits - peak, 0) - rest)
-        d_logits = probs * (kept * _dot_keys(d_out, self._keys(operands.value, j)) - delta)
-        d_scores, d_terms = pull_back(d_logits)
+        probs = jnp.exp(jnp.minimum(tile.logits - peak, 0) - rest)
+        d_scores, d_terms = tile.pull_back(probs * (kept * _dot_keys(d_out, tile.values) - delta))
         kv_heads, scale = operands.key.shape[2], self.problem.formula.scale
-        d_bias = None
-        if operands.bias is not None:
-            d_bias = sum_like(d_scores, cutting(self._spans(i, j))(operands.bias, "bnts"))
         return Grads(
-            query=scale * _times_keys(d_scores, self._keys(operands.key, j)),
+            query=scale * _times_keys(d_scores, tile.keys),
             key=scale * _times_queries(d_scores, query, kv_heads),
             value=_times_queries(probs * kept, d_out, kv_heads),
-            bias=d_bias,
+            bias=None if operands.bias is None else sum_like(d_scores, cut(operands.bias, "bnts")),
             score_terms=d_terms,
         )
 
-    def _logits(self, operands: Operands, query: Array, i: Array, j: Array) -> tuple[Array, Any]:
-        """Minus infinity where hidden. And their pullback, to the scaled products and the terms."""
-        formula, tile = (
-            self.problem.formula,
-            _without_rows(operands).map(cutting(self._spans(i, j))),
-        )
-        mask = masks.tile(self.mask, i * self.q_tile, self.q_tile, j * self.kv_tile, self.kv_tile)
-        allowed = mask.to_dense(self.q_tile, self.kv_tile)
-        if formula.mask_function:
-            allowed &= formula.mask_function.allowed(tile.mask_terms)
+    def _tile(self, operands: Operands, query: Array, i: Array, j: Array) -> _Tile:
+        formula, allowed = self.problem.formula, self._allowed(operands, i, j)
+        given = _without_rows(operands).map(cutting(self._spans(i, j)))
+        keys, values = (self._load(operands, rows, j) for rows in (operands.key, operands.value))
+        if formula.mask_function or not masks.sees_itself(self.mask, *operands.lengths):
+            used = allowed.any(axis=(1, 2))[:, None, :, None]  # an unused slot may hold NaN
+            keys, values = jnp.where(used, keys, 0), jnp.where(used, values, 0)
 
         def from_scores(logits: Array, floats: tuple[Any, ...]) -> Array:
             if formula.score_function:
                 terms = [
                     term if wide is None else wide.astype(term.dtype)
-                    for term, wide in zip(tile.score_terms, floats, strict=True)
+                    for term, wide in zip(given.score_terms, floats, strict=True)
                 ]
-                logits = formula.score_function.scores(logits, terms, allowed)
+                # A hidden NaN would spoil the cap's gradient.
                 logits = jnp.where(
-                    allowed, logits, 0
-                )  # a hidden NaN would spoil the cap's gradient
+                    allowed, formula.score_function.scores(logits, terms, allowed), 0
+                )
             if cap := formula.logit_cap:
                 logits = cap * jnp.tanh(logits / cap)
             return jnp.where(allowed, logits, -jnp.inf)
 
-        scores = scaled(_dot_keys(query, self._keys(operands.key, j)), formula.scale)
-        if tile.bias is not None:
-            scores += tile.bias
-        floats = jax.tree.map(
-            lambda term: term.astype(jnp.float32), tile.differentiable.score_terms
+        scores = scaled(_dot_keys(query, keys), formula.scale)
+        if given.bias is not None:
+            scores += given.bias
+        floats = jax.tree.map(lambda one: one.astype(jnp.float32), given.differentiable.score_terms)
+        logits, pull_back = jax.vjp(from_scores, scores, floats)
+        return _Tile(logits, pull_back, keys, values)
+
+    def _load(self, operands: Operands, rows: Array, j: Array) -> Array:
+        """A tile of the keys or of the values. A cache keeps a dtype of its own."""
+        if operands.page_table is None:
+            return self.keys.take(rows, j).astype(operands.query.dtype)
+        page, place = jnp.divmod(self.keys.positions(j), rows.shape[1])
+        tile = rows.at[operands.page_table[:, page], place[None]].get(
+            mode="clip", wrap_negative_indices=False
         )
-        return jax.vjp(from_scores, scores, floats)
+        return tile.swapaxes(1, 2).astype(operands.query.dtype)
+
+    def _allowed(self, operands: Operands, i: Array, j: Array) -> Array:
+        spans = self._spans(i, j)
+        mask = masks.tile(self.mask, *spans["t"], *spans["s"])
+        allowed = mask.to_dense(self.queries.tile, self.keys.tile)
+        allowed &= (self.queries.is_own(i)[:, None] & self.keys.is_own(j)[None])[None, None]
+        if function := self.problem.formula.mask_function:
+            allowed &= function.allowed(_without_rows(operands).map(cutting(spans)).mask_terms)
+        return allowed
 
     def _spans(self, i: Array, j: Array) -> dict[str, Span]:
-        return {"t": (i * self.q_tile, self.q_tile), "s": (j * self.kv_tile, self.kv_tile)}
+        return {
+            "t": (self.queries.start(i), self.queries.tile),
+            "s": (self.keys.start(j), self.keys.tile),
+        }
 
     def _dropout(self, operands: Operands, i: Array, j: Array) -> Array | float:
         """Each probability's factor. It hashes the positions, so any tiling gives the same."""
         if operands.seeds is None:
             return 1.0
-        rows = (i * self.q_tile + jnp.arange(self.q_tile)).astype(jnp.uint32)[:, None]
-        columns = (j * self.kv_tile + jnp.arange(self.kv_tile)).astype(jnp.uint32)
+        rows = self.queries.positions(i).astype(jnp.uint32)[:, None]
+        columns = self.keys.positions(j).astype(jnp.uint32)
         seeds = operands.seeds[:, :, None, None]
         origin = jnp.zeros_like(seeds[..., 0])
         inputs = jnp.broadcast_arrays(seeds[..., 0], seeds[..., 1], origin + rows, origin + columns)
         bits, _ = threefry2x32_p.bind(*inputs)
         rate = self.problem.formula.dropout_rate
         return jnp.where(bits >= jnp.uint32(int(rate * 2**32)), jnp.float32(1 / (1 - rate)), 0)
-
-    def _queries(self, rows: Array, i: Array) -> Array:
-        return _take(rows, i, self.q_tile)
-
-    def _keys(self, rows: Array, j: Array) -> Array:
-        return _take(rows, j, self.kv_tile)
 
 
 def _without_rows(operands: Operands) -> Operands:
@@ -333,16 +394,6 @@ def _for_live[T](live: Array, step: Callable[[Array, T], T], state: T) -> T:
         lambda carry: (after(carry[0]), step(*carry)),
         (after(-1), state),
     )[1]
-
-
-def _take(rows: Array, index: Array, size: int) -> Array:
-    """Tile `index` of a `[B,T,N,H]` array, as `[B,N,size,H]`."""
-    return lax.dynamic_slice_in_dim(rows, index * size, size, 1).swapaxes(1, 2)
-
-
-def _put(rows: Array, tile: Array, index: Array) -> Array:
-    tile = tile.swapaxes(1, 2).astype(rows.dtype)
-    return lax.dynamic_update_slice_in_dim(rows, tile, index * tile.shape[1], 1)
 
 
 def _zeros(operands: Operands, *shape: int) -> Array:

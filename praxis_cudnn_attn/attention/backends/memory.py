@@ -24,6 +24,8 @@ def exceeds_stock(route: Route) -> bool:
     problem = route.problem
     if problem.on_ring:  # the problem has one share of the keys, and stock would hold them all
         return False
+    if problem.has_cache:  # a backend that is made for one keeps nothing of its size
+        return False
     sizes = problem.batch, problem.heads, problem.q_len, problem.kv_len
     if problem.target.platform != "cuda" or any(map(jax.export.is_symbolic_dim, sizes)):
         return False

@@ -21,6 +21,7 @@ from praxis_cudnn_attn.attention.kernels import (
     PadToTiles,
     RuntimeBranch,
     ZeroUnused,
+    on_zeroed_keys,
     pad_to,
     round_up,
     sum_like,
@@ -109,15 +110,16 @@ class Mosaic(base.FusedBackend):
     def prepare(self, route: Route, mask: Mask, operands: Operands) -> Kernel:
         problem = route.problem
         if not masks.arrays(mask):
-            return _by_position(problem, mask, operands)
+            return on_zeroed_keys(_by_position(problem, mask, operands), mask, operands)
         mask = analysis.analysed(mask, operands.extent)
         fallback = functools.partial(route.prepare_fallback, mask, operands)
         if not route.prefers_fallback:
-            return RuntimeBranch(_range_cases(problem, mask, operands), fallback)
+            branch = RuntimeBranch(_range_cases(problem, mask, operands), fallback)
+            return on_zeroed_keys(branch, mask, operands)
         plain = Mask(causal=mask.causal or mask.dense is not None)
         documents = analysis.documents(mask, operands.extent, causal=plain.causal)
         fits = documents.fill_their_rows(causal=plain.causal)
-        return RuntimeBranch([(fits, lambda: _by_position(problem, plain, operands))], fallback)
+        return RuntimeBranch([(fits, lambda: self.prepare(route, plain, operands))], fallback)
 
     def logits_computed(self, route: Route, mask: Mask, operands: Operands) -> dict[str, Array]:
         """At least these: the backward pass skips only what lies above the diagonal."""

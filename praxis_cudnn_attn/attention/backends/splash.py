@@ -19,6 +19,7 @@ from praxis_cudnn_attn.attention.kernels import (
     MergeKeySets,
     PadToTiles,
     RuntimeBranch,
+    on_zeroed_keys,
     pad_to,
     per_row,
     round_up,
@@ -65,7 +66,7 @@ class Splash(base.FusedBackend):
         return f"{shape} with segments" if masks.arrays(mask) else shape
 
     def prepare(self, route: Route, mask: Mask, operands: Operands) -> Kernel:
-        return _kernel_for(route, mask, operands)
+        return on_zeroed_keys(_kernel_for(route, mask, operands), mask, operands)
 
 
 BACKEND = Splash()

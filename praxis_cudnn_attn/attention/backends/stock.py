@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends.base import Backend, Route
 from praxis_cudnn_attn.attention.kernels import scaled
 from praxis_cudnn_attn.attention.masks import Mask
@@ -18,7 +19,7 @@ from praxis_cudnn_attn.attention.types import LogSumExp, Operands, Problem, Resu
 
 class Stock(Backend):
     name = "stock"
-    features = frozenset({"bias", "logit_cap", "dropout", "value_size", "functions"})
+    features = frozenset({"bias", "logit_cap", "dropout", "value_size", "functions", "cache"})
     mask_parts = None
 
     def describe(self, route: Route) -> str:
@@ -40,17 +41,25 @@ def attend(
     dropout_key: Array | None,
 ) -> Result:
     """The log-sum-exp is that of the keys, without the extra logit."""
-    formula, query = problem.formula, operands.query
-    groups = query.shape[2] // operands.key.shape[2]
-    key, value = (jnp.repeat(rows, groups, axis=2) for rows in (operands.key, operands.value))
-    wide = jnp.promote_types(problem.dtype, jnp.float32)
-    products = jnp.einsum("btnh,bsnh->bnts", query, key, preferred_element_type=wide)
-    logits = scaled(products, formula.scale)
-    if operands.bias is not None:
-        logits += operands.bias
-    allowed = jnp.broadcast_to(mask.to_dense(*operands.lengths), logits.shape)
+    formula, operands = problem.formula, operands.without_pages()
+    allowed = mask.to_dense(*operands.lengths)
     if formula.mask_function:
         allowed &= formula.mask_function.allowed(operands.mask_terms)
+    if formula.mask_function or (
+        masks.parts(mask) and not masks.sees_itself(mask, *operands.lengths)
+    ):
+        operands = operands.without_keys(~allowed.any(axis=(1, 2)))
+    query, key, value = operands.map_rows(lambda rows: rows.astype(problem.dtype))[:3]
+    (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, value_dim) = query.shape, value.shape
+    groups = kv_heads, heads // kv_heads  # query heads that share keys read them once
+
+    wide = jnp.promote_types(problem.dtype, jnp.float32)
+    query = query.reshape(batch, q_len, *groups, head_dim)
+    products = jnp.einsum("btkgh,bskh->bkgts", query, key, preferred_element_type=wide)
+    logits = scaled(products.reshape(batch, heads, q_len, kv_len), formula.scale)
+    if operands.bias is not None:
+        logits += operands.bias
+    allowed = jnp.broadcast_to(allowed, logits.shape)
     if formula.score_function:
         logits = formula.score_function.scores(logits, operands.score_terms, allowed)
     logits = jnp.where(allowed, logits, 0)  # a hidden NaN would spoil the cap's gradient
@@ -70,4 +79,6 @@ def attend(
     if dropout_key is not None:
         keep, shape = 1 - formula.dropout_rate, probs.shape[2 * formula.shares_dropout :]
         probs *= jax.random.bernoulli(dropout_key, keep, shape) / keep
-    return Result(jnp.einsum("bnts,bsnh->btnh", probs.astype(value.dtype), value), lse)
+    probs = probs.astype(value.dtype).reshape(batch, *groups, q_len, kv_len)
+    out = jnp.einsum("bkgts,bskv->btkgv", probs, value)
+    return Result(out.reshape(batch, q_len, heads, value_dim), lse)

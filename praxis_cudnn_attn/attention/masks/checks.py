@@ -33,6 +33,8 @@ def canonical(mask: Mask, batch: int, heads: int, q_len: int, kv_len: int) -> Ma
     mask = _simplify_window(mask, q_len, kv_len)
     mask = map_arrays(mask, lambda array, _: jnp.asarray(array))
     mask = _with_int32_offset(with_int32_ids(mask), q_len, kv_len)
+    if mask.kv_lengths is not None:
+        mask = dataclasses.replace(mask, kv_lengths=_clipped(mask.kv_lengths, 0, kv_len))
     if mask.dense is not None and mask.dense.shape[1:3] == (1, 1):
         hidden = jnp.broadcast_to(~mask.dense[:, 0, 0], (batch, kv_len))
         mask = hide_keys(dataclasses.replace(mask, dense=None), hidden)
@@ -103,9 +105,12 @@ def _with_int32_offset(mask: Mask, q_len: int, kv_len: int) -> Mask:
         return mask
     # An offset beyond these limits gives the same mask as the limit, and could overflow.
     left, right = (side or 0 for side in window_sides(mask))
-    limits = jnp.iinfo(offset.dtype)
-    lowest, highest = max(-q_len - right, limits.min), min(kv_len + left, limits.max)
-    return dataclasses.replace(mask, q_offset=jnp.clip(offset, lowest, highest).astype(jnp.int32))
+    return dataclasses.replace(mask, q_offset=_clipped(offset, -q_len - right, kv_len + left))
+
+
+def _clipped(integers: Any, lowest: int, highest: int) -> jax.Array:
+    limits = jnp.iinfo(integers.dtype)
+    return jnp.clip(integers, max(lowest, limits.min), min(highest, limits.max)).astype(jnp.int32)
 
 
 def _check(mask: Mask, sizes: dict[str, int]) -> None:
@@ -121,7 +126,7 @@ def _check(mask: Mask, sizes: dict[str, int]) -> None:
                 f"Expected Mask.{name} of shape [{','.join(letters.upper())}] = {expected}, "
                 f"got {array.shape}."
             )
-        integral = name in ("segment_ids", "kv_segment_ids", "q_offset")
+        integral = name in ("segment_ids", "kv_segment_ids", "q_offset", "kv_lengths")
         if not jnp.issubdtype(array.dtype, jnp.integer if integral else jnp.bool):
             kind = "integers" if integral else "booleans"
             raise ValueError(f"Expected Mask.{name} to hold {kind}, got {array.dtype}. Cast it.")

@@ -4,9 +4,9 @@ import dataclasses
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
-from praxis_cudnn_attn.attention.masks.mask import Mask, Window, key_ids, map_arrays
+from praxis_cudnn_attn.attention.masks.mask import Mask, Window, key_ids, key_padding, map_arrays
 
 
 def with_key_ids(mask: Mask) -> Mask:
@@ -19,6 +19,18 @@ def with_key_ids(mask: Mask) -> Mask:
 def hide_keys(mask: Mask, hidden: Bool[Array, "#B S"]) -> Mask:
     padding = hidden if mask.kv_padding is None else mask.kv_padding | hidden
     return dataclasses.replace(mask, kv_padding=padding)
+
+
+def shortened(mask: Mask, lengths: Int[Array, " #B"]) -> Mask:
+    """The mask, with at most this many keys in each row."""
+    if mask.kv_lengths is not None:
+        lengths = jnp.minimum(mask.kv_lengths, lengths)
+    return dataclasses.replace(mask, kv_lengths=lengths)
+
+
+def lengths_as_padding(mask: Mask, kv_len: int) -> Mask:
+    """For code that moves keys about, which a length cannot follow."""
+    return dataclasses.replace(mask, kv_padding=key_padding(mask, kv_len), kv_lengths=None)
 
 
 def hide_queries(mask: Mask, hidden: Bool[Array, "#B T"]) -> Mask:
@@ -59,6 +71,8 @@ def tile(mask: Mask, q_start: Array | int, q_len: int, kv_start: Array | int, kv
                 array = lax.dynamic_slice_in_dim(array, *spans[letter], axis)
         return array
 
+    if mask.kv_lengths is not None:
+        mask = dataclasses.replace(mask, kv_lengths=mask.kv_lengths - kv_start)
     return shifted(map_arrays(with_key_ids(mask), cut), q_start - kv_start)
 
 

@@ -43,6 +43,8 @@ class Mask:
       kv_segment_ids: The keys' ids, if they are not `segment_ids`.
       q_padding: True for queries that see nothing.
       kv_padding: True for keys that nothing sees.
+      kv_lengths: How many keys each row has. Nothing sees later ones. Unlike padding, lengths take
+        no work that grows with the size of a cache.
       prefix: True for keys to which `causal` does not apply.
       q_offset: The key position of query 0, for `causal` and `window`. A number will do.
       dense: True where a query may see a key.
@@ -55,6 +57,7 @@ class Mask:
     kv_segment_ids: Int[Array, "#B S"] | None = field(default=None, metadata={"axes": "bs"})
     q_padding: Bool[Array, "#B T"] | None = field(default=None, metadata={"axes": "bt"})
     kv_padding: Bool[Array, "#B S"] | None = field(default=None, metadata={"axes": "bs"})
+    kv_lengths: Int[Array, " #B"] | None = field(default=None, metadata={"axes": "b"})
     prefix: Bool[Array, "#B S"] | None = field(default=None, metadata={"axes": "bs"})
     q_offset: Int[Array, " #B"] | None = field(default=None, metadata={"axes": "b"})
     dense: Bool[Array, "#B #N #T #S"] | None = field(default=None, metadata={"axes": "bnts"})
@@ -76,8 +79,8 @@ class Mask:
             allowed.append(self.segment_ids[:, None, :, None] == key_ids(self)[:, None, None, :])
         if self.q_padding is not None:
             allowed.append(~self.q_padding[:, None, :, None])
-        if self.kv_padding is not None:
-            allowed.append(~self.kv_padding[:, None, None, :])
+        if (padding := key_padding(self, kv_len)) is not None:
+            allowed.append(~padding[:, None, None, :])
         if self.dense is not None:
             allowed.append(self.dense)
         return functools.reduce(jnp.logical_and, allowed)
@@ -128,6 +131,24 @@ def key_ids(mask: Mask) -> Int[Array, "#B S"]:
     return ids
 
 
+def key_padding(mask: Mask, kv_len: int) -> Bool[Array, "#B S"] | None:
+    """True for the keys that are padding, or lie beyond their row's length."""
+    if mask.kv_lengths is None:
+        return mask.kv_padding
+    beyond = jnp.arange(kv_len, dtype=jnp.int32)[None] >= mask.kv_lengths[:, None]
+    return beyond if mask.kv_padding is None else beyond | mask.kv_padding
+
+
+def unused_keys(mask: Mask, q_len: int, kv_len: int) -> Bool[Array, "#B S"] | None:
+    """The keys that padding, lengths or causality hide from every query, if there can be any."""
+    unused = key_padding(mask, kv_len)
+    if not mask.causal or (mask.q_offset is None and q_len >= kv_len):
+        return unused
+    later = jnp.arange(kv_len, dtype=jnp.int32)[None] > positions(mask, q_len)[:, -1:]
+    later = later if mask.prefix is None else later & ~mask.prefix
+    return later if unused is None else later | unused
+
+
 def labels(
     mask: Mask, batch: int, q_len: int, kv_len: int
 ) -> tuple[Int[Array, "B T"], Int[Array, "B S"]]:
@@ -137,8 +158,8 @@ def labels(
         q_ids, kv_ids = mask.segment_ids, key_ids(mask)
     if mask.q_padding is not None:
         q_ids = jnp.where(mask.q_padding, PADDED_QUERY, q_ids)
-    if mask.kv_padding is not None:
-        kv_ids = jnp.where(mask.kv_padding, PADDED_KEY, kv_ids)
+    if (padding := key_padding(mask, kv_len)) is not None:
+        kv_ids = jnp.where(padding, PADDED_KEY, kv_ids)
     return q_ids, kv_ids
 
 

@@ -14,7 +14,19 @@ from jax import lax
 from jaxtyping import Array, Bool, Int32, UInt8
 
 from praxis_cudnn_attn.attention.masks.edits import split_prefix
-from praxis_cudnn_attn.attention.masks.mask import Mask, key_ids, parts, positions, window_sides
+from praxis_cudnn_attn.attention.masks.mask import (
+    Mask,
+    key_ids,
+    key_padding,
+    parts,
+    positions,
+    window_sides,
+)
+
+# The parts of a mask that leave each position one unbroken range, whatever their data.
+WITHOUT_HOLES = frozenset({"causal", "window", "q_offset", "kv_lengths"})
+# Up to this many queries, comparing each one's id with every key's is less work than sorting.
+_FEW_QUERIES = 16
 
 
 class Ranges(NamedTuple):
@@ -46,7 +58,7 @@ class Ranges(NamedTuple):
 def of_queries(mask: Mask, batch: int, q_len: int, kv_len: int) -> Ranges:
     """Each query's keys, if the mask had no window."""
     mask = dataclasses.replace(mask, window=None)
-    if mask.dense is not None:
+    if mask.dense is not None or (mask.segment_ids is not None and q_len <= _FEW_QUERIES):
         bits = as_bits(mask, q_len, kv_len)
         found = _hull(jnp.bitwise_or.reduce(bits, axis=1), jnp.bitwise_and.reduce(bits, axis=1))
     elif mask.prefix is not None:
@@ -62,6 +74,8 @@ def of_queries(mask: Mask, batch: int, q_len: int, kv_len: int) -> Ranges:
     found = Ranges(*(jnp.broadcast_to(part, (batch, q_len)) for part in found))
     is_causal = mask.causal and mask.prefix is None
     after_last = positions(mask, q_len) + 1 if is_causal else None
+    if mask.kv_lengths is not None:
+        found = found.between(None, mask.kv_lengths[:, None])
     return found.between(None, after_last).without(mask.q_padding)
 
 
@@ -81,7 +95,7 @@ def of_keys(mask: Mask, queries: Ranges, kv_len: int) -> Ranges:
     `mask.dense` allows it. So the two sides' ranges stand for every other part of a mask.
     """
     batch, q_len = queries.start.shape
-    if parts(mask) <= {"causal", "window", "q_offset"}:
+    if parts(mask) <= WITHOUT_HOLES:
         found = _everything((batch, kv_len), q_len)
     else:
         found = jax.vmap(lambda row: _transposed(row, kv_len))(queries)
@@ -89,7 +103,7 @@ def of_keys(mask: Mask, queries: Ranges, kv_len: int) -> Ranges:
     if mask.causal:
         first = _diagonal_query(mask, kv_len)
         first = first if mask.prefix is None else jnp.where(mask.prefix, 0, first)
-    return found.between(first, None).without(mask.kv_padding)
+    return found.between(first, None).without(key_padding(mask, kv_len))
 
 
 def queries_in_window(queries: Ranges, mask: Mask) -> Ranges:

@@ -45,7 +45,7 @@ def arranged(
     if exchanges:
         operands = operands.map_rows(lambda rows: _exchange(rows, plan.given))
     if plan.for_kernel.sequence:
-        mask = _for_ring(mask)
+        mask = _for_ring(mask, operands)
     out, lse = attend(plan.for_kernel, operands, mask)
     if exchanges:
         out = _exchange(out, plan.given, back=True)
@@ -79,7 +79,7 @@ def shares(
     if plan is None:
         return per_device.shares(route, (), PassInputs(operands, mask))
     layout, (operands, mask) = plan.for_kernel, plan.grown(operands, mask)
-    inputs = PassInputs(operands, _for_ring(mask) if layout.sequence else mask)
+    inputs = PassInputs(operands, _for_ring(mask, operands) if layout.sequence else mask)
 
     def on_device(inputs: PassInputs) -> dict[str, Array]:
         axes = layout.batch + layout.sequence + layout.heads
@@ -91,9 +91,10 @@ def shares(
     return found
 
 
-def _for_ring(mask: Mask) -> Mask:
+def _for_ring(mask: Mask, operands: Operands) -> Mask:
     """Each step has a mask of its own, which is cut from this one."""
-    return masks.with_key_ids(analysis.forgotten(mask))
+    plain = masks.lengths_as_padding(analysis.forgotten(mask), operands.lengths[1])
+    return masks.with_key_ids(plain)
 
 
 def _exchange(rows: Array, layout: Layout, *, back: bool = False) -> Array:

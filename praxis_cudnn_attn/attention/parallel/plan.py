@@ -90,6 +90,11 @@ class ShardingPlan:
             return None
         layout = Layout.of(sharding)
         sequence_shards, head_shards = layout.size(layout.sequence), layout.size(layout.heads)
+        if problem.page_size and layout.sequence:
+            raise ValueError(
+                "Expected a mesh that divides a paged call's rows or heads, got its sequence "
+                f"sharded over {layout.describe(layout.sequence)}. Change the sharding."
+            )
         if problem.q_len % sequence_shards or problem.kv_len % sequence_shards:
             raise ValueError(
                 f"The sequence is sharded over mesh axis {layout.describe(layout.sequence)}, which "
@@ -102,7 +107,8 @@ class ShardingPlan:
         if heads % head_shards:
             heads = kv_heads = heads + -heads % head_shards
         for_kernel = layout if heads % (head_shards * sequence_shards) else layout.exchanged()
-        kv_heads = math.lcm(kv_heads, for_kernel.size(for_kernel.heads))
+        if kv_heads > 1 or layout.sequence:  # else all devices share the one head, with no copy
+            kv_heads = math.lcm(kv_heads, for_kernel.size(for_kernel.heads))
         return cls(layout, for_kernel, batch, heads, kv_heads)
 
     @property
@@ -132,7 +138,7 @@ class ShardingPlan:
             q_len=problem.q_len // ring_size,
             kv_len=problem.kv_len // ring_size,
             heads=self.heads // head_shards,
-            kv_heads=self.kv_heads // head_shards,
+            kv_heads=max(self.kv_heads // head_shards, 1),
             mask=mask,
             sequence_is_sharded=bool(self.given.sequence),
             on_ring=bool(layout.sequence),

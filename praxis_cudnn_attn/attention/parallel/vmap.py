@@ -14,6 +14,7 @@ from jax.custom_batching import custom_vmap
 
 from praxis_cudnn_attn.attention.kernels import sum_like
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
+from praxis_cudnn_attn.attention.types import Operands
 
 type Pass = Callable[[PassInputs], Outcome]
 
@@ -36,7 +37,10 @@ def folded_into_batch(run_pass: Pass) -> Pass:
         def without_axis(array: Array, has_axis: bool) -> Array:
             return array[0] if has_axis else array
 
-        outcome = wrapped(jax.tree.map(merge_axes, inputs, mapped))
+        merged = jax.tree.map(merge_axes, _without_pages(inputs), _without_pages(mapped))
+        if inputs.operands.page_table is not None:
+            merged = merged._replace(operands=_with_pages(merged.operands, inputs, mapped, count))
+        outcome = wrapped(merged)
         outcome = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), outcome)
         if inputs.saved is not None:  # the gradient of what a batch shares is summed over it
             one_call = jax.tree.map(without_axis, inputs.operands, mapped.operands).differentiable
@@ -44,3 +48,26 @@ def folded_into_batch(run_pass: Pass) -> Pass:
         return outcome, jax.tree.map(lambda _: True, outcome)
 
     return wrapped
+
+
+def _without_pages(inputs: Any) -> Any:
+    """Pages have no batch axis."""
+    if inputs.operands.page_table is None:
+        return inputs
+    return inputs._replace(operands=inputs.operands._replace(key=None, value=None))
+
+
+def _with_pages(merged: Operands, inputs: PassInputs, mapped: Any, count: int) -> Operands:
+    """If each call has pages of its own, they become one pool."""
+    key, value = inputs.operands.key, inputs.operands.value
+    if not (mapped.operands.key or mapped.operands.value):
+        return merged._replace(key=key, value=value)
+    pages, table = key.shape[-4], merged.page_table
+    assert table is not None
+    key, value = (
+        jnp.broadcast_to(pool, (count, *pool.shape[-4:])).reshape(-1, *pool.shape[-3:])
+        for pool in (key, value)
+    )
+    first_page = pages * jnp.repeat(jnp.arange(count, dtype=jnp.int32), len(table) // count)
+    table = jnp.clip(table, 0, pages - 1) + first_page[:, None]
+    return merged._replace(key=key, value=value, page_table=table)

@@ -10,6 +10,7 @@ import numpy as np
 
 from praxis_cudnn_attn.attention import masks, trial
 from praxis_cudnn_attn.attention.backends.base import Route
+from praxis_cudnn_attn.attention.kernels import round_up
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.pairwise import Pairwise
 from praxis_cudnn_attn.attention.strictness import usual_promotion
@@ -17,6 +18,7 @@ from praxis_cudnn_attn.attention.types import Formula, Operands
 
 # Longer than any tile, and not a multiple of any tile size.
 _SHORTER, _LONGER = 200, 296
+_CACHE = 1100  # long enough that several programs split it
 # The code for dropout runs, and no probability of the case is dropped.
 _RARELY = 1e-9
 # A function with a larger table than this is left out, since the case must be quick to make.
@@ -27,11 +29,17 @@ def like(route: Route) -> Route:
     """Keeps all that decides which code runs: dtype, head size, grouping, options, mask parts."""
     problem, formula = route.problem, route.problem.formula
     group, kv_heads = problem.heads // problem.kv_heads, min(problem.kv_heads, 2)
+    q_len = _LONGER if problem.q_len > problem.kv_len else _SHORTER
+    kv_len = _LONGER if problem.kv_len > problem.q_len else _SHORTER
+    if problem.is_decoding:
+        q_len, kv_len = problem.q_len, _CACHE
+    page_size = min(problem.page_size, 256)
     small = trial.resized(
         problem,
         batch=2,
-        q_len=_LONGER if problem.q_len > problem.kv_len else _SHORTER,
-        kv_len=_LONGER if problem.kv_len > problem.q_len else _SHORTER,
+        q_len=q_len,
+        kv_len=round_up(kv_len, page_size or 1),
+        page_size=page_size,
         heads=kv_heads * min(group, 4),
         kv_heads=kv_heads,
     )
@@ -88,7 +96,8 @@ def run(case: Route) -> str:
     ):
         for name, mask in trial.masks_for(problem):
             # The results are written over NaN, and the other buffers are made where NaN just was.
-            dirty = jax.tree.map(_not_a_number, trial.by_name(d_out, operands.differentiable))
+            results = trial.by_name(d_out, operands.differentiable)
+            dirty = jax.tree.map(_not_a_number, {"out": d_out} if problem.page_size else results)
             jax.device_put(np.full(2**24, 0xFF, np.uint8)).block_until_ready().delete()
             got = attend(dirty, operands, mask, d_out)
             wanted = trial.expected(problem.formula, operands, mask, d_out, 0, pull_of_the_sum)

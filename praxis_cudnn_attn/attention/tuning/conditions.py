@@ -15,6 +15,7 @@ _SOME_LOADS = (
 
 # Each condition, and the values that it can have.
 VALUES: dict[str, Sequence[Fact]] = {
+    "decoding": (False, True),
     "dtype": ("16-bit", "tf32", "float32"),
     "head_width": (64, 128, 256),
     "cap": (False, True),
@@ -38,17 +39,20 @@ def facts(problem: Problem) -> dict[str, Fact]:
         problem.formula.dropout_rate > 0,
     )
     return {
+        "decoding": problem.is_decoding,
         "dtype": dtype,
         "head_width": _power_of_two(max(64, problem.head_dim, problem.value_size)),
         "cap": bool(problem.formula.logit_cap),
         "loads": "+".join(itertools.compress(_LOADS, has)) or "nothing",
         "grouped": problem.heads > problem.kv_heads,
         "segment_ids": problem.mask.segment_ids is not None,
-        "length": _power_of_two(min(problem.q_len, problem.kv_len)),
+        "length": _power_of_two(problem.kv_len if problem.is_decoding else min(problem.lengths)),
     }
 
 
 def hold(conditions: Conditions, given: Mapping[str, Fact]) -> bool:
+    """What suits training does not suit decoding, so an entry is for that only if it says so."""
+    conditions = {"decoding": False, **conditions}
     return all(given[name] in listed(wanted) for name, wanted in conditions.items())
 
 

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 
 import jax.numpy as jnp
+from jax import Array
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base
@@ -12,7 +13,14 @@ from praxis_cudnn_attn.attention.backends.base import Route
 from praxis_cudnn_attn.attention.backends.cudnn import bias as cudnn_bias
 from praxis_cudnn_attn.attention.backends.cudnn import documents as cudnn_documents
 from praxis_cudnn_attn.attention.backends.cudnn import footprint, public_call, workspace
-from praxis_cudnn_attn.attention.kernels import Block, Case, Kernel, MergeKeySets, RuntimeBranch
+from praxis_cudnn_attn.attention.kernels import (
+    Block,
+    Case,
+    Kernel,
+    MergeKeySets,
+    RuntimeBranch,
+    on_zeroed_keys,
+)
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
 from praxis_cudnn_attn.compat.private import LOAD_ERRORS
@@ -20,6 +28,7 @@ from praxis_cudnn_attn.compat.private import LOAD_ERRORS
 _AMPERE, _HOPPER = (8, 0), (9, 0)
 _OLDEST_VERSION = 91002  # cuDNN's own frontend refuses attention on 9.10.0 and 9.10.1
 _DETERMINISTIC_ON_BLACKWELL = 91800
+_HARMLESS = 2.0**40  # no product of such a number with a query or a gradient overflows
 _NO_STATISTICS = "this JAX does not share cuDNN's softmax statistics"
 # XLA marks only the first of them as deterministic, and then finds no graph for the others.
 # https://github.com/openxla/xla/pull/46500 would mend it.
@@ -68,6 +77,9 @@ class Cudnn(base.FusedBackend):
             reason = "with an offset, padding or documents would take two conditionals"
             is_plain = masks.parts(problem.mask) == {"causal", "q_offset"}
             return None if is_plain else base.by_choice(reason, self.name)
+        if _has_only_lengths(problem.mask) and self.name not in route.tuned.order:
+            reason = "guarding it from what lies beyond the lengths takes three times the memory"
+            return base.by_choice(reason, self.name)
         if _needs_bias(problem, problem.mask):
             return base.by_choice("it would need the mask as a T×S bias", self.name)
         if problem.mask.prefix is not None and problem.mask.dense is None:
@@ -140,6 +152,8 @@ def _describe_mask(route: Route) -> str:
     native = ["window" if mask.window else "causal"] if mask.causal else []
     if not masks.arrays(mask):
         return " ".join(native) or "no mask"
+    if _has_only_lengths(mask):
+        return " ".join([*native, "lengths"])
     if route.prefers_fallback:
         if cudnn_documents.why_one_call_is_too_few(route):
             taken = "one document a row"
@@ -174,7 +188,8 @@ def _kernel_for(route: Route, mask: Mask, operands: Operands) -> Kernel:
     if _needs_bias(problem, mask):
         return cudnn_bias.biased(route, mask, operands)
     if not masks.arrays(mask):
-        return public_call.whole_rows(problem, operands, mask.causal)
+        whole_rows = public_call.whole_rows(problem, operands, mask.causal)
+        return on_zeroed_keys(whole_rows, mask, operands)
     if mask.prefix is not None and mask.dense is None:
         return MergeKeySets(
             *(_kernel_for(route, part, operands) for part in masks.split_prefix(mask))
@@ -182,18 +197,37 @@ def _kernel_for(route: Route, mask: Mask, operands: Operands) -> Kernel:
     mask = analysis.analysed(mask, operands.extent)
     # An array does not say whether its documents are causal. With a window, cuDNN's must be.
     kinds = [mask.causal] if mask.dense is None or mask.window else [True, False]
-    cases = [
-        _one_document(problem, mask, operands, kinds[0]),
-        *(case for causal in kinds for case in _several_documents(route, mask, operands, causal)),
-    ]
+    cases = [_one_document(problem, mask, operands, kinds[0])]
+    if not _has_only_lengths(mask):
+        cases += [
+            case for causal in kinds for case in _several_documents(route, mask, operands, causal)
+        ]
+    if (unused := masks.unused_keys(mask, *operands.lengths)) is not None:
+        is_safe = _are_harmless(unused, operands)
+        cases = [(fits & is_safe, build) for fits, build in cases]
     if mask.dense is not None and not route.prefers_fallback:
         return RuntimeBranch(cases, lambda: cudnn_bias.biased(route, mask, operands))
     return RuntimeBranch(cases, lambda: route.prepare_fallback(mask, operands))
 
 
+def _has_only_lengths(mask: Mask) -> bool:
+    """Each row's keys then start at 0, so a packed call and its workspace would go unused."""
+    others = masks.parts(mask) - {"causal", "window", "q_padding"}
+    return others == {"kv_lengths"}
+
+
+def _are_harmless(unused: Array, operands: Operands) -> Array:
+    """cuDNN may multiply unused keys by 0. Reading them takes no memory, as zeroing them would."""
+
+    def is_moderate(rows: Array) -> Array:
+        return jnp.all((jnp.abs(rows.astype(jnp.float32)) < _HARMLESS) | ~unused[..., None, None])
+
+    return is_moderate(operands.key) & is_moderate(operands.value)
+
+
 def _one_document(problem: Problem, mask: Mask, operands: Operands, causal: bool) -> Case:
     documents = analysis.documents(mask, operands.extent, causal=causal)
-    if mask.q_padding is None and mask.kv_padding is None:
+    if not masks.parts(mask) & {"q_padding", "kv_padding", "kv_lengths"}:
         build = functools.partial(public_call.whole_rows, problem, operands, causal)
         return documents.fill_their_rows(causal=causal), build
     lengths = documents.queries.length[:, 0], documents.keys.length[:, 0]

@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Iterator
 
 from jax import Array
+from jax.export import is_symbolic_dim
 from packaging.version import Version
 
 from praxis_cudnn_attn.attention.backends import base
@@ -22,13 +23,16 @@ from praxis_cudnn_attn.compat.private import LOAD_ERRORS
 _OLDEST_FOR_BLACKWELL = Version("3.7")
 # From this one on, Triton's own choice of PTX is too new for CUDA 12 on every chip.
 _WRITES_NEWER_PTX = Version("3.9")
+# In AXLearn's published timings on an H100, XLA beat a kernel like this one on a cache of this
+# size: one row of 32k keys with one head of 128. On larger ones the kernel won.
+_SMALL_CACHE_BYTES = 16 * 2**20
 
 
 class Triton(base.FusedBackend):
     name = "triton"
     platform = "cuda"
     dtypes = ("bfloat16", "float16", "float32")
-    features = frozenset({"bias", "functions", "logit_cap", "dropout", "value_size"})
+    features = frozenset({"bias", "functions", "logit_cap", "dropout", "value_size", "cache"})
     mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
     private_imports = (*launch.PRIVATE_IMPORTS, CHECK_VARIANCE)
     takes_any_data = skips_hidden_tiles = True
@@ -61,17 +65,26 @@ class Triton(base.FusedBackend):
             reason = f"with this jax-triton, Triton {version} may write a PTX that JAX cannot read"
             yield base.not_installed(reason, "install jax-triton 0.4.1")
 
+    def why_unsuited(self, problem: Problem) -> Refusal | None:
+        if not problem.is_decoding or problem.page_size or is_symbolic_dim(problem.batch):
+            return None
+        slot = problem.kv_heads * (problem.head_dim + problem.value_size) * problem.dtype.itemsize
+        if problem.batch * problem.kv_len * slot > _SMALL_CACHE_BYTES:
+            return None
+        return base.by_choice("XLA is reported to be faster on a cache this small", self.name)
+
     def temporary_bytes(self, route: Route) -> int:
-        """It reads its inputs where they are, unless they are rounded or zeroed first."""
+        """It reads its inputs where they are, unless they are first rounded to TF32."""
         problem = route.problem
-        is_full = problem.target.multiplies_full_float32(problem.precision)
-        rounded = 2 if problem.dtype == "float32" and not is_full else 0  # to TF32
-        zeroed = 0 if problem.mask.kv_padding is None else 3  # keys, values and a gradient
+        if problem.dtype != "float32" or problem.target.multiplies_full_float32(problem.precision):
+            return 0
         queries, keys = problem.q_len * problem.heads, problem.kv_len * problem.kv_heads
         each = max(problem.head_dim, problem.value_size) * problem.dtype.itemsize
-        return problem.batch * each * (rounded * (queries + keys) + zeroed * keys)
+        return 2 * problem.batch * (queries + keys) * each
 
     def describe(self, route: Route) -> str:
+        if route.problem.is_decoding:
+            return "decoding: only the live keys, split among programs"
         return "only the tiles that the mask leaves alive"
 
     def prepare(self, route: Route, mask: Mask, operands: Operands) -> Kernel:

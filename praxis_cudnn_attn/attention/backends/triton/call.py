@@ -25,7 +25,7 @@ from praxis_cudnn_attn.attention.backends.triton.spec import (
     tile_side,
 )
 from praxis_cudnn_attn.attention.kernels import pad_to, round_up
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask, analysis, ranges
 from praxis_cudnn_attn.attention.pairwise import Term
 from praxis_cudnn_attn.attention.types import Operands, Problem, Saved
 
@@ -96,7 +96,8 @@ class Call:
     def _spec_without_cells(self, tiling: Tiling, by_keys: bool, stacks_heads: bool) -> Spec:
         operands, formula, parts = self.operands, self.problem.formula, masks.parts(self.mask)
         batch, q_len, heads, head_dim = operands.query.shape
-        _, kv_len, kv_heads, value_dim = operands.value.shape
+        pages, page_size, kv_heads, value_dim = operands.value.shape
+        kv_len, is_paged = operands.lengths[1], operands.page_table is not None
         stacked = heads // kv_heads if stacks_heads else 1
         own_len, other_len = (kv_len, q_len * stacked) if by_keys else (q_len * stacked, kv_len)
         squares = operands.bias, analysis.dense_bits(self.mask, operands.extent)
@@ -113,16 +114,20 @@ class Call:
             precision="tf32" if self._uses_tf32 else "ieee",
             bias_batch=bias[0], bias_heads=bias[1], dense_batch=dense[0], dense_heads=dense[1],
             kinds_batch=0, kinds_heads=0,
-            has_labels=not parts <= {"causal", "window", "q_offset"},
+            has_labels=not parts <= ranges.WITHOUT_HOLES,
             has_prefix="prefix" in parts,
             has_padded_keys="kv_padding" in parts,
             by_keys=by_keys,
             own=min(tiling.own, tile_side(own_len)),
             step=min(tiling.step, tile_side(other_len)),
             warps=tiling.warps,
-            stages=tiling.stages,
+            # Triton gives half of the stages to the page table, which is read before the keys.
+            stages=2 * tiling.stages - 1 if is_paged else tiling.stages,
             stacked=stacked,
             splits=1,
+            is_decoding=self.problem.is_decoding,
+            rounds_keys=self._uses_tf32 and self.problem.has_cache,
+            page_size=page_size * is_paged, pages=pages * is_paged,
             mask_function=of_mask and written_function(of_mask.value),
             score_function=of_score and written_function(of_score.value),
             score_pull_back=of_score and written_function(of_score.pull_back),
@@ -146,12 +151,15 @@ class Call:
 
     @functools.cached_property
     def _inputs(self) -> dict[str, Any]:
-        operands = self.operands.map_rows(self._for_tensor_cores)
-        given: dict[str, Any] = {
-            name: getattr(operands, name) for name in ("query", "key", "value")
-        }
+        operands = self.operands
+        if self.problem.has_cache:
+            operands = operands._replace(query=self._for_tensor_cores(operands.query))
+        else:
+            operands = operands.map_rows(self._for_tensor_cores)
+        names = "query", "key", "value", "page_table", "bias"
+        given: dict[str, Any] = {name: getattr(operands, name) for name in names}
         terms = operands.mask_terms + operands.score_terms
-        given |= {"bias": operands.bias, "terms": tuple(map(_loadable, terms))}
+        given["terms"] = tuple(map(_loadable, terms))
         if operands.seeds is not None:
             given["q_noise"] = _noise(operands.seeds, operands.lengths[0], side=0)
             given["kv_noise"] = _noise(operands.seeds, operands.lengths[1], side=1)

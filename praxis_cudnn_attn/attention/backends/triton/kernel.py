@@ -12,10 +12,18 @@ from praxis_cudnn_attn.attention.backends.triton import schedule, translate
 from praxis_cudnn_attn.attention.backends.triton.call import Call, written_function
 from praxis_cudnn_attn.attention.backends.triton.spec import Spec, Tiling
 from praxis_cudnn_attn.attention.backends.triton.translate import Site
-from praxis_cudnn_attn.attention.kernels import Kernel, sum_like
+from praxis_cudnn_attn.attention.kernels import Kernel, merge, sum_like
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.tuning.file import Tilings
-from praxis_cudnn_attn.attention.types import Grads, LogSumExp, Operands, Problem, Result, Saved
+from praxis_cudnn_attn.attention.types import (
+    ByAxes,
+    Grads,
+    LogSumExp,
+    Operands,
+    Problem,
+    Result,
+    Saved,
+)
 
 # About two for each multiprocessor of a large GPU. With fewer programs, sweeps are split.
 _ENOUGH_PROGRAMS = 256
@@ -33,10 +41,14 @@ class TritonKernel(Kernel):
     def forward(self, operands: Operands) -> Result:
         call = self._call(operands)
         spec, (batch, q_len, heads, _) = self.main_spec(call, "forward"), operands.query.shape
-        out = ShapeDtypeStruct((batch, q_len, heads, spec.value_dim), operands.query.dtype)
-        part = ShapeDtypeStruct((batch, heads, q_len), jnp.float32)
+        dtype = operands.query.dtype if spec.splits == 1 else jnp.float32
+        out = ShapeDtypeStruct((spec.splits * batch, q_len, heads, spec.value_dim), dtype)
+        part = ShapeDtypeStruct((spec.splits * batch, heads, q_len), jnp.float32)
         found, peak, rest = call.run("forward", spec, [out, part, part])
-        return Result(found, LogSumExp(peak, rest))
+        result = Result(found, LogSumExp(peak, rest))
+        while len(result.out) > batch:
+            result = merge(result.map(_half(0)), result.map(_half(1)))
+        return result._replace(out=result.out.astype(operands.query.dtype))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         call = self._call(operands, saved)
@@ -61,12 +73,15 @@ class TritonKernel(Kernel):
     def main_spec(self, call: Call, name: str) -> Spec:
         by_keys = name == "key_gradients"
         spec = call.spec(getattr(self.tilings, name), by_keys=by_keys, stacks_heads=True)
-        if not by_keys:
-            return spec
-        # Few key heads make few programs, each with the work of a whole group of query heads.
-        wanted = -(-_ENOUGH_PROGRAMS // spec.programs)
-        splits = min(wanted, spec.stacked, spec.other_tiles // _FEWEST_TILES_A_SPLIT)
-        return dataclasses.replace(spec, splits=max(splits, 1))
+        wanted = min(
+            -(-_ENOUGH_PROGRAMS // spec.programs), spec.other_tiles // _FEWEST_TILES_A_SPLIT
+        )
+        splits = 1
+        if by_keys:  # few key heads make few programs, each with the work of a whole group
+            splits = max(min(wanted, spec.stacked), 1)
+        elif name == "forward" and spec.is_decoding and wanted > 1:
+            splits = 1 << (wanted - 1).bit_length()  # their results are merged half with half
+        return dataclasses.replace(spec, splits=splits)
 
     def _call(self, operands: Operands, saved: Saved | None = None) -> Call:
         forward, by_queries, by_keys = self.tilings
@@ -128,6 +143,10 @@ class TritonKernel(Kernel):
             return sum_like(found[..., :size], flat).reshape(term.shape)
         spec = dataclasses.replace(spec, adds_atomically=True)
         return call.run("term_gradient", spec, [flat])[0].reshape(term.shape)
+
+
+def _half(which: int) -> ByAxes:
+    return lambda array, _: jnp.split(array, 2)[which]
 
 
 def _small(tiling: Tiling) -> Tiling:

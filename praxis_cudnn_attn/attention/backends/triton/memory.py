@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from praxis_cudnn_attn.attention.backends.triton.operations import rounded_for_tf32
+
 
 class Arrays(NamedTuple):
     """The inputs of every pass, as pointers. A program never reads one that its call lacks."""
@@ -170,6 +172,9 @@ def _load_cached(
         )
     else:
         rows = load_rows(array, kv, spec.kv_heads, size, width)
+    rows = rows.to(at.query.dtype.element_ty)  # a cache keeps a dtype of its own
+    if spec.rounds_keys:
+        rows = rounded_for_tf32(rows)
     return rows
 
 

@@ -23,6 +23,13 @@ def tanh(x: tl.tensor, roughly: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rounded_for_tf32(x: tl.tensor) -> tl.tensor:
+    """Tensor cores cut off the last 13 bits. Adding half of their unit makes that a rounding."""
+    bits = tl.minimum(x.to(tl.int32, bitcast=True), 0x7FC00000)  # a NaN stays one
+    return (bits + 0x1000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def larger(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.maximum(x, y, propagate_nan=tl.PropagateNan.ALL)
 

@@ -35,6 +35,7 @@ from praxis_cudnn_attn.attention.backends.triton.memory import (
     store_rows,
     term_at_head,
 )
+from praxis_cudnn_attn.attention.backends.triton.operations import rounded_for_tf32
 from praxis_cudnn_attn.attention.backends.triton.sweep import Tile, own_place, sweep
 
 _LARGEST = tl.constexpr(3.4028234663852886e38)  # in float32
@@ -285,7 +286,5 @@ def _add_product(
     total: tl.tensor, weights: tl.tensor, rows: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
     if rows.dtype == tl.float32 and spec.precision == "tf32":
-        # Tensor cores cut off the last 13 bits. Adding half of their unit makes that a rounding.
-        bits = tl.minimum(weights.to(tl.int32, bitcast=True), 0x7FC00000)  # a NaN stays one
-        weights = (bits + 0x1000).to(tl.float32, bitcast=True)
+        weights = rounded_for_tf32(weights)
     return tl.dot(weights.to(rows.dtype), rows, total, input_precision=spec.precision)

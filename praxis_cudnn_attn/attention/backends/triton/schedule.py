@@ -15,6 +15,7 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends.triton.spec import EDGE, EMPTY, Spec
 from praxis_cudnn_attn.attention.kernels import pad_to
 from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks.mask import PADDED_KEY
 from praxis_cudnn_attn.attention.masks.ranges import Ranges
 
 _FAR = jnp.iinfo(jnp.int32).max
@@ -42,11 +43,11 @@ class Cells(NamedTuple):
 
 
 def of(mask: Mask, spec: Spec, cells: Cells | None) -> Schedule:
-    own, _ = _side(mask, spec, keys=spec.by_keys)
+    own = _own_ranges(mask, spec)
     if cells is not None:  # they know where the holes are
         everywhere = own._replace(exact=jnp.ones_like(own.exact))
         return Schedule(_runs(everywhere, spec.step), None, _kinds(cells, spec))
-    bounds = _label_bounds(*_side(mask, spec, keys=not spec.by_keys)) if spec.has_labels else None
+    bounds = _label_bounds(mask, spec, keys=not spec.by_keys) if spec.has_labels else None
     return Schedule(_runs(own, spec.step), bounds, None)
 
 
@@ -58,25 +59,33 @@ def visited(
     other = jnp.arange(spec.other_tiles, dtype=jnp.int32)[None, None]
     tiles = (runs[..., :1] <= other) & (other < runs[..., 1:2])
     if theirs is not None:
-        own = _label_bounds(*_side(mask, spec, keys=spec.by_keys))
+        own = _label_bounds(mask, spec, keys=spec.by_keys)
         tiles &= (own[..., :1] <= theirs[:, None, :, 1]) & (theirs[:, None, :, 0] <= own[..., 1:])
     return tiles[:, None] if kinds is None else tiles[:, None] & (kinds != EMPTY)
 
 
-def _side(mask: Mask, spec: Spec, *, keys: bool) -> tuple[Ranges, Array]:
-    """The ranges and labels of the queries or of the keys, each as `[B, tiles, positions]`."""
-    labels = masks.labels(mask, *spec.extent)[keys]
-    if keys:
+def _own_ranges(mask: Mask, spec: Spec) -> Ranges:
+    """By tile. A key's range counts the stacked queries."""
+    if spec.by_keys:
         start, end, exact = analysis.query_ranges(mask, spec.extent)
-        ranges, tile = Ranges(start * spec.stacked, end * spec.stacked, exact), (spec.kv_tile, 1)
+        ranges = Ranges(start * spec.stacked, end * spec.stacked, exact)
     else:
-        ranges, tile = analysis.key_ranges(mask, spec.extent), (spec.q_tile, spec.stacked)
-    return Ranges(*(_by_tile(part, 1, *tile) for part in ranges)), _by_tile(labels, 1, *tile)
+        ranges = analysis.key_ranges(mask, spec.extent)
+    return Ranges(*(_tiled(part, spec, keys=spec.by_keys) for part in ranges))
 
 
-def _label_bounds(ranges: Ranges, labels: Array) -> Array:
-    lowest = jnp.min(labels, axis=2, where=ranges.live, initial=_FAR)
-    return jnp.stack([lowest, jnp.max(labels, axis=2, where=ranges.live, initial=-_FAR)], axis=2)
+def _label_bounds(mask: Mask, spec: Spec, *, keys: bool) -> Array:
+    """Padding has labels below any id, and is left out."""
+    labels = _tiled(masks.labels(mask, *spec.extent)[keys], spec, keys=keys)
+    lowest = jnp.min(labels, axis=2, where=labels > PADDED_KEY, initial=_FAR)
+    return jnp.stack([lowest, jnp.max(labels, axis=2, initial=-_FAR)], axis=2)
+
+
+def _tiled(array: Array, spec: Spec, *, keys: bool) -> Array:
+    """From `[B, positions]` to `[B, tiles, positions]`."""
+    return (
+        _by_tile(array, 1, spec.kv_tile) if keys else _by_tile(array, 1, spec.q_tile, spec.stacked)
+    )
 
 
 def _by_tile(array: Shaped[Array, "..."], axis: int, size: int, stacked: int = 1) -> Array:

@@ -60,6 +60,8 @@ class Spec:
     # positions, so a tile of 128 holds 32 positions of 4 heads, and loads their keys once.
     stacked: int
     splits: int  # how many programs divide one tile's sweep among them
+    is_decoding: bool = False
+    rounds_keys: bool = False  # to TF32, and the values too, which XLA would do in a copy
     page_size: int = 0  # this and the next are 0 unless the keys and values are in pages
     pages: int = 0
     # The Triton functions that `translate` wrote for the call's pairwise functions, if it has them.

@@ -130,27 +130,31 @@ def _visit(
     """`facts` holds `own_facts` and the hull of those ranges. It is None for a full tile."""
     if spec.by_keys:
         q, kv = query_span(other, facts is not None, spec), own.span
-        rows = load_rows(at.query, q, spec.heads, spec.head_dim, spec.head_width)
-        wanted = kv
     else:
         q, kv = own.span, key_span(other, facts is not None, spec)
-        wanted = kv
-        if facts is not None:
-            wanted = _without_unused_keys(kv, facts, at, spec)
+    seen, wanted = tl.full((spec.own, spec.step), True, tl.int1), kv
+    if facts is not None:
+        seen = visible(facts[0], at, q, kv, spec)
+        if not spec.by_keys:
+            wanted = _without_unused_keys(kv, seen, facts, at, spec)
+    if spec.by_keys:
+        rows = load_rows(at.query, q, spec.heads, spec.head_dim, spec.head_width)
+    else:
         rows = load_keys(at, wanted, spec)
     given, scores = tile_scores(held[0], rows, at, q, kv, spec)
-    if facts is None:
-        seen = tl.full((spec.own, spec.step), True, tl.int1)
-    else:
-        seen = visible(facts[0], at, q, kv, spec)
     return absorb(state, held, Tile(given, scores, seen, rows, q, wanted), at, spec)
 
 
 @triton.jit
-def _without_unused_keys(kv: Span, facts: tl.tuple, at: Arrays, spec: tl.constexpr) -> Span:
+def _without_unused_keys(
+    kv: Span, seen: tl.tensor, facts: tl.tuple, at: Arrays, spec: tl.constexpr
+) -> Span:
     """They load as 0, since an unused slot may hold NaN, which a weight of 0 would not hide."""
-    _, first_key, end_of_keys = facts
-    used = (kv.offset >= first_key - kv.first) & (kv.offset < end_of_keys - kv.first)
-    if spec.has_padded_keys:
-        used &= by_position(at.other_labels, kv) != _PADDED_KEY
+    if spec.is_decoding:  # with so few queries it is cheap to ask each of them
+        used = tl.max(seen.to(tl.int32), 0) > 0
+    else:
+        _, first_key, end_of_keys = facts
+        used = (kv.offset >= first_key - kv.first) & (kv.offset < end_of_keys - kv.first)
+        if spec.has_padded_keys:
+            used &= by_position(at.other_labels, kv) != _PADDED_KEY
     return Span(kv.first, kv.offset, kv.head, used)
