@@ -1,0 +1,95 @@
+"""What a step of decoding, and lengths in training, take in programs compiled for a GPU."""
+
+import functools
+import re
+
+import jax
+import pytest
+
+from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
+from praxis_cudnn_attn.simulation import chips
+from scripts import triton_programs
+from tests.support import meshes
+
+pytestmark = pytest.mark.slow
+ROWS, ROOM, MIB = 8, 32768, 2**20
+
+
+def lowered(function, *shapes, chip="h100", **mesh):
+    with compile_target(chip, devices=2 ** len(mesh)) as devices:
+        sharding = meshes.rows_on(devices, **mesh)
+        arguments = (
+            jax.ShapeDtypeStruct(shape, dtype, sharding=sharding if len(shape) == 4 else None)
+            for shape, dtype in shapes
+        )
+        lowering = jax.jit(function).lower(*arguments)
+        return lowering, lowering.compile()
+
+
+def step(tokens, *, pages=None, head_dim=128, dtype="bfloat16", backend="auto", **where):
+    """With heads of 128 in bfloat16, the cache is 1 GiB."""
+
+    def attend(query, key, value, lengths, table):
+        mask = Mask(causal=True, q_offset=lengths - tokens) if tokens > 1 else None
+        return dot_product_attention(
+            query, key, value, mask=mask, key_value_seq_lengths=lengths, backend=backend,
+            page_table=table if pages else None,
+        )  # fmt: skip
+
+    cache = (
+        ((pages, ROWS * ROOM // pages, 8, head_dim) if pages else (ROWS, ROOM, 8, head_dim)),
+        dtype,
+    )
+    table = (ROWS, (pages or ROWS) // ROWS), "int32"
+    query = (ROWS, tokens, 32, head_dim), dtype
+    return lowered(attend, query, cache, cache, ((ROWS,), "int32"), table, **where)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [{"tokens": 1}, {"tokens": 8, "pages": 16384}, {"tokens": 1, "dtype": "float32"}],
+    ids=["one token", "eight on pages", "float32"],
+)
+def test_a_step_makes_nothing_of_the_cache_s_length(call):
+    _, compiled = step(**call)
+    assert compiled.memory_analysis().temp_size_in_bytes < 32 * MIB
+    made = re.findall(r"= \(?\w+\[([\d,]*)\]\S* (?:fusion|copy|iota)\(", compiled.as_text())
+    assert made
+    assert not [shape for shape in made if str(ROOM) in shape.split(",")]
+
+
+def test_cudnn_by_name_copies_no_cache():
+    assert step(1, backend="cudnn")[1].memory_analysis().temp_size_in_bytes < 32 * MIB
+
+
+def test_a_mesh_that_divides_rows_and_heads_exchanges_nothing():
+    _, compiled = step(1, data=2, model=2)
+    assert compiled.memory_analysis().temp_size_in_bytes < 32 * MIB
+    assert not re.findall("all-gather|all-reduce|all-to-all|collective-permute", compiled.as_text())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("chip", ["a100", "h100", "b200"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_a_step_fits_in_shared_memory(chip, dtype, head_dim):
+    lowering, _ = step(16, pages=16384, head_dim=head_dim, dtype=dtype, chip=chip)
+    found = triton_programs.programs(lowering)
+    assert found
+    assert (
+        max(program.shared_bytes for program in found) <= (chips.GPUS[chip].shared_kib - 1) * 1024
+    )
+
+
+def test_lengths_in_training_take_no_more_than_with_jax_nn():
+    def temporary(attention):
+        def loss(query, key, value, lengths):
+            both = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+            return attention(query, key, value, is_causal=True, **both).astype("float32").sum()
+
+        rows = (ROWS, 4096, 16, 128), "bfloat16"
+        _, compiled = lowered(jax.grad(loss, (0, 1, 2)), rows, rows, rows, ((ROWS,), "int32"))
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    theirs = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    assert temporary(dot_product_attention) <= temporary(theirs)
