@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from praxis_cudnn_attn.attention.log import not_linear
 from praxis_cudnn_attn.attention.options import FIELDS, Options, shown_in_signature
-from praxis_cudnn_attn.layers import conversion
+from praxis_cudnn_attn.layers import conversion, linearity
 
 _FLAG = "USE_CUDNN_FLASH_ATTENTION"
 # The mixin's attribute for each option, such as CUDNN_ATTENTION_DTYPE for attention_dtype.
@@ -42,7 +41,7 @@ def fuse_attention[C](config: C, backend: str | None = None, **options: Any) -> 
         reasons = "".join(f" {line}." for line in left_stock)
         raise ValueError(f"fuse_attention converted nothing: the config has {found}.{reasons}")
     for line in left_stock:
-        not_linear(f"{line}.")
+        linearity.report(f"{line}.", is_about_a_template=True)
     fused: C = result.config
     return fused
 

@@ -13,7 +13,8 @@ LOSS = "loss"
 _TIMES_STOCK = 2.0
 # The ratio of two errors of n numbers each varies by a factor of about exp(1/√n).
 _DEVIATIONS = 4.0
-# One rounding to bfloat16; and in float32, what the ReLUs that rounding flips add up to.
+# The error that is always allowed. In 16 bits it is one rounding to bfloat16. In float32 it covers
+# the ReLUs whose inputs change sign through rounding.
 _FLOOR_16_BIT, _FLOOR_32_BIT = 2**-8, 2**-10
 # Some gradients are zero but for rounding, as a key's bias's is. Their errors are measured against
 # this share of a typical gradient.
@@ -40,7 +41,7 @@ class Comparison:
 
     @property
     def excess(self) -> float:
-        """Above 1, the comparison fails."""
+        """The fused error as a multiple of the allowed one. Above 1, the comparison fails."""
         if self.fused_error is None or self.allowed_error is None:
             return math.inf
         return self.fused_error / self.allowed_error

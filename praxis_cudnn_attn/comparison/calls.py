@@ -1,5 +1,6 @@
 """How each kind of Praxis layer is called on a batch of documents."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ from jax import Array
 from praxis import layers
 from praxis.layers import attentions
 
-from praxis_cudnn_attn.layers import conversion
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.layers import conversion, stacks
+from praxis_cudnn_attn.layers.praxis_masks import CarriedMask
 
 _STACKS = layers.StackedTransformer, layers.StackedTransformerRepeated, layers.PipelinedTransformer
 _MODELS = layers.TransformerLm, layers.TransformerEncoderDecoder
@@ -46,8 +49,11 @@ def batch_for(config: Any, ids: Any) -> Batch:
     return Batch(ids, positions, None, inputs)
 
 
-def call(layer: Any, apply: Callable[..., Any], batch: Batch) -> Array:
-    """The layer's main output. `apply` takes the arguments of its `__call__`."""
+def call(layer: Any, apply: Callable[..., Any], batch: Batch, *, is_fused: bool) -> Array:
+    """The layer's main output. `apply` takes the arguments of its `__call__`.
+
+    A fused part of a model gets masks of known structure, as it would inside the fused model.
+    """
     ids, positions, tokens, inputs = jax.tree.map(jnp.asarray, batch)
     paddings = (ids == 0).astype(layer.fprop_dtype)
     if isinstance(layer, layers.TransformerLm):
@@ -61,19 +67,23 @@ def call(layer: Any, apply: Callable[..., Any], batch: Batch) -> Array:
         }
         return apply(tokens[::-1], paddings, tokens, paddings, **sides).logits
 
-    x = jnp.asarray(inputs, layer.fprop_dtype)
-    cross: tuple[Any, ...]
-    same = attentions.segment_mask(ids)
-    if isinstance(layer, _STACKS):
-        block = _block(layer)
-        segments = same if block.packed_input or block.fold_padding_with_segment_mask else None
-        cross = (x[:, ::-1], paddings, segments) if block.use_cross_attention else ()
-        return apply(x, paddings, segments, *cross, segment_pos=positions)
-    mask = attentions.causal_segment_mask(ids)
-    if isinstance(layer, layers.Transformer):
-        cross = (x[:, ::-1], same) if layer.use_cross_attention else ()
-        return apply(x, paddings, mask, *cross, segment_pos=positions)[0]
-    return apply(x, x, x, mask, positions, positions)[0]
+    with stacks.carrying_masks() if is_fused else contextlib.nullcontext():
+        same, causal = attentions.segment_mask(ids), attentions.causal_segment_mask(ids)
+        if is_fused:
+            same = CarriedMask.of(Mask(segment_ids=ids), same.dtype).recorded_for(same)
+            structure = Mask(causal=True, segment_ids=ids)
+            causal = CarriedMask.of(structure, causal.dtype).recorded_for(causal)
+        x = jnp.asarray(inputs, layer.fprop_dtype)
+        cross: tuple[Any, ...]
+        if isinstance(layer, _STACKS):
+            block = _block(layer)
+            segments = same if stacks.needs_segment_mask(block) else None
+            cross = (x[:, ::-1], paddings, segments) if block.use_cross_attention else ()
+            return apply(x, paddings, segments, *cross, segment_pos=positions)
+        if isinstance(layer, layers.Transformer):
+            cross = (x[:, ::-1], same) if layer.use_cross_attention else ()
+            return apply(x, paddings, causal, *cross, segment_pos=positions)[0]
+        return apply(x, x, x, causal, positions, positions)[0]
 
 
 def _block(stack: Any) -> Any:

@@ -30,7 +30,7 @@ def assert_matches_stock(
         fused = pax.fuse_attention(config)
     for layer in variants.fused_layers(fused) if backend else ():
         layer.backend = backend
-    batches = dict(_batches(stock, batch_size or _usual_rows(config), seq_len))
+    batches = dict(_batches(stock, batch_size or _default_batch_size(config), seq_len))
     build = functools.partial(
         _Model, batch=next(iter(batches.values())), do_eval=variants.has_dropout(stock)
     )
@@ -49,8 +49,8 @@ def assert_matches_stock(
         raise AssertionError(
             "\n".join([f"The config{where} differs from stock Praxis.", *failures])
         )
-    if choices and not backends:
-        reason = next(iter(choices.values()))
+    if not backends:
+        reason = next(iter(choices.values()), "No layer reached the fused method.")
         warnings.warn(f"No fused kernel ran, so none was compared. {reason}", stacklevel=3)
 
 
@@ -78,16 +78,16 @@ def _layer_of(config: Any) -> Any:
     return config.set(name=config.name or "layer", fprop_dtype=config.fprop_dtype or dtype)
 
 
-def _usual_rows(config: Any) -> int:
+def _default_batch_size(config: Any) -> int:
     pipelines = conversion.configs(config, layers.PipelinedTransformer)
     sizes = (one.num_pipeline_microbatches or one.pipeline_microbatch_size for one in pipelines)
     return int(np.lcm.reduce([2, *sizes]))
 
 
 def _batches(config: Any, rows: int, length: int) -> Iterator[tuple[str, calls.Batch]]:
-    """Id 0 is padding. Documents end at no round number, and one has a single token."""
+    """Id 0 is padding. Documents end inside tiles, and one of them has a single token."""
     place = np.arange(length) / length
-    shares: dict[str, list[Any]] = {
+    patterns: dict[str, list[Any]] = {
         "causal": [np.ones(length)],
         "padded": [place < 0.57, place < 0.93, place >= 0.21],
         "packed": [
@@ -95,7 +95,7 @@ def _batches(config: Any, rows: int, length: int) -> Iterator[tuple[str, calls.B
             1 + (place >= 0.43),
         ],
     }
-    for name, kinds in shares.items():
+    for name, kinds in patterns.items():
         ids = np.array([kinds[row % len(kinds)] for row in range(rows)], np.int32)
         yield name, calls.batch_for(config, ids)
 
@@ -107,7 +107,8 @@ class _Model:
         self._layer, self._batch = pax_fiddle.instantiate(config), batch
         self._context = base_layer.JaxContext.HParams(do_eval=do_eval)
         self._precision = "highest" if exact else None
-        self._rules = variants.keeping_to_the_mask if is_reference else contextlib.nullcontext
+        self._rules = variants.as_reference if is_reference else contextlib.nullcontext
+        self._call = functools.partial(calls.call, self._layer, is_fused=not is_reference)
         self.loss_and_gradients: Callable[[Any, Any], dict[str, Array]] = jax.jit(self._run)
 
     @functools.cached_property
@@ -117,7 +118,7 @@ class _Model:
         return {name: one.shape for name, one in variants.by_name(made).items()}
 
     def new_variables(self) -> Any:
-        """Moved off their first values, since one that starts at 0 would hide its own use."""
+        """New variables with noise added, since a weight of 0 would hide a fault in its use."""
         with selection.recording():
             variables = jax.device_get(jax.jit(self._initialize)())
         random = np.random.default_rng(0)
@@ -138,7 +139,7 @@ class _Model:
             return out
 
         with base_layer.JaxContext.new_context(hparams=self._context):
-            calls.call(self._layer, init, self._batch)
+            self._call(init, self._batch)
         kept = base_layer.PARAMS, base_layer.NON_TRAINABLE
         return {name: found[0][name] for name in kept if name in found[0]}
 
@@ -150,7 +151,7 @@ class _Model:
                 mutable = [base_layer.AUX_LOSS, base_layer.NON_TRAINABLE]
                 return self._layer.apply(given, *args, rngs=rngs, mutable=mutable, **kwargs)[0]
 
-            return calls.call(self._layer, apply, batch._replace(inputs=inputs)).astype(jnp.float32)
+            return self._call(apply, batch._replace(inputs=inputs)).astype(jnp.float32)
 
         with (
             base_layer.JaxContext.new_context(hparams=self._context),

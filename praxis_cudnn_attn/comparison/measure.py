@@ -12,8 +12,8 @@ from praxis import base_layer
 from praxis_cudnn_attn.comparison import agreement, variants
 from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison, Squares
 
-# One rounding can tip a ReLU or an expert's routing, and so move a gradient far. Unlike a fault,
-# that does not recur once the weights are nudged by a few of bfloat16's steps.
+# A rounding error can flip a ReLU or an expert's routing, and so change a gradient by a lot. That
+# goes away when the weights are changed slightly, and a real fault does not. So we try again.
 _ATTEMPTS = 3
 _NUDGE = 2**-6
 
@@ -34,7 +34,7 @@ class Models[M: Model]:
     float32: M
     stock: M
     fused: M
-    dtype: Any  # the coarsest in which the fused one computes
+    dtype: Any  # the least precise one in which the fused model computes
 
     @classmethod
     def of(
@@ -42,13 +42,13 @@ class Models[M: Model]:
     ) -> "Models[M]":
         """`dtype` is the configs' own. `build` takes a config, `exact` and `is_reference`."""
         coarsest = variants.coarsest_dtype(fused, dtype)
-        wide = coarsest == jnp.float32
+        is_float32 = coarsest == jnp.float32
         float32 = build(variants.in_dtype(stock, jnp.float32), True, True)
         stock = stock if coarsest == dtype else variants.in_dtype(stock, coarsest)
         models = cls(
             float32,
-            float32 if wide else build(stock, False, True),
-            build(fused, wide, False),
+            float32 if is_float32 else build(stock, False, True),
+            build(fused, is_float32, False),
             coarsest,
         )
         if different := models.fused.shapes.items() ^ float32.shapes.items():
@@ -62,7 +62,7 @@ class Models[M: Model]:
 def compare(
     models: Models[Any], variables: Any, data: Sequence[Any], say: Say
 ) -> tuple[dict[str, float | None], dict[str, Comparison], int]:
-    """The losses, each comparison at its best, and the number of attempts."""
+    """Returns the losses, each array's best result over the attempts, and their number."""
     losses, sums = _measure(models, variables, data, say)
     best, attempts = agreement.judge(sums, models.dtype), 1
     while attempts < _ATTEMPTS and not passes(best) and None not in losses.values():

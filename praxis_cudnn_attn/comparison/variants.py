@@ -1,8 +1,9 @@
-"""The versions of a config that are compared, and how the reference is kept to the mask."""
+"""The versions of a config that are compared, and the rules by which the reference runs."""
 
 import contextlib
 import copy
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import fiddle as fdl
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from praxis_cudnn_attn.layers import conversion, praxis_masks
+from praxis_cudnn_attn.layers import conversion, overrides, praxis_masks
 from praxis_cudnn_attn.layers.base import FusedAttention
 
 
@@ -45,12 +46,30 @@ def coarsest_dtype(fused: Any, dtype: Any) -> Any:
     return jnp.dtype(dtype)
 
 
-def keeping_to_the_mask() -> contextlib.AbstractContextManager[None]:
-    """Hides in Praxis's own `_dot_atten` all that the layer's caller hid.
+@contextlib.contextmanager
+def as_reference() -> Iterator[None]:
+    """A reference keeps a subclass's overrides. Inside, it does not share their faults."""
+    with _keeping_to_the_mask(), nn.intercept_methods(_replacing_own_kernels):
+        yield
 
-    A reference keeps a subclass's overrides. One that dropped the mask would otherwise be wrong in
-    the reference too, and pass.
-    """
+
+def _replacing_own_kernels(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    """A fused layer's subclass that never calls `super()` gets its stock ancestor's result."""
+    layer, name = context.module, context.method_name
+    if not isinstance(layer, FusedAttention) or name != layer._replaced_method:
+        return method(*args, **kwargs)
+    function = context.orig_method.func
+    if inspect.unwrap(function) is not inspect.unwrap(getattr(type(layer), name)):
+        return method(*args, **kwargs)  # this is a call to `super()`
+    with overrides.layers_reached() as reached:
+        result = method(*args, **kwargs)
+    if layer.path in reached:
+        return result
+    return getattr(overrides.stock_ancestor(type(layer)), name)(layer, *args, **kwargs)
+
+
+def _keeping_to_the_mask() -> contextlib.AbstractContextManager[None]:
+    """Hides in Praxis's own `_dot_atten` all that the layer's caller hid."""
     given: dict[int, Any] = {}
 
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
@@ -66,8 +85,8 @@ def keeping_to_the_mask() -> contextlib.AbstractContextManager[None]:
             finally:
                 if is_outermost:
                     del given[id(layer)]
-        outer = given.get(id(layer))
-        if len(args) > 3 and outer is not None and _is_praxis_s(method):
+        outer, function = given.get(id(layer)), context.orig_method.func
+        if len(args) > 3 and outer is not None and overrides.is_from_praxis(function):
             query, key = args[:2]
             if outer.shape[-1] == key.shape[1] and outer.shape[-2] in (1, query.shape[1]):
                 mask = jnp.minimum(mask, praxis_masks.to_praxis(outer, query, key))
@@ -76,11 +95,6 @@ def keeping_to_the_mask() -> contextlib.AbstractContextManager[None]:
 
     manager: contextlib.AbstractContextManager[None] = nn.intercept_methods(intercept)
     return manager
-
-
-def _is_praxis_s(method: Any) -> bool:
-    function = inspect.unwrap(getattr(method, "func", method))
-    return str(function.__module__).startswith("praxis.")
 
 
 def by_name(tree: Any) -> dict[str, Any]:

@@ -83,6 +83,11 @@ CHANGES = (
         ("praxis.layers.transformers.compute_attention_masks_for_fprop",),
     ),
     Change(
+        "while a fused model or stack is called",
+        "Lets a fused layer recognise its model's mask on the far side of nn.remat.",
+        ("flax.core.lift.checkpoint",),
+    ),
+    Change(
         "from the first use of the Triton backend on",
         "Lets JAX drop a Triton call of this package whose results nothing uses. Keeps others.",
         ("jax._src.interpreters.partial_eval.dce_rules",),

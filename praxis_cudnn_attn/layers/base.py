@@ -4,23 +4,22 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from praxis import base_layer, pax_fiddle
-from praxis.layers import (
-    base_ops,
-    stochastics,
-)
+from praxis.layers import base_ops, stochastics
 
 from praxis_cudnn_attn.attention import options
+from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.inputs import Inputs
-from praxis_cudnn_attn.attention.log import not_linear
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.parallel import meshes
 from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import Caller
 from praxis_cudnn_attn.attention.types import Formula, Refusal, Topic
-from praxis_cudnn_attn.layers import derived, overrides, praxis_masks, relative_bias, retry
+from praxis_cudnn_attn.layers import linearity, overrides, praxis_masks, relative_bias
+from praxis_cudnn_attn.layers.replay import Replay
 
 # A mixin that was itself a Praxis layer would reset the sharding fields of the other base.
 if TYPE_CHECKING:
@@ -52,7 +51,7 @@ _OptionFields: Any = dataclasses.make_dataclass(
 class FusedAttention(_OptionFields, LayerMixin):
     """What every fused layer has: a field for each of `Options`, and no variable or child."""
 
-    _hook = "_dot_atten"  # the method of the stock class that this one replaces
+    _replaced_method = "_dot_atten"  # the method of the stock class that this one replaces
 
     def _plan(
         self,
@@ -65,10 +64,12 @@ class FusedAttention(_OptionFields, LayerMixin):
         needs_stock: Iterable[Refusal] = (),
         step: str = "",
     ) -> AttentionPlan:
-        """Chooses the backend. `needs_stock` is this layer's own reasons, if any, to stay stock.
+        """Chooses the backend. Every fused layer's attention goes through here.
 
-        `step` names a call other than the layer's usual one.
+        `needs_stock` is this layer's own reasons, if any, to stay stock. `step` names a call other
+        than the layer's usual one.
         """
+        overrides.note_reached(self)
         cap = max(self.atten_logit_cap or 0, 0)  # to Praxis, a negative cap is none
         extra_logit = self._stock_field("attention_extra_logit", None)
         name = "/".join(self.path) or self.name or type(self).__name__
@@ -80,22 +81,37 @@ class FusedAttention(_OptionFields, LayerMixin):
             placement,
             Caller(f"{name} ({step})" if step else name, REMEDIES, tuple(needs_stock)),
         )
-        if plan.choice.is_fused and plan.mask.dense is not None and not step:
-            not_linear(
-                f"{type(self).__name__} is handed its mask as a T×S array. If only tr_atten_tpl is "
-                "set, convert the whole config with fuse_attention, or use CudnnAttentionMixin."
-            )
-        if plan.choice.is_fused and plan.choice.problem.has_bias:
-            not_linear(
-                f"{type(self).__name__} has its bias as a T×S array. Use backend='auto', with "
-                "Praxis's RelativeBias or a layer that has `distance_bias`: see docs/subclasses.md."
-            )
         if not step:
             self._summarise(plan)
+            for reason in self._why_not_linear(plan, inputs.bias) if plan.choice.is_fused else ():
+                linearity.report(reason)
         return plan
 
+    def _why_not_linear(self, plan: AttentionPlan, given_bias: Any) -> Iterator[str]:
+        """Each T×S array that the fused kernel is given, with the way to avoid it."""
+        name = type(self).__name__
+        if plan.mask.dense is not None:
+            yield (
+                f"{name} is handed a T×S mask of unknown structure. If a class of yours edits the "
+                "mask, hand it on untouched. If only tr_atten_tpl is set, convert the whole "
+                "config with fuse_attention, or use CudnnAttentionMixin."
+            )
+        if not plan.choice.problem.has_bias:
+            return
+        if isinstance(given_bias, DistanceBias):
+            remedy = "The log says why" if self.backend == "auto" else "Use backend='auto'"
+            yield (
+                f"{name} runs on {plan.choice.backend}, which takes its bias by distance only as "
+                f"a T×S array. {remedy}."
+            )
+        elif jnp.ndim(given_bias) > 1 and min(given_bias.shape[-2:]) > 1:
+            yield (
+                f"{name} is handed its bias as a T×S array. Use Praxis's RelativeBias or a layer "
+                "that has `distance_bias`, and hand the bias on untouched: see docs/subclasses.md."
+            )
+
     def _summarise(self, plan: AttentionPlan) -> None:
-        """Tells Pax's summaries what ran. The program holds several kernels, and the data picks."""
+        """Adds summaries of which kernel this batch ran on, since that depends on its data."""
         if self.is_initializing() or not self.is_mutable_collection(base_layer.SUMMARIES):
             return
         for backend, share in plan.shares().items():
@@ -115,32 +131,22 @@ class FusedAttention(_OptionFields, LayerMixin):
         return NamedSharding(mesh, spec)
 
     def _stock_field(self, name: str, default: Any) -> Any:
-        """A field that only some versions of Praxis have. A subclass's own may mean anything."""
-        stock = (cls for cls in type(self).__mro__ if cls.__module__.startswith("praxis."))
+        """A field that only some versions of Praxis have. A user's field of that name is not it."""
+        stock = (cls for cls in type(self).__mro__ if overrides.is_from_praxis(cls))
         return getattr(self, name) if any(hasattr(cls, name) for cls in stock) else default
 
     def _overridden(self, *also_replaced: str) -> Iterator[Refusal]:
-        """Whether a subclass has changed a step that a fused kernel would skip."""
-        lineage = (cls for cls in type(self).__mro__ if cls is derived.original(cls))
-        ours = next(cls for cls in lineage if cls.__module__.startswith(f"{__package__}."))
-        return overrides.skipped(type(self), ours, self._hook, also_replaced)
+        """A subclass's overrides of the steps that a fused kernel would skip."""
+        ours = next(filter(overrides.is_ours, type(self).__mro__))
+        return overrides.skipped(type(self), ours, self._replaced_method, also_replaced)
 
 
 class FusedEinsumAttention(FusedAttention):
     """For the layers that have `qk_einsum`, `pv_einsum` and `atten_dropout` children."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        def plainly(layer: Any) -> Any:
+        with relative_bias.described(self):
             return super().__call__(*args, **kwargs)
-
-        def lazily(layer: Any) -> Any:
-            with relative_bias.lazily(layer):
-                return plainly(layer)
-
-        if not (self.relative_bias_tpl and overrides.classes_of_the_user(type(self))):
-            return lazily(self)
-        reason = f"{type(self).__name__} needs the relative bias as a T×S array"
-        return retry.or_with_arrays(self, lazily, plainly, reason)
 
     def _dot_atten_one_step(
         self,
@@ -151,7 +157,7 @@ class FusedEinsumAttention(FusedAttention):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """One query has no matrix to save, so a decoding step is Praxis's own."""
+        """A decoding step is Praxis's own, since one query builds no T×S array."""
         mask = praxis_masks.widened(atten_mask)
         return super()._dot_atten_one_step(
             query, key_state_name, value_state_name, mask, *args, **kwargs
@@ -161,10 +167,10 @@ class FusedEinsumAttention(FusedAttention):
         active = not self.do_eval or getattr(self.dropout_tpl, "dropout_at_eval", False)
         return float(self.atten_dropout_prob) if active else 0.0
 
-    def _dropout_key(self, plan: AttentionPlan) -> Array | None:
-        return self.atten_dropout.next_prng_key() if plan.has_dropout else None
+    def _dropout_key(self, plan: AttentionPlan, shared: Replay) -> Array | None:
+        return shared.record(self.atten_dropout, "next_prng_key") if plan.has_dropout else None
 
-    def _customisation(self, *also_replaced: str) -> Iterator[Refusal]:
+    def _custom_steps(self, *also_replaced: str) -> Iterator[Refusal]:
         """Anything that changes the maths in a place that a fused kernel would skip."""
         for name in ("qk_einsum_tpl", "pv_einsum_tpl"):
             if (einsum := pax_fiddle.get_callable(getattr(self, name))) is not base_ops.EinsumOp:

@@ -16,15 +16,16 @@ from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.selection import BackendError
 from praxis_cudnn_attn.attention.types import Refusal
-from praxis_cudnn_attn.layers import praxis_masks
+from praxis_cudnn_attn.layers import overrides, praxis_masks
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
+from praxis_cudnn_attn.layers.replay import Replay
 
 if TYPE_CHECKING:
     from praxis_cudnn_attn.layers.base import FusedEinsumAttention as _Fused
 else:
     _Fused = object
 
-_HIDES_WHEN_ADDED = -9000  # the usual -10,000 is below this in every dtype
+_HIDES_WHEN_ADDED = -9000  # Praxis hides a key by adding -10,000, which 16 bits round
 
 
 class FusedChunks(_Fused):
@@ -43,46 +44,53 @@ class FusedChunks(_Fused):
         if query.ndim != len(batch_shape) + 3:
             return step(atten_mask, relative_bias, time_step)
 
-        rows = query.reshape(-1, *query.shape[-3:])
+        shared = Replay()
+        queries = query if query.ndim == 4 else query.reshape(-1, *query.shape[-3:])
         key, value = (self._whole_state(name, batch_shape) for name in names)
         is_array = isinstance(atten_mask, jax.Array | np.ndarray)
         is_additive = self._adds_its_mask and is_array
-        by_head = is_array and atten_mask.shape[1] > 1
-        reasons = list(self._customisation("_dot_atten_one_step_from_qkv"))
-        if relative_bias is not None or by_head:
+        differs_by_head = is_array and atten_mask.shape[1] > 1
+        reasons = list(self._custom_steps("_dot_atten_one_step_from_qkv"))
+        if relative_bias is not None or differs_by_head:
             reasons.append(Refusal("it has a bias, or a mask for each head", "pass neither"))
 
-        def on_stock(reason: object) -> Any:
-            # Even a layer with a named backend may decode this way.
+        def stock_step() -> Any:
+            dense = atten_mask if is_array else praxis_masks.to_praxis(atten_mask, queries, key)
+            with shared.replaying():
+                return step(dense, relative_bias, time_step)
+
+        def warn_and_run_stock(reason: object) -> Any:
+            # A named backend is a demand on training and prefill, so this is no error.
             log_once(logging.WARNING, f"A chunk of extend_step builds T×S logits: {reason}")
-            dense = atten_mask if is_array else praxis_masks.to_praxis(atten_mask, rows, key)
-            return step(dense, relative_bias, time_step)
+            return stock_step()
 
         if reasons:
-            return on_stock(reasons[0])
-        mask = praxis_masks.from_praxis(atten_mask, rows, key)
+            return warn_and_run_stock(reasons[0])
+        mask = praxis_masks.from_praxis(atten_mask, queries, key)
         blnh = self.activation_split_dims_mapping.blnh if self.mesh_axis_names else None
         try:
             plan = self._plan(
-                Inputs(self._scale_query(rows), key, value),
+                Inputs(shared.record(self, "_scale_query", queries), key, value),
                 Mask(dense=atten_mask > _HIDES_WHEN_ADDED) if is_additive else mask,
                 scale=1.0,  # Praxis's step ignores `scale_logits_by_head_dims`
                 dropout_rate=0.0,
-                # A chunk is short, so only its rows and heads are divided.
+                # A chunk is short, so it is sharded by batch and heads alone.
                 placement=self._placement(blnh and [blnh[0], None, *blnh[2:]]),
                 step="a chunk of extend_step",
             )
         except BackendError as error:
-            return on_stock(error)
+            return warn_and_run_stock(error)
         if not plan.choice.is_fused:
-            return on_stock("its backend is stock.")
+            return warn_and_run_stock("its backend is stock.")
         zero = self._stock_field("zero_fully_masked", False) and not self._adds_its_mask
         encoded = plan.run(None, zero_fully_masked=zero)
         if is_additive:
-            # Stock would use any other value as a bias. A result that ignored it must not pass.
+            # Stock adds any other value to the logits. The kernel does not, so fail visibly.
             is_bias = (atten_mask >= _HIDES_WHEN_ADDED) & (atten_mask != 0)
             encoded = jnp.where(jnp.any(is_bias), jnp.nan, encoded)
-        return encoded.reshape(query.shape), UnavailableProbabilities()
+        # Praxis's `extend_step` drops the probabilities, so only a subclass could read them.
+        probs = UnavailableProbabilities() if overrides.is_ours(type(self)) else stock_step()[1]
+        return encoded.reshape(query.shape), probs
 
     @nn.nowrap
     def _whole_state(self, name: str, batch_shape: tuple[int, ...]) -> Array:

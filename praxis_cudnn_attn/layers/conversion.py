@@ -24,6 +24,7 @@ from praxis_cudnn_attn.layers import (
     models,
     multi_query,
     overrides,
+    stacks,
 )
 from praxis_cudnn_attn.layers.base import FusedAttention
 
@@ -97,13 +98,13 @@ def why_it_stays_stock(cls: type) -> list[Refusal]:
         reason = f"{cls.__name__} derives from none of Praxis's attention classes"
         return [Refusal(reason, "derive it from one, or call dot_product_attention in it")]
     ours = _LAYERS[stock]
-    found = list(overrides.obstacles(cls, ours, ours._hook))
+    found = list(overrides.obstacles(cls, ours, ours._replaced_method))
     if has_praxis_kernel(cls):
         reason = (
             f"{cls.__name__} has a kernel of Praxis's own, which may ignore padding and packing"
         )
         return [Refusal(reason, f"use {stock.__name__}, and fuse that; `verify` compares them")]
-    if found and not overrides.classes_of_the_user(cls):  # nobody here can change that class
+    if found and overrides.is_from_praxis(cls):  # the usual remedies need a change to the class
         return [Refusal(found[0].reason, "no fused kernel has its maths")]
     return found
 
@@ -119,13 +120,13 @@ def _convert(node: Any, counterparts: dict[Any, Any]) -> None:
 def unfuse(config: Any) -> Any:
     """A copy of `config` that runs Praxis's own attention, as a reference to compare with.
 
-    A user's subclass keeps its overrides and variables. A class that brings a kernel of its own, as
-    Praxis's GPU layers do, is what is being checked, so it becomes its nearest stock ancestor.
+    A user's subclass keeps its overrides and variables. One of Praxis's GPU layers is what is being
+    checked, so it becomes its nearest stock ancestor.
     """
     config = copy.deepcopy(config)
     for node in configs(config):
         cls: Any = derived.original(built_class(node))
-        if has_praxis_kernel(cls) or _has_own_kernel(cls):
+        if has_praxis_kernel(cls):
             cls = next(base for base in cls.__mro__ if base in _LAYERS)
         cls = _STOCK.get(cls, cls)
         if issubclass(cls, FusedAttention):
@@ -133,13 +134,6 @@ def unfuse(config: Any) -> Any:
         elif cls not in (built_class(node), object):
             fdl.update_callable(node, cls, drop_invalid_args=True)
     return config
-
-
-def _has_own_kernel(cls: type) -> bool:
-    return issubclass(cls, FusedAttention) and any(
-        cls._hook in vars(base) and not overrides.hands_on(base, cls._hook)
-        for base in overrides.classes_of_the_user(cls)
-    )
 
 
 def configs(config: Any, kind: type = object) -> list[Any]:
@@ -164,4 +158,4 @@ def has_praxis_kernel(cls: type) -> bool:
 
 def _needs_segment_mask(stack: Any) -> bool:
     blocks = configs(stack, transformers.StackedTransformer)
-    return any(block.packed_input or block.fold_padding_with_segment_mask for block in blocks)
+    return any(map(stacks.needs_segment_mask, blocks))

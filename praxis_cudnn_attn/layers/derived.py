@@ -11,8 +11,7 @@ import functools
 import pkgutil
 from typing import Any
 
-from praxis_cudnn_attn.layers import retry
-from praxis_cudnn_attn.layers.probabilities import ProbabilitiesError
+from praxis_cudnn_attn.layers import linearity, overrides, relative_bias
 
 _BETWEEN = "+"
 
@@ -23,15 +22,16 @@ def counterpart(theirs: type, ours: type) -> type:
     name = name.replace(".", "/")  # a dot would be read as a nested class
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """Their class was written for stock attention, and may read its probabilities."""
-
-        def call(layer: Any) -> Any:
-            return super(derived, layer).__call__(*args, **kwargs)
-
-        if self.backend != "auto":
-            return call(self)
-        reason = f"{theirs.__name__} reads the second result of attention, so it runs on stock"
-        return retry.or_with_arrays(self, call, call, reason, ProbabilitiesError, backend="stock")
+        """Surrounds their `__call__`, which may replace Praxis's and so never reach ours."""
+        with relative_bias.described(self), overrides.layers_reached() as reached:
+            result = super(derived, self).__call__(*args, **kwargs)
+        if self.path not in reached:
+            call = f"super().{self._replaced_method}"
+            linearity.report(
+                f"{theirs.__name__} does not call {call}, so no fused kernel ran; "
+                f"call {call} for the attention itself."
+            )
+        return result
 
     derived: Any
     namespace: dict[str, Any] = {

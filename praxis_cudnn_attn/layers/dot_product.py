@@ -14,11 +14,12 @@ from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.masks import Window
 from praxis_cudnn_attn.attention.types import Refusal
-from praxis_cudnn_attn.layers import lazy, praxis_masks
+from praxis_cudnn_attn.layers import linearity, praxis_masks, probabilities
 from praxis_cudnn_attn.layers import relative_bias as biases
 from praxis_cudnn_attn.layers.base import FusedEinsumAttention
 from praxis_cudnn_attn.layers.chunks import FusedChunks
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
+from praxis_cudnn_attn.layers.replay import Replay
 
 _LOGIT_SUMMARY_VERBOSITY = 4
 
@@ -35,7 +36,7 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
         key: Array,
         value: Array,
         atten_mask: praxis_masks.AttenMask,
-        relative_bias: Array | biases.LazyBias | None = None,
+        relative_bias: biases.Bias = None,
     ) -> tuple[Array, Any]:
         mask = masks.within(praxis_masks.from_praxis(atten_mask, query, key), self._window())
         scale = self._logit_scale(query.shape[-1])
@@ -45,32 +46,45 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
             bias = self._own_bias()
         if bias is not None and scale != 1:  # Praxis scales the logits after it has added the bias
             bias = bias * scale
-        scaled_query = self._scale_query(self._shard_blnh(query))
+        shared = Replay()
+        sharded = [shared.record(self, "_shard_blnh", one) for one in (query, key, value)]
         blnh = self.activation_split_dims_mapping.blnh if self.mesh_axis_names else None
         plan = self._plan(
-            Inputs(scaled_query, self._shard_blnh(key), self._shard_blnh(value), bias),
+            Inputs(shared.record(self, "_scale_query", sharded[0]), sharded[1], sharded[2], bias),
             mask,
             scale=scale,
             dropout_rate=self._dropout_rate(),
             placement=self._placement(blnh),
             needs_stock=needs_stock,
         )
-        if not plan.choice.is_fused:
+        stock = super()._dot_atten
+
+        def on_stock(key: Array, value: Array) -> Any:
             dense = praxis_masks.to_praxis(atten_mask, query, key)
-            stock_bias = lazy.built(relative_bias)
-            result: tuple[Array, Any] = super()._dot_atten(query, key, value, dense, stock_bias)
-            return result
-        if self.attention_mask_summary:
-            self.add_summary(
-                "attention_mask",
-                praxis_masks.to_praxis(mask if self._window() else atten_mask, query, key),
-            )
+            with shared.replaying():
+                return stock(query, key, value, dense, biases.for_praxis(relative_bias, query, key))
+
+        if not plan.choice.is_fused:
+            return on_stock(key, value)
         encoded = plan.run(
-            self._dropout_key(plan),
+            self._dropout_key(plan, shared),
             zero_fully_masked=self.zero_fully_masked,
             fully_masked_value=self._fully_masked_value(query, value),
         )
-        return self._shard_blnh(encoded), UnavailableProbabilities()
+        encoded = self._shard_blnh(encoded)
+        if not probabilities.may_be_read(self, atten_mask):
+            self._add_stock_summaries(mask if self._window() else atten_mask, query, key)
+            return encoded, UnavailableProbabilities()
+        if not query.shape[2:] == key.shape[2:] == value.shape[2:]:
+            # Only a kernel takes fewer key heads, or values of another size.
+            key = value = jnp.repeat(key, query.shape[2] // key.shape[2], axis=2)
+        return encoded, linearity.marked(on_stock(key, value)[1], "attention_probabilities")
+
+    @nn.nowrap
+    def _add_stock_summaries(self, mask: praxis_masks.AttenMask, query: Array, key: Array) -> None:
+        """Those that the stock `_dot_atten` would have added."""
+        if self.attention_mask_summary:
+            self.add_summary("attention_mask", praxis_masks.to_praxis(mask, query, key))
 
     @nn.nowrap
     def _window(self) -> Window | None:
@@ -105,7 +119,7 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
             yield Refusal(
                 "summaries at verbosity 4 read all the logits", "set summary_verbosity to 3 or less"
             )
-        yield from self._customisation()
+        yield from self._custom_steps()
 
 
 class CudnnDotProductAttentionWithLPB(

@@ -8,9 +8,10 @@ from praxis.layers import grouped_query_attention, sharding
 
 from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.layers import linearity, praxis_masks, probabilities
 from praxis_cudnn_attn.layers.base import FusedAttention
-from praxis_cudnn_attn.layers.praxis_masks import AttenMask, LazyMask
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
+from praxis_cudnn_attn.layers.replay import Replay
 
 
 class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.GroupedQueryAttention):
@@ -20,20 +21,19 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
     hook, which it also uses for decoding.
     """
 
-    _hook = "__call__"
+    _replaced_method = "__call__"
 
     def __call__(
-        self, query_vec: Array, key_vec: Array, value_vec: Array, atten_mask: AttenMask,
+        self, query_vec: Array, key_vec: Array, value_vec: Array, atten_mask: Any,
         query_segment_pos: Array | None = None, key_segment_pos: Array | None = None,
     ) -> tuple[Array, Any]:  # fmt: skip
-        query, key, value = self._qkv(query_vec, key_vec, value_vec, unshard_kv_d=True)
-        query = self._maybe_rope(query, query_segment_pos)
-        key = self._maybe_rope(key, key_segment_pos)
+        shared, vectors = Replay(), (query_vec, key_vec, value_vec)
+        query, key, value = shared.record(self, "_qkv", *vectors, unshard_kv_d=True)
+        query = shared.record(self, "_maybe_rope", query, query_segment_pos)
+        key = shared.record(self, "_maybe_rope", key, key_segment_pos)
 
         # In this layer, any mask value but 0 hides a key.
-        if isinstance(atten_mask, LazyMask):
-            atten_mask = atten_mask.mask
-        mask = atten_mask if isinstance(atten_mask, Mask) else Mask(dense=atten_mask == 0)
+        mask = praxis_masks.known_mask(atten_mask) or Mask(dense=atten_mask == 0)
         annotations = self.activation_split_dims_mapping
         plan = self._plan(
             Inputs(query, key, value),
@@ -43,16 +43,22 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
             placement=self._placement(annotations.btnh),
             needs_stock=self._overridden(),
         )
+
+        def stock_mask() -> Any:
+            is_array = not isinstance(atten_mask, Mask | praxis_masks.CarriedMask)
+            return atten_mask if is_array else praxis_masks.to_praxis(atten_mask, query, key)
+
         if not plan.choice.is_fused:
-            # XLA drops the projections above, which nothing uses.
-            hidden = ~mask.to_dense(query.shape[1], key.shape[1])
-            result: tuple[Array, Any] = super().__call__(
-                query_vec, key_vec, value_vec, hidden, query_segment_pos, key_segment_pos
-            )
-            return result
+            with shared.replaying():
+                return super().__call__(*vectors, stock_mask(), query_segment_pos, key_segment_pos)
         for name, state in (("key_state", key), ("value_state", value)):
             self.update_decode_state(name, state)
-        dropout_key = self.next_prng_key() if plan.has_dropout else None
+        dropout_key = shared.record(self, "next_prng_key") if plan.has_dropout else None
         encoded = sharding.shard(plan.run(dropout_key, zero_fully_masked=False), annotations.btnh)
         encoded = sharding.shard(self.post(encoded), annotations.btd)
-        return checkpoint_name(encoded, "out_proj"), UnavailableProbabilities()
+        encoded = checkpoint_name(encoded, "out_proj")
+        if not probabilities.may_be_read(self, atten_mask):
+            return encoded, UnavailableProbabilities()
+        with shared.replaying():
+            _, probs = self._atten_context(query, key, value, stock_mask())
+        return encoded, linearity.marked(probs, "attention_probabilities")

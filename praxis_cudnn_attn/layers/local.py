@@ -11,6 +11,7 @@ from praxis.layers import attentions
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers.dot_product import CudnnLocalSelfAttention
+from praxis_cudnn_attn.layers.praxis_masks import AttenMask
 
 
 class _WithOwnBias(CudnnLocalSelfAttention):
@@ -21,7 +22,7 @@ class _WithOwnBias(CudnnLocalSelfAttention):
         yield from super()._needs_stock(relative_bias)
 
     @nn.nowrap
-    def _places(self) -> Array:
+    def _window_positions(self) -> Array:
         """For each distance from -R to R, its place in the window, counted from the left."""
         left, right = self.left_context - 1, self.right_context
         reach = max(left, right)
@@ -34,8 +35,8 @@ class CudnnLocalSelfAttentionAlibi(_WithOwnBias, attentions.LocalSelfAttentionAl
     @nn.nowrap
     def _own_bias(self) -> DistanceBias:
         slopes = (2.0 ** (-8 / self.num_heads)) ** jnp.arange(1, 1 + self.num_heads)
-        # The constant shows under a cap, or beside an extra logit.
-        steps = self._places() + self._block_size() - 1
+        # A softmax ignores this constant, but a cap or an extra logit does not.
+        steps = self._window_positions() + self._block_size() - 1
         return DistanceBias(table=slopes[:, None] * steps[None].astype(slopes.dtype))
 
     @nn.nowrap
@@ -51,8 +52,12 @@ class CudnnLocalSelfAttentionRelativeBias(_WithOwnBias, attentions.LocalSelfAtte
     @nn.nowrap
     def _own_bias(self) -> DistanceBias:
         table = self.theta.pos_emb_compressed
-        self.add_summary("pos_emb_compressed", jnp.sum(table))
-        return DistanceBias(table=table, buckets=self._places() + self.block_size - 2)
+        return DistanceBias(table=table, buckets=self._window_positions() + self.block_size - 2)
+
+    @nn.nowrap
+    def _add_stock_summaries(self, mask: AttenMask, query: Array, key: Array) -> None:
+        self.add_summary("pos_emb_compressed", jnp.sum(self.theta.pos_emb_compressed))
+        super()._add_stock_summaries(mask, query, key)
 
     @nn.nowrap
     def _needs_stock(self, relative_bias: object) -> Iterator[Refusal]:

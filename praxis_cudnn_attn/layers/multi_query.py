@@ -1,8 +1,8 @@
 """Fused `MultiQueryDotProductAttention`."""
 
 import contextvars
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +13,25 @@ from jax.sharding import NamedSharding
 from praxis.layers import multi_query_attention
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.inputs import Inputs
+from praxis_cudnn_attn.attention.distance import DistanceBias
+from praxis_cudnn_attn.attention.inputs import Inputs, checked
 from praxis_cudnn_attn.attention.types import Refusal
-from praxis_cudnn_attn.layers import lazy, praxis_masks
+from praxis_cudnn_attn.layers import linearity, praxis_masks, probabilities
 from praxis_cudnn_attn.layers import relative_bias as biases
 from praxis_cudnn_attn.layers.base import FusedEinsumAttention
 from praxis_cudnn_attn.layers.chunks import FusedChunks
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
+from praxis_cudnn_attn.layers.replay import Replay
 
-# Where the running layer's queries lie. Praxis hides the heads' mesh axis from `_dot_atten`.
-_placement: contextvars.ContextVar[NamedSharding | None] = contextvars.ContextVar(
-    "placement", default=None
-)
+
+class _Call(NamedTuple):
+    """What `_dot_atten` cannot see from inside Praxis's `vmap` over the key heads."""
+
+    placement: NamedSharding | None  # of all the queries' heads
+    atten_mask: Any  # as the layer received it, and so the same for every key head
+
+
+_running: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("running", default=None)
 
 
 class CudnnMultiQueryDotProductAttention(
@@ -32,14 +39,20 @@ class CudnnMultiQueryDotProductAttention(
 ):
     """`MultiQueryDotProductAttention` on a fused kernel, with native grouped heads."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Array, Any]:
+    def __call__(
+        self, query_vec: Array, key_vec: Array, value_vec: Array, atten_mask: Any,
+        *args: Any, **kwargs: Any,
+    ) -> tuple[Array, Any]:  # fmt: skip
         blnh = self.activation_split_dims_mapping.blnh if self.mesh_axis_names else None
-        token = _placement.set(self._placement(blnh))
+        vectors = query_vec, key_vec, value_vec
+        token = _running.set(_Call(self._placement(blnh), atten_mask))
         try:
-            encoded, probs = super().__call__(*args, **kwargs)
+            encoded, probs = super().__call__(*vectors, atten_mask, *args, **kwargs)
         finally:
-            _placement.reset(token)
-        return encoded, UnavailableProbabilities() if probs is None else probs
+            _running.reset(token)
+        if probs is None and not probabilities.may_be_read(self, atten_mask):
+            return encoded, UnavailableProbabilities()
+        return encoded, probs
 
     def _dot_atten(
         self,
@@ -47,35 +60,41 @@ class CudnnMultiQueryDotProductAttention(
         key: Array,
         value: Array,
         atten_mask: praxis_masks.AttenMask,
-        relative_bias: Array | biases.LazyBias | None = None,
+        relative_bias: biases.Bias = None,
     ) -> tuple[Array, Array | None]:
         """With several key heads, Praxis maps this over them, and it sees one group."""
-        mask = praxis_masks.from_praxis(atten_mask, query, key)
-        inputs = Inputs(
-            self._scale_query(query),
-            key[:, :, None],
-            value[:, :, None],
-            biases.for_kernel(relative_bias),
-        )
-        groups = self.num_kv_heads
+        mask, shared = praxis_masks.from_praxis(atten_mask, query, key), Replay()
+        scaled_query = shared.record(self, "_scale_query", query)
+        bias = biases.for_kernel(relative_bias)
+        group = Inputs(scaled_query, key[:, :, None], value[:, :, None], bias)
+        # If all groups share a mask, one kernel call takes them all, and can be sharded by heads.
+        call, group_count = _running.get(), self.num_kv_heads
+        shares_mask = call and (atten_mask is call.atten_mask or not masks.arrays(mask))
+        joins = group_count > 1 and shares_mask and not isinstance(bias, DistanceBias)
         plan = self._plan(
-            inputs if groups == 1 else _all_groups(inputs, groups),
+            _all_groups(checked(group), group_count) if joins else group,
             masks.within(mask, self._stock_field("local_window_size", None)),
             scale=1.0,
             dropout_rate=self._dropout_rate(),
-            placement=_placement.get(),
+            placement=call.placement if call and (joins or group_count == 1) else None,
             needs_stock=self._needs_stock(),
         )
-        if not plan.choice.is_fused:
+        stock = super()._dot_atten
+
+        def on_stock() -> Any:
             dense = praxis_masks.to_praxis(atten_mask, query, key)
-            result: tuple[Array, Array | None] = super()._dot_atten(
-                query, key, value, dense, lazy.built(relative_bias)
-            )
-            return result
+            with shared.replaying():
+                return stock(query, key, value, dense, biases.for_praxis(relative_bias, query, key))
+
+        if not plan.choice.is_fused:
+            return on_stock()
         # This field is newer than Praxis 1.4.0, as is `local_window_size`.
         zero = self._stock_field("zero_fully_masked", False)
-        encoded = plan.run(self._dropout_key(plan), zero_fully_masked=zero)
-        return self._shard_blnh(encoded) if groups == 1 else _own_group(encoded, query), None
+        encoded = plan.run(self._dropout_key(plan, shared), zero_fully_masked=zero)
+        encoded = _own_group(encoded, group) if joins else self._shard_blnh(encoded)
+        if not probabilities.may_be_read(self, atten_mask):
+            return encoded, None  # Praxis's `__call__` would try to reshape a placeholder
+        return encoded, linearity.marked(on_stock()[1], "attention_probabilities")
 
     @nn.nowrap
     def _needs_stock(self) -> Iterator[Refusal]:
@@ -84,7 +103,7 @@ class CudnnMultiQueryDotProductAttention(
                 "chunked_attn_num_seq_split hides later chunks, whatever the mask says",
                 "set it to 1, which for a causal model with no extra logit gives the same result",
             )
-        yield from self._customisation()
+        yield from self._custom_steps()
 
 
 class CudnnMultiQueryDotProductAttentionLPB(
@@ -98,39 +117,35 @@ class CudnnMultiQueryDotProductAttentionLPB(
 def _all_groups(group: Inputs, count: int) -> Inputs:
     """Undoes Praxis's `vmap` over groups: the result holds every head, and is not mapped."""
 
-    def join(inputs: Inputs, stacked: Callable[[Array], Array]) -> Inputs:
-        query, key, value = (
-            jax.lax.collapse(jnp.moveaxis(stacked(rows), 0, 2), 2, 4) for rows in inputs[:3]
+    def join(inputs: Inputs, is_mapped: Inputs) -> Inputs:
+        stacked = jax.tree.map(
+            lambda array, mapped: array if mapped else jax.lax.broadcast(array, (count,)),
+            inputs,
+            is_mapped,
         )
-        bias = (
-            None
-            if inputs.bias is None
-            else jax.lax.collapse(jnp.moveaxis(stacked(jnp.asarray(inputs.bias)), 0, 1), 1, 3)
-        )
+        query, key, value = (jax.lax.collapse(jnp.moveaxis(one, 0, 2), 2, 4) for one in stacked[:3])
+        if (bias := stacked.bias) is not None:
+            bias = jnp.broadcast_to(
+                bias, (*bias.shape[:2], stacked.query.shape[3], *bias.shape[3:])
+            )
+            bias = jax.lax.collapse(jnp.moveaxis(bias, 0, 1), 1, 3)
         return Inputs(query, key, value, bias)
 
-    gather = custom_vmap(
-        lambda inputs: join(inputs, lambda array: jax.lax.broadcast(array, (count,)))
-    )
-
-    @gather.def_vmap
-    def rule(_: int, __: Any, inputs: Inputs) -> tuple[Inputs, Inputs]:
-        joined = join(inputs, lambda array: array)
-        return joined, jax.tree.map(lambda _: False, joined)
-
+    unmapped = jax.tree.map(lambda _: False, group)
+    gather = custom_vmap(lambda inputs: join(inputs, unmapped))
+    gather.def_vmap(lambda _, is_mapped, inputs: (join(inputs, *is_mapped), unmapped))
     joined: Inputs = gather(group)
     return joined
 
 
-def _own_group(encoded: Array, query: Array) -> Array:
-    """Returns to the `vmap` that maps `query`: each group gets its own heads of `encoded`."""
-    scatter = custom_vmap(lambda encoded, query: encoded[:, :, : query.shape[2]])
+def _own_group(encoded: Array, group: Inputs) -> Array:
+    """Returns to the `vmap` that maps `group`: each group gets its own heads of `encoded`."""
+    scatter = custom_vmap(lambda encoded, group: encoded[:, :, : group.query.shape[2]])
 
     @scatter.def_vmap
-    def rule(count: int, _: Any, encoded: Array, query: Array) -> tuple[Array, bool]:
-        return jnp.moveaxis(
-            encoded.reshape(*encoded.shape[:2], count, -1, encoded.shape[3]), 2, 0
-        ), True
+    def rule(count: int, _: Any, encoded: Array, group: Inputs) -> tuple[Array, bool]:
+        by_group = encoded.reshape(*encoded.shape[:2], count, -1, encoded.shape[3])
+        return jnp.moveaxis(by_group, 2, 0), True
 
-    own: Array = scatter(encoded, query)
+    own: Array = scatter(encoded, group)
     return own

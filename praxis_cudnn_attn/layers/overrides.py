@@ -1,8 +1,10 @@
-"""Whether a subclass's own methods would still run, were its attention fused."""
+"""Tells users' classes from known ones, and finds the overrides that a kernel would skip."""
 
+import contextlib
+import contextvars
 import inspect
 from collections.abc import Collection, Iterator
-from types import FunctionType
+from typing import Any
 
 from praxis_cudnn_attn.attention.types import Refusal
 
@@ -19,54 +21,69 @@ _REPLACED = {
 }
 
 
-def classes_of_the_user(cls: type) -> list[type]:
-    """Those among `cls` and its bases that are neither Praxis's, Flax's nor this package's."""
-    known = ("praxis.", "flax.", "fiddle.", f"{__package__}.", "builtins", "abc", "typing")
-    return [base for base in cls.__mro__ if not base.__module__.startswith(known)]
+_reached: contextvars.ContextVar[tuple[set[tuple[str, ...]], ...]] = contextvars.ContextVar(
+    "reached", default=()
+)
+
+
+def is_from_praxis(class_or_function: Any) -> bool:
+    return str(getattr(class_or_function, "__module__", "")).startswith("praxis.")
+
+
+def is_ours(cls: Any) -> bool:
+    """Whether this package wrote the class. Those that `derived` makes hold a user's code."""
+    package, _, module = str(getattr(cls, "__module__", "")).rpartition(".")
+    return package == __package__ and module != "derived"
+
+
+def stock_ancestor(cls: type) -> type:
+    return next(filter(is_from_praxis, cls.__mro__))
+
+
+@contextlib.contextmanager
+def layers_reached() -> Iterator[set[tuple[str, ...]]]:
+    """Collects the paths of the layers whose fused method runs, which an override may bypass."""
+    paths: set[tuple[str, ...]] = set()
+    token = _reached.set((*_reached.get(), paths))
+    try:
+        yield paths
+    finally:
+        _reached.reset(token)
+
+
+def note_reached(layer: Any) -> None:
+    for paths in _reached.get():
+        paths.add(layer.path)
 
 
 def skipped(
-    theirs: type, ours: type, hook: str, also_replaced: Collection[str] = ()
+    theirs: type, ours: type, method: str, also_replaced: Collection[str] = ()
 ) -> Iterator[Refusal]:
-    """The overrides in `theirs` that `ours`, which replaces the method `hook`, would skip."""
+    """The overrides in `theirs` that `ours`, which replaces `method`, would skip."""
     for cls in theirs.__mro__:
         if cls not in ours.__mro__:
             for name in sorted(vars(cls).keys() & {*_REPLACED, *also_replaced}):
                 reason = f"{cls.__name__} overrides {name}, which a fused kernel would skip"
                 yield Refusal(reason, _REPLACED.get(name, "call super() from _dot_atten_one_step"))
-            if hook in vars(cls) and issubclass(theirs, ours) and _comes_after(cls, ours, theirs):
-                reason = f"{cls.__name__} overrides {hook}, which a fused kernel would skip"
+            if method in vars(cls) and issubclass(theirs, ours) and _comes_after(cls, ours, theirs):
+                reason = f"{cls.__name__} overrides {method}, which a fused kernel would skip"
                 yield Refusal(reason, f"list it before {ours.__name__} among the bases")
 
 
-def obstacles(theirs: type, ours: type, hook: str) -> Iterator[Refusal]:
+def obstacles(theirs: type, ours: type, method: str) -> Iterator[Refusal]:
     """Why `theirs`, a subclass of a stock class, cannot be given `ours` as a second base."""
-    yield from skipped(theirs, ours, hook)
-    stock = next(cls for cls in ours.__mro__ if cls.__module__.startswith("praxis."))
+    yield from skipped(theirs, ours, method)
+    stock = stock_ancestor(ours)
     added = {name for name in dir(ours) if not (hasattr(stock, name) or name.startswith("__"))}
     for cls in theirs.__mro__:
         if cls in ours.__mro__:
             continue
-        if hook in vars(cls) and not hands_on(cls, hook):
-            reason = f"{cls.__name__} overrides {hook}, and does not call super().{hook}"
-            yield Refusal(reason, f"call super().{hook} for the attention itself")
+        if method in vars(cls) and is_from_praxis(cls):
+            yield Refusal(f"{cls.__name__} overrides {method}", "no fused kernel has its maths")
         for name in sorted(added & {*vars(cls), *inspect.get_annotations(cls)}):
             yield Refusal(
                 f"{cls.__name__} has a {name} of its own, as a fused layer does", "rename it"
             )
-
-
-def hands_on(cls: type, method: str) -> bool:
-    """Whether this class's own `method` mentions `super()` and the method of the same name."""
-    function = inspect.unwrap(vars(cls)[method])
-    if not isinstance(function, FunctionType):
-        return False
-    names, codes = set(), [function.__code__]
-    while codes:
-        code = codes.pop()
-        names |= set(code.co_names)
-        codes += filter(inspect.iscode, code.co_consts)
-    return {"super", method} <= names
 
 
 def _comes_after(cls: type, ours: type, within: type) -> bool:

@@ -10,27 +10,25 @@ from praxis import py_utils
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.layers.lazy import LazyArray
+from praxis_cudnn_attn.layers import linearity, origins
 
-type AttenMask = Array | Mask | LazyMask
+type AttenMask = Array | Mask | CarriedMask
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class LazyMask(LazyArray):
-    """A `Mask` on its way through a model, in the place of `segment_mask` or `atten_mask`."""
+class CarriedMask:
+    """A `Mask` on its way through Praxis's own stacks and blocks. No user's class is given one."""
 
-    # Each array is `[B,1,1,L]`, so that Praxis can shard and cut it as it would the T×S one.
+    # Each array is `[B,1,1,L]`, so that the pipeline can shard and cut it as it would the T×S one.
     lifted: Mask
     dtype: Any = dataclasses.field(metadata={"static": True})
-    # Whether it already holds what the stack would add, so that its analysis still stands.
+    # Whether it already holds the padding and causality that the stack would add.
     is_final: bool = dataclasses.field(default=False, metadata={"static": True})
-    # Most of `jax.numpy` is jitted, and from a cached trace the reading would not be logged.
-    token: object = dataclasses.field(default_factory=object, metadata={"static": True})
-    what = "the attention mask"
+    ndim = 4  # the pipeline reads this and `shape`, to shard its arguments
 
     @classmethod
-    def of(cls, mask: Mask, dtype: Any, *, is_final: bool = False) -> "LazyMask":
+    def of(cls, mask: Mask, dtype: Any, *, is_final: bool = False) -> "CarriedMask":
         """`mask` must have an array, and each of them must be `[B,L]`."""
         return cls(
             jax.tree.map(lambda array: array[:, None, None], mask), jnp.dtype(dtype), is_final
@@ -43,20 +41,48 @@ class LazyMask(LazyArray):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of Praxis's array."""
         axes, arrays = masks.axes(self.lifted), masks.arrays(self.lifted)
         shapes = {axes[name]: array.shape for name, array in arrays.items()}
         *leading, _, kv_len = shapes.get("bs") or shapes["bt"]
         return *leading, shapes.get("bt", (1,))[-1], kv_len
 
-    def build(self) -> Array:
-        return _additive(self.mask.to_dense(*self.shape[2:]), self.dtype)
+    def to_array(self) -> Array:
+        """Praxis's array, in which a fused layer will recognise this mask."""
+        return self.recorded_for(_additive(self.mask.to_dense(*self.shape[2:]), self.dtype))
+
+    def recorded_for(self, array: Array) -> Array:
+        """`array`, which must be Praxis's for this mask, as a fused layer will recognise it."""
+        is_t_by_s = array.shape[2] > 1
+        array = linearity.marked(array, "attention_mask") if is_t_by_s else array
+        return origins.record(array, self)
+
+
+def structure_of(mask: Any) -> CarriedMask | None:
+    """The mask itself if it is carried, or the one from which this very array was built."""
+    found = mask if isinstance(mask, CarriedMask) else origins.structure_of(mask)
+    return found if isinstance(found, CarriedMask) else None
+
+
+def known_mask(mask: AttenMask) -> Mask | None:
+    """A layer's `atten_mask` as a `Mask`, unless only the values of an array can tell."""
+    if isinstance(mask, Mask):
+        return masks.with_arrays(mask)
+    if isinstance(mask, CarriedMask):
+        return mask.mask
+    # An array with one row for all queries is small, and fits any number of them.
+    structure = structure_of(mask)
+    return structure.mask if structure is not None and mask.shape[2] > 1 else None
 
 
 def from_praxis(mask: AttenMask, query: Array, key: Array) -> Mask:
     """Reads an attention layer's `atten_mask`, in which a large negative number hides a key."""
-    if isinstance(mask, (LazyMask, Mask)):
-        return mask.mask if isinstance(mask, LazyMask) else masks.with_arrays(mask)
-    batch, q_len, kv_len = query.shape[0], query.shape[1], key.shape[1]
+    if (known := known_mask(mask)) is not None:
+        return known
+    return _from_array(mask, query.shape[0], query.shape[1], key.shape[1])
+
+
+def _from_array(mask: Any, batch: int, q_len: int, kv_len: int) -> Mask:
     shape = mask.shape
     if (
         len(shape) != 4
@@ -83,11 +109,11 @@ def widened(mask: Array) -> Array:
     return _additive(mask >= py_utils.get_large_negative_number(jnp.float16) / 2)
 
 
-def to_praxis(mask: AttenMask, query: Array, key: Array) -> Array:
+def to_praxis(mask: Any, query: Array, key: Array) -> Array:
     """The `atten_mask` for a stock layer."""
-    if not isinstance(mask, (LazyMask, Mask)):
+    if (known := known_mask(mask)) is None:
         return widened(mask)
-    allowed = from_praxis(mask, query, key).to_dense(query.shape[1], key.shape[1])
+    allowed = known.to_dense(query.shape[1], key.shape[1])
     return _additive(jnp.broadcast_to(allowed, (query.shape[0], *allowed.shape[1:])))
 
 

@@ -1,14 +1,38 @@
-"""What a fused layer returns where Praxis returns the attention probabilities."""
+"""The second result of a fused layer, where Praxis returns the attention probabilities.
+
+If a user's class could receive them, they are Praxis's own array, which `jit` builds only if it is
+read. Otherwise they are a placeholder, so that they cost nothing outside `jit` or as its result.
+"""
 
 import dataclasses
 from typing import Any, NoReturn
 
 import jax
+from flax import linen as nn
+
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.layers import overrides
+from praxis_cudnn_attn.layers.praxis_masks import CarriedMask
 
 _MESSAGE = (
     "The attention probabilities are not available: a fused kernel never builds them. "
     "Set backend='stock' on the layers whose probabilities you need."
 )
+
+
+def may_be_read(layer: Any, atten_mask: Any) -> bool:
+    """Whether a user's class could receive this call's probabilities."""
+    if isinstance(atten_mask, CarriedMask):  # then the caller is Praxis's stack, which drops them
+        return False
+    dense = atten_mask.dense if isinstance(atten_mask, Mask) else None
+    if dense is not None and dense.shape[1] > 1:
+        return False  # Praxis's attention takes no mask for each head, so it has no result to give
+    while overrides.is_ours(type(layer)) or overrides.is_from_praxis(type(layer)):
+        if not isinstance(layer.parent, nn.Module):
+            # Below the top, a layer has no parent only inside a transform, which hides its caller.
+            return bool(layer.path)
+        layer = layer.parent
+    return True
 
 
 class ProbabilitiesError(RuntimeError):

@@ -1,4 +1,4 @@
-"""Carries a `Mask` through Praxis's transformer stacks, which expect a T×S array.
+"""Adds padding and causality to a mask's structure, as a stack adds them to a T×S array.
 
 A stack combines its masks in one module-level function, which importing this module wraps. A
 subclass of the stack could not do the same, since the pipeline insists on the exact class.
@@ -14,11 +14,10 @@ from jaxtyping import Array
 from praxis.layers import transformers
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.log import not_linear
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.compat import changes
-from praxis_cudnn_attn.layers import lazy
-from praxis_cudnn_attn.layers.praxis_masks import LazyMask
+from praxis_cudnn_attn.layers import linearity
+from praxis_cudnn_attn.layers.praxis_masks import CarriedMask, structure_of
 
 type _Combine = Callable[..., tuple[Any, Any]]
 
@@ -29,11 +28,11 @@ _KNOWN_ARGUMENTS = (
 
 
 def accepting_stack_masks(stock: _Combine) -> _Combine:
-    """Extends `compute_attention_masks_for_fprop`. Arrays, and all else, still go to `stock`."""
+    """Extends `compute_attention_masks_for_fprop`. Each mask comes out in the form it went in."""
 
     @functools.wraps(stock)
     def combine(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not any(isinstance(one, LazyMask) for one in (*args, *kwargs.values())):
+        if all(structure_of(one) is None for one in (*args, *kwargs.values())):
             return stock(*args, **kwargs)
         given = dict(zip(_KNOWN_ARGUMENTS, args, strict=False)) | kwargs
         surplus = args[len(_KNOWN_ARGUMENTS) :]
@@ -44,40 +43,42 @@ def accepting_stack_masks(stock: _Combine) -> _Combine:
             return stock(*leading, *surplus, **arguments)
 
         unknown = (*surplus, *(kwargs[name] for name in kwargs.keys() - _KNOWN_ARGUMENTS))
-        if any(value is not None for value in unknown):
-            # It may change the mask in any way, so Praxis must build that itself.
-            not_linear(
-                "Praxis's stack builds its mask with an argument that this package does not know, "
-                "so the mask is a T×S array. Results are exact."
-            )
-            arrays = {name: lazy.built(value) for name, value in given.items()}
-            return call_stock(**arrays)
-        return _combined(given, call_stock)
+        if all(value is None for value in unknown):
+            return _combined(given, call_stock)
+        # The argument may change the mask in any way, so Praxis must build that itself.
+        linearity.report(
+            "Praxis's stack builds its mask with an argument that this package does not know, "
+            "so the mask is a T×S array. Results are exact."
+        )
+        carried = {name: one for name, one in given.items() if isinstance(one, CarriedMask)}
+        return call_stock(**{name: one.to_array() for name, one in carried.items()})
 
     return combine
 
 
 def _combined(given: dict[str, Any], call_stock: _Combine) -> tuple[Any, Any]:
     own, cross = given.get("segment_mask"), given.get("cross_segment_mask")
-    # Praxis is left only what takes no T×S array. The compiler drops what is replaced below.
-    without: dict[str, Any] = {"cross_segment_mask": None} if isinstance(cross, LazyMask) else {}
-    if isinstance(own, LazyMask):
-        without |= dict.fromkeys(
-            ("segment_mask", "causal_attention", "fold_padding_with_segment_mask")
-        )
-    self_mask, cross_mask = call_stock(**without)
-    dtype = given["inputs"].dtype
-    if isinstance(own, LazyMask):
+    # Praxis cannot take a `CarriedMask`. It gets neither that nor what would build a T×S array.
+    withheld = ["cross_segment_mask"] if isinstance(cross, CarriedMask) else []
+    if isinstance(own, CarriedMask):
+        withheld += ["segment_mask", "causal_attention", "fold_padding_with_segment_mask"]
+    self_mask, cross_mask = call_stock(**dict.fromkeys(withheld))
+    if (structure := structure_of(own)) is not None:
         paddings = None if given.get("fold_padding_with_segment_mask") else given["paddings"]
-        mask = for_self_attention(own, paddings, causal=bool(given.get("causal_attention")))
-        self_mask = LazyMask.of(mask, jnp.result_type(dtype, own.dtype))
-    if isinstance(cross, LazyMask) and given.get("cross_inputs") is not None:
-        mask = for_cross_attention(cross, given["cross_paddings"])
-        cross_mask = LazyMask.of(mask, jnp.result_type(given["cross_inputs"].dtype, cross.dtype))
+        mask = for_self_attention(structure, paddings, causal=bool(given.get("causal_attention")))
+        self_mask = _in_the_form_of(own, mask, self_mask)
+    if (structure := structure_of(cross)) is not None and cross_mask is not None:
+        mask = for_cross_attention(structure, given["cross_paddings"])
+        cross_mask = _in_the_form_of(cross, mask, cross_mask)
     return self_mask, cross_mask
 
 
-def for_self_attention(given: LazyMask, paddings: Array | None, *, causal: bool) -> Mask:
+def _in_the_form_of(given: Any, mask: Mask, from_stock: Array) -> CarriedMask | Array:
+    carried = CarriedMask.of(mask, jnp.result_type(given.dtype, from_stock.dtype))
+    return carried if isinstance(given, CarriedMask) else carried.recorded_for(from_stock)
+
+
+def for_self_attention(given: CarriedMask, paddings: Array | None, *, causal: bool) -> Mask:
     """Adds what a stack adds to `segment_mask`."""
     original = mask = given.mask
     if given.is_final:
@@ -90,15 +91,19 @@ def for_self_attention(given: LazyMask, paddings: Array | None, *, causal: bool)
         mask = masks.hide_keys(mask, padding)
         if merged:
             mask = masks.hide_queries(mask, padding)
-    batch, *_, length = given.shape
+    batch, length = _batch_size(mask), given.shape[3]
     return with_analysis(analysis.inherited(mask, original), batch, length, length)
 
 
-def for_cross_attention(given: LazyMask, paddings: Array) -> Mask:
+def for_cross_attention(given: CarriedMask, paddings: Array) -> Mask:
     if given.is_final:
         return given.mask
-    batch, _, q_len, kv_len = given.shape
-    return with_analysis(masks.hide_keys(given.mask, paddings > 0.5), batch, q_len, kv_len)
+    mask = masks.hide_keys(given.mask, paddings > 0.5)
+    return with_analysis(mask, _batch_size(mask), *given.shape[2:])
+
+
+def _batch_size(mask: Mask) -> int:
+    return max(len(array) for array in masks.arrays(mask).values())
 
 
 def with_analysis(mask: Mask, batch: int, q_len: int, kv_len: int) -> Mask:

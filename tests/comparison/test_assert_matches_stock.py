@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import pytest
 from praxis import layers, pax_fiddle
 
-from praxis_cudnn_attn import CudnnDotProductAttention, testing
+from praxis_cudnn_attn import CudnnDotProductAttention, Mask, testing
+from praxis_cudnn_attn.layers import praxis_masks
 from praxis_cudnn_attn.simulation import cudnn
 from tests.support import experiments, samples, subclasses
 
@@ -65,6 +66,27 @@ def test_a_faulty_kernel_is_named_with_the_batch_and_the_variable(monkeypatch, f
         with testing.emulated_cudnn(), pytest.raises(AssertionError, match=message):
             testing.assert_matches_stock(config, backend="cudnn", seq_len=64)
     cudnn.register()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        samples.attention(subclasses.QkNorm),
+        samples.stack(mask_self_attention=True, packed_input=True),
+    ],
+    ids=["layer", "stack"],
+)
+def test_a_part_of_a_model_is_checked_on_the_mask_s_structure(config, monkeypatch):
+    """As inside a model. A fault that spares dense masks must show."""
+    right = praxis_masks.from_praxis
+
+    def drops_the_documents(*args):
+        mask = right(*args)
+        return mask if mask.segment_ids is None else Mask(causal=True)
+
+    monkeypatch.setattr(praxis_masks, "from_praxis", drops_the_documents)
+    with pytest.raises(AssertionError, match="On the packed batch"):
+        testing.assert_matches_stock(config, backend="blockwise", seq_len=48)
 
 
 def test_a_config_that_it_cannot_call():

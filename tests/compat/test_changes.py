@@ -13,7 +13,7 @@ from praxis.layers import attentions, transformers
 
 from praxis_cudnn_attn import Mask
 from praxis_cudnn_attn.compat import changes
-from praxis_cudnn_attn.layers.praxis_masks import LazyMask
+from praxis_cudnn_attn.layers.praxis_masks import CarriedMask
 from praxis_cudnn_attn.layers.stack_masks import accepting_stack_masks
 from tests.support.samples import PACKED
 
@@ -59,13 +59,13 @@ def test_the_stack_s_wrapper_passes_on_an_argument_that_it_does_not_know(carried
         return mask.swapaxes(2, 3) if transposed else mask, cross
 
     array = attentions.segment_mask(PACKED)
-    segments = LazyMask.of(Mask(segment_ids=PACKED), "float32") if carried else array
+    segments = CarriedMask.of(Mask(segment_ids=PACKED), "float32") if carried else array
     inputs, paddings = np.zeros((*PACKED.shape, 1), np.float32), (PACKED == 0).astype(np.float32)
     combine = accepting_stack_masks(newer)
     got, _ = combine(inputs, paddings, True, segments, transposed=True)
     np.testing.assert_array_equal(got, newer(inputs, paddings, True, array, transposed=True)[0])
     assert len(log()) == carried
     assert (
-        isinstance(combine(inputs, paddings, True, segments, transposed=None)[0], LazyMask)
+        isinstance(combine(inputs, paddings, True, segments, transposed=None)[0], CarriedMask)
         == carried
     )

@@ -9,6 +9,7 @@ from praxis import decoder_hparams
 
 from configs import glam, gpt3, long_context
 from praxis_cudnn_attn import CudnnAttentionMixin, CudnnDotProductAttention, Mask, demo
+from tests.support import subclasses
 
 
 class Tiny:
@@ -127,3 +128,19 @@ class Lone(WithoutMixin):
         stack = task.model.lm_tpl.stacked_transformer_tpl
         stack.transformer_layer_params_tpl.tr_atten_tpl.cls = CudnnDotProductAttention
         return task
+
+
+@experiment_registry.register
+class HandsOn(WithoutMixin):
+    ATTENTION = subclasses.QkNorm
+
+    def task(self):
+        task = super().task()
+        stack = task.model.lm_tpl.stacked_transformer_tpl
+        stack.transformer_layer_params_tpl.tr_atten_tpl.cls = self.ATTENTION
+        return task
+
+
+@experiment_registry.register
+class Reads(HandsOn):
+    ATTENTION = subclasses.ReadsTheProbabilities

@@ -7,6 +7,9 @@ from praxis.layers import multi_query_attention
 
 from praxis_cudnn_attn import DistanceBias
 from tests.support import samples
+from tests.support.parity import Pair
+
+SQUARE = "2056x2056"  # in the text of a `long_step`
 
 
 class Block(layers.Transformer):
@@ -22,22 +25,6 @@ class Stack(layers.StackedTransformer):
 class Lm(layers.TransformerLm):
     def _prepare_input(self, *args, **kwargs):
         return 2 * super()._prepare_input(*args, **kwargs)
-
-
-class EditsTheMask(layers.Transformer):
-    """Hides the second key, and uses the mask's own values."""
-
-    def __call__(self, inputs, paddings, attention_mask, *args, **kwargs):
-        seen = (attention_mask == 0).astype(inputs.dtype).mean(axis=-1)[:, 0, :, None]
-        mask = jnp.minimum(attention_mask, attention_mask.min() * (jnp.arange(len(seen[0])) == 1))
-        return super().__call__(inputs + seen, paddings, mask, *args, **kwargs)
-
-
-class UsesLax(layers.Transformer):
-    def __call__(self, inputs, paddings, attention_mask, *args, **kwargs):
-        self.add_aux_loss("mine", jnp.mean(inputs**2))
-        mask = jax.lax.min(attention_mask, jax.lax.rev(attention_mask, (0,)))
-        return super().__call__(inputs, paddings, mask, *args, **kwargs)
 
 
 def _unit(rows):
@@ -64,16 +51,6 @@ class LearnedQkNorm(layers.DotProductAttention):
 class MultiQueryQkNorm(multi_query_attention.MultiQueryDotProductAttention):
     def _dot_atten(self, query, key, *rest):
         return super()._dot_atten(_unit(query), _unit(key), *rest)
-
-
-class DoublesTheBias(layers.DotProductAttention):
-    def _dot_atten(self, query, key, value, atten_mask, relative_bias=None):
-        return super()._dot_atten(query, key, value, atten_mask, 2 * relative_bias)
-
-
-class SquashesTheBias(layers.DotProductAttention):
-    def _dot_atten(self, query, key, value, atten_mask, relative_bias=None):
-        return super()._dot_atten(query, key, value, atten_mask, jnp.tanh(relative_bias))
 
 
 class ReadsTheProbabilities(layers.DotProductAttention):
@@ -121,12 +98,21 @@ class Alibi(base_layer.BaseLayer):
 
 def model(*, lm=None, stack=None, block=None, atten=None, kind="plain", bias=None, **fields):
     """A language model with these classes in the place of Praxis's."""
-    atten = pax_fiddle.Config(atten or layers.DotProductAttention)
-    atten.relative_bias_tpl = bias and pax_fiddle.Config(bias)
+    if not isinstance(atten, pax_fiddle.Config):
+        atten = pax_fiddle.Config(atten or layers.DotProductAttention)
+    if bias:
+        atten.relative_bias_tpl = pax_fiddle.Config(bias)
     outer = samples.stack(kind, atten=atten, **fields)
-    inner = outer.block if kind == "repeated" else outer
+    inner = getattr(outer, "block", None) or getattr(outer, "pipeline_stage", None) or outer
     inner.transformer_layer_params_tpl.cls = block or layers.Transformer
     inner.cls = stack or layers.StackedTransformer
     config = samples.language_model(outer)
     config.cls = lm or layers.TransformerLm
     return config
+
+
+def long_step(backend, config):
+    """A fused language model's outputs and gradients, lowered for rows of 2,056 tokens."""
+    pair = Pair(config, samples.call_language_model)
+    variables, ids = pair.shapes(None, (), samples.PACKED), jnp.ones((2, 2056), jnp.int32)
+    return pair.runner(backend.name, backend.dtype).lower((variables, ()), ids)

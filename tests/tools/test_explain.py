@@ -70,6 +70,8 @@ def test_memory_shows_a_step_that_fits_only_when_fused(capsys):
     ("name", "reasons"),
     [
         ("Packed", []),
+        ("HandsOn", []),
+        ("Reads", ["reads the attention probabilities"]),
         ("Lone", ["convert the whole config with fuse_attention"]),
         ("TwoObstacles", ["summaries at verbosity 4", "dropout_tpl is not plain dropout"]),
     ],

@@ -12,7 +12,7 @@ from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.attention.types import Refusal
-from praxis_cudnn_attn.layers import conversion
+from praxis_cudnn_attn.layers import conversion, linearity
 from praxis_cudnn_attn.layers.base import FusedAttention
 from praxis_cudnn_attn.tools import logs
 
@@ -53,7 +53,8 @@ class Layers:
 class Census:
     choices: dict[str, Choice]
     classes: dict[str, type]
-    warnings: list[str]
+    warnings: list[str]  # all else that the package would have logged
+    not_linear: list[linearity.NotLinear]
     stepping: dict[str, type]  # the layers that took a decoding step of one token
 
     def layers(self) -> tuple[Layers, ...]:
@@ -92,9 +93,10 @@ def taking() -> Iterator[Census]:
     with (
         logs.collecting("praxis_cudnn_attn", logging.WARNING) as warnings,
         selection.recording() as choices,
+        linearity.recording() as not_linear,
         nn.intercept_methods(notice),
     ):
-        yield Census(choices, classes, warnings, stepping)
+        yield Census(choices, classes, warnings, not_linear, stepping)
 
 
 def _fused(kind: type | None, choice: Choice) -> Layers:

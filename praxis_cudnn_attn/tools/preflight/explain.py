@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from praxis_cudnn_attn.attention.backends.cudnn import workspace
-from praxis_cudnn_attn.attention.log import NOT_LINEAR
+from praxis_cudnn_attn.layers import linearity
 from praxis_cudnn_attn.simulation import chips
 from praxis_cudnn_attn.simulation.compile_only import compile_target
 from praxis_cudnn_attn.tools.preflight import (
@@ -83,11 +83,10 @@ def explain(
                 train_step.lower(config, tasks.stock, specs, devices), capacity
             )
             memory = StepMemory(capacity, stock, fused, tuple(_left_out(config)))
-    reasons = tuple(_why_not_linear(seen, layers))
+    reasons = tuple(_why_not_linear(seen, layers, fused_step))
     failures = list(_failures(layers, require, memory))
     if require_linear and reasons:
         failures.append("Memory is not linear in length.")
-    others = (line for line in seen.warnings if not line.startswith(NOT_LINEAR))
     tuned = dict.fromkeys(filter(None, (one.route.tuned.notice for one in seen.choices.values())))
     moved = _moved_by_choice(layers, require or ())
     return Explanation(
@@ -101,16 +100,16 @@ def explain(
         linear=not reasons,
         not_linear=reasons,
         memory=memory,
-        notes=(*tasks.notes, *tuned, *others, *decoding_notes, *moved),
+        notes=(*tasks.notes, *tuned, *seen.warnings, *decoding_notes, *moved),
         failures=tuple(failures),
     )
 
 
-def _why_not_linear(seen: census.Census, layers: Sequence[Layers]) -> Iterator[str]:
-    for line in seen.warnings:
-        # A class that stays stock is reported below, and only if a layer is built from it.
-        if line.startswith(NOT_LINEAR) and " stays stock, " not in line:
-            yield line.removeprefix(NOT_LINEAR)
+def _why_not_linear(seen: census.Census, layers: Sequence[Layers], step: Any) -> Iterator[str]:
+    # A template that stays stock is reported below, and only if a layer is built from it.
+    yield from (one.reason for one in seen.not_linear if not one.is_about_a_template)
+    for kind in linearity.arrays_read(step):
+        yield f"Some code reads the {kind.replace('_', ' ')}, so the step builds that T×S array."
     for group in layers:
         if group.backend == "stock":
             why = [one for one in group.declined if one.backend in ("fused", "blockwise")]

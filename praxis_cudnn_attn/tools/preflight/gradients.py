@@ -10,7 +10,7 @@ from paxml import trainer_lib
 from praxis import base_layer, pax_fiddle, py_utils
 
 from praxis_cudnn_attn.comparison.agreement import LOSS
-from praxis_cudnn_attn.comparison.variants import by_name, keeping_to_the_mask
+from praxis_cudnn_attn.comparison.variants import as_reference, by_name
 from praxis_cudnn_attn.compat.private import Private
 
 # Paxml has no public way to the gradients, and this casts the weights as training does.
@@ -28,7 +28,7 @@ class Model:
         self._specs = jax.eval_shape(lambda batch: batch, batch)
         self._weights = self._task.model.abstract_init_with_metadata(self._specs)
         self._do_eval, self._precision = do_eval, "highest" if exact else None
-        self._rules = keeping_to_the_mask if is_reference else contextlib.nullcontext
+        self._rules = as_reference if is_reference else contextlib.nullcontext
         self.loss_and_gradients = jax.jit(self._loss_and_gradients)
 
     @property

@@ -110,7 +110,12 @@ def verify(
         repeats=repeated,
         layers=layers,
         notes=tuple(notes),
-        warnings=(*seen.warnings, *batches.blind_spots(data), *_warnings(layers, losses, passed)),
+        warnings=(
+            *map(str, seen.not_linear),
+            *seen.warnings,
+            *batches.blind_spots(data),
+            *_warnings(layers, losses, passed),
+        ),
     )
 
 
