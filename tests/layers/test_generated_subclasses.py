@@ -10,6 +10,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from praxis import layers, pax_fiddle
 from praxis.layers import attentions, conformers, grouped_query_attention, multi_query_attention
 
@@ -173,9 +174,31 @@ def counting_scale_query(base, runs):
     return Counts
 
 
+# Each of these sees through an object that only imitates an array.
+TELLING_USES = {
+    "isinstance": (
+        "plain", {("block", "mask"): "if an array", ("_dot_atten", "bias"): "if an array"}
+    ),
+    "is not None": ("two key heads", {("_dot_atten", "probabilities"): "reads if not None"}),
+    "tree.leaves": ("plain", {("block", "probabilities"): "reads the leaves"}),
+}  # fmt: skip
+
+
+@only("blockwise")
+@pytest.mark.parametrize("name", TELLING_USES)
+def test_code_that_inspects_an_array_matches_stock(backend, name):
+    attention, ways = TELLING_USES[name]
+    bias = layers.RelativeBias if attention in TAKES_A_BIAS else None
+    check(backend, Case(attention, "plain", remat=False, bias=bias, as_mixin=False, ways=ways))
+
+
 @only("blockwise")
 def test_a_generated_subclass_matches_stock(backend, seed):
-    case, runs = Case.of(seed), collections.Counter()
+    check(backend, Case.of(seed))
+
+
+def check(backend, case):
+    runs = collections.Counter()
     print(case)
     config = case.config(runs)
     pair, results, counts = Pair(config, samples.call_language_model), [], []
