@@ -106,6 +106,8 @@ class Case:
             return list(options)[random.integers(len(options))]
 
         attention, kind = pick(ATTENTIONS), pick(["plain", "plain", "repeated", "pipelined"])
+        if (attention, kind) == ("grouped", "pipelined"):  # stock Praxis fails on this pair
+            kind = "repeated"
         bias = pick([None, layers.RelativeBias, subclasses.Alibi])
         bias = bias if attention in TAKES_A_BIAS else None
         uses = [(place, "mask") for place in PLACES]
