@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import math
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -45,6 +46,7 @@ def attention_fn(
     is_causal: bool = False,
     *,
     structure: Mask | None = None,
+    mask_mod: Callable[..., Array] | None = None,
     local_window_size: Any = None,
     einsum_dot_general: Any = None,
     promote_dtype: Callable[..., Any] | None = None,
@@ -55,8 +57,9 @@ def attention_fn(
     `mask` may be Flax's array, or a `Mask`, which keeps memory linear. What a kernel cannot do,
     such as `sow_weights`, is left to Flax's own function, and logged.
 
-    Bind `structure`, `bias`, `local_window_size` and `options` with `functools.partial`.
-    `structure` is a `Mask` that applies together with `mask`, and `options` go to this package's
+    Bind `structure`, `mask_mod`, `bias`, `local_window_size` and `options` with
+    `functools.partial`. `structure` is a `Mask`, and `mask_mod` a mask function, which both apply
+    together with `mask`. `options`, such as `score_mod`, go to this package's
     `dot_product_attention`. Flax overrides a bound `mask`, and NNX a bound `is_causal`, so give
     those to the layer's call.
 
@@ -87,17 +90,21 @@ def attention_fn(
     for window in (masks.local_window(local_window_size), (None, 0) if is_causal else None):
         if window is not None:
             structures[:1] = [masks.within(structures[0] if structures else Mask(), window)]
-    if isinstance(bias, DistanceBias) and not structures:
-        structures = [Mask()]  # its offset will place the queries
+    structures = structures or [Mask()]  # its offset will place the queries for a bias or function
+    if mask_mod is not None:
+        offsets = (one.q_offset for one in structures if one.q_offset is not None)
+        structures.append(Mask(mask_mod=mask_mod, q_offset=next(offsets, None)))
     if written is not None and q_len == 1 < kv_len:
         index = jnp.arange(kv_len, dtype=jnp.int32)[None, None, None]
         position = jnp.max(jnp.where(one_batch_axis(written) != 0, index, 0))
-        structures = [_mask_at(one, position, kv_len) for one in structures]
+        offset = position[None]
+        structures = [_mask_at(one, offset, kv_len) for one in structures]
         bias = _bias_at(bias, position, kv_len)
         if (lengths := options.get("query_seq_lengths")) is not None:
             options["query_seq_lengths"] = jnp.asarray(lengths) - position
-    allowed = None if array is None else one_batch_axis(jnp.asarray(array) != 0)
-    joined = _joined(structures, allowed, q_len, kv_len)
+    joined = functools.reduce(operator.and_, structures)
+    if array is not None:
+        joined = masks.within_array(joined, one_batch_axis(jnp.asarray(array) != 0))
 
     einsums = {
         "qk_attn_weights_einsum": qk_attn_weights_einsum,
@@ -111,7 +118,8 @@ def attention_fn(
             raise ValueError(
                 f"Flax's own attention is needed, since {reason}, and it lacks {min(options)}."
             )
-        dense = all_batch_axes(joined.to_dense(q_len, kv_len))
+        sizes = {"batch": math.prod(batch), "heads": query.shape[-2]} if joined.mask_mod else {}
+        dense = all_batch_axes(joined.to_dense(q_len, kv_len, **sizes))
         if isinstance(bias, DistanceBias):
             bias = distance.checked(bias, math.prod(batch), query.shape[-2], q_len, kv_len)
             if bias.q_positions is None:
@@ -154,14 +162,6 @@ def _why_not_fused(module: Any, einsums: dict[str, Any], precision: Any, dtype: 
     return None
 
 
-def _joined(structures: list[Mask], allowed: Array | None, q_len: int, kv_len: int) -> Mask:
-    """All of these masks at once. All but the first are turned into arrays."""
-    first, *others = structures or [Mask()]
-    for array in (*(one.to_dense(q_len, kv_len) for one in others), allowed):
-        first = first if array is None else masks.within_array(first, array)
-    return first
-
-
 def _query_at(array: Any, axis: int, position: Array, length: int) -> Array:
     """One query's slice of an array, if that axis covers the whole sequence."""
     array = jnp.asarray(array)
@@ -170,14 +170,14 @@ def _query_at(array: Any, axis: int, position: Array, length: int) -> Array:
     return jax.lax.dynamic_slice_in_dim(array, position, 1, array.ndim + axis)
 
 
-def _mask_at(mask: Mask, position: Array, length: int) -> Mask:
+def _mask_at(mask: Mask, offset: Array, length: int) -> Mask:
     def cut(array: Any, axes: str) -> Any:
         if "t" not in axes:
             return array
-        return _query_at(array, axes.index("t") - len(axes), position, length)
+        return _query_at(array, axes.index("t") - len(axes), offset[0], length)
 
     mask = masks.map_arrays(masks.with_key_ids(mask), cut)
-    return mask if mask.q_offset is not None else dataclasses.replace(mask, q_offset=position[None])
+    return mask if mask.q_offset is not None else dataclasses.replace(mask, q_offset=offset)
 
 
 def _bias_at(bias: Any, position: Array, length: int) -> Array | DistanceBias | None:

@@ -1,6 +1,7 @@
 """Attention as a plain JAX function."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal, NoReturn
 
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from praxis_cudnn_attn.attention import masks, scaling
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.inputs import Inputs, checked
+from praxis_cudnn_attn.attention.kernels import per_row
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.options import Options, shown_in_signature
 from praxis_cudnn_attn.attention.parallel import meshes
@@ -30,6 +32,7 @@ def dot_product_attention(
     mask: Mask | Bool[Array, "#B #N #T #S"] | None = None,
     *,
     scale: ArrayLike | None = None,
+    score_mod: Callable[..., Array] | None = None,
     logit_cap: float | None = None,
     extra_logit: Float[ArrayLike, " #N"] | None = None,
     zero_fully_masked: bool = False,
@@ -37,6 +40,7 @@ def dot_product_attention(
     dropout_key: Array | None = None,
     broadcast_dropout: bool = False,
     return_residual: bool = False,
+    return_max_logit: bool = False,
     page_table: Int[ArrayLike, "B pages_a_row"] | None = None,
     sharding: NamedSharding | None = None,
     is_causal: bool = False,
@@ -50,7 +54,7 @@ def dot_product_attention(
 
     For each row and head, with j running over the keys that the mask lets query i see:
 
-        logit[i,j] = cap(scale · query[i]·key[j] + bias[i,j])
+        logit[i,j] = cap(score_mod(scale · query[i]·key[j] + bias[i,j]))
         lse[i]     = log(exp(extra_logit) + Σⱼ exp(logit[i,j]))
         out[i]     = Σⱼ dropout(exp(logit[i,j] - lse[i])) · value[j]
 
@@ -62,6 +66,9 @@ def dot_product_attention(
       mask: Which keys each query sees. By default, all. An array is True for those that it sees.
       scale: One number, by default 1/√H. If it is traced, it is applied to the queries, and gets a
         gradient. A float16 call then runs in float32, unless its options ask for 16 bits.
+      score_mod: `score_mod(score, b, h, q_idx, kv_idx)` is the new logit. Write it for single
+        numbers, in `jax.numpy`. It may index arrays that it closes over, which get gradients.
+        `q_idx` includes the mask's `q_offset`.
       logit_cap: Makes `cap(x) = logit_cap · tanh(x / logit_cap)`. By default, and from 10³⁰ on,
         `cap(x) = x`.
       extra_logit: A number, or a sink for each head, which gets a gradient. Minus infinity means
@@ -73,6 +80,9 @@ def dot_product_attention(
       broadcast_dropout: Whether all rows and heads drop the same probabilities.
       return_residual: Whether to return `lse` too. It is float32 and `[B,T,N]`, and minus infinity
         if its sum is empty. It has a gradient, which costs a second backward pass.
+      return_max_logit: Whether to return each row's and head's largest visible logit too, as
+        QK-clip needs. It is float32 and `[B,N]`, and has no gradient. Where there is none, it is
+        minus infinity.
       page_table: For a paged cache, each row's pages in order. `key` and `value` are then
         `[pages, page_size, K, H]`, and masks and lengths count positions in a row. An entry for
         positions that nothing sees may hold any number. Such a call has no gradient.
@@ -86,7 +96,7 @@ def dot_product_attention(
         docs/reference.md.
 
     Returns:
-      The `[B,T,N,V]` output, or with `return_residual` that and `lse`.
+      The `[B,T,N,V]` output. If `lse` or the largest logit is asked for, a tuple in that order.
     """
     if dropout_rate and dropout_key is None:
         raise ValueError(f"dropout_rate is {dropout_rate}, but there is no dropout_key. Pass one.")
@@ -120,7 +130,11 @@ def dot_product_attention(
         unused_queries = jnp.arange(query.shape[1])[None] >= lengths[:, None]
         structure = masks.hide_queries(structure, unused_queries)
 
-    flags = {"shares_dropout": broadcast_dropout, "returns_lse": return_residual}
+    flags = {
+        "shares_dropout": broadcast_dropout,
+        "returns_lse": return_residual,
+        "returns_max_logit": return_max_logit,
+    }
     explicit = meshes.explicit_sharding(query)
     plan = AttentionPlan.create(
         inputs,
@@ -129,6 +143,7 @@ def dot_product_attention(
         settings,
         sharding or explicit,
         Caller(),
+        score_mod,
     )
 
     def run(plan: AttentionPlan, dropout_key: Array | None, unused: Array | None) -> list[Array]:
@@ -137,11 +152,17 @@ def dot_product_attention(
         results = [out if unused is None else jnp.where(unused[..., None, None], 0, out)]
         if return_residual:
             results.append(_residual(lse, plan.inputs.extra_logit)[..., None])
+        if return_max_logit:
+            results.append(per_row(jax.lax.stop_gradient(lse.peak)).astype(jnp.float32))
         return results if page_table is None else _without_gradient(results)
 
-    out, *lse = meshes.with_automatic_axes(run, explicit)(plan, dropout_key, unused_queries)
-    results = [one if has_batch else one[0] for one in (out, *(one[..., 0] for one in lse))]
-    return tuple(results) if return_residual else results[0]
+    # Each has the four axes of the output, so that one sharding serves them all.
+    out, *by_query = meshes.with_automatic_axes(run, explicit)(plan, dropout_key, unused_queries)
+    results = [out, *(one[..., 0] for one in by_query)]
+    if return_max_logit:
+        results[-1] = results[-1].max(axis=1, initial=-jnp.inf)
+    results = [one if has_batch else one[0] for one in results]
+    return tuple(results) if by_query else results[0]
 
 
 def _residual(lse: LogSumExp, extra_logit: Any) -> Float[Array, "B T N"]:
@@ -165,6 +186,10 @@ def _structure(mask: Any, is_causal: bool, window: Any) -> Mask:
         raise TypeError(
             "Expected is_causal to be known when tracing, got a traced value. Pass True or False, "
             "as a static argument of `jax.jit`."
+        )
+    if callable(mask):
+        raise TypeError(
+            "Expected mask to be a Mask or an array, got a function. Pass Mask(mask_mod=f)."
         )
     if mask is not None and not isinstance(mask, Mask):
         allowed = jnp.asarray(mask)

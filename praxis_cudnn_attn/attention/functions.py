@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from praxis_cudnn_attn.attention import distance, pairwise
+from praxis_cudnn_attn.attention import distance, masks, pairwise
 from praxis_cudnn_attn.attention.distance import DistanceBias
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.pairwise import Pairwise, Term
 
 type Shape = tuple[int, int, int, int]  # B, N, T and S
@@ -21,11 +22,38 @@ def is_compact(bias: Array | DistanceBias | None, shape: Shape) -> bool:
     return isinstance(bias, DistanceBias) or bias.shape[2:] != shape[2:]
 
 
-def for_scores(bias: Array | DistanceBias | None, shape: Shape, dtype: Any) -> Split:
-    if bias is None or not is_compact(bias, shape):
+def for_scores(
+    bias: Array | DistanceBias | None,
+    score_mod: Callable[..., Any] | None,
+    mask: Mask,
+    shape: Shape,
+    dtype: Any,
+) -> Split:
+    """A compact bias, and then the user's function."""
+    if not (score_mod is None or callable(score_mod)):
+        raise TypeError(
+            "Expected score_mod to be a function of (score, b, h, q_idx, kv_idx), got "
+            f"{type(score_mod).__name__}. For an array, use bias=."
+        )
+    bias_at = _bias_at(bias, dtype) if bias is not None and is_compact(bias, shape) else None
+    if 0 in shape or (bias_at is None and score_mod is None):
         return None, ()
-    bias_at = _bias_at(bias, dtype)
-    return pairwise.split(lambda score, *where: score + bias_at(*where), shape, dtype)
+
+    def changed(score: Array, *where: Array) -> Array:
+        if bias_at is not None:
+            score += bias_at(*where)
+        if score_mod is not None:
+            indices = masks.as_users_count(mask, *where)
+            score = pairwise.call("score_mod", score_mod, jnp.number, score, *indices)
+        return score.astype(dtype)
+
+    return pairwise.split(changed, shape, dtype)
+
+
+def for_mask(mask: Mask, shape: Shape) -> Split:
+    if mask.mask_mod is None or 0 in shape:
+        return None, ()
+    return masks.as_pairwise(mask, shape)
 
 
 def _bias_at(bias: Array | DistanceBias, dtype: Any) -> Callable[..., Array]:

@@ -110,7 +110,7 @@ def split(
             "Expected a mask or score function with no side effects, since it runs inside a "
             f"kernel, got one with {', '.join(map(str, jaxpr.effects))}. Remove the call."
         )
-    closed_over = dict(zip(jaxpr.constvars, traced.consts, strict=True))
+    closed_over = dict(zip(jaxpr.constvars, map(_on_every_device, traced.consts), strict=True))
     reads = _arguments_read(jaxpr)
 
     def is_pairwise(value: Any) -> bool:
@@ -145,6 +145,35 @@ def split(
     return Pairwise(
         jax.make_jaxpr(rest)(*types).jaxpr, _fingerprint(rest, types), tuple(axes)
     ), terms
+
+
+def call(name: str, function: Callable[..., Any], kind: Any, *arguments: Array) -> Array:
+    """Calls a user's function, which must give one number of this kind."""
+    try:
+        with jax.numpy_dtype_promotion("standard"):
+            result = function(*arguments)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        error.add_note(
+            f"{name} is traced by JAX. Use &, |, ~ and jnp.where in the place of and, or, not and "
+            "if, and make a NumPy array a JAX array before you index it."
+        )
+        raise
+    found = jnp.asarray(result) if isinstance(result, (Array, np.generic, int, float)) else None
+    if found is None or found.shape or not jnp.issubdtype(found.dtype, kind):
+        wanted = "boolean" if kind is jnp.bool else "number"
+        got = repr(result) if found is None else f"{found.dtype} {found.shape}"
+        raise TypeError(
+            f"Expected {name} to return one {wanted}, got {got}. Write it for a single logit."
+        )
+    return found
+
+
+def _on_every_device(array: Any) -> Any:
+    """On a mesh with explicit axes, JAX will index only such an array without being told how."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=jax.sharding.PartitionSpec()))
 
 
 def _arguments_read(jaxpr: Any) -> Callable[[Any], frozenset[str]]:

@@ -1,6 +1,7 @@
 """One call, from its checked arguments and the choice of a backend to its output."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,6 +41,7 @@ class AttentionPlan:
     inputs: Inputs
     mask: Mask
     score_terms: tuple[Term, ...]
+    mask_terms: tuple[Term, ...]
     choice: Choice = dataclasses.field(metadata={"static": True})
     sharding_plan: ShardingPlan | None = dataclasses.field(metadata={"static": True})
 
@@ -53,6 +55,7 @@ class AttentionPlan:
         options: Options,
         sharding: NamedSharding | None,
         caller: Caller,
+        score_mod: Callable[..., Any] | None = None,
     ) -> "AttentionPlan":
         """Checks the arguments, chooses the backend and logs the choice. Nothing is computed.
 
@@ -64,7 +67,8 @@ class AttentionPlan:
         given, bias, value_dim = mask, inputs.bias, inputs.value.shape[3]
         if (offset := _known_offset(given)) == 0:
             given = dataclasses.replace(given, q_offset=None)
-        mask = analysis.inherited(masks.canonical(given, batch, heads, q_len, kv_len), mask)
+        fields = dataclasses.replace(masks.canonical(given, *shape), mask_mod=None)
+        mask = analysis.inherited(fields, mask)
         if (
             isinstance(bias, DistanceBias)
             and bias.q_positions is None
@@ -76,15 +80,21 @@ class AttentionPlan:
         if options.attention_dtype is not None:
             dtype = jnp.dtype(options.attention_dtype)
         score_dtype = jnp.promote_types(dtype, jnp.float32)
-        score_function, score_terms = functions.for_scores(bias, shape, score_dtype)
+        score_function, score_terms = functions.for_scores(
+            bias, score_mod, given, shape, score_dtype
+        )
+        mask_function, mask_terms = functions.for_mask(given, shape)
         formula = dataclasses.replace(
-            formula, has_extra_logit=inputs.extra_logit is not None, score_function=score_function
+            formula,
+            has_extra_logit=inputs.extra_logit is not None,
+            score_function=score_function,
+            mask_function=mask_function,
         )
         problem = Problem(
             current_target(), batch, q_len, kv_len, heads, kv_heads, head_dim, dtype,
             mask=jax.tree.map(_shape_of, analysis.forgotten(mask)),
             has_bias=bias is not None and not functions.is_compact(bias, shape),
-            has_compact_bias=functions.is_compact(bias, shape),
+            has_compact_bias=score_mod is None and functions.is_compact(bias, shape),
             formula=formula,
             options=options,
             value_dim=None if value_dim == head_dim else value_dim,
@@ -104,7 +114,7 @@ class AttentionPlan:
         if sharding_plan and choice.is_fused:
             choice = dataclasses.replace(choice, across_devices=sharding_plan.route)
         selection.report(choice, caller, mask)
-        return cls(inputs, mask, score_terms, choice, sharding_plan)
+        return cls(inputs, mask, score_terms, mask_terms, choice, sharding_plan)
 
     @property
     def has_dropout(self) -> bool:
@@ -140,7 +150,10 @@ class AttentionPlan:
         out = out[..., : value.shape[3]].astype(jnp.result_type(*self.inputs[:3]))
         # An extra logit takes all of the weight of a query that sees nothing, which then gives 0.
         gives_zero = zero_fully_masked or isinstance(self.inputs.extra_logit, np.ndarray)
-        if gives_zero or problem.kv_len == 0 or masks.sees_itself(mask, *operands.lengths):
+        none_is_empty = (
+            masks.sees_itself(mask, *operands.lengths) and not problem.formula.mask_function
+        )
+        if gives_zero or none_is_empty or problem.kv_len == 0:
             return Result(out, lse)
         is_empty = jnp.isneginf(lse.peak)
         if extra is not None:  # it may be minus infinity, which means none
@@ -217,7 +230,15 @@ class AttentionPlan:
         if bias is not None and problem.has_bias:
             square = functions.as_array(bias, *self.inputs.shape[2:])
         score_terms = self.score_terms if problem.formula.score_function else ()
-        return Operands(query, key, value, square, score_terms, page_table=self.inputs.page_table)
+        return Operands(
+            query,
+            key,
+            value,
+            square,
+            score_terms,
+            self.mask_terms,
+            page_table=self.inputs.page_table,
+        )
 
 
 def _shape_of(array: Array) -> jax.ShapeDtypeStruct:

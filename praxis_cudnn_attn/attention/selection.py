@@ -17,6 +17,9 @@ from praxis_cudnn_attn.attention.types import Problem, Refusal, Topic
 type _Watcher = Callable[[str, "Choice", Mask], None]
 _watcher: contextvars.ContextVar[_Watcher | None] = contextvars.ContextVar("watcher", default=None)
 
+# Refusals that leave the call on the kernel that is meant for it, so that no warning is due.
+_EXPECTED = "choice", "decoding", "functions"
+
 
 class BackendError(ValueError):
     """The backend that was asked for by name cannot give the exact result."""
@@ -217,7 +220,7 @@ def report(choice: Choice, caller: Caller, mask: Mask) -> None:
     if (watch := _watcher.get()) is not None:
         watch(caller.name, choice, mask)
     else:
-        is_forced = any(one.about not in ("choice", "decoding") for _, one in choice.declined)
+        is_forced = any(one.about not in _EXPECTED for _, one in choice.declined)
         log_once(logging.WARNING if is_forced else logging.INFO, str(choice))
 
 

@@ -195,6 +195,7 @@ class Formula:
     shares_dropout: bool = False  # whether all rows and heads drop the same probabilities
     has_extra_logit: bool = False
     returns_lse: bool = False
+    returns_max_logit: bool = False
     score_function: Pairwise | None = None
     mask_function: Pairwise | None = None  # it applies together with the mask
 
@@ -282,6 +283,7 @@ type Topic = Literal[
     "installation",
     "choice",
     "decoding",
+    "functions",
     "dtype",
     "bias",
     "logit_cap",

@@ -37,6 +37,7 @@ class Backend(abc.ABC):
         "functions", of the score or the mask. Without it, a compact bias comes as an array.
         "value_size", apart from the keys'. Without it, all heads are padded to one size.
         "cache": keys and values in their own dtype or in pages, which it reads in place.
+        "max_logit": the peak of its log-sum-exp is the largest logit.
         "symbolic_batch", as `jax.export` has.
       mask_parts: The fields of `Mask` that it reads. None, which only a backend that is not fused
         may declare, means that it calls `to_dense` on the whole mask, and so follows any field.
@@ -123,6 +124,10 @@ class Backend(abc.ABC):
         if formula.dropout_rate and "dropout" not in self.features:
             reason = "its dropout cannot follow JAX's random keys"
             yield Refusal(reason, "pass dropout_rate=0", changes_maths=True, about="dropout")
+        if (formula.score_function or formula.mask_function) and "functions" not in self.features:
+            yield Refusal("it takes no mask or score function", about="functions")
+        if formula.returns_max_logit and "max_logit" not in self.features:
+            yield Refusal("it does not give the largest logit", about="functions")
         if problem.page_size and "cache" not in self.features:
             yield Refusal("it takes no page table", about="decoding")
         if self.dtypes and problem.dtype.name not in self.dtypes:

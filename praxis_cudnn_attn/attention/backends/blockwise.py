@@ -54,7 +54,16 @@ type _TileGrads = Callable[[Array, Array], Grads]
 class Blockwise(base.FusedBackend):
     name = "blockwise"
     features = frozenset(
-        {"bias", "functions", "logit_cap", "dropout", "value_size", "cache", "symbolic_batch"}
+        {
+            "bias",
+            "functions",
+            "logit_cap",
+            "dropout",
+            "value_size",
+            "cache",
+            "max_logit",
+            "symbolic_batch",
+        }
     )
     mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
     takes_any_data = skips_hidden_tiles = True

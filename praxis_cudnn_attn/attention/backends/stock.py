@@ -19,7 +19,9 @@ from praxis_cudnn_attn.attention.types import LogSumExp, Operands, Problem, Resu
 
 class Stock(Backend):
     name = "stock"
-    features = frozenset({"bias", "logit_cap", "dropout", "value_size", "functions", "cache"})
+    features = frozenset(
+        {"bias", "logit_cap", "dropout", "value_size", "functions", "cache", "max_logit"}
+    )
     mask_parts = None
 
     def describe(self, route: Route) -> str:

@@ -14,6 +14,7 @@ from praxis_cudnn_attn.attention.masks.mask import (
     Window,
     arrays,
     axes,
+    inner_masks,
     key_ids,
     map_arrays,
     window_sides,
@@ -30,6 +31,14 @@ def canonical(mask: Mask, batch: int, heads: int, q_len: int, kv_len: int) -> Ma
     """
     sizes = {"b": batch, "n": heads, "t": q_len, "s": kv_len}
     _check(mask, sizes)
+    for inner in inner_masks(mask):
+        # An offset that was set after `&` or `|` picks its queries out of the whole sequence.
+        is_whole = mask.q_offset is not None and any(
+            array.shape[letters.index("t")] == kv_len
+            for name, array in arrays(inner).items()
+            if "t" in (letters := axes(inner)[name]) and array.ndim == len(letters)
+        )
+        _check(inner, sizes | {"t": kv_len} if is_whole else sizes)
     mask = _simplify_window(mask, q_len, kv_len)
     mask = map_arrays(mask, lambda array, _: jnp.asarray(array))
     mask = _with_int32_offset(with_int32_ids(mask), q_len, kv_len)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import field
 from typing import Any
 
@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from praxis_cudnn_attn.attention import pairwise
+from praxis_cudnn_attn.attention.pairwise import Pairwise, Term
 from praxis_cudnn_attn.attention.strictness import usual_promotion
 
 type Window = tuple[int | None, int | None]
@@ -46,8 +48,15 @@ class Mask:
       kv_lengths: How many keys each row has. Nothing sees later ones. Unlike padding, lengths take
         no work that grows with the size of a cache.
       prefix: True for keys to which `causal` does not apply.
-      q_offset: The key position of query 0, for `causal` and `window`. A number will do.
+      q_offset: The key position of query 0, for `causal`, `window` and the functions. A number
+        will do.
       dense: True where a query may see a key.
+      mask_mod: `mask_mod(b, h, q_idx, kv_idx)` is True where a query may see a key. Write it for
+        single numbers, in `jax.numpy`. It may index arrays that it closes over. `q_idx` includes
+        `q_offset`.
+
+    `first & second` allows what both allow, and `first | second` what either does. Each keeps the
+    meaning of its own `q_offset`, and the result has the first one that is set.
     """
 
     causal: bool = field(default=False, metadata={"static": True})
@@ -61,10 +70,31 @@ class Mask:
     prefix: Bool[Array, "#B S"] | None = field(default=None, metadata={"axes": "bs"})
     q_offset: Int[Array, " #B"] | None = field(default=None, metadata={"axes": "b"})
     dense: Bool[Array, "#B #N #T #S"] | None = field(default=None, metadata={"axes": "bnts"})
+    mask_mod: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        # A bare function would be a leaf of the mask, which `jit` cannot take.
+        if callable(self.mask_mod) and jax.tree_util.all_leaves([self.mask_mod]):
+            object.__setattr__(self, "mask_mod", jax.tree_util.Partial(self.mask_mod))
+
+    def __and__(self, other: "Mask") -> "Mask":
+        from praxis_cudnn_attn.attention.masks import logic  # it builds on this module
+
+        return logic.both(self, other) if isinstance(other, Mask) else NotImplemented
+
+    def __or__(self, other: "Mask") -> "Mask":
+        from praxis_cudnn_attn.attention.masks import logic
+
+        return logic.either(self, other) if isinstance(other, Mask) else NotImplemented
 
     @usual_promotion()
-    def to_dense(self, q_len: int, kv_len: int) -> Bool[Array, "#B #N T S"]:
-        """True where a query sees a key. This is the definition of the fields."""
+    def to_dense(
+        self, q_len: int, kv_len: int, *, batch: int | None = None, heads: int | None = None
+    ) -> Bool[Array, "#B #N T S"]:
+        """True where a query sees a key. This is the definition of the fields.
+
+        `batch` and `heads` are needed only for a `mask_mod` that depends on the row or the head.
+        """
         ahead = jnp.arange(kv_len) - positions(self, q_len)[:, None, :, None]
         allowed = [jnp.ones((1, 1, q_len, kv_len), bool)]
         if self.causal:
@@ -83,7 +113,56 @@ class Mask:
             allowed.append(~padding[:, None, None, :])
         if self.dense is not None:
             allowed.append(self.dense)
+        if self.mask_mod is not None:
+            allowed.append(_evaluated(self, batch, heads, q_len, kv_len))
         return functools.reduce(jnp.logical_and, allowed)
+
+
+def _evaluated(mask: Mask, batch: int | None, heads: int | None, q_len: int, kv_len: int) -> Array:
+    """`mask_mod`, for every logit. Sizes that are not given are those of the mask's arrays."""
+    sizes = {"b": batch, "n": heads}
+    for one in (mask, *inner_masks(mask)):
+        for name, array in arrays(one).items():
+            for letter, size in zip(axes(one)[name], array.shape, strict=True):
+                if letter in sizes and size > 1:
+                    sizes[letter] = sizes[letter] or size
+    # Two rows or heads are enough to show whether the function depends on them.
+    function, terms = as_pairwise(mask, (sizes["b"] or 2, sizes["n"] or 2, q_len, kv_len))
+    for letter, keyword in (("b", "batch"), ("n", "heads")):
+        if sizes[letter] is None and any(letter in one for one in function.term_axes):
+            raise ValueError(
+                f"Expected to_dense to be told the number of {keyword.replace('batch', 'rows')}, "
+                f"since mask_mod differs between them. Pass {keyword}=."
+            )
+    return function.allowed(terms)
+
+
+def as_pairwise(mask: Mask, shape: tuple[int, int, int, int]) -> tuple[Pairwise, tuple[Term, ...]]:
+    """`mask_mod`, in the form that kernels take. `shape` is B, N, T and S."""
+    if not callable(mask_mod := mask.mask_mod):
+        raise TypeError(
+            "Expected Mask.mask_mod to be a function of (b, h, q_idx, kv_idx), got "
+            f"{type(mask_mod).__name__}. For an array, use Mask(dense=)."
+        )
+
+    def sees(_: Array, *where: Array) -> Array:
+        return pairwise.call("mask_mod", mask_mod, jnp.bool, *as_users_count(mask, *where))
+
+    return pairwise.split(sees, shape)
+
+
+def as_users_count(mask: Mask, row: Array, head: Array, query: Array, key: Array) -> list[Array]:
+    """The indices that a mask or score function gets, where the query's includes `q_offset`."""
+    if mask.q_offset is not None:
+        query += pairwise.entry(jnp.asarray(mask.q_offset).reshape(-1), row).astype(jnp.int32)
+    return [row, head, query, key]
+
+
+def inner_masks(mask: Mask) -> Iterator[Mask]:
+    """Those that `&` and `|` have put inside its `mask_mod`."""
+    for leaf in jax.tree.leaves(mask.mask_mod, is_leaf=lambda one: isinstance(one, Mask)):
+        if isinstance(leaf, Mask):
+            yield from (leaf, *inner_masks(leaf))
 
 
 def window_sides(mask: Mask) -> Window:

@@ -79,8 +79,9 @@ def run(case: Route) -> str:
     """What is wrong, or nothing."""
     problem = case.problem
     operands, d_out = trial.operands_for(problem)
-    # The two parts of a term's gradient may cancel, and rounding would then pass for a fault.
-    pull_of_the_sum = 0.5 if problem.formula.score_function else 1.0
+    # With a function, the two parts of a gradient may cancel, and rounding would pass for a fault.
+    has_function = problem.formula.score_function or problem.formula.mask_function
+    pull_of_the_sum = 0.5 if has_function else 1.0
 
     @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
     def attend(results: Any, operands: Operands, mask: masks.Mask, d_out: Any) -> Any:

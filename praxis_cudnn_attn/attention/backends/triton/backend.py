@@ -32,7 +32,9 @@ class Triton(base.FusedBackend):
     name = "triton"
     platform = "cuda"
     dtypes = ("bfloat16", "float16", "float32")
-    features = frozenset({"bias", "functions", "logit_cap", "dropout", "value_size", "cache"})
+    features = frozenset(
+        {"bias", "functions", "logit_cap", "dropout", "value_size", "cache", "max_logit"}
+    )
     mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
     private_imports = (*launch.PRIVATE_IMPORTS, CHECK_VARIANCE)
     takes_any_data = skips_hidden_tiles = True

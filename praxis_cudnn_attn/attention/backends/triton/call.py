@@ -70,6 +70,7 @@ class Call:
             _strides(one).head for one in self.operands.mask_terms
         ):
             spec = dataclasses.replace(spec, heads=1, kv_heads=1)
+        spec = dataclasses.replace(spec, splits=spec.splits_to_fill_the_chip)
         inputs = self._mask_inputs(spec) | {"runs": schedule.of(self.mask, spec, None).runs}
         shape = spec.batch, spec.heads, spec.own_tiles, spec.other_tiles
         like = [ShapeDtypeStruct(shape, jnp.int8)]

@@ -25,9 +25,6 @@ from praxis_cudnn_attn.attention.types import (
     Saved,
 )
 
-# About two for each multiprocessor of a large GPU. With fewer programs, sweeps are split.
-_ENOUGH_PROGRAMS = 256
-_FEWEST_TILES_A_SPLIT = 8
 # Up to this size, each program sums a table's gradient for itself, and results repeat exactly.
 _SMALL_TABLE = 1024
 
@@ -73,13 +70,10 @@ class TritonKernel(Kernel):
     def main_spec(self, call: Call, name: str) -> Spec:
         by_keys = name == "key_gradients"
         spec = call.spec(getattr(self.tilings, name), by_keys=by_keys, stacks_heads=True)
-        wanted = min(
-            -(-_ENOUGH_PROGRAMS // spec.programs), spec.other_tiles // _FEWEST_TILES_A_SPLIT
-        )
-        splits = 1
+        wanted, splits = spec.splits_to_fill_the_chip, 1
         if by_keys:  # few key heads make few programs, each with the work of a whole group
-            splits = max(min(wanted, spec.stacked), 1)
-        elif name == "forward" and spec.is_decoding and wanted > 1:
+            splits = min(wanted, spec.stacked)
+        elif name == "forward" and spec.is_decoding:
             splits = 1 << (wanted - 1).bit_length()  # their results are merged half with half
         return dataclasses.replace(spec, splits=splits)
 

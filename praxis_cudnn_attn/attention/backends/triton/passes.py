@@ -224,7 +224,8 @@ def classify(arrays: Arrays, kinds: tl.tensor, spec: tl.constexpr) -> None:
     at = at_head(arrays, own.row, own.head, spec)
     facts = own_facts(at, own.span, spec)
     kinds += ((own.row * spec.heads + own.head) * spec.own_tiles + own.tile) * spec.other_tiles
-    for other in range(tl.load(at.runs + 4 * own.tile), tl.load(at.runs + 4 * own.tile + 1)):
+    first, end = tl.load(at.runs + 4 * own.tile), tl.load(at.runs + 4 * own.tile + 1)
+    for other in range(first + own.split, end, spec.splits):
         seen = visible(facts, at, own.span, key_span(other, True, spec), spec).to(tl.int32)
         count = tl.sum(tl.sum(seen, 1))
         kind = (count > 0).to(tl.int8) + (count == spec.own * spec.step).to(tl.int8)

@@ -9,6 +9,10 @@ LOG2_E = math.log2(math.e)
 # What a mask leaves of a tile of logits: nothing, a part, or all of it.
 EMPTY, EDGE, FULL = range(3)
 
+# About two for each multiprocessor of a large GPU. With fewer programs, sweeps are split.
+_ENOUGH_PROGRAMS = 256
+_FEWEST_TILES_A_SPLIT = 8
+
 
 class Tiling(NamedTuple):
     """A program holds `own` queries or keys, and steps over the other side `step` at a time."""
@@ -124,6 +128,11 @@ class Spec:
     @property
     def programs(self) -> int:
         return self.batch * self.stacks * self.own_tiles * self.splits
+
+    @property
+    def splits_to_fill_the_chip(self) -> int:
+        wanted = -(-_ENOUGH_PROGRAMS // self.programs)
+        return max(min(wanted, self.other_tiles // _FEWEST_TILES_A_SPLIT), 1)
 
     @property
     def side_by_side(self) -> int:

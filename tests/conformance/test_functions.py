@@ -1,0 +1,315 @@
+"""Mask and score functions, against dense attention that evaluates them on index arrays."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from praxis_cudnn_attn import DistanceBias, Mask, dot_product_attention, testing
+from praxis_cudnn_attn.attention import selection, self_check
+from praxis_cudnn_attn.attention.backends.triton import translate
+from tests.support import meshes, plain
+from tests.support.backends import each, only
+from tests.support.dense import dense_attention
+from tests.support.parity import assert_matches, noise, precision, with_gradients
+
+ROWS, LENGTH, HEADS = 2, 150, 4
+IDS = np.searchsorted([40, 41, 120], np.arange(LENGTH) + np.array([[0], [25]])).astype(np.int32)
+PACKED = {"causal": True, "segment_ids": IDS}
+
+
+def arrays(length=LENGTH, heads=HEADS):
+    return {
+        "x": plain.operands(ROWS, length, heads, 16, kv_heads=heads // 2),
+        "gate": noise(4, ROWS, heads, length),
+        "table": noise(5, heads, 21),
+        "temperature": 1 + noise(6, heads) / 4,
+    }
+
+
+def gated(given):
+    """It closes over an array for each of the query, the key, the head and the distance."""
+
+    def score_mod(score, b, h, q, kv):
+        near = given["table"][h, jnp.clip(q - kv, -10, 10) + 10]
+        return (
+            score * given["temperature"][h]
+            + jnp.tanh(given["gate"][b, h, q] - given["gate"][b, h, kv])
+            + near
+        )
+
+    return score_mod
+
+
+def banded(b, h, q, kv):
+    """Some tiles are empty, some full, and the queries from 140 on see nothing in head 0."""
+    return ((q - kv < 70 + 9 * b) | (kv < h)) & ((q < 140) | (h > 0))
+
+
+def compare(backend, given, fields, score=gated, mask_mod=banded, **options):
+    def fused(given):
+        mask = Mask(mask_mod=mask_mod, **fields)
+        return dot_product_attention(
+            *given["x"], mask=mask, score_mod=score(given), backend=backend.name, **options
+        )
+
+    def dense(given):
+        cap = options.get("logit_cap")
+        return dense_attention(*given["x"], Mask(**fields), mask_mod, score(given), cap)
+
+    got = with_gradients(fused, jnp.float32)(given)
+    assert_matches(got, with_gradients(dense, jnp.float32)(given))
+
+
+@each("functions")
+def test_both_functions_under_packing_and_a_cap(backend):
+    compare(backend, arrays(heads=2), PACKED, logit_cap=2.0)
+
+
+@each("functions")
+def test_a_step_of_decoding_counts_from_the_offset(backend):
+    given = arrays()
+    given["x"][0] = given["x"][0][:, :2]
+    compare(backend, given, {"causal": True, "q_offset": np.array([139, 60], np.int32)})
+
+
+@each("functions")
+def test_a_score_that_is_nan_where_it_is_hidden(backend):
+    def score(given):
+        return lambda s, b, h, q, kv: s - given["temperature"][h] * jnp.log(1.0 + q - kv)
+
+    def finite(given):
+        return lambda s, b, h, q, kv: s - given["temperature"][h] * jnp.log(1.0 + abs(q - kv))
+
+    def attend(score):
+        return with_gradients(
+            lambda given: dot_product_attention(
+                *given["x"], is_causal=True, score_mod=score(given), backend=backend.name
+            ),
+            jnp.float32,
+        )(arrays(40))
+
+    assert_matches(attend(score), attend(finite))
+
+
+@only("triton")
+def test_a_table_too_large_for_a_program_to_sum(backend):
+    given = arrays(40) | {"table": noise(5, HEADS, 40, 40)}
+    compare(
+        backend,
+        given,
+        {},
+        lambda given: lambda s, b, h, q, kv: s + given["table"][h, q % 37, kv - q],
+    )
+
+
+@each("functions")
+def test_the_function_comes_after_the_bias(backend):
+    x, slopes = plain.operands(1, 20, 2, 8), np.float32([0.1, 0.4])
+    with precision(jnp.float32):
+        got = dot_product_attention(
+            *x,
+            DistanceBias(slopes=slopes),
+            score_mod=lambda s, *_: jnp.sin(s),
+            backend=backend.name,
+        )
+        wanted = dense_attention(
+            *x, score_mod=lambda s, b, h, q, kv: jnp.sin(s - jnp.asarray(slopes)[h] * abs(q - kv))
+        )
+    assert_matches(got, wanted)
+
+
+@pytest.mark.slow
+@only("blockwise")
+@pytest.mark.parametrize(
+    ("mesh", "fields"),
+    [
+        ({"data": 2, "model": 2}, PACKED),
+        ({"seq": 2}, PACKED),
+        ({"seq": 3}, PACKED),
+        ({"seq": 3}, {}),
+    ],
+    ids=["rows and heads", "all-to-all", "balanced ring", "ring"],
+)
+def test_indices_are_those_of_the_whole_call_on_a_mesh(backend, mesh, fields):
+    compare(backend, arrays(), fields, sharding=meshes.rows_on(**mesh))
+
+
+@only("blockwise")
+def test_on_a_mesh_with_explicit_axes(backend):
+    meshes.mesh(data=2, model=2)
+    grid, given = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2), arrays(24)
+
+    def attend(given):
+        mask = Mask(mask_mod=banded)
+        return dot_product_attention(
+            *given["x"],
+            mask=mask,
+            score_mod=gated(given),
+            backend=backend.name,
+            return_max_logit=True,
+        )
+
+    with precision(jnp.float32):
+        wanted = attend(jax.tree.map(jnp.asarray, given))
+        specs = {
+            "x": [P("data", None, "model")] * 3,
+            "gate": P("data", "model"),
+            "table": P("model"),
+            "temperature": P(),
+        }
+        placed = jax.device_put(given, jax.tree.map(lambda spec: NamedSharding(grid, spec), specs))
+        with jax.set_mesh(grid):
+            assert_matches(jax.jit(attend)(placed), wanted)
+
+
+@each("max_logit")
+def test_the_largest_visible_logit(backend):
+    query, key, value = plain.operands(ROWS, 70, HEADS, 16, kv_heads=2)
+    mask = Mask(causal=True, kv_lengths=np.array([50, 0]))
+
+    def attend(query):
+        return dot_product_attention(
+            query, key, value, mask=mask, scale=-0.5, logit_cap=9.0, extra_logit=20.0,
+            return_residual=True, return_max_logit=True, backend=backend.name,
+        )  # fmt: skip
+
+    with precision(jnp.float32):
+        (_, lse, largest), pull_back = jax.vjp(attend, query)
+    logits = 9 * np.tanh(-0.5 * np.einsum("btnh,bsnh->bnts", query, key.repeat(2, axis=2)) / 9)
+    visible = np.where(plain.allowed_by(mask, ROWS, 70, 70), logits, -np.inf)
+    np.testing.assert_allclose(largest, visible.max(axis=(2, 3)), rtol=1e-5)
+    cotangents = jnp.zeros_like(query), jnp.zeros_like(lse), jnp.ones_like(largest)
+    assert not pull_back(cotangents)[0].any()
+
+
+@only("triton", "blockwise")
+def test_new_values_compile_nothing_and_new_functions_share_nothing(backend, caplog):
+    x = plain.operands(1, 16, 1, 16)
+
+    def check(score_mod):
+        with precision(jnp.float32):
+            with jax.log_compiles():
+                got = dot_product_attention(*x, score_mod=score_mod, backend=backend.name)
+            assert_matches(got, dense_attention(*x, score_mod=score_mod))
+
+    def adding(seed):
+        extra = jnp.asarray(noise(seed, 16))
+        return lambda s, b, h, q, kv: s + extra[kv]
+
+    check(adding(0))
+    assert "Compiling" in caplog.text
+    caplog.clear()
+    check(adding(1))
+    assert "Compiling" not in caplog.text
+    for factor in (2.0, 2.0001):
+        check(lambda s, *_, factor=factor: s * factor)
+
+
+def test_an_operation_that_the_kernel_lacks_is_named_with_its_line(log):
+    def score_mod(score, b, h, q, kv):
+        return jax.lax.lgamma(2 + abs(score))
+
+    x, line = plain.operands(1, 40, 2, 16), score_mod.__code__.co_firstlineno + 1
+    message = f"`lgamma`, at .*test_functions.py:{line}"
+    with testing.emulated_cudnn(), precision(jnp.float32):
+        with pytest.raises(selection.BackendError, match=message):
+            dot_product_attention(*x, score_mod=score_mod, backend="triton")
+        got = dot_product_attention(*x, score_mod=score_mod)
+    assert_matches(got, dense_attention(*x, score_mod=score_mod))
+    assert any("Not triton: its kernel cannot take `lgamma`" in line for line in log())
+
+
+@pytest.mark.slow
+def test_the_self_check_finds_a_function_that_is_translated_wrongly(monkeypatch, fresh_traces):
+    monkeypatch.setenv(self_check.SETTING, "1")
+
+    def trace(factor):
+        x = plain.operands(1, 16, 1, 16)
+        options = {"score_mod": lambda s, *_: factor * jnp.sin(s), "backend": "triton"}
+        with testing.emulated_cudnn():
+            jax.eval_shape(lambda: dot_product_attention(*x, mask=Mask(mask_mod=banded), **options))
+
+    trace(1.25)
+    monkeypatch.setitem(translate._EXPRESSIONS, "sin", "tl.cos({})")
+    with pytest.raises(selection.BackendError, match="failed its self-check"):
+        trace(1.375)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"mask": lambda b, h, q, kv: q > kv}, TypeError, r"Pass Mask\(mask_mod=f\)"),
+        ({"mask": Mask(mask_mod=lambda b, h, q, kv: q - kv)}, TypeError, "one boolean, got int32"),
+        ({"mask": Mask(mask_mod=lambda b, h, q, kv: q > 0 and kv > 0)}, TypeError, "Use &, |, ~"),
+        ({"mask": Mask(mask_mod=np.ones((8, 8), bool))}, TypeError, r"use Mask\(dense=\)"),
+        (
+            {"score_mod": lambda s, *_: s * jnp.ones(3)},
+            TypeError,
+            r"one number, got float32 \(3,\)",
+        ),
+        ({"score_mod": lambda s, b, h, q, kv: s + np.ones(8)[kv]}, TypeError, "a JAX array before"),
+        ({"score_mod": lambda *_: {}["mine"]}, KeyError, "mine"),
+        ({"mask": Mask() | Mask(kv_padding=np.ones((1, 5), bool))}, ValueError, r"got \(1, 5\)"),
+    ],
+)
+def test_bad_functions(options, error, message):
+    with pytest.raises(error, match=message):
+        dot_product_attention(*plain.operands(1, 8, 1, 8), **options)
+
+
+@only("cudnn", "mosaic", "splash")
+def test_the_libraries_decline(backend):
+    x = [one.astype(jnp.bfloat16) for one in plain.operands(1, 128, 1, 64)]
+    for options in ({"score_mod": lambda s, *_: s}, {"mask": Mask(mask_mod=banded)}):
+        with pytest.raises(selection.BackendError, match="takes no mask or score function"):
+            dot_product_attention(*x, backend=backend.name, **options)
+
+
+def test_and_and_or_of_any_two_masks():
+    random = np.random.default_rng(0)
+    ids, flags = random.integers(2, size=(2, 2, 9)), random.random((3, 2, 9)) < 0.3
+    choices = [
+        {"causal": True},
+        {"causal": True, "prefix": flags[0], "segment_ids": ids[0]},
+        {"causal": True, "prefix": flags[1], "q_offset": np.array([2, -1]), "window": (4, None)},
+        {"window": (2, 1), "segment_ids": ids[0], "kv_segment_ids": ids[1], "q_padding": flags[2]},
+        {
+            "kv_padding": flags[0],
+            "kv_lengths": np.array([7, 4]),
+            "dense": random.random((1, 3, 9, 9)) < 0.8,
+        },
+        {
+            "q_offset": np.array([3, 3]),
+            "kv_lengths": np.array([5, 8]),
+            "mask_mod": lambda b, h, q, kv: (q + kv) % 3 > 0,
+        },
+    ]
+
+    def allowed(fields):
+        found = plain.allowed_by(Mask(**fields), 2, 9, 9)
+        if "mask_mod" in fields:
+            found &= fields["mask_mod"](0, 0, np.arange(9)[:, None] + 3, np.arange(9))
+        return np.broadcast_to(found, (2, 3, 9, 9))
+
+    dense = jax.jit(lambda mask: jnp.broadcast_to(mask.to_dense(9, 9), (2, 3, 9, 9)))
+    for first, second in itertools.combinations(choices, 2):
+        one, other = Mask(**first), Mask(**second)
+        np.testing.assert_array_equal(dense(one & other), allowed(first) & allowed(second))
+        np.testing.assert_array_equal(dense(other | one), allowed(first) | allowed(second))
+
+
+def test_and_keeps_to_fields_that_every_backend_reads():
+    joined = Mask(causal=True) & Mask(window=(5, None)) & Mask(segment_ids=IDS)
+    assert (joined.causal, joined.window, joined.mask_mod) == (True, (5, None), None)
+
+
+def test_to_dense_asks_for_the_sizes_that_a_function_needs():
+    mask = Mask(mask_mod=lambda b, h, q, kv: kv < h)
+    with pytest.raises(ValueError, match="Pass heads="):
+        mask.to_dense(4, 4)
+    assert mask.to_dense(4, 4, heads=3).sum(axis=(0, 2, 3)).tolist() == [0, 4, 8]
