@@ -13,11 +13,9 @@ import jax.numpy as jnp
 import pytest
 
 from praxis_cudnn_attn import testing
-from praxis_cudnn_attn.tools.bench.report import Report
 from praxis_cudnn_attn.tools.bench.row import Row
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from praxis_cudnn_attn.tools.cli import arguments
-from scripts import goals
 from scripts.gpu_run import __main__ as gpu_run
 from scripts.gpu_run import check_kernel, stages, summary
 from scripts.gpu_run.archive import Archive
@@ -154,15 +152,6 @@ def test_only_a_real_card_meets_or_misses_a_goal(emulated, words):
     rows = [Row("kernel-causal-8k", peer, 8192, seconds=one) for peer, one in seconds.items()]
     results = {"emulated": emulated, "timings": [{"facts": vars(row)} for row in rows]}
     assert [goal["word"] for goal in summary.verdicts(results)] == words
-
-
-def test_the_goals_judge_a_benchmark_s_file(tmp_path, monkeypatch, capsys):
-    sizes = {"fused": 12, "cudnn-causal": 10}
-    rows = [Row("layer-web-32k", peer, 2**15, temporary_bytes=one) for peer, one in sizes.items()]
-    (path := tmp_path / "results.json").write_text(json.dumps(Report("compiled", rows).as_json()))
-    monkeypatch.setattr("sys.argv", ["goals", str(path)])
-    goals.main()
-    assert "MISSED: layer-web-32k, fused's memory ÷ cudnn-causal's: 1.2," in capsys.readouterr().out
 
 
 def one_wrong_query(fused, arrays, **options):

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import praxis_cudnn_attn
+from praxis_cudnn_attn.tools.bench.report import Report
+from praxis_cudnn_attn.tools.bench.row import Row
 
 # The names under which saved Fiddle configs and pickles refer to this package.
 STORED = {
@@ -42,3 +44,19 @@ def test_a_mask_pickled_under_its_first_module():
 def test_options_are_listed_as_arguments(function):
     parameters = inspect.signature(getattr(praxis_cudnn_attn, function)).parameters
     assert {"backend", "attention_dtype", "max_segments"} <= set(parameters)
+
+
+def test_the_benchmark_s_file_keeps_its_keys():
+    sizes = {"fused": 12, "cudnn-causal": 10}
+    rows = [Row("layer-web-32k", peer, 2**15, temporary_bytes=one) for peer, one in sizes.items()]
+    results = Report("compiled", rows).as_json()
+    keys = (
+        "workload peer tokens problem backend launches logits_over_need temporary_bytes "
+        "total_bytes workspace_bytes kernels collectives spilled_bytes shared_bytes "
+        "compile_seconds error seconds"
+    )
+    assert {"versions", "method", "rows", "goals"} <= set(results)
+    assert set(keys.split()) <= set(results["rows"][0])
+    what = "memory ÷ cudnn-causal's"
+    goal = {"workload": "layer-web-32k", "what": what, "limit": 1.15, "value": 1.2}
+    assert goal in results["goals"]

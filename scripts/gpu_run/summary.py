@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from praxis_cudnn_attn.tools.bench import goals
 from praxis_cudnn_attn.tools.bench.row import Row
-from scripts import goals
 from scripts.gpu_run.stages import STAGES
 
 _FAILURES_NAMED = 8
@@ -24,7 +24,8 @@ def lines(results: dict[str, Any]) -> Iterator[str]:
     yield from (row["text"] for row in results["card"])
     for goal in results["goals"]:
         if goal["value"] is not None:
-            yield str(goals.Verdict(goal["workload"], goal["what"], goal["limit"], goal["value"]))
+            figures = f"{goal['value']:.3g}, at most {goal['limit']:.3g}"
+            yield f"{goal['word']}: {goal['workload']}, {goal['what']}: {figures}"
     if unmeasured := sum(goal["value"] is None for goal in results["goals"]):
         yield f"Goals not measured: {unmeasured}"
     for stage in filter(results.__contains__, STAGES):

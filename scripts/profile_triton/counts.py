@@ -17,10 +17,10 @@ from praxis_cudnn_attn.attention.backends.triton.spec import Tiling
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import Formula, Problem
 from praxis_cudnn_attn.simulation.chips import GPUS
-from scripts import triton_programs
+from praxis_cudnn_attn.tools import triton_programs
+from praxis_cudnn_attn.tools.triton_programs import Program
 from scripts.profile_triton import machine_code
 from scripts.profile_triton.machine_code import WARP, Turn
-from scripts.triton_programs import Program
 
 _LENGTH, _HEADS, _CAP = 8192, 16, 50.0
 _REGISTERS, _MOST_WARPS = 2**16, 64  # of a multiprocessor, on all three chips

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from scripts.triton_programs import Program
+from praxis_cudnn_attn.tools.triton_programs import Program
 
 WARP = 32  # threads
 

@@ -26,10 +26,9 @@ from praxis_cudnn_attn import (
     dot_product_attention,
     fuse_attention,
 )
-from praxis_cudnn_attn.tools import hlo
+from praxis_cudnn_attn.tools import hlo, triton_programs
 from praxis_cudnn_attn.tools.bench import jobs
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
-from scripts import triton_programs
 from scripts.profile_triton import counts, machine_code
 from tests.support import meshes, samples, subclasses
 from tests.support.backends import needs_mosaic, needs_triton_on_b200

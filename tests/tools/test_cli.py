@@ -179,7 +179,7 @@ def test_bench_reports_what_each_workload_s_data_reaches(tmp_path, capsys):
     assert causal["launches"] == {"cudnn": 1}
     assert chat["launches"] == {"triton": 1}
     assert all(1 < ratio < 2 for ratio in chat["logits_over_need"].values())
-    assert len(chat["logits_over_need"]) == 3
+    assert (len(chat["logits_over_need"]), chat["spilled_bytes"]) == (3, 0)
     assert bias["launches"] == {"cudnn with a dense bias": 1}
     assert chat["temporary_bytes"] > chat["workspace_bytes"] == 32 * 16 * 8192 * 4 * (128 + 1)
     assert bias["workspace_bytes"] > 2 * 16 * 8192**2

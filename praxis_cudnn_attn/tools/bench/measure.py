@@ -16,7 +16,7 @@ from praxis_cudnn_attn.attention import reference, selection
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.simulation import chips
-from praxis_cudnn_attn.tools import hlo, reached, timing
+from praxis_cudnn_attn.tools import hlo, reached, timing, triton_programs
 from praxis_cudnn_attn.tools.bench import flex, jobs, peers
 from praxis_cudnn_attn.tools.bench.row import Row
 from praxis_cudnn_attn.tools.bench.workloads import Workload, short
@@ -170,7 +170,7 @@ def _noting_failure(row: Row) -> Iterator[None]:
 
 
 def _add_counts(entry: _Entry, workload: Workload) -> None:
-    """Adds what the data reaches on the first device."""
+    """Adds what the data reaches on the first device, and what Triton's programs need."""
     row = entry.row
     try:
         for choice in entry.choices:
@@ -179,6 +179,9 @@ def _add_counts(entry: _Entry, workload: Workload) -> None:
                 row.launches, row.logits_over_need = reached.count(choice.route, mask)
         if entry.compiled:
             row.cudnn_call = peers.cudnn_call(row.peer, workload, row.launches)
+        if entry.lowered and (programs := triton_programs.programs(entry.lowered)):
+            row.spilled_bytes = max(program.spilled_bytes for program in programs)
+            row.shared_bytes = max(program.shared_bytes for program in programs)
     except Exception as error:  # the peer can still be timed
         row.uncounted = _describe(error)
 

@@ -21,6 +21,8 @@ class Row:
     workspace_bytes: int | None = None  # cuDNN's, where no GPU is here to count it
     kernels: dict[str, int] = dataclasses.field(default_factory=dict)
     collectives: dict[str, int] = dataclasses.field(default_factory=dict)
+    spilled_bytes: int | None = None  # this and the next: the most of any Triton program
+    shared_bytes: int | None = None
     compile_seconds: float | None = None
     error: float | None = None  # the worst array's relative distance from the reference
     seconds: float | None = None

@@ -1,13 +1,7 @@
-"""The figures that this package aims for, and how a run's rows compare with them.
+"""The figures that this package aims for, and how a run's rows compare with them."""
 
-`python -m scripts.goals FILE` judges the `results.json` that `bench` wrote.
-"""
-
-import argparse
 import dataclasses
-import json
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from praxis_cudnn_attn.tools.bench.row import Row
 
@@ -64,10 +58,6 @@ class Verdict:
             return "not measured"
         return "met" if self.value <= self.limit else "MISSED"
 
-    def __str__(self) -> str:
-        found = "" if self.value is None else f"{self.value:.3g}, "
-        return f"{self.word}: {self.workload}, {self.what}: {found}at most {self.limit:.3g}"
-
 
 def verdicts(rows: Sequence[Row]) -> Iterator[Verdict]:
     """For each goal that concerns a workload of these rows."""
@@ -78,20 +68,11 @@ def verdicts(rows: Sequence[Row]) -> Iterator[Verdict]:
                 getattr(by_name.get((goal.workload, peer)), goal.figure, None)
                 for peer in (goal.peer, goal.other)
             )
-            what = f"{goal.peer}'s {_WORDS[goal.figure]} ÷ {goal.other}'s"
+            whose = "" if goal.peer == "fused" else f"{goal.peer}'s "
+            what = f"{whose}{_WORDS[goal.figure]} ÷ {goal.other}'s"
             yield Verdict(
                 goal.workload, what, goal.limit, ours / theirs if ours and theirs else None
             )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="the results.json of a benchmark")
-    results = json.loads(parser.parse_args().results.read_bytes())
-    print(f"Every figure was {results['method']}.")
-    for verdict in verdicts([Row(**row) for row in results["rows"]]):
-        print(verdict)
-
-
-if __name__ == "__main__":
-    main()
+    for row in rows:
+        if row.peer == "triton" and row.workload in ("kernel-web-8k", "kernel-web-32k"):
+            yield Verdict(row.workload, "Triton's spilled bytes", 0, row.spilled_bytes)
