@@ -167,6 +167,13 @@ def test_real_rows_have_uneven_documents(pattern, mean):
     assert np.log(lengths).std() == pytest.approx(1.1, rel=0.1)
 
 
+def logits_over_need(ids, queries, keys):
+    """For a kernel that computes just those tiles in which some query sees some key."""
+    sees = np.tril(ids[:, None] == ids)
+    tiles = sees.reshape(-1, queries, len(ids) // keys, keys).any(axis=(1, 3))
+    return tiles.sum() * queries * keys / sees.sum()
+
+
 @pytest.mark.slow
 def test_bench_reports_what_each_workload_s_data_reaches(tmp_path, capsys):
     names = "kernel-causal-8k", "kernel-chat-8k", "kernel-bias-8k"
@@ -174,12 +181,18 @@ def test_bench_reports_what_each_workload_s_data_reaches(tmp_path, capsys):
         ["bench", f"--workloads={','.join(names)}", "--peers=fused", f"--out={tmp_path}", "--json"]
     )
     causal, chat, bias = json.loads(capsys.readouterr().out)["rows"]
-    documents = workloads.WORKLOADS["kernel-chat-8k"].segment_ids(8192).max()
-    assert documents > 32
+    (ids,) = workloads.WORKLOADS["kernel-chat-8k"].segment_ids(8192)
+    assert ids.max() > 32
     assert causal["launches"] == {"cudnn": 1}
     assert chat["launches"] == {"triton": 1}
-    assert all(1 < ratio < 2 for ratio in chat["logits_over_need"].values())
-    assert (len(chat["logits_over_need"]), chat["spilled_bytes"]) == (3, 0)
+    assert chat["logits_over_need"] == pytest.approx(
+        {  # the tiles of built_in/h100.json
+            "forward": logits_over_need(ids, queries=128, keys=64),
+            "query_gradient": logits_over_need(ids, queries=128, keys=64),
+            "key_gradients": logits_over_need(ids, queries=64, keys=128),
+        }
+    )
+    assert chat["spilled_bytes"] == 0 < chat["shared_bytes"]
     assert bias["launches"] == {"cudnn with a dense bias": 1}
     assert chat["temporary_bytes"] > chat["workspace_bytes"] == 32 * 16 * 8192 * 4 * (128 + 1)
     assert bias["workspace_bytes"] > 2 * 16 * 8192**2
