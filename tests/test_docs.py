@@ -43,8 +43,9 @@ def test_commands_exist():
 
 
 def test_links_lead_somewhere():
+    """Those within the checkout, since no test uses the network."""
     for page, text in PAGES.items():
-        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+        for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", text):
             target = (page.parent / file).resolve() if file else page
             assert target.exists(), (page, file)
             if anchor:
