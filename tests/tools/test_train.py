@@ -1,5 +1,6 @@
 """Real Paxml jobs."""
 
+import json
 import os
 import re
 import shlex
@@ -16,7 +17,8 @@ from paxml import train
 from praxis import pax_fiddle
 
 from praxis_cudnn_attn import demo, testing
-from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention import selection, tuning
+from praxis_cudnn_attn.tools.cli import main
 from tests.support import experiments
 from tests.support.experiments import losses
 
@@ -106,6 +108,32 @@ def test_the_main_job_follows_stock_on_the_triton_kernel(run, tmp_path):
     with testing.emulated_cudnn(), selection.recording() as choices:
         fused = run(demo.TinyLm, tmp_path / "fused", **settings)
     assert {choice.expected_backend for choice in choices.values()} == {"triton"}
+    assert fused[8] < fused[1]
+    assert fused == pytest.approx(stock, rel=0.003)
+
+
+@pytest.mark.long
+def test_the_main_job_follows_stock_with_a_file_that_tune_wrote(tmp_path, monkeypatch, capsys):
+    settings = ["NUM_LAYERS=1", "MAX_SEQ_LEN=256", "MODEL_DIMS=64", "PERCORE_BATCH_SIZE=1"]
+    settings += ["STEPS_PER_RUN=8", "PRINT_EVERY_N_STEPS=1", "CUDNN_ATTENTION_BACKEND='triton'"]
+    job = ["--fdl_config=praxis_cudnn_attn.demo.TinyLm", *(f"--fdl.{one}" for one in settings)]
+    output, _ = command(
+        *job, "--fdl.USE_CUDNN_FLASH_ATTENTION=False", f"--job_log_dir={tmp_path}/a"
+    )
+    assert "Attention backend" not in output
+    stock = losses(output)
+
+    file = tmp_path / "tuning.json"
+    assert not main(["tune", *job, "--emulate=h100", "--batches=1", "--seconds=1", f"--out={file}"])
+    monkeypatch.setenv(tuning.SETTING, str(file))
+    notice = f"The tuning file {file} sets the Triton kernel's tiles"
+    capsys.readouterr()
+    assert not main(["explain", *job, "--no-memory", "--json"])
+    assert any(notice in note for note in json.loads(capsys.readouterr().out)["notes"])
+
+    output, _ = command(*job, "--emulate=h100", f"--job_log_dir={tmp_path}/b")
+    assert re.search(f"Attention backend: triton on h100 .*{re.escape(notice)}", output)
+    fused = losses(output)
     assert fused[8] < fused[1]
     assert fused == pytest.approx(stock, rel=0.003)
 
