@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 from praxis_cudnn_attn import Mask, dot_product_attention, testing
@@ -115,7 +114,12 @@ def test_a_backend_is_timed_only_if_it_is_right(monkeypatch, fresh_traces):
         return {row.backend: row for row in tuner.Tuner(math.inf).run(found)}
 
     assert all(row.milliseconds and not row.problem for row in rows().values())
-    monkeypatch.setattr(blockwise._Tiles, "_allowed", lambda *_: jnp.bool(True))
+    prepare = blockwise.Blockwise.prepare
+
+    def without_ids(backend, route, mask, operands):
+        return prepare(backend, route, Mask(causal=True), operands)
+
+    monkeypatch.setattr(blockwise.Blockwise, "prepare", without_ids)
     jax.clear_caches()
     faulty = rows()
     assert faulty["blockwise"].milliseconds is None
