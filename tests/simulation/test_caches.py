@@ -8,7 +8,7 @@ import pytest
 
 from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
 from praxis_cudnn_attn.simulation import chips
-from scripts import triton_programs
+from praxis_cudnn_attn.tools import triton_programs
 from tests.support import meshes
 
 pytestmark = pytest.mark.slow
