@@ -29,6 +29,8 @@ def both_passes(
     route: Route, operands: Operands, mask: Mask, d_out: Array, pull_of_the_sum: float = 1.0
 ) -> Results:
     """`pull_of_the_sum` is as in `reference.attend`, and only for a fused backend."""
+    if route.problem.page_size:  # it has no backward pass
+        return forward_pass(route, _in_pages(operands, route.problem.page_size), mask)
     if not route.is_fused:
         key = None if operands.seeds is None else jax.random.key(0)
 
@@ -38,13 +40,18 @@ def both_passes(
         out, pull_back = jax.vjp(dense, operands.differentiable)
         return by_name(out, *pull_back(d_out))
     with route.problem.target.in_force():
-        if page_size := route.problem.page_size:  # it has no backward pass
-            paged = _in_pages(operands, page_size)
-            return {"out": route.prepare(mask, paged).forward(paged).out}
         kernel = route.prepare(mask, operands)
         result = kernel.forward(operands)
         saved = result._replace(out=result.out * pull_of_the_sum).saved(d_out)
         return by_name(result.out, kernel.backward(operands, saved))
+
+
+def forward_pass(route: Route, operands: Operands, mask: Mask, *_: Any) -> Results:
+    """With no dropout."""
+    if not route.is_fused:
+        return {"out": stock.attend(route.problem, mask, operands, None, None).out}
+    with route.problem.target.in_force():
+        return {"out": route.prepare(mask, operands).forward(operands).out}
 
 
 def _in_pages(operands: Operands, page_size: int) -> Operands:

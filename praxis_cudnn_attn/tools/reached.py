@@ -1,5 +1,6 @@
 """What a batch's own mask makes a backend do. The backend's analysis runs, and no attention."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -18,10 +19,15 @@ class Reached(NamedTuple):
 
 def count(route: Route, mask: Mask) -> Reached:
     """`mask` is canonical, and is that of one device's share."""
+    problem = route.problem
+    # A score function changes no count. A mask function does, but its arrays are not known here.
+    formula = dataclasses.replace(problem.formula, score_function=None, mask_function=None)
+    route = route.with_problem(dataclasses.replace(problem, formula=formula))
     launches, computed, needed = jax.device_get(_count(route, mask))
     launches = {launch: int(calls) for launch, calls in launches.items() if calls}
     ran = (launch.backend for launch in launches)
-    sweeps = computed[next(ran, route.first.name)] if needed else {}
+    is_known = needed and not problem.formula.mask_function
+    sweeps = computed[next(ran, route.first.name)] if is_known else {}
     by_name = {str(launch): calls for launch, calls in launches.items()}
     return Reached(by_name, {name: float(logits / needed) for name, logits in sweeps.items()})
 
@@ -34,7 +40,7 @@ def _count(route: Route, mask: Mask) -> tuple[Any, Any, Any]:
         for size, heads in ((problem.q_len, problem.heads), (problem.kv_len, problem.kv_heads))
     )
     bias = jnp.zeros((1, 1, problem.q_len, problem.kv_len)) if problem.has_bias else None
-    operands = Operands(query, key, key, bias)  # a bias by distance changes no count
+    operands = Operands(query, key, key, bias)
     launches = route.prepare(mask, operands).launches(route.first.name) if route.is_fused else {}
     computed = {one.name: one.logits_computed(route, mask, operands) for one in route.backends}
     ranges = analysis.key_ranges(mask, operands.extent)

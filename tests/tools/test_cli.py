@@ -128,6 +128,18 @@ def test_bench_checks_and_times_and_survives_a_lack_of_memory(monkeypatch, tmp_p
 
 
 @pytest.mark.slow
+def test_bench_checks_each_peer_of_a_step_of_decoding(monkeypatch, tmp_path):
+    changes = {"name": "tiny", "tokens": 256, "batch": 2, "heads": 4, "kv_heads": 2, "head_dim": 16}
+    tiny = dataclasses.replace(workloads.WORKLOADS["decode-paged-1k"], **changes)
+    monkeypatch.setitem(workloads.WORKLOADS, "tiny", tiny)
+    assert main(["bench", "--workloads=tiny", "--target=cpu", f"--out={tmp_path}"]) == 0
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert all(row["seconds"] for row in rows)
+    checked = [row["peer"] for row in rows if row["error"] and row["error"] < 0.02]
+    assert checked == ["stock", "fused", "jax.nn"]
+
+
+@pytest.mark.slow
 @pytest.mark.long
 def test_bench_does_not_time_a_step_that_drops_its_mask(monkeypatch, tmp_path):
     def only_causal(layer, query, key, value, *_):

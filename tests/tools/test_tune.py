@@ -107,6 +107,17 @@ def test_a_workload_needs_no_pax(tmp_path):
     assert f"jax {jax.__version__}" in written.tiles[0].source
 
 
+def test_a_step_of_decoding_gets_an_entry_of_its_own(card, tmp_path):
+    out = tmp_path / "tuning.json"
+    assert main(["tune", "--emulate=h100", "--workload=decode-full-32k", f"--out={out}"]) == 0
+    written, step = file.read(out), choice_for("decode-full-32k")
+    found, built_in = tuning.set_by([written], step.problem).tilings, step.route.tuned.tilings
+    assert found.forward != built_in.forward
+    assert found[1:] == built_in[1:]
+    training = choice_for("kernel-causal-32k").problem
+    assert tuning.set_by([written], training) == tuning.Tuned()
+
+
 @pytest.mark.slow
 def test_a_backend_is_timed_only_if_it_is_right(monkeypatch, fresh_traces):
     def rows():

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from praxis_cudnn_attn.tools.bench.row import Row
+from praxis_cudnn_attn.tools.bench.workloads import CACHES
 
 # The rows on which FlexAttention is the peer to beat.
 _PACKED = ("chat-8k", "web-8k", "web-32k", "code-32k")
@@ -38,6 +39,8 @@ GOALS = (
     Goal("kernel-float32-2k", "seconds", "stock", 1 / 2),
     Goal("step-web-2k", "seconds", "stock", 1 / 1.3),
     Goal("step-web-8k", "seconds", "stock", 1 / 2),
+    Goal("decode-full-32k", "seconds", "copy", 1 / 0.8),
+    *(Goal(f"decode-{cache}-32k", "seconds", "stock", 1) for cache in CACHES),
     Goal("layer-web-32k", "temporary_bytes", "cudnn-causal", 1.15),
     Goal("step-web-8k", "compile_seconds", "stock", 1.5),
     Goal("step-web-8k-x8", "compile_seconds", "stock", 1.5),
@@ -76,3 +79,13 @@ def verdicts(rows: Sequence[Row]) -> Iterator[Verdict]:
     for row in rows:
         if row.peer == "triton" and row.workload in ("kernel-web-8k", "kernel-web-32k"):
             yield Verdict(row.workload, "Triton's spilled bytes", 0, row.spilled_bytes)
+        if row.peer == "fused" and row.workload.startswith("decode-"):
+            mib = row.temporary_bytes and row.temporary_bytes / 2**20
+            yield Verdict(row.workload, "temporary MiB", 32, mib)
+            if row.backend != "stock":
+                read = max(row.logits_over_need.values(), default=None)
+                yield Verdict(row.workload, "keys read ÷ live keys", 1.1, read)
+        if (row.workload, row.peer) == ("cpu-decode-short-32k", "fused"):
+            full = getattr(by_name.get(("cpu-decode-full-32k", "fused")), "seconds", None)
+            ratio = row.seconds / full if row.seconds and full else None
+            yield Verdict(row.workload, "time ÷ a full cache's", 0.1, ratio)

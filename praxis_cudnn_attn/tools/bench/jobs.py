@@ -19,7 +19,7 @@ from praxis import base_layer, layers, pax_fiddle
 from praxis.layers import attentions
 
 from praxis_cudnn_attn.pax import fuse_attention
-from praxis_cudnn_attn.tools.bench import peers
+from praxis_cudnn_attn.tools.bench import decoding, peers
 from praxis_cudnn_attn.tools.bench.workloads import Workload
 
 _AXES = ("data", "seq", "mdl")
@@ -61,7 +61,22 @@ def build(workload: Workload, peer: str, devices: Sequence[Any]) -> Job:
     with mesh, base_layer.JaxContext.new_context():
         if workload.scope in ("step", "longest"):
             return _training_step(workload, peer, mesh)
+        if workload.scope == "decode":
+            return _decoding_step(workload, peer, mesh)
         return _attention(workload, peer, mesh)
+
+
+def _decoding_step(workload: Workload, peer: str, mesh: Mesh) -> Job:
+    batch, size, step = workload.batch, workload.head_dim, decoding.step(workload, peer)
+    cache = batch, workload.tokens, workload.kv_heads, size
+    shapes = (batch, workload.q_len, workload.heads, size), cache, cache
+
+    def create() -> tuple[None, Any]:
+        rows = _random([jax.ShapeDtypeStruct(shape, workload.dtype) for shape in shapes], 1.0)
+        pages = np.arange(batch * workload.tokens // decoding.PAGE_SIZE, dtype=np.int32)
+        return None, (*rows, workload.cache_lengths(), pages.reshape(batch, -1))
+
+    return Job(lambda state, data: (state, step(*data)), create, (None, PartitionSpec()), mesh)
 
 
 def _attention(workload: Workload, peer: str, mesh: Mesh) -> Job:

@@ -188,6 +188,8 @@ def _add_counts(entry: _Entry, workload: Workload) -> None:
 
 def _mask(workload: Workload, choice: selection.Choice) -> Mask:
     problem = choice.problem
+    if workload.scope == "decode":
+        return workload.cache_mask(jnp.asarray(workload.cache_lengths()))
     ids = (workload.segment_ids(n)[: problem.batch] for n in (workload.q_len, workload.tokens))
     mask = workload.mask(*map(jnp.asarray, ids))
     if problem.mask.dense is not None:  # as a layer that is handed Praxis's array

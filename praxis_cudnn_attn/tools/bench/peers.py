@@ -31,22 +31,28 @@ PEERS = {
     "cudnn-causal": "JAX's cuDNN call with the causal flag alone, whatever the mask: the floor",
     "tokamax": "its public function: Mosaic on a GPU, xla_chunked on a CPU",
     flex.NAME: "PyTorch's FlexAttention, where it is installed",
+    "jax.nn": "JAX's own function, for decoding",
+    "copy": "a copy that moves as many bytes as a full cache holds: the floor, for decoding",
 }
+_FOR_DECODING = ("jax.nn", "copy")
 OURS = ("fused", "drop-in")
-_BACKENDS = {"fused": "auto", "triton": "triton", "cudnn-packed": "cudnn"}
+BACKENDS = {"fused": "auto", "triton": "triton", "cudnn-packed": "cudnn"}
 REFERENCE = "reference"  # stock Praxis around `reference.attend`: none of the code that it checks
 
 
 def usual_peers(workload: Workload) -> list[str]:
+    if workload.scope == "decode":
+        return ["stock", "fused", *_FOR_DECODING]
     if workload.scope in ("step", "longest") or workload.devices > 1:
         return ["stock", "fused"]
     if current_target().platform != "cuda":
         return ["stock", *OURS, "tokamax"]
-    return [peer for peer in PEERS if peer != flex.NAME or flex.takes(workload)]
+    left_out = _FOR_DECODING if flex.takes(workload) else (*_FOR_DECODING, flex.NAME)
+    return [peer for peer in PEERS if peer not in left_out]
 
 
 def computes_the_workload(peer: str, workload: Workload) -> bool:
-    return peer != "cudnn-causal" or workload.pattern == "causal"
+    return peer != "copy" and (peer != "cudnn-causal" or workload.pattern == "causal")
 
 
 def cudnn_call(peer: str, workload: Workload, launches: Collection[str]) -> str | None:
@@ -61,15 +67,17 @@ def cudnn_call(peer: str, workload: Workload, launches: Collection[str]) -> str 
 
 
 def takes_structure(peer: str) -> bool:
-    return peer in _BACKENDS
+    return peer in BACKENDS
 
 
 def template(peer: str, workload: Workload) -> Any:
+    if peer in _FOR_DECODING:
+        raise NotImplementedError("it takes only a step of decoding")
     config = {
         "stock": pax_fiddle.Config(layers.DotProductAttention),
         **{
             name: pax_fiddle.Config(CudnnDotProductAttention, backend=backend)
-            for name, backend in _BACKENDS.items()
+            for name, backend in BACKENDS.items()
         },
         "drop-in": pax_fiddle.Config(CudnnDotProductAttention),
         "cudnn-dense": pax_fiddle.Config(_CudnnDense),

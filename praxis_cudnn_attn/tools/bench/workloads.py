@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,6 +36,15 @@ PATTERNS = {
     "cross": "packed and bidirectional, with half as many queries as keys",
     "capped": "causal, with Pax's logit cap of 50",
 }
+# Of the scope "decode": one step on 8 rows of a cache, with 32 query heads and 8 key heads.
+CACHES = {
+    "full": "one token on a full cache",
+    "eight": "eight tokens on a full cache",
+    "short": "one token on a cache that holds 512",
+    "ragged": "one token on rows that are from a tenth to wholly full",
+    "paged": "ragged, in pages of 16",
+    "window": "full, with a window of 4k",
+}
 _MEAN_DOCUMENT = {"web": 430, "chat": 150, "code": 2700, "float32": 430, "bias": 430}
 _LOG_SIGMA = 1.1  # of the documents' lengths
 _TOKENS_A_BATCH = 8 * 1024
@@ -49,6 +59,7 @@ class Workload:
     batch: int = 1
     heads: int = 16
     head_dim: int = 128
+    kv_heads: int | None = None  # if not as many as `heads`
     dtype: DTypeLike = jnp.bfloat16
     logit_cap: float = 0.0
     layers: int = 24
@@ -62,6 +73,8 @@ class Workload:
 
     @property
     def q_len(self) -> int:
+        if self.scope == "decode":
+            return 8 if self.pattern == "eight" else 1
         return self.tokens // 2 if self.pattern == "cross" else self.tokens
 
     @property
@@ -71,6 +84,15 @@ class Workload:
     def mask(self, q_ids: Array, kv_ids: Array) -> Mask:
         cross = self.pattern == "cross"
         return Mask(causal=not cross, segment_ids=q_ids, kv_segment_ids=kv_ids if cross else None)
+
+    def cache_lengths(self) -> NDArray[np.int32]:
+        shares = np.linspace(0.1, 1, self.batch) if self.pattern in ("ragged", "paged") else 1
+        held = 512 if self.pattern == "short" else shares * self.tokens
+        return np.broadcast_to(held, self.batch).astype(np.int32)
+
+    def cache_mask(self, lengths: Any) -> Mask:
+        window = (4095, None) if self.pattern == "window" else None
+        return Mask(causal=True, window=window, q_offset=lengths - self.q_len)
 
     def segment_ids(self, length: int) -> NDArray[np.int32]:
         """`[B,length]`, with 0 for padding. No document ends on a round number."""
@@ -108,6 +130,12 @@ def _catalogue() -> Iterator[Workload]:
                 dtype=jnp.float32 if pattern == "float32" else jnp.bfloat16,
                 logit_cap=50.0 if pattern.startswith("capped") else 0.0,
             )
+    for pattern, tokens in itertools.product(CACHES, lengths):
+        name = f"decode-{pattern}-{short(tokens)}"
+        yield Workload(name, "decode", pattern, tokens, batch=8, heads=32, kv_heads=8)
+    for pattern in ("full", "short"):
+        name = f"cpu-decode-{pattern}-32k"
+        yield Workload(name, "decode", pattern, 2**15, 2, heads=8, kv_heads=2, dtype=jnp.float32)
     for pattern in ("web", "packed"):
         for n in (2, 4, 8):
             yield Workload(f"layer-{pattern}-32k-x{n}", "layer", pattern, 2**15, sequence_shards=n)
@@ -129,9 +157,10 @@ WORKLOADS = {workload.name: workload for workload in _catalogue()}
 SETS = {
     "default": "kernel-*-8k,layer-web-8k,layer-web-32k,step-web-2k,step-web-8k",
     "targets": "kernel-causal-8k,kernel-*chat-8k,kernel-*web-8k,kernel-*web-32k,kernel-*code-32k,"
-    "kernel-float32-2k,step-web-2k,step-web-8k,layer-web-32k,step-web-8k-x8",
+    "kernel-float32-2k,step-web-2k,step-web-8k,layer-web-32k,step-web-8k-x8,decode-full-32k",
     "lengths": "layer-web-*k",
     "long": "layer-web-32k*,longest-web-*,step-web-*-x64",
+    "decoding": "decode-*-32k",
     "cpu": "cpu-web-*",
 }
 

@@ -70,6 +70,7 @@ def _list() -> None:
     others = [name for name in workloads.WORKLOADS if name.startswith("cpu") or "-x" in name]
     display.table("", ["scope", "measures"], workloads.SCOPES.items())
     display.table("", ["pattern", "batches"], workloads.PATTERNS.items())
+    display.table("", ["pattern, for the scope decode", "step"], workloads.CACHES.items())
     display.table("", ["other workloads (xN: on N devices)"], ([name] for name in others))
     display.table("", ["set", "workloads"], workloads.SETS.items())
     display.table("", ["peer", "what it is"], peers.PEERS.items())

@@ -43,9 +43,12 @@ def of_workload(workload: Workload) -> Calls:
     batch, heads, lengths = workload.batch, workload.heads, (workload.q_len, workload.tokens)
     # With no ids, a tuning file can tell these rows from packed ones.
     mask = Mask(causal=True)
-    if not workload.only_causal:
+    if workload.scope == "decode":
+        mask = workload.cache_mask(workload.cache_lengths())
+    elif not workload.only_causal:
         mask = workload.mask(*(jnp.asarray(workload.segment_ids(size)) for size in lengths))
-    query, key = ((batch, size, heads, workload.head_dim) for size in lengths)
+    query = batch, workload.q_len, heads, workload.head_dim
+    key = batch, workload.tokens, workload.kv_heads or heads, workload.head_dim
     shapes = [query, key, key, *[(1, heads, *lengths)] * (workload.pattern == "bias")]
     attend = functools.partial(dot_product_attention, mask=mask, logit_cap=workload.logit_cap)
     with selection.recording() as choices:

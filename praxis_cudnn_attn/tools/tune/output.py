@@ -78,13 +78,14 @@ class Output:
         if self.earlier.emulated:
             return ""
         times, count = finding.milliseconds().items(), len(finding.layers)
-        return f" Both passes, in ms: {', '.join(f'{n} {ms / count:.3g}' for n, ms in times)}."
+        return f" In ms: {', '.join(f'{n} {ms / count:.3g}' for n, ms in times)}."
 
 
 def _has_compared(finding: Finding) -> bool:
     """Whether each program is past its first two trials: the built-in tiles and the file's own."""
     programs = [row.program for row in finding.tiling_rows]
-    return all(programs.count(program) >= 2 for program in file.Tilings._fields)
+    tuned = ["forward"] if finding.when["decoding"] else file.Tilings._fields
+    return all(programs.count(program) >= 2 for program in tuned)
 
 
 def _others[T](entries: Sequence[Entry[T]], new: Entry[T]) -> list[Entry[T]]:

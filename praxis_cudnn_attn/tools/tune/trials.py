@@ -38,8 +38,9 @@ class Trial:
         ]
 
     def backend_seconds(self, route: Route) -> float:
-        """Of both passes, the mean over the batches."""
-        return self._seconds(trial.both_passes, route, [self._d_out] * len(self._masks))
+        """Of both passes, or of a step of decoding. It is the mean over the batches."""
+        passes = trial.forward_pass if route.problem.is_decoding else trial.both_passes
+        return self._seconds(passes, route, [self._d_out] * len(self._masks))
 
     def program_seconds(self, route: Route, program: str) -> float:
         """Of one of the programs that `Tilings` names. JAX drops the others, as they are unused."""

@@ -89,6 +89,8 @@ class Tuner:
             program: Search(start, [hint])
             for program, start, hint in zip(Tilings._fields, built_in, earlier, strict=True)
         }
+        if problem.is_decoding:
+            searches = {"forward": searches["forward"]}
         for program, search in itertools.cycle(searches.items()):
             if self._is_past(deadline) or not any(one.next() for one in searches.values()):
                 return
@@ -102,7 +104,9 @@ class Tuner:
             if row.problem:
                 search.reject(tiling, too_large=row.problem == _TOO_LARGE)
             finding.tiling_rows.append(row)
-            finding.tilings = Tilings._make(one.best for one in searches.values())
+            finding.tilings = built_in._replace(
+                **{name: one.best for name, one in searches.items()}
+            )
             yield row
 
     def _confirm(self, finding: Finding, trials: list[Trial], built_in: Tilings) -> Iterator[Row]:
@@ -136,7 +140,7 @@ def _is_general(name: str) -> bool:
 def _order(finding: Finding, names: Sequence[str]) -> Order:
     """Empty until all of the device's own kernels have been tried.
 
-    Stock is left out, so that a tuning file never makes a job's memory quadratic.
+    Unless it decodes, stock is left out, so that no tuning file makes a job's memory quadratic.
     """
     tried = {row.backend for row in finding.backend_rows if row.problem != _NO_TIME}
     if any(name not in tried and not _is_general(name) for name in names):
@@ -144,9 +148,11 @@ def _order(finding: Finding, names: Sequence[str]) -> Order:
     times, present = finding.milliseconds(), finding.calls[0].choice
     if present.expected_backend in times:
         times[present.expected_backend] *= 1 - NOISE
-    left_out = {"auto", "stock"}
-    if present.problem.target.surroundings:  # it would beat each emulator, and none would then run
-        left_out.add("blockwise")
+    left_out = {"auto"} if present.problem.is_decoding else {"auto", "stock"}
+    if (
+        present.problem.target.surroundings
+    ):  # they would beat each emulator, and none would then run
+        left_out |= {"blockwise", "stock"}
     return tuple(sorted((name for name in times if name not in left_out), key=times.__getitem__))
 
 

@@ -63,9 +63,10 @@ class TritonKernel(Kernel):
         def count(spec: Spec) -> Array:
             tiles = schedule.visited(self.mask, spec, call.cells)
             a_stack = tiles.sum(axis=(0, 2, 3), dtype=jnp.float32).mean()
-            return a_stack * (spec.own * spec.step / spec.stacked)
+            return a_stack * min(spec.own / spec.stacked, spec.q_len) * spec.step
 
-        return {name: count(self.main_spec(call, name)) for name in Tilings._fields}
+        names = ["forward"] if self.problem.has_cache else Tilings._fields
+        return {name: count(self.main_spec(call, name)) for name in names}
 
     def main_spec(self, call: Call, name: str) -> Spec:
         by_keys = name == "key_gradients"

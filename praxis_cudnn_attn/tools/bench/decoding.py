@@ -1,0 +1,57 @@
+"""The peers of a step of decoding, each as a function of the queries, the cache and its lengths."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from praxis import base_layer, pax_fiddle
+from praxis.layers import grouped_query_attention
+
+from praxis_cudnn_attn.attention import reference
+from praxis_cudnn_attn.attention.api import dot_product_attention
+from praxis_cudnn_attn.tools.bench import peers
+from praxis_cudnn_attn.tools.bench.workloads import Workload
+
+PAGE_SIZE = 16
+
+
+def step(workload: Workload, peer: str) -> Callable[..., Any]:
+    """In a paged workload only our peers get pages. Page i of the pool holds positions from 16i."""
+
+    def run(query: Array, key: Array, value: Array, lengths: Array, table: Array) -> Any:
+        mask = workload.cache_mask(lengths)
+        if peers.takes_structure(peer):
+            options: dict[str, Any] = {"backend": peers.BACKENDS[peer]}
+            if workload.pattern == "paged":
+                key, value = (one.reshape(-1, PAGE_SIZE, *one.shape[2:]) for one in (key, value))
+                options["page_table"] = table
+            return dot_product_attention(query, key, value, mask=mask, **options)
+        if peer == peers.REFERENCE:
+            return reference.attend(query, key, value, mask, scale=workload.head_dim**-0.5)
+        if peer == "copy":  # it reads half of the cache and writes as much
+            return -key
+        allowed = mask.to_dense(workload.q_len, workload.tokens)
+        if peer == "jax.nn":
+            return jax.nn.dot_product_attention(query, key, value, mask=allowed)
+        if peer == "stock":
+            return _in_praxis(workload, query, key, value, allowed)
+        raise NotImplementedError("it takes no step of decoding")
+
+    return run
+
+
+def _in_praxis(workload: Workload, query: Array, key: Array, value: Array, allowed: Array) -> Array:
+    config = pax_fiddle.Config(
+        grouped_query_attention.GroupedQueryAttention,
+        name="attention",
+        input_dim=workload.head_dim,
+        hidden_dim=workload.heads * workload.head_dim,
+        num_heads=workload.heads,
+        num_kv_heads=key.shape[2],
+        dim_per_head=workload.head_dim,
+    )
+    layer = base_layer.instantiate(config)
+    mask = jnp.where(allowed, 0, jnp.finfo(jnp.float32).min)
+    return layer.apply({}, query, key, value, mask, method=layer._atten_context)[0]
