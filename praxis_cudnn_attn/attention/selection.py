@@ -220,8 +220,12 @@ def report(choice: Choice, caller: Caller, mask: Mask) -> None:
     if (watch := _watcher.get()) is not None:
         watch(caller.name, choice, mask)
     else:
-        is_forced = any(one.about not in _EXPECTED for _, one in choice.declined)
-        log_once(logging.WARNING if is_forced else logging.INFO, str(choice))
+        _log(choice)
+
+
+def _log(choice: Choice) -> None:
+    is_forced = any(one.about not in _EXPECTED for _, one in choice.declined)
+    log_once(logging.WARNING if is_forced else logging.INFO, str(choice))
 
 
 @contextlib.contextmanager
@@ -235,8 +239,14 @@ def watching(watch: _Watcher) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[dict[str, Choice]]:
+def recording(*, also_log: bool = False) -> Iterator[dict[str, Choice]]:
     """Collects the choices by caller."""
     choices: dict[str, Choice] = {}
-    with watching(lambda name, choice, _: choices.update({name: choice})):
+
+    def keep(name: str, choice: Choice, _: Mask) -> None:
+        choices[name] = choice
+        if also_log:
+            _log(choice)
+
+    with watching(keep):
         yield choices

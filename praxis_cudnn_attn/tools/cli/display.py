@@ -35,5 +35,9 @@ def progress() -> Iterator[Callable[[str], None]]:
         yield lambda text: console.out(f"[{time.monotonic() - start:4.0f} s] {text}")
 
 
+def first_and_count(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=str, ensure_ascii=False))

@@ -17,15 +17,16 @@ def run(options: argparse.Namespace) -> int:
         found = list(map(dataclasses.asdict, checks))
         display.print_json({"passed": not failed, "checks": found, "changes": changes})
     else:
+        print(f"FAIL: {', '.join(failed)}." if failed else "PASS: nothing is broken.")
+        for check in checks:
+            if check.remedy:
+                print(f"To mend {check.name}: {check.remedy}")
+        print()
+        rows = ((check.name, check.status, check.detail) for check in checks)
+        display.table("This installation", ("Check", "Result", "Found"), rows)
         display.table(
             "What this package changes in other code",
             ("Names", "When", "Why"),
             (("\n".join(one["names"]), one["when"], one["why"]) for one in changes),
         )
-        rows = ((check.name, check.status, check.detail) for check in checks)
-        display.table("This installation", ("Check", "Result", "Found"), rows)
-        for check in checks:
-            if check.remedy:
-                print(f"To mend {check.name}: {check.remedy}")
-        print(f"FAIL: {', '.join(failed)}." if failed else "PASS: nothing is broken.")
     return 1 if failed else 0

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from praxis_cudnn_attn.compat.changes import replaced
-from praxis_cudnn_attn.tools.cli import experiments
+from praxis_cudnn_attn.tools.cli import experiments, start_up
 
 _DEMO = "praxis_cudnn_attn.demo.TinyLm"
 _DEMO_FLAGS = ("--job_log_dir=runs/demo", "--eval_on_test")
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
         experiments.check_overrides(experiment_config, main.FLAGS)
         if options.fuse:
             _fuse(experiment_config)
-        with experiments.emulating(options.emulate):
+        with experiments.emulating(options.emulate), start_up.reporting_kernels(experiment_config):
             try:
                 stock_run(experiment_config=experiment_config, **settings)
             except Exception as error:

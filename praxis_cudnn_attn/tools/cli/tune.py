@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
             if output:
                 output.write(found, name)
             if row.layers != layers:
-                print(f"\n{_names(layers := row.layers)}", file=stream)
+                print(f"\n{display.first_and_count(layers := row.layers)}", file=stream)
             print(f"  {_line(row, bool(options.emulate))}", file=stream, flush=True)
         recommendation = _recommendation(options, found, timed)
 
@@ -136,10 +136,6 @@ def _noting_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _names(layers: list[str]) -> str:
-    return layers[0] + (f" and {len(layers) - 1} more" if layers[1:] else "")
-
-
 def _line(row: tuner.Row, emulated: bool) -> str:
     if isinstance(row, BackendRow):
         what = row.backend + (", with the best tiles" if row.tuned else "")
@@ -161,7 +157,7 @@ def _notes(options: argparse.Namespace, found: list[Finding], signals: list[int]
         yield f"Stopped by {signal.Signals(signals[0]).name}. The best so far is kept."
     for finding in found:
         if not finding.backend_rows:
-            yield f"The run ended before it reached {_names(finding.layers)}."
+            yield f"The run ended before it reached {display.first_and_count(finding.layers)}."
     if options.out:
         yield f"Wrote {options.out}."
 
