@@ -18,7 +18,7 @@ endif
 # Importing Praxis without cached bytecode takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-fast test-gpu gpu-run test-long test-tpu test-old-jax test-praxis lint bench profile ask-cudnn offline-bundle tables pins
+.PHONY: train test test-fast test-gpu gpu-run test-long test-tpu test-old-jax test-praxis lint bench profile ask-cudnn offline-bundle tables docs pins
 
 train: $(RUNTIME)
 	$(BIN)/praxis-cudnn-attn train $(ARGS)
@@ -78,6 +78,9 @@ offline-bundle: $(BIN)/uv
 
 tables: $(COMPILERS)
 	JAX_PLATFORMS=cpu $(BIN)/python -m scripts.tables
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build $(ARGS)
 
 pins: $(BIN)/uv
 	$(BIN)/python -m scripts.pins

@@ -23,7 +23,7 @@ def fuse_attention[C](config: C, backend: str | None = None, **options: Any) -> 
     Args:
       config: A `pax_fiddle.Config`. It is not changed.
       backend: "auto", which is what a converted template gets by default, or a backend's name.
-      **options: The layers' other options, such as `attention_dtype`: see docs/reference.md.
+      **options: The layers' other options, such as `attention_dtype`: see docs/api.md.
         Where one is None or left out, each template keeps what it has.
 
     Raises:

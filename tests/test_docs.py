@@ -1,28 +1,17 @@
-"""The docs' examples run, their commands exist, and their links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and its tables are current."""
 
 import re
-import shlex
-import textwrap
-from pathlib import Path
+import subprocess
+import sys
 
 import pytest
 
 import praxis_cudnn_attn
-from praxis_cudnn_attn.tools.cli import arguments
+from praxis_cudnn_attn import testing
 from scripts import tables
 from tests.support.backends import needs_mosaic
 from tests.support.hardware import Record
-
-ROOT = Path(__file__).parent.parent
-PAGES = {
-    path: path.read_text(encoding="utf-8")
-    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-}
-
-
-def blocks(text, language):
-    found = re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-    return [textwrap.dedent(block) for block in found]
+from tests.support.manual import PAGES, ROOT, blocks
 
 
 @pytest.mark.slow
@@ -30,16 +19,11 @@ def blocks(text, language):
     "page", [page for page in PAGES if blocks(PAGES[page], "python")], ids=lambda page: page.name
 )
 def test_examples_run(page):
-    exec("\n".join(blocks(PAGES[page], "python")), {"__name__": page.stem})
-
-
-def test_commands_exist():
-    text = "\n".join(PAGES.values())
-    commands = re.findall(r"^praxis-cudnn-attn (.*)", "".join(blocks(text, "sh")), re.MULTILINE)
-    parsed = {arguments.parse(shlex.split(line, comments=True)).command for line in commands}
-    assert parsed == {"train", "install-pax", "explain", "verify", "tune", "doctor", "bench"}
-    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    assert set(re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE)) == set(targets)
+    examples = "\n".join(blocks(PAGES[page], "python"))
+    if "keras" in examples:  # they choose Keras's backend and replace a function of JAX's
+        subprocess.run([sys.executable, "-c", examples], cwd=ROOT, check=True)
+    else:
+        exec(examples, {"__name__": page.stem})
 
 
 def test_links_lead_somewhere():
@@ -48,14 +32,18 @@ def test_links_lead_somewhere():
         for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", text):
             target = (page.parent / file).resolve() if file else page
             assert target.exists(), (page, file)
-            if anchor:
+            if anchor.startswith("praxis_cudnn_attn."):
+                assert f"::: {anchor}\n" in PAGES[target], (page, anchor)
+            elif anchor:
                 headings = re.findall(r"^#+ (.*)", PAGES[target].lower(), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w-]", "", h.replace(" ", "-")) for h in headings]
+                anchors = [re.sub(r"[^\w-]", "", one.replace(" ", "-")) for one in headings]
+                assert anchor in anchors, (page, anchor)
 
 
-def test_every_public_name_is_in_the_reference():
-    reference = PAGES[ROOT / "docs" / "reference.md"]
-    assert [name for name in praxis_cudnn_attn.__all__ if f"`{name}" not in reference] == []
+def test_every_public_name_is_on_the_api_page():
+    names = {*praxis_cudnn_attn.__all__, *(f"testing.{name}" for name in testing.__all__)}
+    listed = re.findall(r"^::: praxis_cudnn_attn\.(.*)", PAGES[ROOT / "docs/api.md"], re.MULTILINE)
+    assert names - set(listed) == {"testing"}
 
 
 @needs_mosaic

@@ -92,8 +92,7 @@ def dot_product_attention(
       key_value_seq_lengths: Nothing sees later keys.
       local_window_size: `(left, right)`, or one number for both.
       implementation: "cudnn" means `backend="cudnn"`. "xla" leaves the choice to `backend`.
-      **options: `backend`, `attention_dtype` and `max_segments`, as on the layers. See
-        docs/reference.md.
+      **options: `backend`, `attention_dtype` and `max_segments`, as on the layers.
 
     Returns:
       The `[B,T,N,V]` output. If `lse` or the largest logit is asked for, a tuple in that order.

@@ -27,7 +27,7 @@ _LOGIT_SUMMARY_VERBOSITY = 4
 class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttention):
     """`DotProductAttention` on a fused kernel, with the same variables and results.
 
-    It needs no hints: it reads the structure from the mask. docs/reference.md has its options.
+    It needs no hints: it reads the structure from the mask. docs/api.md has its options.
     """
 
     def _dot_atten(

@@ -19,7 +19,7 @@ from praxis import pax_fiddle
 from praxis_cudnn_attn import demo, testing
 from praxis_cudnn_attn.attention import selection, tuning
 from praxis_cudnn_attn.tools.cli import main
-from tests.support import experiments
+from tests.support import experiments, manual
 from tests.support.experiments import losses
 
 pytestmark = pytest.mark.slow
@@ -163,23 +163,9 @@ def test_fuse_converts_an_experiment_without_the_mixin(tmp_path):
     assert list(losses(output)) == [1, 2, 3]
 
 
-# The README's model has 2B parameters, and trains for ever.
-SHRINK = """
-Fused2B.NUM_LAYERS, Fused2B.MODEL_DIMS, Fused2B.HIDDEN_DIMS = 1, 128, 128
-Fused2B.VOCAB_SIZE, Fused2B.MAX_SEQ_LEN = 64, 320
-def task(self):
-    config = lm_cloud.LmCloudSpmd2B.task(self)
-    config.train.set(num_train_steps=2, save_interval_steps=2)
-    return config
-Fused2B.task = task
-"""
-
-
 def test_the_readme_s_example_launches(tmp_path):
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    (example,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
-    (flags,) = re.findall(r"^praxis-cudnn-attn train (.*)", readme, re.MULTILINE)
-    (tmp_path / example.splitlines()[0].removeprefix("# ")).write_text(example + SHRINK)
+    (flags,) = re.findall(r"^praxis-cudnn-attn train (.*)", manual.PAGES[manual.README], re.M)
+    manual.write_the_readme_s_experiment(tmp_path)
     _, log = command(*shlex.split(flags, comments=True), devices=4, folder=tmp_path)
     assert "Attention backend: blockwise on cpu" in log
     assert list(tmp_path.glob("runs/*/checkpoints/checkpoint_*2"))

@@ -1,0 +1,52 @@
+site_name: praxis-cudnn-attn
+theme: readthedocs
+use_directory_urls: false # so that the site also opens from the disk
+hooks: [scripts/home_page.py]
+
+# Any warning fails the build.
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            members: false
+            docstring_section_style: list
+
+nav:
+  - index.md
+  - Guides:
+      - tour.md
+      - recipes.md
+      - preflight.md
+      - jax.md
+      - generation.md
+      - subclasses.md
+      - long-context.md
+      - tuning.md
+      - troubleshooting.md
+  - Reference:
+      - api.md
+      - reference.md
+      - backends.md
+      - support.md
+      - experiments.md
+      - performance.md
+      - versions.md
+      - hardware.md
+  - For contributors:
+      - design.md
+      - contributing.md
