@@ -17,7 +17,7 @@ from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import linearity, praxis_masks, probabilities
 from praxis_cudnn_attn.layers import relative_bias as biases
 from praxis_cudnn_attn.layers.base import FusedEinsumAttention
-from praxis_cudnn_attn.layers.chunks import FusedChunks
+from praxis_cudnn_attn.layers.steps import FusedChunks
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
 from praxis_cudnn_attn.layers.replay import Replay
 
