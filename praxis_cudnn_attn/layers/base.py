@@ -18,7 +18,7 @@ from praxis_cudnn_attn.attention.parallel import meshes
 from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import Caller
 from praxis_cudnn_attn.attention.types import Formula, Refusal, Topic
-from praxis_cudnn_attn.layers import linearity, overrides, praxis_masks, relative_bias
+from praxis_cudnn_attn.layers import linearity, overrides, relative_bias
 from praxis_cudnn_attn.layers.replay import Replay
 
 # A mixin that was itself a Praxis layer would reset the sharding fields of the other base.
@@ -62,30 +62,35 @@ class FusedAttention(_OptionFields, LayerMixin):
         dropout_rate: float,
         placement: NamedSharding | None,
         needs_stock: Iterable[Refusal] = (),
-        step: str = "",
     ) -> AttentionPlan:
-        """Chooses the backend. Every fused layer's attention goes through here.
+        """Chooses the backend for training and prefill.
 
-        `needs_stock` is this layer's own reasons, if any, to stay stock. `step` names a call other
-        than the layer's usual one.
+        `needs_stock` is this layer's own reasons, if any, to stay stock.
         """
         overrides.note_reached(self)
-        cap = max(self.atten_logit_cap or 0, 0)  # to Praxis, a negative cap is none
-        extra_logit = self._stock_field("attention_extra_logit", None)
-        name = "/".join(self.path) or self.name or type(self).__name__
         plan = AttentionPlan.create(
-            inputs._replace(extra_logit=extra_logit),
+            inputs._replace(extra_logit=self._stock_field("attention_extra_logit", None)),
             mask,
-            Formula.of(scale, cap, dropout_rate),
-            options.Options(**{field.name: getattr(self, field.name) for field in options.FIELDS}),
+            Formula.of(scale, self._kernel_cap(), dropout_rate),
+            self._kernel_options(),
             placement,
-            Caller(f"{name} ({step})" if step else name, REMEDIES, tuple(needs_stock)),
+            self._as_caller(needs_stock),
         )
-        if not step:
-            self._summarise(plan)
-            for reason in self._why_not_linear(plan, inputs.bias) if plan.choice.is_fused else ():
-                linearity.report(reason)
+        self._summarise(plan)
+        for reason in self._why_not_linear(plan, inputs.bias) if plan.choice.is_fused else ():
+            linearity.report(reason)
         return plan
+
+    def _kernel_cap(self) -> float:
+        return float(max(self.atten_logit_cap or 0, 0))  # to Praxis, a negative cap is none
+
+    def _kernel_options(self) -> options.Options:
+        return options.Options(**{one.name: getattr(self, one.name) for one in options.FIELDS})
+
+    def _as_caller(self, needs_stock: Iterable[Refusal], step: str = "") -> Caller:
+        """`step` names a call other than the layer's usual one."""
+        name = "/".join(self.path) or self.name or type(self).__name__
+        return Caller(f"{name} ({step})" if step else name, REMEDIES, tuple(needs_stock))
 
     def _why_not_linear(self, plan: AttentionPlan, given_bias: Any) -> Iterator[str]:
         """Each T×S array that the fused kernel is given, with the way to avoid it."""
@@ -147,21 +152,6 @@ class FusedEinsumAttention(FusedAttention):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with relative_bias.described(self):
             return super().__call__(*args, **kwargs)
-
-    def _dot_atten_one_step(
-        self,
-        query: Array,
-        key_state_name: str,
-        value_state_name: str,
-        atten_mask: Array,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        """A decoding step is Praxis's own, since one query builds no T×S array."""
-        mask = praxis_masks.widened(atten_mask)
-        return super()._dot_atten_one_step(
-            query, key_state_name, value_state_name, mask, *args, **kwargs
-        )
 
     def _dropout_rate(self) -> float:
         active = not self.do_eval or getattr(self.dropout_tpl, "dropout_at_eval", False)

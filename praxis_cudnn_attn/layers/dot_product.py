@@ -1,5 +1,6 @@
 """Fused `DotProductAttention`, and the classes that Praxis derives from it."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,19 +13,19 @@ from praxis.layers import attentions, conformers
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.inputs import Inputs
-from praxis_cudnn_attn.attention.masks import Window
+from praxis_cudnn_attn.attention.masks import Mask, Window
 from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import linearity, praxis_masks, probabilities
 from praxis_cudnn_attn.layers import relative_bias as biases
-from praxis_cudnn_attn.layers.base import FusedEinsumAttention
-from praxis_cudnn_attn.layers.steps import FusedChunks
+from praxis_cudnn_attn.layers.one_step import FusedSteps
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
 from praxis_cudnn_attn.layers.replay import Replay
+from praxis_cudnn_attn.layers.steps import Step
 
 _LOGIT_SUMMARY_VERBOSITY = 4
 
 
-class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttention):
+class CudnnDotProductAttention(FusedSteps, attentions.DotProductAttention):
     """`DotProductAttention` on a fused kernel, with the same variables and results.
 
     It needs no hints: it reads the structure from the mask. docs/api.md has its options.
@@ -105,13 +106,28 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
         return None
 
     @nn.nowrap
-    def _needs_stock(self, relative_bias: object) -> Iterator[Refusal]:
+    def _as_stock_steps(self, step: Step, time_step: Array | None) -> Step:
+        scale = self._logit_scale(step.query.shape[-1])
+        bias = None if step.bias is None else step.bias * scale
+        return dataclasses.replace(step, scale=scale, bias=bias)
+
+    @nn.nowrap
+    def _step_needs_stock(self) -> Iterator[Refusal]:
+        yield from self._ngrammer_needs_stock()
+        yield from super()._step_needs_stock()
+
+    @nn.nowrap
+    def _ngrammer_needs_stock(self) -> Iterator[Refusal]:
         if self.ngrammer_tpl is not None and self.ngrammer_tpl.ngram_using_attention_scores:
             yield Refusal(
                 "the ngrammer reads the attention probabilities",
                 "turn off ngram_using_attention_scores",
                 changes_maths=True,
             )
+
+    @nn.nowrap
+    def _needs_stock(self, relative_bias: object) -> Iterator[Refusal]:
+        yield from self._ngrammer_needs_stock()
         if (
             base_layer.JaxContext.has_context()
             and self.jax_context.summary_verbosity >= _LOGIT_SUMMARY_VERBOSITY
@@ -123,9 +139,13 @@ class CudnnDotProductAttention(FusedEinsumAttention, attentions.DotProductAttent
 
 
 class CudnnDotProductAttentionWithLPB(
-    FusedChunks, CudnnDotProductAttention, attentions.DotProductAttentionWithLPB
+    CudnnDotProductAttention, attentions.DotProductAttentionWithLPB
 ):
     """Fused `DotProductAttentionWithLPB`."""
+
+    @nn.nowrap
+    def _as_stock_steps(self, step: Step, time_step: Array | None) -> Step:
+        return step  # this class's step ignores `scale_logits_by_head_dims`
 
 
 class _WithContext(CudnnDotProductAttention):
@@ -159,6 +179,40 @@ class CudnnDotProductAttentionWithContext(_WithContext, conformers.DotProductAtt
 
 class CudnnLocalSelfAttention(_WithContext, attentions.LocalSelfAttention):
     """Fused `LocalSelfAttention`. Unless `simulated`, it keeps the blocked layer's quirks."""
+
+    _adds_its_mask = True
+
+    @nn.nowrap
+    def _as_stock_steps(self, step: Step, time_step: Array | None) -> Step:
+        """This class's step sees only its window, and ignores `scale_logits_by_head_dims`."""
+        if time_step is None or None in (self.left_context, self.right_context):
+            raise ValueError(
+                "Expected a step of LocalSelfAttention to have a time_step, a left_context and a "
+                f"right_context, got {time_step}, {self.left_context} and {self.right_context}."
+            )
+        batch, q_len, heads, _ = step.query.shape
+        size, kv_len = self.left_context + self.right_context, step.keys[0].shape[1]
+        place = jnp.arange(kv_len) + self.left_context - 1 - jnp.asarray(time_step, jnp.int32)
+        in_window = ((place >= 0) & (place < size))[None, None, None]
+        allowed = step.mask.to_dense(q_len, kv_len, batch=batch, heads=heads) & in_window
+        # A fully masked query averages its window, which holds zeros beyond the cache's ends.
+        # So it gets the whole window, with logits of 0.
+        is_empty = ~allowed.any(axis=-1, keepdims=True)
+        gives_zero = step.zero_fully_masked or self.attention_extra_logit is not None
+        share = 0 if gives_zero else in_window.sum() / size
+        bias, added_mask = (
+            None if one is None else jnp.where(is_empty, 0, one)
+            for one in (step.bias, step.added_mask)
+        )
+        return dataclasses.replace(
+            step,
+            query=jnp.where(is_empty.swapaxes(1, 2), 0, step.query),
+            mask=Mask(dense=jnp.where(is_empty, in_window, allowed)),
+            bias=bias,
+            added_mask=added_mask,
+            zero_fully_masked=True,
+            out_scale=jnp.where(is_empty.swapaxes(1, 2), share, 1),
+        )
 
     @nn.nowrap
     def _logit_scale(self, head_dim: int) -> float:

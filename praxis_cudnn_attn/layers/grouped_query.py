@@ -1,5 +1,6 @@
 """Fused `GroupedQueryAttention`."""
 
+import functools
 from typing import Any
 
 from jax import Array
@@ -8,10 +9,11 @@ from praxis.layers import grouped_query_attention, sharding
 
 from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.layers import linearity, praxis_masks, probabilities
+from praxis_cudnn_attn.attention.types import Refusal
+from praxis_cudnn_attn.layers import linearity, praxis_masks, probabilities, steps
 from praxis_cudnn_attn.layers.base import FusedAttention
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
-from praxis_cudnn_attn.layers.replay import Replay
+from praxis_cudnn_attn.layers.replay import Replay, shadowed
 
 
 class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.GroupedQueryAttention):
@@ -62,3 +64,28 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
         with shared.replaying():
             _, probs = self._atten_context(query, key, value, stock_mask())
         return encoded, linearity.marked(probs, "attention_probabilities")
+
+    def extend_step(self, *args: Any, **kwargs: Any) -> Any:
+        with shadowed(self, "_atten_context", functools.partial(_step, self, self._atten_context)):
+            return super().extend_step(*args, **kwargs)
+
+
+def _step(
+    layer: CudnnGroupedQueryAttention, stock: Any, query: Array, key: Array, value: Array, mask: Any
+) -> Any:
+    """Takes the place of `_atten_context`, whose probabilities Praxis's `extend_step` drops."""
+    needs_stock = list(layer._overridden())
+    if layer.atten_dropout_prob > 0 and not layer.do_eval:
+        needs_stock.append(Refusal("the step has dropout", "decode with do_eval=True"))
+    annotations = layer.activation_split_dims_mapping
+    step = steps.Step(
+        query=query,
+        keys=[key],
+        values=[value],
+        mask=Mask(dense=mask == 0),
+        scale=layer.dim_per_head**-0.5 / layer.atten_temp,
+        cache_axes=annotations.bskh,
+        query_axes=annotations.btnh,
+    )
+    encoded = steps.attend(layer, step, needs_stock)
+    return stock(query, key, value, mask) if encoded is None else (encoded, None)

@@ -1,6 +1,7 @@
 """Fused `MultiQueryDotProductAttention`."""
 
 import contextvars
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,10 +19,10 @@ from praxis_cudnn_attn.attention.inputs import Inputs, checked
 from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import linearity, praxis_masks, probabilities
 from praxis_cudnn_attn.layers import relative_bias as biases
-from praxis_cudnn_attn.layers.base import FusedEinsumAttention
-from praxis_cudnn_attn.layers.steps import FusedChunks
+from praxis_cudnn_attn.layers.one_step import FusedSteps
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
 from praxis_cudnn_attn.layers.replay import Replay
+from praxis_cudnn_attn.layers.steps import Step
 
 
 class _Call(NamedTuple):
@@ -35,7 +36,7 @@ _running: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("running
 
 
 class CudnnMultiQueryDotProductAttention(
-    FusedChunks, FusedEinsumAttention, multi_query_attention.MultiQueryDotProductAttention
+    FusedSteps, multi_query_attention.MultiQueryDotProductAttention
 ):
     """`MultiQueryDotProductAttention` on a fused kernel, with native grouped heads."""
 
@@ -97,6 +98,24 @@ class CudnnMultiQueryDotProductAttention(
         return encoded, linearity.marked(on_stock()[1], "attention_probabilities")
 
     @nn.nowrap
+    def _scaled_for_step(self, query: Array, shared: Replay) -> Array:
+        if self.num_kv_heads == 1:
+            return super()._scaled_for_step(query, shared)
+        # Praxis scales one group of heads at a time.
+        groups = query.reshape(*query.shape[:-2], self.num_kv_heads, -1, query.shape[-1])
+        axis = query.ndim - 2
+        with self._context_for_kv_vmap():
+            scaled: Array = jax.vmap(self._scale_query, axis, axis)(groups)
+        return scaled.reshape(query.shape)
+
+    @nn.nowrap
+    def _as_stock_steps(self, step: Step, time_step: Array | None) -> Step:
+        blh = self.activation_split_dims_mapping.blh if self.mesh_axis_names else None
+        if self.num_kv_heads > 1 or blh is None:
+            return step
+        return dataclasses.replace(step, cache_axes=[*blh[:2], None, blh[2]])
+
+    @nn.nowrap
     def _needs_stock(self) -> Iterator[Refusal]:
         if self.chunked_attn_num_seq_split > 1:
             yield Refusal(
@@ -112,6 +131,11 @@ class CudnnMultiQueryDotProductAttentionLPB(
     """Fused `MultiQueryDotProductAttentionLPB`."""
 
     _adds_its_mask = True
+
+    @nn.nowrap
+    def _as_stock_steps(self, step: Step, time_step: Array | None) -> Step:
+        step = super()._as_stock_steps(step, time_step)
+        return dataclasses.replace(step, zero_fully_masked=False)  # this class's step ignores it
 
 
 def _all_groups(group: Inputs, count: int) -> Inputs:

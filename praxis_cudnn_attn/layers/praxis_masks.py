@@ -94,12 +94,40 @@ def _from_array(mask: Any, batch: int, q_len: int, kv_len: int) -> Mask:
             f"Expected atten_mask of shape [1 or B, 1, 1 or T, S] with B={batch}, T={q_len} and "
             f"S={kv_len}, got {shape}."
         )
+    return Mask(dense=_allowed(mask))
+
+
+def of_step(
+    mask: Any, shape: tuple[int, int, int, int], *, is_added: bool
+) -> tuple[Mask, Array | None]:
+    """Reads the `atten_mask` of a step whose logits have this shape: B, N, T and S.
+
+    The second result is the array to add to the logits, for a class whose step does that.
+    """
+    if isinstance(mask, Mask | CarriedMask):
+        return masks.with_arrays(mask) if isinstance(mask, Mask) else mask.mask, None
+    batch, heads, q_len, kv_len = shape
+    array = jnp.asarray(mask[:, :, None] if mask.ndim == 3 and q_len == 1 else mask)
+    if array.ndim != 4 or array.shape[2] not in (1, q_len) or array.shape[3] != kv_len:
+        raise ValueError(
+            f"Expected atten_mask of shape [1 or B, 1, S] for one token, or [1 or B, 1, T, S] for "
+            f"a chunk, with B={batch}, T={q_len} and S={kv_len}, got {mask.shape}."
+        )
+    if array.shape[0] not in (1, batch):  # it has the cache's rows, which samples share
+        array = jnp.repeat(array, batch // array.shape[0], axis=0)
+    if array.shape[1] not in (1, heads):  # it has the heads of one group
+        array = jnp.tile(array, (1, heads // array.shape[1], 1, 1))
+    return Mask(dense=_allowed(array)), widened(array) if is_added else None
+
+
+def _allowed(mask: Array) -> Array:
     if mask.dtype == bool:
         raise ValueError(
             "Expected atten_mask to hide keys with large negative numbers, got booleans, which "
             "stock Praxis ignores. Build it with the functions in praxis.layers.attentions."
         )
-    return Mask(dense=widened(mask) >= py_utils.get_large_negative_number(jnp.float32) / 2)
+    allowed: Array = widened(mask) >= py_utils.get_large_negative_number(jnp.float32) / 2
+    return allowed
 
 
 def widened(mask: Array) -> Array:
@@ -113,8 +141,14 @@ def to_praxis(mask: Any, query: Array, key: Array) -> Array:
     """The `atten_mask` for a stock layer."""
     if (known := known_mask(mask)) is None:
         return widened(mask)
-    allowed = known.to_dense(query.shape[1], key.shape[1])
-    return _additive(jnp.broadcast_to(allowed, (query.shape[0], *allowed.shape[1:])))
+    return to_array(known, (query.shape[0], query.shape[2], query.shape[1], key.shape[1]))
+
+
+def to_array(mask: Mask, shape: tuple[int, int, int, int]) -> Array:
+    """Praxis's array, for logits of this shape: B, N, T and S."""
+    batch, heads, q_len, kv_len = shape
+    allowed = mask.to_dense(q_len, kv_len, batch=batch, heads=heads)
+    return _additive(jnp.broadcast_to(allowed, (batch, *allowed.shape[1:])))
 
 
 def _additive(allowed: Any, dtype: Any = jnp.float32) -> Array:

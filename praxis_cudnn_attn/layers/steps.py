@@ -1,106 +1,201 @@
-"""Fuses an `extend_step` of several tokens, by which a prompt is prefilled in chunks."""
+"""The attention of an `extend_step`, of one token or a chunk, on a cache that stays where it is.
 
-import functools
+A cache may have several parts, of which all but the last are prefixes that samples share. Each part
+gets a call of its own, in which the samples that share a row are more queries of that row. The
+results are joined by their log-sum-exps.
+"""
+
+import dataclasses
+import itertools
 import logging
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import linen as nn
 from jax import Array
-from praxis import base_layer
+from jax.sharding import NamedSharding
 
+from praxis_cudnn_attn.attention import backends, kernels, masks, pairwise
 from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.options import Options
+from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import BackendError
-from praxis_cudnn_attn.attention.types import Refusal
-from praxis_cudnn_attn.layers import overrides, praxis_masks
-from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
-from praxis_cudnn_attn.layers.replay import Replay
+from praxis_cudnn_attn.attention.types import Formula, LogSumExp, Refusal, Result
+from praxis_cudnn_attn.layers import caches
 
-if TYPE_CHECKING:
-    from praxis_cudnn_attn.layers.base import FusedEinsumAttention as _Fused
-else:
-    _Fused = object
+ONE_TOKEN, CHUNK = "one token of extend_step", "a chunk of extend_step"
 
-_HIDES_WHEN_ADDED = -9000  # Praxis hides a key by adding -10,000, which 16 bits round
+# An added mask that is this far under its largest value leaves a key no weight. Some of Praxis's
+# code hides a key by adding -10,000, which 16 bits round.
+_HIDES_WHEN_ADDED = 9000
 
 
-class FusedChunks(_Fused):
-    """For the classes whose stock `extend_step` takes several tokens."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Step:
+    """What a layer's stock step computes.
 
-    _adds_its_mask = False  # whether the stock step adds its mask, where others only test it
+    Attributes:
+      query: `[B,T,N,H]`.
+      keys: The cache's parts in order, each `[rows,length,K,H]`. Their rows divide B.
+      values: The same parts of the values.
+      mask: Over the keys of all parts.
+      bias: `[#B,#N,#T,S]`, which is added after the scale and before the cap.
+      added_mask: The same shape, and added after the cap.
+      out_scale: It multiplies the `[B,T,N,H]` output.
+      cache_axes: The mesh axes that the layer gives a `[B,S,K,H]` cache.
+      query_axes: Those that it gives its queries.
+    """
 
-    def _dot_atten_one_step(
-        self, query: Array, key_state_name: str, value_state_name: str, atten_mask: Any,
-        relative_bias: Array | None = None, time_step: Array | None = None,
-    ) -> Any:  # fmt: skip
-        # Each lazily broadcast prefix adds a batch axis.
-        batch_shape = query.shape[: 1 + getattr(self, "_broadcast_prefixes_count", 0)]
-        names = key_state_name, value_state_name
-        step = functools.partial(super()._dot_atten_one_step, query, *names)
-        if query.ndim != len(batch_shape) + 3:
-            return step(atten_mask, relative_bias, time_step)
+    query: Array
+    keys: Sequence[Array]
+    values: Sequence[Array]
+    mask: Mask
+    scale: float
+    bias: Array | None = None
+    added_mask: Array | None = None
+    zero_fully_masked: bool = False
+    out_scale: Array | float = 1.0
+    cache_axes: Any = None
+    query_axes: Any = None
 
-        shared = Replay()
-        queries = query if query.ndim == 4 else query.reshape(-1, *query.shape[-3:])
-        key, value = (self._whole_state(name, batch_shape) for name in names)
-        is_array = isinstance(atten_mask, jax.Array | np.ndarray)
-        is_additive = self._adds_its_mask and is_array
-        differs_by_head = is_array and atten_mask.shape[1] > 1
-        reasons = list(self._custom_steps("_dot_atten_one_step_from_qkv"))
-        if relative_bias is not None or differs_by_head:
-            reasons.append(Refusal("it has a bias, or a mask for each head", "pass neither"))
 
-        def stock_step() -> Any:
-            dense = atten_mask if is_array else praxis_masks.to_praxis(atten_mask, queries, key)
-            with shared.replaying():
-                return step(dense, relative_bias, time_step)
+class _Part(NamedTuple):
+    """One part of the cache, and how the step's queries are folded to meet it."""
 
-        def warn_and_run_stock(reason: object) -> Any:
-            # A named backend is a demand on training and prefill, so this is no error.
-            log_once(logging.WARNING, f"A chunk of extend_step builds T×S logits: {reason}")
-            return stock_step()
+    key: Array
+    value: Array
+    start: int  # of its keys, among all of them
+    samples: int  # that share each of its rows
+    tokens: int
 
-        if reasons:
-            return warn_and_run_stock(reasons[0])
-        mask = praxis_masks.from_praxis(atten_mask, queries, key)
-        blnh = self.activation_split_dims_mapping.blnh if self.mesh_axis_names else None
-        try:
-            plan = self._plan(
-                Inputs(shared.record(self, "_scale_query", queries), key, value),
-                Mask(dense=atten_mask > _HIDES_WHEN_ADDED) if is_additive else mask,
-                scale=1.0,  # Praxis's step ignores `scale_logits_by_head_dims`
-                dropout_rate=0.0,
-                # A chunk is short, so it is sharded by batch and heads alone.
-                placement=self._placement(blnh and [blnh[0], None, *blnh[2:]]),
-                step="a chunk of extend_step",
+    def cut(self, array: Array) -> Array:
+        """From `[#B,#N,#T,S]` to `[#rows,#N,#(samples·T),length]`."""
+        array = array[..., self.start : self.start + self.key.shape[1]]
+        rows, (batch, heads, q_len, length) = self.key.shape[0], array.shape
+        if self.samples == 1 or batch == q_len == 1:
+            return array
+        whole = jnp.broadcast_to(array, (rows * self.samples, heads, self.tokens, length))
+        by_sample = whole.reshape(rows, self.samples, heads, self.tokens, length)
+        return by_sample.swapaxes(1, 2).reshape(rows, heads, -1, length)
+
+    def unfolded(self, result: Result) -> Result:
+        def by_row(statistic: Array) -> Array:
+            by_query = statistic.swapaxes(1, 2)
+            return by_query.reshape(-1, self.tokens, by_query.shape[2]).swapaxes(1, 2)
+
+        out = result.out.reshape(-1, self.tokens, *result.out.shape[2:])
+        return Result(out, LogSumExp(*map(by_row, result.lse)))
+
+
+def attend(layer: Any, step: Step, needs_stock: Sequence[Refusal]) -> Array | None:
+    """The `[B,T,N,H]` output, or None if the layer is to run Praxis's own step."""
+    of_cache, of_queries = map(layer._placement, (step.cache_axes, step.query_axes))
+    placement = caches.placement(of_cache, of_queries, step.query.shape[2], step.keys)
+    if isinstance(placement, Refusal):
+        needs_stock = [*needs_stock, placement]
+        placement = None
+    step = _without_weightless_keys(step)
+    parts = list(_parts(step))
+    plans = [_plan(layer, step, part, placement, needs_stock) for part in parts]
+    if not any(plan.choice.is_fused for plan in plans):
+        return None
+    extra_logit = layer._stock_field("attention_extra_logit", None)
+    gives_zero = step.zero_fully_masked or extra_logit is not None
+    results = [
+        part.unfolded(plan.result(None, gives_zero))
+        for part, plan in zip(parts, plans, strict=True)
+    ]
+    out = _joined(results, [part.key.shape[1] for part in parts], extra_logit)
+    return (out * step.out_scale).astype(jnp.result_type(step.keys[-1], step.values[-1]))
+
+
+def _without_weightless_keys(step: Step) -> Step:
+    """Hides the keys to which an added mask leaves no weight, so that a kernel skips them."""
+    if step.added_mask is None or (allowed := step.mask.dense) is None:
+        return step
+    added = jnp.where(allowed, step.added_mask.astype(jnp.float32), -jnp.inf)
+    has_weight = added >= added.max(axis=-1, keepdims=True) - _HIDES_WHEN_ADDED
+    return dataclasses.replace(step, mask=masks.within_array(step.mask, has_weight))
+
+
+def _parts(step: Step) -> Iterator[_Part]:
+    batch, tokens = step.query.shape[:2]
+    starts = itertools.accumulate((key.shape[1] for key in step.keys), initial=0)
+    for key, value, start in zip(step.keys, step.values, starts, strict=False):
+        if batch % key.shape[0]:
+            raise ValueError(
+                f"Expected the cache's {key.shape[0]} rows to divide the step's batch, got {batch}."
             )
-        except BackendError as error:
-            return warn_and_run_stock(error)
-        if not plan.choice.is_fused:
-            return warn_and_run_stock("its backend is stock.")
-        zero = self._stock_field("zero_fully_masked", False) and not self._adds_its_mask
-        encoded = plan.run(None, zero_fully_masked=zero)
-        if is_additive:
-            # Stock adds any other value to the logits. The kernel does not, so fail visibly.
-            is_bias = (atten_mask >= _HIDES_WHEN_ADDED) & (atten_mask != 0)
-            encoded = jnp.where(jnp.any(is_bias), jnp.nan, encoded)
-        # Praxis's `extend_step` drops the probabilities, so only a subclass could read them.
-        probs = UnavailableProbabilities() if overrides.is_ours(type(self)) else stock_step()[1]
-        return encoded.reshape(query.shape), probs
+        if key.shape[1]:  # Praxis empties a prefix when it aligns the state
+            samples = 1 if batch == key.shape[0] else batch // key.shape[0]
+            yield _Part(key, value, start, samples, tokens)
 
-    @nn.nowrap
-    def _whole_state(self, name: str, batch_shape: tuple[int, ...]) -> Array:
-        """A decoding state with its prefixes, as `[B,S,K,H]`."""
-        count, current = len(batch_shape) - 1, self.get_decode_state(name)
-        parts = []
-        for level in range(count):
-            prefix = self.get_variable(base_layer.PREFIX_DECODE_CACHE, f"{name}_{level}_pfx")
-            prefix = jnp.expand_dims(prefix, range(level + 1, count + 1))
-            parts.append(jnp.broadcast_to(prefix, batch_shape + prefix.shape[count + 1 :]))
-        state = jnp.concatenate([*parts, current], axis=count + 1)
-        state = state.reshape(-1, *state.shape[count + 1 :])
-        return state if state.ndim == 4 else state[:, :, None]
+
+def _plan(
+    layer: Any,
+    step: Step,
+    part: _Part,
+    placement: NamedSharding | None,
+    needs_stock: Sequence[Refusal],
+) -> AttentionPlan:
+    batch, tokens, heads, head_dim = step.query.shape
+    kv_len = sum(key.shape[1] for key in step.keys)
+    mask, cap = step.mask, layer._kernel_cap()
+    if part.samples > 1 or part.key.shape[1] < kv_len:
+        mask = Mask(dense=part.cut(mask.to_dense(tokens, kv_len, batch=batch, heads=heads)))
+    score_mod = None
+    if step.added_mask is not None:
+        score_mod, cap = _adding_after_cap(part.cut(step.added_mask), cap), 0
+    query = step.query.reshape(part.key.shape[0], -1, heads, head_dim)
+    inputs = Inputs(query, part.key, part.value, None if step.bias is None else part.cut(step.bias))
+    is_joined = len(step.keys) > 1 or layer._stock_field("attention_extra_logit", None) is not None
+    formula = Formula.of(step.scale, cap, 0, returns_lse=is_joined)
+    name = ONE_TOKEN if tokens == 1 else CHUNK
+    if part.key is not step.keys[-1]:
+        name += f", prefix from {part.start}"
+    caller = layer._as_caller(needs_stock, name)
+
+    def create(options: Options) -> AttentionPlan:
+        return AttentionPlan.create(inputs, mask, formula, options, placement, caller, score_mod)
+
+    options = _options(layer._kernel_options(), tokens, needs_stock)
+    try:
+        return create(options)
+    except BackendError as error:
+        # A named backend is a demand on training and prefill, so this is no error.
+        log_once(logging.WARNING, f"In extend_step, `auto` chooses the backend, since {error}")
+        return create(dataclasses.replace(options, backend="auto"))
+
+
+def _options(options: Options, tokens: int, needs_stock: Sequence[Refusal]) -> Options:
+    """Those of the layer, without the ones that are meant for many queries."""
+    if options.backend not in ("auto", "stock"):
+        is_unsuited = tokens == 1 and "cache" not in backends.get(options.backend).features
+        if is_unsuited or needs_stock:
+            options = dataclasses.replace(options, backend="auto")
+    # One token's time goes into reading the cache, which a narrower dtype would not shrink.
+    return dataclasses.replace(options, attention_dtype=None) if tokens == 1 else options
+
+
+def _adding_after_cap(added: Array, cap: float) -> Callable[..., Array]:
+    def score_mod(score: Array, *where: Array) -> Array:
+        capped = cap * jnp.tanh(score / cap) if cap else score
+        return capped + pairwise.entry(added, *where).astype(score.dtype)
+
+    return score_mod
+
+
+def _joined(results: Sequence[Result], lengths: Sequence[int], extra_logit: float | None) -> Array:
+    """One softmax over all parts, and over the extra logit, which is a key whose value is 0."""
+    first = results[0]
+    if extra_logit is not None:
+        lse = LogSumExp.of(jnp.full_like(first.lse.peak, extra_logit))
+        return kernels.merge(*results, Result(jnp.zeros_like(first.out), lse)).out
+    if len(results) == 1:
+        return first.out
+    out, lse = kernels.merge(*results)
+    # For a query that sees nothing, each part has given the mean of its own values.
+    mean = sum(one.out * (size / sum(lengths)) for one, size in zip(results, lengths, strict=True))
+    return jnp.where(kernels.per_row(jnp.isneginf(lse.peak)), mean, out)

@@ -1,17 +1,16 @@
-"""Prefill on a fused kernel, then Praxis's own steps, give stock's tokens."""
-
-import functools
+"""Prefill and steps on fused kernels give stock's tokens and log-probabilities."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from praxis import base_layer, decoder_hparams, decoder_utils, layers, pax_fiddle, py_utils
+from praxis import base_layer, decoder_hparams, layers, pax_fiddle, py_utils
 from praxis.layers import attentions, grouped_query_attention, multi_query_attention
 
 from praxis_cudnn_attn import fuse_attention
 from praxis_cudnn_attn.attention import selection
-from tests.support import samples, subclasses
+from praxis_cudnn_attn.layers import steps
+from tests.support import samples
 from tests.support.backends import only
 from tests.support.parity import assert_matches, noise, precision
 
@@ -21,11 +20,12 @@ GREEDY = decoder_hparams.GreedyDecoderHParams(**_LENGTHS)
 LAZY_SAMPLES = decoder_hparams.SampleDecoderHParams(
     k=1, num_samples=2, lazy_prefix_broadcast=True, **_LENGTHS
 )
+SAMPLES = decoder_hparams.SampleDecoderHParams(k=8, num_samples=2, temperature=1.0, **_LENGTHS)
 BEAMS = decoder_hparams.BeamSearchHParams(beam_size=2, **_LENGTHS)
 
 
 def decode(config):
-    """The new tokens."""
+    """The new tokens, and their log-probabilities."""
     model = base_layer.instantiate(config)
     lengths = np.array([PROMPT, 3, 6], np.int32)  # the shorter prompts get padded on the left
     paddings = (np.arange(PROMPT) >= lengths[:, None]).astype(np.float32)
@@ -38,11 +38,16 @@ def decode(config):
     @jax.jit
     def run(variables):
         (_, results, _), _ = model.apply(
-            variables, batch, method=model.decode, mutable=True, rngs={"random": jax.random.key(0)}
+            variables,
+            batch,
+            method=model.decode,
+            mutable=True,
+            rngs={"random": jax.random.PRNGKey(0)},
         )
-        return jnp.stack(
-            [results.output_ids[row, :, at : at + STEPS] for row, at in enumerate(lengths)]
-        )
+        return [
+            jnp.stack([one[row, :, at : at + STEPS] for row, at in enumerate(lengths)])
+            for one in (results.output_ids, results.logprobs)
+        ]
 
     context = base_layer.JaxContext.HParams(do_eval=True)
     with base_layer.JaxContext.new_context(hparams=context), precision(config.fprop_dtype):
@@ -55,88 +60,54 @@ def decode(config):
         )
 
 
-@pytest.mark.slow
-@only("cudnn")
-@pytest.mark.parametrize(
-    ("cls", "fields", "decoder"),
-    [
-        (layers.DotProductAttention, {"use_rotary_position_emb": True}, GREEDY),
-        (attentions.DotProductAttentionWithLPB, {}, BEAMS),
-        (multi_query_attention.MultiQueryDotProductAttentionLPB, {}, LAZY_SAMPLES),
-        (grouped_query_attention.GroupedQueryAttention, {"num_kv_heads": 2}, GREEDY),
-    ],
-    ids=["greedy", "beam search", "lazy prefix", "grouped query"],
-)
-def test_same_tokens(backend, cls, fields, decoder):
-    stack = samples.stack(atten=pax_fiddle.Config(cls, **fields), num_layers=2)
+ROTARY = layers.DotProductAttention, {"use_rotary_position_emb": True}
+LAZY = attentions.DotProductAttentionWithLPB, {}
+LAZY_MULTI_QUERY = multi_query_attention.MultiQueryDotProductAttentionLPB, {}
+GROUPED = grouped_query_attention.GroupedQueryAttention, {"num_kv_heads": 2}
+
+
+def model(cls, fields, decoder):
+    stack = samples.stack(atten=pax_fiddle.Config(cls, **fields))
     lm = samples.language_model(
         stack, packed_input=False, position_emb_tpl=None, skip_compute_loss=False
     )
     # In float32 around the kernel, so that only the kernel's rounding could change a token.
-    stock = pax_fiddle.Config(
+    return pax_fiddle.Config(
         layers.LanguageModel, name="model", lm_tpl=lm, decoder_tpl=decoder, fprop_dtype=jnp.float32
     )
+
+
+@pytest.mark.slow
+@only("blockwise")
+@pytest.mark.parametrize(
+    ("layer", "decoder"),
+    [
+        pytest.param(LAZY, BEAMS, id="beam search"),
+        pytest.param(ROTARY, GREEDY, id="greedy", marks=pytest.mark.long),
+        pytest.param(ROTARY, SAMPLES, id="sampling", marks=pytest.mark.long),
+        pytest.param(LAZY_MULTI_QUERY, LAZY_SAMPLES, id="lazy prefix", marks=pytest.mark.long),
+        pytest.param(GROUPED, GREEDY, id="grouped query", marks=pytest.mark.long),
+    ],
+)
+def test_same_tokens_and_log_probabilities(backend, layer, decoder):
+    stock = model(*layer, decoder)
     with selection.recording() as choices:
-        tokens = decode(fuse_attention(stock, backend.name, attention_dtype=backend.dtype))
+        tokens, logprobs = decode(fuse_attention(stock, backend.name))
     assert {choice.backend for choice in choices.values()} == {backend.name}
-    np.testing.assert_array_equal(tokens, decode(stock))
+    assert any(steps.ONE_TOKEN in name for name in choices)
+    wanted = decode(stock)
+    np.testing.assert_array_equal(tokens, wanted[0])
+    assert_matches(logprobs, wanted[1])
     assert len(np.unique(tokens)) > 2  # so they depend on the context
 
 
-def chunks(cls, backend, *, samples_of_prefix=0, mask_value=0.0, **fields):
-    """The outputs of two chunks of 8 tokens, after a prompt of 6."""
-    config = samples.attention(cls, **fields)
-    if backend:
-        config = fuse_attention(config, backend.name)
-    layer, copies = base_layer.instantiate(config), max(samples_of_prefix, 1)
-    prompt, rest = noise(1, 2, 6, samples.WIDTH), noise(2, 2 * copies, 16, samples.WIDTH)
-    allowed = np.tri(22, dtype=bool) & (np.arange(22) >= np.arange(2 * copies)[:, None, None, None])
-    mask = np.where(allowed, np.float32(mask_value), samples.additive(allowed))
-
-    def run(layer):
-        layer(prompt, prompt, prompt, attentions.causal_mask(prompt))
-        if samples_of_prefix:
-            layer.lazy_broadcast_prefix(samples_of_prefix, 16)
-        else:
-            layer.transform_decode_state(decoder_utils.pad_state_fn(16))
-        return [
-            layer.extend_step(
-                rest[:, at : at + 8], atten_mask=jnp.asarray(mask[:, :, 6 + at : 14 + at]),
-                time_step=6 + at, segment_pos=None,
-            )
-            for at in (0, 8)
-        ]  # fmt: skip
-
-    with base_layer.JaxContext.new_context(), precision(jnp.float32):
-        start = functools.partial(layer.init_with_output, method=run, mutable=True)
-        return jax.jit(lambda: start(jax.random.key(0))[0])()
-
-
-@only("triton")
-@pytest.mark.parametrize(
-    ("cls", "fields"),
-    [
-        (attentions.DotProductAttentionWithLPB, {"attention_extra_logit": 0.0}),
-        (attentions.DotProductAttentionWithLPB, {"samples_of_prefix": 2, "atten_logit_cap": 1.0}),
-        (multi_query_attention.MultiQueryDotProductAttention, {}),
-        (multi_query_attention.MultiQueryDotProductAttentionLPB, {"samples_of_prefix": 2}),
-    ],
-    ids=["plain", "lazy prefix", "multi-query", "multi-query lazy prefix"],
-)
-def test_a_prompt_in_chunks(backend, cls, fields):
+@pytest.mark.slow
+@only("cudnn")
+def test_a_backend_that_is_not_for_decoding_serves_only_the_prefill(backend):
+    stock = model(*ROTARY, GREEDY)
     with selection.recording() as choices:
-        got = chunks(cls, backend, **fields)
-    assert choices["attention (a chunk of extend_step)"].backend == backend.name
-    assert_matches(got, chunks(cls, None, **fields))
-
-
-@only("blockwise")
-def test_a_mask_that_stock_would_add_as_a_bias_does_not_pass_silently(backend):
-    cls = multi_query_attention.MultiQueryDotProductAttentionLPB
-    assert np.isnan(chunks(cls, backend, mask_value=-1.0)).all()
-
-
-@only("blockwise")
-def test_a_chunk_keeps_a_bias_that_a_subclass_passes(backend, log):
-    assert_matches(chunks(subclasses.BiasInAStep, backend), chunks(subclasses.BiasInAStep, None))
-    assert any("A chunk of extend_step builds T×S logits" in line for line in log())
+        tokens, _ = decode(fuse_attention(stock, backend.name, attention_dtype=backend.dtype))
+    asked = {steps.ONE_TOKEN in name: one.problem.options.backend for name, one in choices.items()}
+    assert asked == {False: backend.name, True: "auto"}
+    np.testing.assert_array_equal(tokens, decode(stock)[0])
+    assert len(np.unique(tokens)) > 2  # so they depend on the context

@@ -101,6 +101,14 @@ class Decodes(Packed):
 
 
 @experiment_registry.register
+class DecodesAtLength(Decodes):
+    def task(self):
+        task = super().task()
+        task.model.decoder_tpl.set(seqlen=2**19, max_decode_steps=2**19 - 56)
+        return task
+
+
+@experiment_registry.register
 class Samples(Decodes):
     def task(self):
         task = super().task()

@@ -92,3 +92,14 @@ def test_prefill_and_decoding_are_covered(capsys, name):
     prefill, step = report["decoding"]
     assert (prefill["backend"], step["backend"]) == ("cudnn", "stock")
     assert "T=56" in prefill["shape"]
+    assert "T=1 S=64" in step["shape"]
+    assert any("a cache this small" in one["reason"] for one in step["declined"])
+
+
+@pytest.mark.long
+def test_a_step_on_a_long_cache_has_its_kernel_and_memory(capsys):
+    _, report = explain(capsys, "--exp=tests.support.experiments.DecodesAtLength")
+    assert report["decoding"][-1]["backend"] == "triton"
+    memory = report["decoding_memory"]
+    assert memory, report["notes"]
+    assert memory["fused"]["temporary_gib"] < memory["fused"]["state_gib"] / 8

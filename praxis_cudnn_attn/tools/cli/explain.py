@@ -74,6 +74,12 @@ def _show(report: "Explanation") -> None:
         for group in report.layers
         for obstacle in group.declined
     ]
+    declined += [
+        (f"{_names(group.paths)}, decoding", obstacle.backend, obstacle.reason, obstacle.remedy)
+        for group in report.decoding
+        if group.backend == "stock"
+        for obstacle in group.declined
+    ]
     if declined:
         display.table(
             "Backends passed over", ("Layers", "Not", "Because", "To unlock it"), declined
@@ -83,7 +89,9 @@ def _show(report: "Explanation") -> None:
     else:
         print("Attention's memory is not linear in length:", *report.not_linear, sep="\n  - ")
     if report.memory:
-        _show_memory(report.memory)
+        _show_memory("Training step", report.memory)
+    if report.decoding_memory:
+        _show_memory("Decoding step", report.decoding_memory)
     for label, lines in (("Note", report.notes), ("FAIL", report.failures)):
         for line in lines:
             print(f"{label}: {line}")
@@ -93,10 +101,10 @@ def _names(paths: tuple[str, ...]) -> str:
     return paths[0] + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
 
 
-def _show_memory(memory: "StepMemory") -> None:
+def _show_memory(title: str, memory: "StepMemory") -> None:
     steps = {"stock": memory.stock, "fused": memory.fused}
     display.table(
-        "Training step, in GiB a device (compiled, not run)",
+        f"{title}, in GiB a device (compiled, not run)",
         (
             "",
             "State and batch",

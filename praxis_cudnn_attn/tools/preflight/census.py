@@ -12,7 +12,7 @@ from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.log import log_once
 from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.attention.types import Refusal
-from praxis_cudnn_attn.layers import conversion, linearity
+from praxis_cudnn_attn.layers import conversion, linearity, steps
 from praxis_cudnn_attn.layers.base import FusedAttention
 from praxis_cudnn_attn.tools import logs
 
@@ -58,19 +58,34 @@ class Census:
     stepping: dict[str, type]  # the layers that took a decoding step of one token
 
     def layers(self) -> tuple[Layers, ...]:
-        groups: dict[Layers, list[str]] = {}
-        for path in self.classes | self.choices:
-            kind = self.classes.get(path)
-            choice = self.choices.get(path)
-            described = _fused(kind, choice) if choice else _left_stock(self.classes[path])
-            groups.setdefault(described, []).append(path)
-        return tuple(dataclasses.replace(key, paths=tuple(paths)) for key, paths in groups.items())
+        """All calls but the steps of one token."""
+        names = (name for name in self.classes | self.choices if steps.ONE_TOKEN not in name)
+        return _grouped({name: self._described(name) for name in names})
 
-    def steps(self) -> Iterator[Layers]:
-        for kind in dict.fromkeys(self.stepping.values()):
-            paths = tuple(path for path, other in self.stepping.items() if other is kind)
-            form = "each token after it: Praxis's own, since one query has no matrix to save"
-            yield Layers(paths, kind.__name__, "stock", form, "T=1", "", ())
+    def steps(self) -> tuple[Layers, ...]:
+        names = [name for name in self.choices if steps.ONE_TOKEN in name]
+        planned = set(map(_path, names))
+        names += [path for path in self.stepping if path not in planned]
+        return _grouped({name: self._described(name, is_step=True) for name in names})
+
+    def _described(self, name: str, *, is_step: bool = False) -> Layers:
+        kind = (self.classes | self.stepping).get(_path(name))
+        if name in self.choices and is_step == (steps.ONE_TOKEN in name):
+            return _fused(kind, self.choices[name])
+        assert kind is not None
+        return _left_stock(kind)
+
+
+def _path(caller: str) -> str:
+    """A step's name is its layer's path, and then a remark in brackets."""
+    return caller.partition(" (")[0]
+
+
+def _grouped(by_caller: dict[str, Layers]) -> tuple[Layers, ...]:
+    groups: dict[Layers, list[str]] = {}
+    for name, described in by_caller.items():
+        groups.setdefault(described, []).append(_path(name))
+    return tuple(dataclasses.replace(key, paths=tuple(paths)) for key, paths in groups.items())
 
 
 @contextlib.contextmanager

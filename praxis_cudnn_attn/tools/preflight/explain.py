@@ -22,7 +22,7 @@ from praxis_cudnn_attn.tools.preflight.train_step import Memory
 
 @dataclasses.dataclass(frozen=True)
 class StepMemory:
-    """One device's memory in the training step. It is compiled, not run."""
+    """One device's memory in a step of training or decoding. It is compiled, not run."""
 
     capacity_gib: float  # JAX's default limit
     stock: Memory
@@ -43,6 +43,7 @@ class Explanation:
     linear: bool  # whether training's attention takes memory linear in length
     not_linear: tuple[str, ...]  # why not
     memory: StepMemory | None
+    decoding_memory: StepMemory | None  # of one `extend_step`
     notes: tuple[str, ...]
     failures: tuple[str, ...]
 
@@ -73,7 +74,7 @@ def explain(
             raise ValueError(f"{config.name} has no attention layer, so nothing can be fused.")
         say("Tracing the decoding, if there is any")
         decoded, decoding_notes = decoding.layers(config, tasks.fused, specs, devices)
-        memory = None
+        memory = decoding_memory = None
         if with_memory:
             capacity = chips.memory_limit_gib(target)
             say("Compiling the fused step")
@@ -83,6 +84,15 @@ def explain(
                 train_step.lower(config, tasks.stock, specs, devices), capacity
             )
             memory = StepMemory(capacity, stock, fused, tuple(_left_out(config)))
+            if decoded:
+                say("Compiling a step of decoding")
+                sides = tasks.stock, tasks.fused
+                steps = [decoding.lower_step(config, task, specs, devices) for task in sides]
+                if why_not := [one for one in steps if isinstance(one, str)]:
+                    decoding_notes.append(why_not[0])
+                else:
+                    stock, fused = (train_step.memory(one, capacity) for one in steps)
+                    decoding_memory = StepMemory(capacity, stock, fused, ("the prefill",))
     reasons = tuple(_why_not_linear(seen, layers, fused_step))
     failures = list(_failures(layers, require, memory))
     if require_linear and reasons:
@@ -100,6 +110,7 @@ def explain(
         linear=not reasons,
         not_linear=reasons,
         memory=memory,
+        decoding_memory=decoding_memory,
         notes=(*tasks.notes, *tuned, *seen.warnings, *decoding_notes, *moved),
         failures=tuple(failures),
     )
