@@ -13,6 +13,14 @@ from tests.support.backends import needs_mosaic
 from tests.support.hardware import Record
 from tests.support.manual import PAGES, ROOT, blocks
 
+# Keras would give the same result if it ignored the replacement, or swallowed an error from it.
+KERAS_CALLS_OURS = """
+from praxis_cudnn_attn.attention import selection
+with selection.recording() as choices:
+    layer(x, x, use_causal_mask=True)
+assert choices
+"""
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
@@ -21,7 +29,7 @@ from tests.support.manual import PAGES, ROOT, blocks
 def test_examples_run(page):
     examples = "\n".join(blocks(PAGES[page], "python"))
     if "keras" in examples:  # they choose Keras's backend and replace a function of JAX's
-        subprocess.run([sys.executable, "-c", examples], cwd=ROOT, check=True)
+        subprocess.run([sys.executable, "-c", examples + KERAS_CALLS_OURS], cwd=ROOT, check=True)
     else:
         exec(examples, {"__name__": page.stem})
 
