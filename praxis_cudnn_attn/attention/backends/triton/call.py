@@ -30,6 +30,7 @@ from praxis_cudnn_attn.attention.pairwise import Term
 from praxis_cudnn_attn.attention.types import Operands, Problem, Saved
 
 _TF32_MANTISSA = 10
+_MOST_LINE_LOADS = 16
 
 
 @dataclasses.dataclass
@@ -61,7 +62,8 @@ class Call:
         bits = analysis.dense_bits(self.mask, self.operands.extent)
         return None if bits is None else Cells.of_dense(bits)
 
-    def _classified(self) -> Cells:
+    @property
+    def spec_for_classifying(self) -> Spec:
         """Heads that share the mask are classified once."""
         queries, keys = self.smallest_tile
         tiling = Tiling(max(tile_side(queries + 1) // 2, 16), keys, warps=1, stages=2)
@@ -70,7 +72,10 @@ class Call:
             _strides(one).head for one in self.operands.mask_terms
         ):
             spec = dataclasses.replace(spec, heads=1, kv_heads=1)
-        spec = dataclasses.replace(spec, splits=spec.splits_to_fill_the_chip)
+        return dataclasses.replace(spec, splits=spec.splits_to_fill_the_chip)
+
+    def _classified(self) -> Cells:
+        spec = self.spec_for_classifying
         inputs = self._mask_inputs(spec) | {"runs": schedule.of(self.mask, spec, None).runs}
         shape = spec.batch, spec.heads, spec.own_tiles, spec.other_tiles
         like = [ShapeDtypeStruct(shape, jnp.int8)]
@@ -104,9 +109,10 @@ class Call:
         squares = operands.bias, analysis.dense_bits(self.mask, operands.extent)
         bias, dense = ((0, 0) if array is None else array.shape for array in squares)
         of_score, of_mask = (
-            function and translate.translated(function)
+            translate.translated(function) if function else None
             for function in (formula.score_function, formula.mask_function)
         )
+        stages = tiling.stages if _can_load_ahead(of_score, of_mask) else 1
         return Spec(
             batch, q_len, kv_len, heads, kv_heads, head_dim, value_dim,
             scale=formula.scale,
@@ -123,7 +129,7 @@ class Call:
             step=min(tiling.step, tile_side(other_len)),
             warps=tiling.warps,
             # Triton gives half of the stages to the page table, which is read before the keys.
-            stages=2 * tiling.stages - 1 if is_paged else tiling.stages,
+            stages=2 * stages - 1 if is_paged else stages,
             stacked=stacked,
             splits=1,
             is_decoding=self.problem.is_decoding,
@@ -194,6 +200,13 @@ def source(name: str) -> Any:
 
 def written_function(body: str) -> Any:
     return source("written").pairwise(body)
+
+
+def _can_load_ahead(*functions: translate.Translation | None) -> bool:
+    """Each load that is in flight takes shared memory, and the tile sizes leave room for few."""
+    given = [one for one in functions if one]
+    tile_loads, line_loads = sum(f.tile_loads for f in given), sum(f.line_loads for f in given)
+    return tile_loads <= 1 and line_loads <= _MOST_LINE_LOADS
 
 
 def _as_score(peak: Array, gain: float) -> Array:

@@ -36,7 +36,7 @@ class TritonKernel(Kernel):
     tilings: Tilings
 
     def forward(self, operands: Operands) -> Result:
-        call = self._call(operands)
+        call = self.call(operands)
         spec, (batch, q_len, heads, _) = self.main_spec(call, "forward"), operands.query.shape
         dtype = operands.query.dtype if spec.splits == 1 else jnp.float32
         out = ShapeDtypeStruct((spec.splits * batch, q_len, heads, spec.value_dim), dtype)
@@ -48,7 +48,7 @@ class TritonKernel(Kernel):
         return result._replace(out=result.out.astype(operands.query.dtype))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        call = self._call(operands, saved)
+        call = self.call(operands, saved)
         spec = self.main_spec(call, "query_gradient")
         (d_query,) = call.run("query_gradient", spec, [operands.query])
         d_key, d_value = self._key_gradients(call)
@@ -58,7 +58,7 @@ class TritonKernel(Kernel):
 
     def visited_logits(self, operands: Operands) -> dict[str, Array]:
         """How many logits each program computes, for one head."""
-        call = self._call(operands)
+        call = self.call(operands)
 
         def count(spec: Spec) -> Array:
             tiles = schedule.visited(self.mask, spec, call.cells)
@@ -78,7 +78,7 @@ class TritonKernel(Kernel):
             splits = 1 << (wanted - 1).bit_length()  # their results are merged half with half
         return dataclasses.replace(spec, splits=splits)
 
-    def _call(self, operands: Operands, saved: Saved | None = None) -> Call:
+    def call(self, operands: Operands, saved: Saved | None = None) -> Call:
         forward, by_queries, by_keys = self.tilings
         group = operands.query.shape[2] // operands.key.shape[2]
         fewest_queries = min(forward.own, by_queries.own, by_keys.step) // group

@@ -45,6 +45,12 @@ def sign(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def inverted(x: tl.tensor) -> tl.tensor:
+    """Triton's interpreter has no `~` for unsigned integers."""
+    return (x ^ x) - x - 1 if x.dtype.is_int_unsigned() and not x.dtype.is_bool() else ~x
+
+
+@triton.jit
 def shifted_left(x: tl.tensor, count: tl.tensor) -> tl.tensor:
     """XLA shifts everything out if the count is too large, where LLVM promises nothing."""
     return tl.where((count >= 0) & (count < x.dtype.primitive_bitwidth), x << count, 0).to(x.dtype)
@@ -54,6 +60,14 @@ def shifted_left(x: tl.tensor, count: tl.tensor) -> tl.tensor:
 def shifted_right(x: tl.tensor, count: tl.tensor) -> tl.tensor:
     most: tl.constexpr = x.dtype.primitive_bitwidth - 1
     return (x >> tl.where((count >= 0) & (count < most), count, most)).to(x.dtype)
+
+
+@triton.jit
+def shifted_right_with_zeros(x: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Clears the copies of the sign that an arithmetic shift brings in."""
+    bits: tl.constexpr = x.dtype.primitive_bitwidth
+    kept = inverted(shifted_left(inverted(x ^ x), bits - count))
+    return tl.where((count >= 0) & (count < bits), shifted_right(x, count) & kept, 0).to(x.dtype)
 
 
 @triton.jit
@@ -77,6 +91,20 @@ def log1p(x: tl.tensor) -> tl.tensor:
     """The ratio undoes the rounding of `1 + x`."""
     held = (1 + x) - 1
     return tl.where(held == 0, x, tl.log(1 + x) * tl.where(held == x, 1, x / held))
+
+
+@triton.jit
+def erfc(x: tl.tensor) -> tl.tensor:
+    """`1 - erf(x)` would cancel for a large x, where a GELU needs it.
+
+    The polynomial is a least-squares fit of `erfc(x) · exp(x²) / t` for x from 0 to 10.4, beyond
+    which float32 holds only 0. Its relative error is under 2·10⁻⁷.
+    """
+    t = 1 / (1 + tl.abs(x) / 2)
+    fit = 0.295237432 + t * (-0.503788219 + t * (0.293362387 + t * -0.0610308139))
+    fit = 0.24221289 + t * (0.206682581 + t * (-0.0372399986 + t * fit))
+    tail = t * (0.282081099 + t * (0.282482503 + t * fit)) * tl.exp(-x * x)
+    return tl.where(x < 0, 2 - tail, tail)
 
 
 @triton.jit

@@ -6,6 +6,7 @@ and a short vector, such as a pair of coordinates, becomes its elements.
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -53,6 +54,9 @@ class _Vector:
     def elements(self) -> list[Any]:
         return [self.element(int(place)) for place in np.ravel(self.places)]
 
+    def arranged(self, places: Any) -> "_Vector":
+        return _Vector(places, self.element)
+
 
 class _Table(NamedTuple):
     term: int
@@ -84,12 +88,9 @@ class Scalars:
             )
 
         for equation in jaxpr.eqns:
-            if len(equation.outvars) != 1:
-                raise UnsupportedError(equation)
             with source_info_util.user_context(equation.source_info.traceback):
-                values[equation.outvars[0]] = self._apply(
-                    equation, list(map(read, equation.invars))
-                )
+                results = self._apply(equation, list(map(read, equation.invars)))
+            values |= zip(equation.outvars, results, strict=True)
         return jnp.asarray(self._vector(read(jaxpr.outvars[0])).elements()[0])
 
     def _read(self, term: int, index: Any) -> Array:
@@ -106,7 +107,7 @@ class Scalars:
         places = np.arange(math.prod(value.shape)).reshape(value.shape)
         return _Vector(places, functools.partial(self._at_fixed_index, value.term))
 
-    def _apply(self, equation: Any, inputs: list[_Vector | _Table]) -> _Vector:
+    def _apply(self, equation: Any, inputs: list[_Vector | _Table]) -> list[_Vector]:
         name, shape = equation.primitive.name, equation.outvars[0].aval.shape
         reads_table = name in ("dynamic_slice", "gather") and isinstance(inputs[0], _Table)
         arrays = [*equation.invars[reads_table:], *equation.outvars]
@@ -115,20 +116,25 @@ class Scalars:
         vectors = [self._vector(value) for value in inputs[reads_table:]]
         if reads_table and isinstance(table := inputs[0], _Table):
             if name == "gather":
-                return self._gather(equation, table, vectors[0])
+                return [self._gather(equation, table, vectors[0])]
             starts = [start.elements()[0] for start in vectors]
-            return _Vector.of(self._window(table, starts, shape), shape)
+            return [_Vector.of(self._window(table, starts, shape), shape)]
+        if name == "unstack":
+            parts = np.moveaxis(vectors[0].places, equation.params["axis"], 0)
+            return list(map(vectors[0].arranged, parts))
         if name in _REARRANGEMENTS:
-            return _rearranged(equation, vectors)
+            return [_rearranged(equation, vectors)]
         if name in _REDUCTIONS:
-            return _reduced(equation, vectors[0])
-        if any(value.aval.shape not in ((), shape) for value in equation.invars) or (
-            shape and name not in ELEMENTWISE
-        ):
+            return [_reduced(equation, vectors[0])]
+        if name == "dot_general":
+            return [_product(equation, *vectors)]
+        if name == "dynamic_slice":
+            return [_picked(equation, *vectors)]
+        if name not in ELEMENTWISE and any(value.aval.shape for value in arrays):
             raise UnsupportedError(equation)
-        spread = (_Vector(np.broadcast_to(one.places, shape), one.element) for one in vectors)
-        rows = zip(*(one.elements() for one in spread), strict=True)
-        return _Vector.of([pairwise.apply(equation, *row)[0] for row in rows], shape)
+        spread = (one.arranged(np.broadcast_to(one.places, shape)).elements() for one in vectors)
+        results = [pairwise.apply(equation, *row) for row in zip(*spread, strict=True)]
+        return [_Vector.of(elements, shape) for elements in zip(*results, strict=True)]
 
     def _window(self, table: _Table, starts: Sequence[Any], sizes: Sequence[int]) -> list[Array]:
         """As in XLA, a window that would reach outside the table is moved inside."""
@@ -156,8 +162,7 @@ class Scalars:
             elements += window
         kept = [size for axis, size in enumerate(sizes) if axis not in axes.collapsed_slice_dims]
         found = _Vector.of(elements, (*indices.places.shape[:-1], *kept))
-        places = np.moveaxis(found.places, range(-len(kept), 0), axes.offset_dims)
-        return _Vector(places, found.element)
+        return found.arranged(np.moveaxis(found.places, range(-len(kept), 0), axes.offset_dims))
 
 
 def _broadcast(places: Any, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
@@ -180,17 +185,54 @@ _REARRANGEMENTS: dict[str, Callable[..., Any]] = {
     ),
     "concatenate": lambda places, dimension, **_: np.concatenate(places, dimension),
     "stack": lambda places, axis, **_: np.stack(places, axis),
+    "transpose": lambda places, permutation, **_: np.transpose(places[0], permutation),
+    "rev": lambda places, dimensions, **_: np.flip(places[0], dimensions),
 }
-_REDUCTIONS = {
-    "reduce_sum": lax.add, "reduce_prod": lax.mul, "reduce_max": lax.max, "reduce_min": lax.min,
-    "reduce_and": lax.bitwise_and, "reduce_or": lax.bitwise_or,
-}  # fmt: skip
+
+
+def _folding(join: Callable[[Array, Array], Array]) -> Callable[[list[Array]], Array]:
+    return functools.partial(functools.reduce, join)
+
+
+def _extreme(join: Callable[[Array, Array], Array], elements: list[Array]) -> Array:
+    """As in JAX, elements that tie share the gradient equally."""
+    best = functools.reduce(join, map(lax.stop_gradient, elements))
+    if not jnp.issubdtype(best.dtype, jnp.floating):
+        return best
+    ties = [one == best for one in elements]
+    # These are all 0, and only carry the gradient.
+    changes = (
+        jnp.where(is_tie & jnp.isfinite(best), one - best, 0)
+        for is_tie, one in zip(ties, elements, strict=True)
+    )
+    count = sum(is_tie.astype(best.dtype) for is_tie in ties)
+    return best + sum(changes) / jnp.maximum(count, 1)
+
+
+def _first_extreme(join: Callable[[Array, Array], Array], elements: list[Array]) -> Array:
+    """The index of the first element that is the extreme one, or is NaN."""
+    best, found = functools.reduce(join, elements), jnp.int32(0)
+    for index, one in reversed(list(enumerate(elements))):
+        found = jnp.where((one == best) | (one != one), index, found)
+    return found
+
+
+_REDUCTIONS: dict[str, Callable[[list[Array]], Array]] = {
+    "reduce_sum": _folding(lax.add),
+    "reduce_prod": _folding(lax.mul),
+    "reduce_and": _folding(lax.bitwise_and),
+    "reduce_or": _folding(lax.bitwise_or),
+    "reduce_max": functools.partial(_extreme, lax.max),
+    "reduce_min": functools.partial(_extreme, lax.min),
+    "argmax": functools.partial(_first_extreme, lax.max),
+    "argmin": functools.partial(_first_extreme, lax.min),
+}
 # The operations that may be applied to a vector one element at a time.
 ELEMENTWISE = frozenset(
-    """abs add and ceil clamp convert_element_type cos div eq erf exp exp2 expm1 floor ge gt
-    integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt
-    select_n shift_left shift_right_arithmetic sign sin sqrt square stop_gradient sub tanh
-    xor""".split()  # noqa: SIM905
+    """abs add and ceil clamp convert_element_type cos cosh div eq erf erfc exp exp2 expm1 floor ge
+    gt integer_pow is_finite le log log1p log2 logistic lt max min mul ne neg not or pow rem round
+    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
+    stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
 )
 
 
@@ -209,7 +251,40 @@ def _rearranged(equation: Any, vectors: list[_Vector]) -> _Vector:
 def _reduced(equation: Any, vector: _Vector) -> _Vector:
     axes, result = equation.params["axes"], equation.outvars[0].aval
     groups = np.moveaxis(vector.places, axes, range(-len(axes), 0)).reshape(result.size, -1)
-    fold = functools.partial(functools.reduce, _REDUCTIONS[equation.primitive.name])
-    return _Vector.of(
-        [fold(_Vector(one, vector.element).elements()) for one in groups], result.shape
-    )
+    reduce = _REDUCTIONS[equation.primitive.name]
+    found = (reduce(list(map(jnp.asarray, vector.arranged(one).elements()))) for one in groups)
+    return _Vector.of([one.astype(result.dtype) for one in found], result.shape)
+
+
+def _product(equation: Any, left: _Vector, right: _Vector) -> _Vector:
+    summed, shared = equation.params["dimension_numbers"]
+    result = equation.outvars[0].aval
+
+    def as_matrices(vector: _Vector, side: int) -> Any:
+        """Its places, as `[shared, its own, summed]`."""
+        shape, named = vector.places.shape, (*shared[side], *summed[side])
+        own = [axis for axis in range(len(shape)) if axis not in named]
+        groups = shared[side], own, summed[side]
+        ordered = vector.places.transpose([axis for group in groups for axis in group])
+        return ordered.reshape([math.prod(shape[axis] for axis in group) for group in groups])
+
+    def dot(row: Any, column: Any) -> Array:
+        pairs = zip(left.arranged(row).elements(), right.arranged(column).elements(), strict=True)
+        products = (jnp.astype(a, result.dtype) * jnp.astype(b, result.dtype) for a, b in pairs)
+        return functools.reduce(jnp.add, products)
+
+    matrices = zip(as_matrices(left, 0), as_matrices(right, 1), strict=True)
+    elements = [dot(*pair) for sides in matrices for pair in itertools.product(*sides)]
+    return _Vector.of(elements, result.shape)
+
+
+def _picked(equation: Any, vector: _Vector, *starts: _Vector) -> _Vector:
+    """A vector that the function computed is not in memory, so a slice of it is a choice."""
+    sizes = equation.params["slice_sizes"]
+    windows = np.lib.stride_tricks.sliding_window_view(vector.places, sizes)
+    chosen = jnp.int32(0)
+    for start, count in zip(starts, windows.shape, strict=False):
+        chosen = chosen * count + jnp.clip(start.elements()[0], 0, count - 1).astype(jnp.int32)
+    choices = windows.reshape(-1, math.prod(sizes)).T
+    elements = [lax.select_n(chosen, *vector.arranged(one).elements()) for one in choices]
+    return _Vector.of(elements, sizes)

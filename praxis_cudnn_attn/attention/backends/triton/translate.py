@@ -24,13 +24,17 @@ _EXPRESSIONS = {
     "add": "{} + {}", "add_any": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "neg": "-{}",
     "rem": "{} % {}", "square": "{0} * {0}", "abs": "tl.abs({})", "sign": "sign({})",
     "eq": "{} == {}", "ne": "{} != {}", "lt": "{} < {}", "le": "{} <= {}", "gt": "{} > {}",
-    "ge": "{} >= {}", "and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "not": "~{}",
+    "ge": "{} >= {}", "and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}",
+    "fmuladd": "{} * {} + {}", "not": "inverted({})",
     "shift_left": "shifted_left({}, {})", "shift_right_arithmetic": "shifted_right({}, {})",
+    "shift_right_logical": "shifted_right_with_zeros({}, {})",
     "max": "larger({}, {})", "min": "smaller({}, {})", "clamp": "smaller(larger({1}, {0}), {2})",
     "floor": "tl.floor({})", "ceil": "tl.ceil({})", "is_finite": "tl.abs({}) < float('inf')",
     "exp": "tl.exp({})", "exp2": "tl.exp2({})", "expm1": "expm1({})", "log": "tl.log({})",
     "log1p": "log1p({})", "sqrt": "tl.sqrt_rn({})", "rsqrt": "tl.rsqrt({})", "pow": "power({}, {})",
     "sin": "tl.sin({})", "cos": "tl.cos({})", "erf": "tl.erf({})", "tanh": "tanh({}, False)",
+    "tan": "tl.sin({0}) / tl.cos({0})", "erfc": "erfc({})", "log2": "tl.log2({})",
+    "sinh": "(expm1({0}) - expm1(-{0})) / 2", "cosh": "(tl.exp({0}) + tl.exp(-{0})) / 2",
     "logistic": "1 / (1 + tl.exp(-{}))", "one_minus_square": "1 - {0} * {0}",
     "stop_gradient": "{}", "copy": "{}", "broadcast_in_dim": "{}", "reshape": "{}",
 }  # fmt: skip
@@ -50,15 +54,21 @@ class Translation:
     value: str  # the source of the function itself
     pull_back: str  # of the score's gradient; empty for a mask function
     sites: dict[Site, str]  # of a lookup's gradient, and its index
+    # A lookup at a fixed index loads a row or a column of a tile, and any other a whole tile.
+    line_loads: int
+    tile_loads: int
 
 
 @functools.cache
 def translated(function: Pairwise) -> Translation:
     """Raises `UnsupportedError` if the kernel cannot take one of its operations."""
     run = Scalars(function, {})
-    if function.jaxpr.outvars[0].aval.dtype == np.bool_:
-        return Translation(_source(lambda score, _: [run(score)], "0"), "", {})
-    value = _source(lambda score, _: [run(score)])
+    is_mask = function.jaxpr.outvars[0].aval.dtype == np.bool_
+    value = _source(lambda score, _: [run(score)], "0" if is_mask else "spec.mask_terms")
+    line_loads = sum(isinstance(index, int) for _, index in run.lookups)
+    loads = line_loads, len(run.lookups) - line_loads
+    if is_mask:
+        return Translation(value, "", {}, *loads)
 
     def by_score(score: Array, d_logit: Array) -> Sequence[Array]:
         return jax.vjp(Scalars(function, {}), score)[1](d_logit)
@@ -77,7 +87,7 @@ def translated(function: Pairwise) -> Translation:
         if jnp.issubdtype(function.term_types[term].dtype, jnp.floating)
     ]
     by_site = {site: _source(functools.partial(by_lookup, site.number)) for site in sites}
-    return Translation(value, _source(by_score), by_site)
+    return Translation(value, _source(by_score), by_site, *loads)
 
 
 def _source(
@@ -118,6 +128,11 @@ class _Writer:
             if equation.primitive.name in _CALLS:
                 body = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
                 results = self.write(body, inputs)
+            elif equation.primitive.name == "cond":  # a tile takes every branch
+                cases = [self.write(one, inputs[1:]) for one in equation.params["branches"]]
+                results = [
+                    self._assign(_choice(inputs[0], *one)) for one in zip(*cases, strict=True)
+                ]
             else:
                 results = [self._assign(_expression(equation, inputs, self._first_term))]
             names |= zip(equation.outvars, results, strict=True)
@@ -147,8 +162,12 @@ def _expression(equation: Any, inputs: list[str], first_term: str) -> str:
         if dtype == np.bool_:
             return f"{inputs[0]} != 0"
         return f"{inputs[0]}.to({_type(dtype)}){rounding}.to({_type(dtype)})"
-    if name == "select_n" and len(inputs) == 3:
-        return "tl.where({0} != 0, {2}, {1})".format(*inputs)
+    if name == "bitcast_convert_type" and dtype.itemsize == 4:
+        return f"{inputs[0]}.to({_type(dtype)}, bitcast=True)"
+    if name in ("empty", "empty2"):  # what a branch saves for another branch's derivative
+        return f"tl.full((1, 1), 0, {_type(dtype)})"
+    if name == "select_n":
+        return _choice(*inputs)
     if name == "div":  # Triton's own `/` is not rounded exactly, which a `floor` would show
         return ("tl.div_rn({}, {})" if _is_float(dtype) else "{} // {}").format(*inputs)
     if name == "round":
@@ -156,11 +175,22 @@ def _expression(equation: Any, inputs: list[str], first_term: str) -> str:
     if name == "integer_pow":
         product = " * ".join(inputs * abs(parameters["y"])) or f"tl.full((1, 1), 1, {_type(dtype)})"
         return f"1 / ({product})" if parameters["y"] < 0 else product
+    if name == "polynomial":  # its coefficients start with the constant
+        x, *coefficients = inputs
+        return functools.reduce(lambda rest, one: f"{one} + {x} * ({rest})", coefficients[::-1])
     if name in ("max", "min") and dtype == np.bool_:
         name = "or" if name == "max" else "and"
     if name not in _EXPRESSIONS:
         raise UnsupportedError(equation)
     return _EXPRESSIONS[name].format(*inputs)
+
+
+def _choice(index: str, first: str, *others: str) -> str:
+    """The index may be a boolean."""
+    chosen = first
+    for number, other in enumerate(others):
+        chosen = f"tl.where({index}.to(tl.int32) > {number}, {other}, {chosen})"
+    return chosen
 
 
 def _is_float(dtype: Any) -> bool:
