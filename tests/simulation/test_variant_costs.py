@@ -1,0 +1,103 @@
+"""What the variants in docs/variants.md cost on an H100, by compiling and by counting."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from praxis_cudnn_attn import compile_target, dot_product_attention
+from praxis_cudnn_attn.tools import hlo, triton_programs
+from scripts.profile_triton import machine_code
+from scripts.variants import cases, passes, tiles
+from scripts.variants.cases import VARIANTS, Shape
+from tests.support import meshes
+
+pytestmark = pytest.mark.slow
+LONG_ROW = Shape(2**17, heads=16)
+
+
+def mostly_long(variants, usual):
+    return [pytest.param(one, marks=[pytest.mark.long] * (one is not usual)) for one in variants]
+
+
+@functools.cache
+def lowered(variant, backend="triton"):
+    return passes.lowered_for_h100(variant(LONG_ROW), LONG_ROW, backend)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    mostly_long([cases.sinks_with_a_window, cases.forgetting_gate], cases.sinks_with_a_window),
+)
+def test_at_128k_it_takes_at_most_twice_the_memory_of_causal_attention(variant):
+    def memory(*arguments):
+        return hlo.memory(lowered(*arguments).compile(), (9, 0))
+
+    ours, plain = memory(variant), memory(passes.plain_causal, "auto")
+    assert ours.total <= 2 * plain.total
+    assert ours.temporary <= 2 * plain.temporary
+
+
+@pytest.mark.parametrize("variant", mostly_long(VARIANTS, cases.sinks_with_a_window))
+def test_it_fits_in_shared_memory_and_spills_on_no_full_tile(variant):
+    programs = triton_programs.programs(lowered(variant))
+    assert max(program.shared_bytes for program in programs) <= 227 * 1024
+    sweeps = [program for program in programs if program.name != "classify"]
+    assert len(sweeps) >= 3
+    for program in sweeps:
+        on_full_tiles, _ = machine_code.tile_loops(program)
+        assert on_full_tiles.spill_instructions == 0, program
+
+
+@pytest.mark.long
+def test_the_gradient_of_a_large_table_compiles_to_atomics():
+    def loss(table, x):
+        def score_mod(score, b, h, q, kv):
+            return score + table[h, q - kv + 4096]
+
+        return dot_product_attention(x, x, x, score_mod=score_mod, backend="triton").sum()
+
+    with compile_target("h100") as devices:
+        x = jax.ShapeDtypeStruct((1, 4096, 4, 128), jnp.bfloat16, sharding=meshes.rows_on(devices))
+        program = jax.jit(jax.grad(loss)).lower(jax.ShapeDtypeStruct((4, 8192), jnp.float32), x)
+    _, gradient = triton_programs.programs(program)
+    assert "atom.global" in gradient.ptx
+    assert gradient.spilled_bytes == 0
+
+
+@pytest.mark.long
+def test_many_lookups_for_each_logit_fit_in_shared_memory():
+    def attend(x, edges):
+        def score_mod(score, b, h, q, kv):
+            return score + edges[q, kv].sum()
+
+        return dot_product_attention(x, x, x, score_mod=score_mod, backend="triton")
+
+    with compile_target("h100") as devices:
+        x = jax.ShapeDtypeStruct((1, 512, 4, 128), jnp.bfloat16, sharding=meshes.rows_on(devices))
+        program = jax.jit(attend).lower(x, jax.ShapeDtypeStruct((512, 512, 8), jnp.float32))
+    (forward,) = triton_programs.programs(program)
+    assert forward.shared_bytes <= 227 * 1024
+
+
+def assert_exact(counts):
+    for count in counts.values():
+        assert count.visited > 0
+        assert (count.empty_but_visited, count.needed_but_skipped) == (0, 0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_classifying_program_leaves_just_the_tiles_that_are_needed(variant):
+    shape = Shape(1024, heads=4)
+    counts = tiles.count(variant(shape), shape, interpreted=True)
+    assert_exact(counts)
+    assert counts == tiles.count(variant(shape), shape, interpreted=False)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_no_empty_tile_is_visited_at_32k(variant):
+    shape = Shape(2**15)
+    assert_exact(tiles.count(variant(shape), shape, interpreted=False))
