@@ -35,6 +35,7 @@ nav:
       - jax.md
       - generation.md
       - subclasses.md
+      - variants.md
       - long-context.md
       - tuning.md
       - troubleshooting.md

@@ -32,7 +32,7 @@ NOT_RUN = {
 # Flags that are added so that a command ends within minutes on a CPU.
 SHORTENED_BY = {
     "make train*": "ARGS+='--fdl_config=praxis_cudnn_attn.demo.TinyLm --fdl.STEPS_PER_RUN=2'",
-    "praxis-cudnn-attn bench": "--workloads=kernel-web-1k",
+    "praxis-cudnn-attn bench": "--workloads=kernel-web-1k --peers=stock,fused",
     "praxis-cudnn-attn bench --workloads=*": "--workloads=layer-web-1k --peers=stock,fused",
 }
 
