@@ -136,9 +136,16 @@ def test_decoding_equals_the_whole_sequence(given_as):
 
 
 STEPS = 5
+GATE = jnp.asarray(noise(4, 2, 4, STEPS))
+FUNCTIONS = {
+    "is_causal": True,
+    "mask_mod": lambda b, h, q, kv: (kv == 0) | (q - kv <= h % 2),
+    "score_mod": lambda score, b, h, q, kv: score + GATE[b, h, kv] * (q - kv),
+}
 SPREAD = np.arange(STEPS)[None] ** 2
 BOUND = {
     "is_causal": {"is_causal": True},
+    "functions": FUNCTIONS,
     "window": {"local_window_size": (1, 0)},
     "lengths": {"is_causal": True, "query_seq_lengths": np.array([3, 5])},
     "array bias": {"is_causal": True, "bias": noise(1, 4, STEPS, STEPS)},
@@ -148,6 +155,21 @@ BOUND = {
         "bias": DistanceBias(table=noise(3, 4, 9), q_positions=SPREAD, kv_positions=SPREAD),
     },
 }
+
+
+def test_functions_in_training_and_while_nnx_decodes():
+    x, behind = INPUTS[:, :STEPS], np.subtract(*np.indices((STEPS, STEPS)))
+    seen = (behind >= 0) & ((np.arange(STEPS) == 0) | (behind <= np.arange(4)[:, None, None] % 2))
+    stock = functools.partial(nn.dot_product_attention, bias=GATE[:, :, None] * behind)
+    ours = functools.partial(BLOCKWISE, **FUNCTIONS)
+    assert_matches(linen(ours, jnp.float32, None, x), linen(stock, jnp.float32, seen[None], x))
+
+    layer = nnx.MultiHeadAttention(4, WIDTH, attention_fn=ours, rngs=nnx.Rngs(0))
+    whole = layer(x, decode=False, is_causal=True)
+    layer.init_cache(x.shape)
+    step = nnx.jit(lambda layer, token: layer(token, decode=True))
+    steps = [step(layer, x[:, at : at + 1]) for at in range(STEPS)]
+    assert_matches(jnp.concatenate(steps, axis=1), whole)
 
 
 @pytest.mark.parametrize("bound", BOUND.values(), ids=BOUND)

@@ -18,7 +18,7 @@ from praxis_cudnn_attn.attention.parallel import meshes
 from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import Caller
 from praxis_cudnn_attn.attention.types import Formula, Refusal, Topic
-from praxis_cudnn_attn.layers import linearity, overrides, relative_bias
+from praxis_cudnn_attn.layers import functions, linearity, overrides, relative_bias
 from praxis_cudnn_attn.layers.replay import Replay
 
 # A mixin that was itself a Praxis layer would reset the sharding fields of the other base.
@@ -49,9 +49,30 @@ _OptionFields: Any = dataclasses.make_dataclass(
 
 
 class FusedAttention(_OptionFields, LayerMixin):
-    """What every fused layer has: a field for each of `Options`, and no variable or child."""
+    """What every fused layer has: a field for each of `Options`, and no variable or child.
+
+    A subclass may add the methods `make_mask_mod` and `make_score_mod`: see docs/subclasses.md.
+    """
 
     _replaced_method = "_dot_atten"  # the method of the stock class that this one replaces
+
+    def for_all_keys(self, name: str, values: Array) -> Array:
+        """Gives a mask or score function a value for each token that a query could see.
+
+        Args:
+          name: Tells these values from the layer's others.
+          values: `[B,T,…]`, for the tokens of this call.
+
+        Returns:
+          `[B,S,…]`, to be indexed by `q_idx` or `kv_idx`. In training and prefill that is `values`.
+          While decoding it has those of the earlier tokens too, which the decode state keeps.
+        """
+        return functions.for_all_keys(self, name, values)
+
+    def extend_step(self, query_vec: Array, *args: Any, **kwargs: Any) -> Any:
+        where = kwargs.get("segment_pos"), kwargs.get("time_step")
+        with functions.made(self, query_vec, *where, kwargs.get("is_cross_attention", False)):
+            return super().extend_step(query_vec, *args, **kwargs)
 
     def _plan(
         self,
@@ -68,18 +89,26 @@ class FusedAttention(_OptionFields, LayerMixin):
         `needs_stock` is this layer's own reasons, if any, to stay stock.
         """
         overrides.note_reached(self)
+        needs_stock = list(needs_stock)
+        own = functions.taken(self, needs_stock)
         plan = AttentionPlan.create(
             inputs._replace(extra_logit=self._stock_field("attention_extra_logit", None)),
-            mask,
+            own.within(mask),
             Formula.of(scale, self._kernel_cap(), dropout_rate),
             self._kernel_options(),
             placement,
             self._as_caller(needs_stock),
+            own.score_mod,
         )
         self._summarise(plan)
         for reason in self._why_not_linear(plan, inputs.bias) if plan.choice.is_fused else ():
             linearity.report(reason)
         return plan
+
+    def _leaves_to_praxis(self, *plans: AttentionPlan) -> bool:
+        """The base class stands for the stock backend, unless it would drop a function."""
+        is_fused = any(plan.choice.is_fused for plan in plans)
+        return not (is_fused or functions.are_supplied_by(type(self)))
 
     def _kernel_cap(self) -> float:
         return float(max(self.atten_logit_cap or 0, 0))  # to Praxis, a negative cap is none
@@ -149,9 +178,13 @@ class FusedAttention(_OptionFields, LayerMixin):
 class FusedEinsumAttention(FusedAttention):
     """For the layers that have `qk_einsum`, `pv_einsum` and `atten_dropout` children."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with relative_bias.described(self):
-            return super().__call__(*args, **kwargs)
+    def __call__(
+        self, query_vec: Array, key_vec: Array, value_vec: Array, atten_mask: Any,
+        query_segment_pos: Array | None = None, *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        given = query_vec, key_vec, value_vec, atten_mask, query_segment_pos
+        with relative_bias.described(self), functions.made(self, query_vec, query_segment_pos):
+            return super().__call__(*given, *args, **kwargs)
 
     def _dropout_rate(self) -> float:
         active = not self.do_eval or getattr(self.dropout_tpl, "dropout_at_eval", False)

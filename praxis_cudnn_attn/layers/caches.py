@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from praxis import base_layer
+from praxis.layers.multi_query_attention import MultiQueryDotProductAttention
 
 from praxis_cudnn_attn.attention.parallel import meshes
 from praxis_cudnn_attn.attention.parallel.plan import Layout
@@ -29,6 +31,25 @@ def parts(layer: Any, name: str) -> list[Array]:
     ]
     found = [*prefixes, layer.get_decode_state(name)]
     return [jax.lax.collapse(part, 0, level + 1) for level, part in enumerate(found)]
+
+
+def start(layer: Any, name: str, values: Array) -> None:
+    """Makes `[B,T,…]` values a state, with as many axes as the keys, which Praxis shards alike."""
+    if getattr(layer, "decode_cache", True):
+        lacks_heads = isinstance(layer, MultiQueryDotProductAttention) and layer.num_kv_heads == 1
+        flat = values.reshape(*values.shape[:2], -1)
+        layer.update_decode_state(name, flat if lacks_heads else flat[..., None])
+
+
+def extended(layer: Any, name: str, values: Array, time_step: Array) -> Array:
+    """Adds a step's values to a state from `start`, and gives all of it as `[B,S,…]`."""
+    state, axis = layer.get_decode_state(name), batch_axes(layer)
+    new = values.astype(state.dtype).reshape(*state.shape[:axis], -1, *state.shape[axis + 1 :])
+    at = time_step - sum(prefix.shape[1] for prefix in parts(layer, name)[:-1])
+    layer.update_decode_state(name, jax.lax.dynamic_update_slice_in_dim(state, new, at, axis))
+    batch = values.shape[0]
+    rows = [jnp.repeat(part, batch // part.shape[0], axis=0) for part in parts(layer, name)]
+    return jnp.concatenate(rows, axis=1).reshape(batch, -1, *values.shape[2:])
 
 
 def placement(

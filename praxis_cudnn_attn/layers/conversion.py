@@ -19,6 +19,7 @@ from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import (
     derived,
     dot_product,
+    functions,
     grouped_query,
     local,
     models,
@@ -74,6 +75,7 @@ def fuse(config: Any, options: dict[str, Any]) -> Conversion:
     for node in configs(config):
         cls = built_class(node)
         if is_attention(cls) and not issubclass(cls, FusedAttention):
+            _refuse_functions(cls)
             if reasons := why_it_stays_stock(cls):
                 left_stock[cls.__name__] = "; also, ".join(map(str, reasons))
             else:
@@ -89,6 +91,16 @@ def fuse(config: Any, options: dict[str, Any]) -> Conversion:
     if is_stack and fused and not _needs_segment_mask(config):
         _convert(config, _STACKS)
     return Conversion(config, tuple(sorted(fused)), left_stock)
+
+
+def _refuse_functions(cls: type) -> None:
+    """On stock Praxis, and so as the reference of a comparison, the class would drop them."""
+    stock = next((base for base in cls.__mro__ if base in _LAYERS), None)
+    if stock is not None and functions.are_supplied_by(cls):
+        raise TypeError(
+            f"Expected a class with {' or '.join(functions.MAKERS)} to derive from a fused layer, "
+            f"got {cls.__name__}. Derive it from {_LAYERS[stock].__name__}."
+        )
 
 
 def why_it_stays_stock(cls: type) -> list[Refusal]:

@@ -65,7 +65,7 @@ class CudnnDotProductAttention(FusedSteps, attentions.DotProductAttention):
             with shared.replaying():
                 return stock(query, key, value, dense, biases.for_praxis(relative_bias, query, key))
 
-        if not plan.choice.is_fused:
+        if self._leaves_to_praxis(plan):
             return on_stock(key, value)
         encoded = plan.run(
             self._dropout_key(plan, shared),

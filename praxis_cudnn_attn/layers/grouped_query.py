@@ -10,7 +10,7 @@ from praxis.layers import grouped_query_attention, sharding
 from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Refusal
-from praxis_cudnn_attn.layers import linearity, praxis_masks, probabilities, steps
+from praxis_cudnn_attn.layers import functions, linearity, praxis_masks, probabilities, steps
 from praxis_cudnn_attn.layers.base import FusedAttention
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
 from praxis_cudnn_attn.layers.replay import Replay, shadowed
@@ -37,20 +37,21 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
         # In this layer, any mask value but 0 hides a key.
         mask = praxis_masks.known_mask(atten_mask) or Mask(dense=atten_mask == 0)
         annotations = self.activation_split_dims_mapping
-        plan = self._plan(
-            Inputs(query, key, value),
-            mask,
-            scale=self.dim_per_head**-0.5 / self.atten_temp,
-            dropout_rate=0.0 if self.do_eval else self.atten_dropout_prob,
-            placement=self._placement(annotations.btnh),
-            needs_stock=self._overridden(),
-        )
+        with functions.made(self, query_vec, query_segment_pos):
+            plan = self._plan(
+                Inputs(query, key, value),
+                mask,
+                scale=self.dim_per_head**-0.5 / self.atten_temp,
+                dropout_rate=0.0 if self.do_eval else self.atten_dropout_prob,
+                placement=self._placement(annotations.btnh),
+                needs_stock=self._overridden(),
+            )
 
         def stock_mask() -> Any:
             is_array = not isinstance(atten_mask, Mask | praxis_masks.CarriedMask)
             return atten_mask if is_array else praxis_masks.to_praxis(atten_mask, query, key)
 
-        if not plan.choice.is_fused:
+        if self._leaves_to_praxis(plan):
             with shared.replaying():
                 return super().__call__(*vectors, stock_mask(), query_segment_pos, key_segment_pos)
         for name, state in (("key_state", key), ("value_state", value)):

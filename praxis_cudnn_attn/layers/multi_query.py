@@ -17,7 +17,7 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.inputs import Inputs, checked
 from praxis_cudnn_attn.attention.types import Refusal
-from praxis_cudnn_attn.layers import linearity, praxis_masks, probabilities
+from praxis_cudnn_attn.layers import functions, linearity, praxis_masks, probabilities
 from praxis_cudnn_attn.layers import relative_bias as biases
 from praxis_cudnn_attn.layers.one_step import FusedSteps
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
@@ -72,6 +72,12 @@ class CudnnMultiQueryDotProductAttention(
         call, group_count = _running.get(), self.num_kv_heads
         shares_mask = call and (atten_mask is call.atten_mask or not masks.arrays(mask))
         joins = group_count > 1 and shares_mask and not isinstance(bias, DistanceBias)
+        if group_count > 1 and not joins and functions.are_supplied_by(type(self)):
+            raise ValueError(
+                f"{type(self).__name__} supplies a mask or score function, and gives each group of "
+                "heads a mask or DistanceBias of its own. Hand those on untouched from _dot_atten, "
+                "and write the change in the functions."
+            )
         plan = self._plan(
             _all_groups(checked(group), group_count) if joins else group,
             masks.within(mask, self._stock_field("local_window_size", None)),
@@ -87,7 +93,7 @@ class CudnnMultiQueryDotProductAttention(
             with shared.replaying():
                 return stock(query, key, value, dense, biases.for_praxis(relative_bias, query, key))
 
-        if not plan.choice.is_fused:
+        if self._leaves_to_praxis(plan):
             return on_stock()
         # This field is newer than Praxis 1.4.0, as is `local_window_size`.
         zero = self._stock_field("zero_fully_masked", False)

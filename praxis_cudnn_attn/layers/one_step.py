@@ -11,7 +11,7 @@ from jax import Array
 
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Refusal
-from praxis_cudnn_attn.layers import caches, overrides, praxis_masks, steps
+from praxis_cudnn_attn.layers import caches, functions, overrides, praxis_masks, steps
 from praxis_cudnn_attn.layers.base import FusedEinsumAttention
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
 from praxis_cudnn_attn.layers.replay import Replay
@@ -68,7 +68,8 @@ class FusedSteps(FusedEinsumAttention):
         if encoded is None:
             return on_stock()
         # Praxis's `extend_step` drops the probabilities, so only a subclass could read them.
-        probs = UnavailableProbabilities() if overrides.is_ours(type(self)) else on_stock()[1]
+        has_none = overrides.is_ours(type(self)) or functions.are_supplied_by(type(self))
+        probs = UnavailableProbabilities() if has_none else on_stock()[1]
         return jnp.reshape(encoded, (*query.shape[:-1], -1)), probs
 
     @nn.nowrap

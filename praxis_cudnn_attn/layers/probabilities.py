@@ -11,17 +11,20 @@ import jax
 from flax import linen as nn
 
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.layers import overrides
+from praxis_cudnn_attn.layers import functions, overrides
 from praxis_cudnn_attn.layers.praxis_masks import CarriedMask
 
 _MESSAGE = (
     "The attention probabilities are not available: a fused kernel never builds them. "
-    "Set backend='stock' on the layers whose probabilities you need."
+    "Set backend='stock' on the layers whose probabilities you need. "
+    "A layer with a mask or score function has none on any backend."
 )
 
 
 def may_be_read(layer: Any, atten_mask: Any) -> bool:
     """Whether a user's class could receive this call's probabilities."""
+    if functions.are_supplied_by(type(layer)):
+        return False  # Praxis's attention would give them without the functions
     if isinstance(atten_mask, CarriedMask):  # then the caller is Praxis's stack, which drops them
         return False
     dense = atten_mask.dense if isinstance(atten_mask, Mask) else None

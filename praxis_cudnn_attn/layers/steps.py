@@ -23,7 +23,8 @@ from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import BackendError
 from praxis_cudnn_attn.attention.types import Formula, LogSumExp, Refusal, Result
-from praxis_cudnn_attn.layers import caches
+from praxis_cudnn_attn.layers import caches, functions
+from praxis_cudnn_attn.layers.functions import Functions
 
 ONE_TOKEN, CHUNK = "one token of extend_step", "a chunk of extend_step"
 
@@ -80,6 +81,12 @@ class _Part(NamedTuple):
         by_sample = whole.reshape(rows, self.samples, heads, self.tokens, length)
         return by_sample.swapaxes(1, 2).reshape(rows, heads, -1, length)
 
+    def in_step(self, row: Array, head: Array, query: Array, key: Array) -> tuple[Array, ...]:
+        """Where a logit of this part's call lies in the whole step."""
+        if self.samples > 1:
+            row, query = row * self.samples + query // self.tokens, query % self.tokens
+        return row, head, query, key + self.start
+
     def unfolded(self, result: Result) -> Result:
         def by_row(statistic: Array) -> Array:
             by_query = statistic.swapaxes(1, 2)
@@ -91,6 +98,7 @@ class _Part(NamedTuple):
 
 def attend(layer: Any, step: Step, needs_stock: Sequence[Refusal]) -> Array | None:
     """The `[B,T,N,H]` output, or None if the layer is to run Praxis's own step."""
+    own = functions.taken(layer, needs_stock)
     of_cache, of_queries = map(layer._placement, (step.cache_axes, step.query_axes))
     placement = caches.placement(of_cache, of_queries, step.query.shape[2], step.keys)
     if isinstance(placement, Refusal):
@@ -98,8 +106,10 @@ def attend(layer: Any, step: Step, needs_stock: Sequence[Refusal]) -> Array | No
         placement = None
     step = _without_weightless_keys(step)
     parts = list(_parts(step))
-    plans = [_plan(layer, step, part, placement, needs_stock) for part in parts]
-    if not any(plan.choice.is_fused for plan in plans):
+    plans = [
+        _plan(layer, step, part, own.at(part.in_step), placement, needs_stock) for part in parts
+    ]
+    if layer._leaves_to_praxis(*plans):
         return None
     extra_logit = layer._stock_field("attention_extra_logit", None)
     gives_zero = step.zero_fully_masked or extra_logit is not None
@@ -137,17 +147,19 @@ def _plan(
     layer: Any,
     step: Step,
     part: _Part,
+    own: Functions,
     placement: NamedSharding | None,
     needs_stock: Sequence[Refusal],
 ) -> AttentionPlan:
     batch, tokens, heads, head_dim = step.query.shape
     kv_len = sum(key.shape[1] for key in step.keys)
     mask, cap = step.mask, layer._kernel_cap()
-    if part.samples > 1 or part.key.shape[1] < kv_len:
+    # The functions count from the step's time already, so the mask must bring no offset.
+    if part.samples > 1 or part.key.shape[1] < kv_len or any(own):
         mask = Mask(dense=part.cut(mask.to_dense(tokens, kv_len, batch=batch, heads=heads)))
-    score_mod = None
+    mask, score_mod = own.within(mask), own.score_mod
     if step.added_mask is not None:
-        score_mod, cap = _adding_after_cap(part.cut(step.added_mask), cap), 0
+        score_mod, cap = _adding_after_cap(score_mod, cap, part.cut(step.added_mask)), 0
     query = step.query.reshape(part.key.shape[0], -1, heads, head_dim)
     inputs = Inputs(query, part.key, part.value, None if step.bias is None else part.cut(step.bias))
     is_joined = len(step.keys) > 1 or layer._stock_field("attention_extra_logit", None) is not None
@@ -179,10 +191,14 @@ def _options(options: Options, tokens: int, needs_stock: Sequence[Refusal]) -> O
     return dataclasses.replace(options, attention_dtype=None) if tokens == 1 else options
 
 
-def _adding_after_cap(added: Array, cap: float) -> Callable[..., Array]:
+def _adding_after_cap(
+    before: Callable[..., Array] | None, cap: float, added: Array
+) -> Callable[..., Array]:
     def score_mod(score: Array, *where: Array) -> Array:
+        if before is not None:
+            score = pairwise.call("score_mod", before, jnp.number, score, *where)
         capped = cap * jnp.tanh(score / cap) if cap else score
-        return capped + pairwise.entry(added, *where).astype(score.dtype)
+        return capped + pairwise.entry(added, *where).astype(jnp.float32)
 
     return score_mod
 

@@ -104,7 +104,7 @@ class Decodes(Packed):
 class DecodesAtLength(Decodes):
     def task(self):
         task = super().task()
-        task.model.decoder_tpl.set(seqlen=2**19, max_decode_steps=2**19 - 56)
+        task.model.decoder_tpl.set(seqlen=2**18, max_decode_steps=2**18 - 56)
         return task
 
 

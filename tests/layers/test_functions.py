@@ -1,0 +1,236 @@
+"""The mask and score functions of a subclass, beside stock Praxis with the same as arrays."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from praxis import base_layer, decoder_utils, layers, pax_fiddle
+from praxis.layers import attentions, multi_query_attention
+
+import praxis_cudnn_attn as fused
+from praxis_cudnn_attn import fuse_attention, testing
+from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.layers.probabilities import ProbabilitiesError
+from tests.support import meshes, samples, subclasses
+from tests.support.backends import only
+from tests.support.parity import Pair, assert_matches, noise, precision
+
+WINDOW, SINKS = 5, 2
+
+
+class Gate:
+    def setup(self):
+        super().setup()
+        self.create_variable("gate", base_layer.WeightHParams([self.input_dim, self.num_heads]))
+
+
+class Forgets(Gate):
+    def make_score_mod(self, inputs, segment_pos):
+        log_kept = jax.nn.log_sigmoid(inputs @ self.theta.gate)
+        total = jnp.cumsum(self.for_all_keys("log_kept", log_kept), axis=1)
+        return lambda score, b, h, q, kv: score + total[b, q, h] - total[b, kv, h]
+
+    def make_mask_mod(self, inputs, segment_pos):
+        is_sink = self.for_all_keys("is_sink", segment_pos < SINKS)
+        return lambda b, h, q, kv: is_sink[b, kv] | (q - kv < WINDOW)
+
+
+class ForgetsByArrays(Gate):
+    """On one of Praxis's classes."""
+
+    def __call__(self, inputs, keys, values, mask, positions, _):
+        index = np.arange(inputs.shape[1])
+        is_between = (index[:, None, None] >= index) & (index[None, :, None] < index)
+        log_kept = jax.nn.log_sigmoid(inputs @ self.theta.gate)
+        bias = jnp.einsum("tsu,bun->bnts", is_between.astype(log_kept.dtype), log_kept)
+        seen = (positions < SINKS)[:, None, None] | (index[:, None] - index < WINDOW)
+        query, key, value = self.query(inputs), self.key(keys), self.value(values)
+        encoded, _ = self._dot_atten(query, key, value, jnp.where(seen, mask, -3e38), bias)
+        return self.post(encoded), None
+
+
+def with_mixin(mixin, base):
+    return type(f"{mixin.__name__}{base.__name__}", (mixin, base), {})
+
+
+Forgetting = with_mixin(Forgets, fused.CudnnDotProductAttention)
+
+
+@only("blockwise", "stock", "triton")
+@pytest.mark.parametrize(
+    ("stock", "ours"),
+    [
+        (layers.DotProductAttention, fused.CudnnDotProductAttention),
+        pytest.param(
+            multi_query_attention.MultiQueryDotProductAttention,
+            fused.CudnnMultiQueryDotProductAttention,
+            marks=pytest.mark.long,
+        ),
+    ],
+    ids=["plain", "multi-query"],
+)
+def test_training_on_packed_rows(backend, stock, ours):
+    def fuse(config, name):
+        config.cls = with_mixin(Forgets, ours)
+        return config.set(backend=name)
+
+    def call(apply, inputs, ids):
+        positions = samples.positions(samples.PACKED)
+        return apply(*inputs * 3, samples.packed_mask(ids), positions, positions)[0]
+
+    config = samples.attention(with_mixin(ForgetsByArrays, stock), atten_logit_cap=3.0)
+    Pair(config, call, fuse=fuse).check(backend, samples.sequences(), samples.PACKED)
+
+
+def decoded_and_whole(base, backend, *, copies=0, tokens=1, **fields):
+    """The last 4 of 12 tokens, from steps and from one call. A lazy prefix has `copies` samples."""
+    layer = base_layer.instantiate(
+        samples.attention(with_mixin(Forgets, base), backend=backend, **fields)
+    )
+    repeats, prompt = copies or 1, noise(1, 2, 8, samples.WIDTH)
+    rest = noise(2, 2 * repeats, 4, samples.WIDTH)
+
+    def call(layer, x):
+        positions = jnp.tile(jnp.arange(x.shape[1]), (len(x), 1))
+        return layer(x, x, x, attentions.causal_mask(x), positions, positions)[0]
+
+    def run(layer):
+        whole = call(layer, np.concatenate([prompt.repeat(repeats, axis=0), rest], axis=1))
+        call(layer, prompt)
+        if copies:
+            layer.lazy_broadcast_prefix(copies, 4)
+        else:
+            layer.transform_decode_state(decoder_utils.pad_state_fn(4))
+        causal, found = attentions.causal_mask(whole), []
+        for at in range(0, 4, tokens):
+            new, mask = rest[:, at : at + tokens], causal[:, :, 8 + at : 8 + at + tokens]
+            new, mask = (new[:, 0], mask[:, :, 0]) if tokens == 1 else (new, mask)
+            out = layer.extend_step(new, atten_mask=mask, time_step=8 + at, segment_pos=None)
+            found.append(out.reshape(len(rest), tokens, -1))
+        return jnp.concatenate(found, axis=1), whole[:, 8:]
+
+    context = base_layer.JaxContext.HParams(do_eval=True)
+    with base_layer.JaxContext.new_context(hparams=context), precision(jnp.float32):
+        start = functools.partial(layer.init_with_output, method=run, mutable=True)
+        return jax.jit(lambda: start(jax.random.key(0))[0])()
+
+
+DECODERS = {
+    "lazy prefix": (fused.CudnnDotProductAttentionWithLPB, {"copies": 2}),
+    "grouped": (fused.CudnnGroupedQueryAttention, {"num_kv_heads": 2}),
+    "two key heads": (fused.CudnnMultiQueryDotProductAttention, {"num_kv_heads": 2}),
+    "plain": (fused.CudnnDotProductAttention, {"use_rotary_position_emb": True}),
+    "local": (fused.CudnnLocalSelfAttention, {"left_context": 10, "right_context": 0}),
+    "chunks": (
+        fused.CudnnMultiQueryDotProductAttentionLPB,
+        {"copies": 2, "tokens": 2, "atten_logit_cap": 1.0},
+    ),
+}
+USUAL = ("lazy prefix", "blockwise"), ("grouped", "stock"), ("two key heads", "stock")
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        pytest.param(case, name, marks=() if (case, name) in USUAL else pytest.mark.long)
+        for case in DECODERS
+        for name in ("blockwise", "stock")
+    ],
+)
+def test_decoding_equals_the_whole_sequence(case, name):
+    base, settings = DECODERS[case]
+    assert_matches(*decoded_and_whole(base, name, **settings))
+
+
+@pytest.mark.long
+@only("triton")
+@pytest.mark.parametrize("case", ["lazy prefix", "chunks"])
+def test_decoding_on_the_gpu_s_kernel(backend, case):
+    base, settings = DECODERS[case]
+    assert_matches(*decoded_and_whole(base, backend.name, **settings))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seq", [1, 2], ids=["rows and heads", "length"])
+def test_decoding_on_a_mesh(seq):
+    sizes, base = {"data": 2 // seq, "seq": seq, "model": 2}, fused.CudnnDotProductAttention
+    fields = {
+        "mesh_axis_names": list(sizes),
+        "ici_mesh_shape": list(sizes.values()),
+        "activation_split_dims_mapping": base.ActivationSharding(blnh=[*sizes, None]),
+    }
+    with meshes.mesh(**sizes):
+        assert_matches(*decoded_and_whole(base, "blockwise", **fields))
+
+
+@pytest.mark.slow
+@only("triton")
+def test_a_model_with_functions_builds_no_square(backend):
+    config = subclasses.model(atten=Forgetting, kind="repeated")
+    with selection.recording() as choices:
+        text = subclasses.long_step(backend, config).as_text()
+    formula = list(choices.values())[-1].problem.formula
+    assert formula.mask_function
+    assert formula.score_function
+    assert subclasses.SQUARE not in text
+
+
+class DiffersByBackend(fused.CudnnDotProductAttention):
+    def make_score_mod(self, inputs, segment_pos):
+        factor = 1 if self.backend == "stock" else 2
+        return lambda score, *_: factor * score
+
+
+def test_assert_matches_stock_has_the_functions_in_its_reference():
+    check = functools.partial(testing.assert_matches_stock, backend="blockwise", seq_len=16)
+    check(samples.attention(Forgetting))
+    with pytest.raises(AssertionError, match="differs from stock"):
+        check(samples.attention(DiffersByBackend))
+
+
+class OwnLogits(Forgetting):
+    def _atten_logits(self, query, key):
+        return 2 * super()._atten_logits(query, key)
+
+
+class OwnAttention(Forgetting):
+    def _dot_atten(self, query, key, value, *_):
+        return value, None
+
+
+class OwnCall(Forgetting):
+    def __call__(self, *args):
+        return layers.DotProductAttention.__call__(self, *args)
+
+
+class GivesAnArray(fused.CudnnDotProductAttention):
+    def make_mask_mod(self, inputs, segment_pos):
+        return segment_pos < 4
+
+
+class ReadsProbabilities(Forgetting):
+    def __call__(self, *args):
+        return 2 * super().__call__(*args)[1]
+
+
+@pytest.mark.parametrize(
+    ("cls", "error", "message"),
+    [
+        (OwnLogits, ValueError, "cannot apply.*overrides _atten_logits"),
+        (OwnAttention, ValueError, r"Call super\(\)._dot_atten"),
+        (OwnCall, ValueError, "neither is running"),
+        (GivesAnArray, TypeError, "to return a function"),
+        (ReadsProbabilities, ProbabilitiesError, "none on any backend"),
+    ],
+)
+def test_functions_are_never_dropped(cls, error, message):
+    with pytest.raises(error, match=message):
+        samples.attention_pair(cls).shapes("stock", samples.sequences(), samples.packed_mask())
+
+
+def test_a_stock_class_with_functions_is_refused():
+    config = pax_fiddle.Config(with_mixin(Forgets, layers.DotProductAttention))
+    with pytest.raises(TypeError, match="Derive it from CudnnDotProductAttention"):
+        fuse_attention(config)
