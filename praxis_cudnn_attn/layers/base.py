@@ -169,10 +169,10 @@ class FusedAttention(_OptionFields, LayerMixin):
         stock = (cls for cls in type(self).__mro__ if overrides.is_from_praxis(cls))
         return getattr(self, name) if any(hasattr(cls, name) for cls in stock) else default
 
-    def _overridden(self, *also_replaced: str) -> Iterator[Refusal]:
+    def _overridden(self, *also_replaced: str, method: str = "") -> Iterator[Refusal]:
         """A subclass's overrides of the steps that a fused kernel would skip."""
         ours = next(filter(overrides.is_ours, type(self).__mro__))
-        return overrides.skipped(type(self), ours, self._replaced_method, also_replaced)
+        return overrides.skipped(type(self), ours, method or self._replaced_method, also_replaced)
 
 
 class FusedEinsumAttention(FusedAttention):
@@ -193,7 +193,7 @@ class FusedEinsumAttention(FusedAttention):
     def _dropout_key(self, plan: AttentionPlan, shared: Replay) -> Array | None:
         return shared.record(self.atten_dropout, "next_prng_key") if plan.has_dropout else None
 
-    def _custom_steps(self, *also_replaced: str) -> Iterator[Refusal]:
+    def _custom_steps(self, *also_replaced: str, method: str = "") -> Iterator[Refusal]:
         """Anything that changes the maths in a place that a fused kernel would skip."""
         for name in ("qk_einsum_tpl", "pv_einsum_tpl"):
             if (einsum := pax_fiddle.get_callable(getattr(self, name))) is not base_ops.EinsumOp:
@@ -213,4 +213,4 @@ class FusedEinsumAttention(FusedAttention):
                 "use the default dropout_tpl",
                 changes_maths=True,
             )
-        yield from self._overridden(*also_replaced)
+        yield from self._overridden(*also_replaced, method=method)

@@ -83,4 +83,4 @@ class FusedSteps(FusedEinsumAttention):
 
     @nn.nowrap
     def _step_needs_stock(self) -> Iterator[Refusal]:
-        yield from self._custom_steps("_dot_atten_one_step_from_qkv")
+        yield from self._custom_steps("_dot_atten_one_step_from_qkv", method="_dot_atten_one_step")

@@ -98,6 +98,13 @@ class _Part(NamedTuple):
 
 def attend(layer: Any, step: Step, needs_stock: Sequence[Refusal]) -> Array | None:
     """The `[B,T,N,H]` output, or None if the layer is to run Praxis's own step."""
+    if min(step.keys[-1].dtype.itemsize, step.values[-1].dtype.itemsize) < 2:
+        needs_stock = [*needs_stock, Refusal("no kernel takes a cache of 8 bits")]
+        # The plan is then only reported, and it too takes no such arrays.
+        keys, values = (
+            [one.astype(jnp.bfloat16) for one in side] for side in (step.keys, step.values)
+        )
+        step = dataclasses.replace(step, keys=keys, values=values)
     own = functions.taken(layer, needs_stock)
     of_cache, of_queries = map(layer._placement, (step.cache_axes, step.query_axes))
     placement = caches.placement(of_cache, of_queries, step.query.shape[2], step.keys)

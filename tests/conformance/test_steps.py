@@ -9,8 +9,9 @@ import pytest
 from praxis import base_layer, decoder_utils, pax_fiddle
 from praxis.layers import attentions, grouped_query_attention, multi_query_attention
 
-from praxis_cudnn_attn import fuse_attention
+from praxis_cudnn_attn import CudnnDotProductAttention, fuse_attention
 from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.layers import steps
 from tests.support import meshes, samples, subclasses
 from tests.support.backends import only
 from tests.support.parity import assert_matches, noise, precision
@@ -134,9 +135,29 @@ class ReadsAStepsProbabilities(PLAIN):
         return encoded * probs.max(axis=-1, keepdims=True), probs
 
 
-def test_an_override_that_a_kernel_would_skip_keeps_the_step_stock():
-    (choice,) = check(OwnStep, "blockwise", "stock")
-    assert "overrides _dot_atten_one_step_from_qkv" in str(choice)
+class AfterTheFusedClass(CudnnDotProductAttention, ReadsAStepsProbabilities):
+    pass
+
+
+class EightBitCache(PLAIN):
+    def get_decode_state(self, name):
+        return super().get_decode_state(name).astype(jnp.int8 if name == "value_state" else "f4")
+
+
+@pytest.mark.parametrize(
+    ("cls", "reason"),
+    [
+        (OwnStep, "overrides _dot_atten_one_step_from_qkv"),
+        (AfterTheFusedClass, "list it before"),
+        (EightBitCache, "8 bits"),
+    ],
+)
+def test_what_a_kernel_would_skip_keeps_the_step_stock(cls, reason):
+    stock = ReadsAStepsProbabilities if cls is AfterTheFusedClass else cls
+    with selection.recording() as choices:
+        got = step(cls, "auto")
+    assert reason in str(choices[f"attention ({steps.ONE_TOKEN})"])
+    assert_matches(got, step(stock, None))
 
 
 def test_a_subclass_reads_a_step_s_probabilities():

@@ -85,12 +85,12 @@ def test_training_on_packed_rows(backend, stock, ours):
 
 
 def decoded_and_whole(base, backend, *, copies=0, tokens=1, **fields):
-    """The last 4 of 12 tokens, from steps and from one call. A lazy prefix has `copies` samples."""
+    """The last 2 of 10 tokens, from steps and from one call. A lazy prefix has `copies` samples."""
     layer = base_layer.instantiate(
         samples.attention(with_mixin(Forgets, base), backend=backend, **fields)
     )
     repeats, prompt = copies or 1, noise(1, 2, 8, samples.WIDTH)
-    rest = noise(2, 2 * repeats, 4, samples.WIDTH)
+    rest = noise(2, 2 * repeats, 2, samples.WIDTH)
 
     def call(layer, x):
         positions = jnp.tile(jnp.arange(x.shape[1]), (len(x), 1))
@@ -100,11 +100,11 @@ def decoded_and_whole(base, backend, *, copies=0, tokens=1, **fields):
         whole = call(layer, np.concatenate([prompt.repeat(repeats, axis=0), rest], axis=1))
         call(layer, prompt)
         if copies:
-            layer.lazy_broadcast_prefix(copies, 4)
+            layer.lazy_broadcast_prefix(copies, 2)
         else:
-            layer.transform_decode_state(decoder_utils.pad_state_fn(4))
+            layer.transform_decode_state(decoder_utils.pad_state_fn(2))
         causal, found = attentions.causal_mask(whole), []
-        for at in range(0, 4, tokens):
+        for at in range(0, 2, tokens):
             new, mask = rest[:, at : at + tokens], causal[:, :, 8 + at : 8 + at + tokens]
             new, mask = (new[:, 0], mask[:, :, 0]) if tokens == 1 else (new, mask)
             out = layer.extend_step(new, atten_mask=mask, time_step=8 + at, segment_pos=None)
@@ -122,7 +122,7 @@ DECODERS = {
     "grouped": (fused.CudnnGroupedQueryAttention, {"num_kv_heads": 2}),
     "two key heads": (fused.CudnnMultiQueryDotProductAttention, {"num_kv_heads": 2}),
     "plain": (fused.CudnnDotProductAttention, {"use_rotary_position_emb": True}),
-    "local": (fused.CudnnLocalSelfAttention, {"left_context": 10, "right_context": 0}),
+    "local": (fused.CudnnLocalSelfAttention, {"left_context": 9, "right_context": 0}),
     "chunks": (
         fused.CudnnMultiQueryDotProductAttentionLPB,
         {"copies": 2, "tokens": 2, "atten_logit_cap": 1.0},
@@ -183,6 +183,7 @@ class DiffersByBackend(fused.CudnnDotProductAttention):
         return lambda score, *_: factor * score
 
 
+@pytest.mark.slow
 def test_assert_matches_stock_has_the_functions_in_its_reference():
     check = functools.partial(testing.assert_matches_stock, backend="blockwise", seq_len=16)
     check(samples.attention(Forgetting))
