@@ -32,6 +32,13 @@ def test_a_sound_installation_passes(capsys):
     assert found["compatibility fixes"]["status"] == "ok"
 
 
+def test_the_verdict_and_the_remedies_come_first(monkeypatch, capsys):
+    broken = doctor.Check("a part", "failed", "it is broken", "replace it")
+    monkeypatch.setattr("praxis_cudnn_attn.tools.cli.doctor.examine", lambda _: [broken])
+    assert main(["doctor"]) == 1
+    assert capsys.readouterr().out.startswith("FAIL: a part.\nTo mend a part: replace it\n")
+
+
 def test_a_wrong_backend_fails(monkeypatch, fresh_traces):
     """The fault is in code that all backends share, so a reference among them would share it."""
     monkeypatch.setattr(Mask, "to_dense", lambda _, *sizes: jnp.ones((1, 1, *sizes), bool))

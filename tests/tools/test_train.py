@@ -85,6 +85,7 @@ def test_the_main_job_trains_on_cudnn_follows_stock_and_resumes(tmp_path):
     output, _ = command(*flags, "--emulate=h100", "--fdl.CUDNN_ATTENTION_BACKEND='cudnn'")
     fused = losses(output)
     assert "cudnn on h100 (emulated) (causal packed, in calls of 8 documents" in output
+    assert re.search(r"got these kernels:\n  \S+self_attention: cudnn ", output)
     data = pax_fiddle.instantiate(
         type("Short", (demo.TinyLm,), {"MAX_SEQ_LEN": 128})().datasets()[0]
     )
@@ -97,6 +98,7 @@ def test_the_main_job_trains_on_cudnn_follows_stock_and_resumes(tmp_path):
     output, _ = command(*flags, "--fdl.USE_CUDNN_FLASH_ATTENTION=False")
     stock = losses(output)
     assert "Resuming from step 15" in output
+    assert "No attention layer is fused" in output
     assert "Attention backend" not in output
     assert [fused[20], fused[30]] == pytest.approx([stock[20], stock[30]], rel=0.01)
 
