@@ -211,15 +211,17 @@ class _InParts(Kernel):
     edges: tuple[Array | None, ...]
 
     def forward(self, operands: Operands) -> Result:
-        return self._joined(_Call.forward, operands)
+        parts = self._parts(_Call.forward, operands)
+        return jax.tree.map(lambda *rows: jnp.concatenate(rows), *parts)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        grads = self._joined(_Call.backward, operands, saved)
-        if operands.bias is None or grads.bias is None:
-            return grads
-        return grads._replace(bias=sum_like(grads.bias, operands.bias))
+        def joined(operand: Array, *parts: Array) -> Array:  # all parts may share the bias
+            return sum_like(jnp.concatenate(parts), operand)
 
-    def _joined[T](self, run: Callable[..., T], operands: Operands, *saved: Saved) -> T:
+        parts = self._parts(_Call.backward, operands, saved)
+        return jax.tree.map(joined, operands.differentiable, *parts)
+
+    def _parts[T](self, run: Callable[..., T], operands: Operands, *saved: Saved) -> list[T]:
         def part(first: int) -> T:
             edges, arrays = jax.tree.map(
                 lambda rows: rows if len(rows) == 1 else rows[first : first + _GRID_LIMIT],
@@ -227,8 +229,7 @@ class _InParts(Kernel):
             )
             return run(_Call(self.problem, self.causal, *edges), *arrays)
 
-        parts = map(part, range(0, len(operands.query), _GRID_LIMIT))
-        return jax.tree.map(lambda *rows: jnp.concatenate(rows), *parts)
+        return [part(first) for first in range(0, len(operands.query), _GRID_LIMIT)]
 
 
 @dataclasses.dataclass
