@@ -10,7 +10,10 @@ class Case:
 
     Attributes:
       dtype: float32 is multiplied as TF32, which is a GPU's default.
-      mask: "causal", "ids" for causal documents, or "dense" for an array with holes in its tiles.
+      mask: "causal", "ids" for causal documents, "dense" for an array with holes in its tiles,
+        "function" for a window and sinks, or "cache" for the last tokens of part-full rows.
+      bias: None, "square" for a T×S array, or "by key", which becomes a score function.
+      queries: If there are fewer than keys, as in a step of decoding.
       length: Several tiles, with a document that is long enough to fill some of them.
       self_check: Whether the package's own check goes first, as it does in a job. Without it, a
         faulty kernel shows which of its results is wrong.
@@ -20,7 +23,8 @@ class Case:
     dtype: str = "bfloat16"
     head_dim: int = 128
     mask: str = "ids"
-    bias: bool = False
+    bias: str | None = None
+    queries: int | None = None
     dropout_rate: float = 0.0
     logit_cap: float | None = None
     batch: int = 2
@@ -28,6 +32,10 @@ class Case:
     heads: int = 4
     kv_heads: int = 4
     self_check: bool = False
+
+    @property
+    def q_len(self) -> int:
+        return self.queries or self.length
 
     def shrunk(self) -> "Case":
         """The same kind of call, at a size that the emulator runs in seconds."""
@@ -38,7 +46,7 @@ class Case:
 _FEATURES = {
     "ids": Case(),
     "dense": Case(mask="dense"),
-    "bias": Case(bias=True),
+    "bias": Case(bias="square"),
     "dropout": Case(dropout_rate=0.25),
 }
 _DTYPES = {"bf16": "bfloat16", "tf32": "float32"}
@@ -56,11 +64,14 @@ CASES = {
     "triton-bf16-128-multiquery": Case(kv_heads=1),
     "triton-bf16-128-ragged": Case(length=1100),
     "triton-bf16-256-ids": Case(head_dim=256),
+    "triton-bf16-128-functions": Case(mask="function", bias="by key"),
+    "triton-bf16-128-decode": Case(mask="cache", queries=1, length=4096, kv_heads=1),
+    "triton-tf32-64-decode": Case("triton", "float32", 64, "cache", queries=8, length=4096),
     "cudnn-bf16-128-causal": Case("cudnn", mask="causal"),
     "cudnn-bf16-128-ids": Case("cudnn"),
     "cudnn-bf16-64-ids": Case("cudnn", head_dim=64),
     "cudnn-bf16-128-dense": Case("cudnn", mask="dense"),
-    "cudnn-bf16-128-bias": Case("cudnn", bias=True),
+    "cudnn-bf16-128-bias": Case("cudnn", bias="square"),
     "triton-bf16-128-selfcheck": Case(self_check=True),
     "cudnn-bf16-128-selfcheck": Case("cudnn", self_check=True),
 }

@@ -46,9 +46,9 @@ def check(case: Case, wait_for_card: Callable[[], None] = lambda: None) -> Findi
     with selection.recording() as choices, jax.default_matmul_precision("tensorfloat32"):
         kernel = _both_passes(functools.partial(_fused, case)).lower(arrays, d_out, mask).compile()
     (choice,) = choices.values()
-    launches = reached.count(choice.route, mask).launches
+    launches = reached.count(choice.route, dataclasses.replace(mask, mask_mod=None)).launches
     wide = jax.tree.map(lambda array: array.astype(np.float32), (arrays, d_out))
-    weights = np.ones((case.batch, case.heads, case.length, case.length), np.float32)
+    weights = np.ones((case.batch, case.heads, case.q_len, case.length), np.float32)
     plain = _both_passes(functools.partial(_plain, case)).lower(*wide, allowed, weights)
     expected = plain.compile(reference.UNTUNED)
 
@@ -82,6 +82,8 @@ def _fused(case: Case, arrays: Arrays, mask: Mask) -> jax.Array:
 
 
 def _plain(case: Case, arrays: Arrays, allowed: Any, weights: Any) -> jax.Array:
+    if "bias" in arrays:
+        arrays = arrays | {"bias": jnp.broadcast_to(arrays["bias"], (1, *weights.shape[1:]))}
     return reference.attend(
         **arrays,
         mask=Mask(dense=allowed),
@@ -105,13 +107,14 @@ def _arrays(case: Case) -> tuple[Arrays, Any]:
     def normal(*shape: int) -> Any:
         return random.standard_normal(shape, np.float32).astype(jnp.dtype(case.dtype))
 
-    def rows(heads: int) -> Any:
-        return normal(case.batch, case.length, heads, case.head_dim)
-
-    arrays = {"query": rows(case.heads), "key": rows(case.kv_heads), "value": rows(case.kv_heads)}
+    queries = case.batch, case.q_len, case.heads, case.head_dim
+    keys = case.batch, case.length, case.kv_heads, case.head_dim
+    arrays = {"query": normal(*queries), "key": normal(*keys), "value": normal(*keys)}
     if case.bias:
-        arrays["bias"] = normal(1, case.heads, case.length, case.length)
-    return arrays, rows(case.heads)
+        arrays["bias"] = normal(
+            1, case.heads, case.q_len if case.bias == "square" else 1, case.length
+        )
+    return arrays, normal(*queries)
 
 
 def _mask(case: Case) -> tuple[Mask, NDArray[np.bool_]]:
@@ -130,7 +133,15 @@ def _mask(case: Case) -> tuple[Mask, NDArray[np.bool_]]:
             holes = np.random.default_rng(1).random(same_document.shape) < 0.3
             holes &= (place[:, None] > case.length // 2) & (place[:, None] != place)
             return Mask(dense=jnp.asarray(same_document & ~holes)), same_document & ~holes
-    raise ValueError(f"Expected a mask of causal, ids or dense, got {case.mask!r}.")
+        case "function":
+            reach = case.length // 3
+            mask = Mask(causal=True, mask_mod=lambda b, h, q, kv: (q - kv < reach) | (kv < 4))
+            return mask, np.tril((place[:, None] - place < reach) | (place < 4))[None, None]
+        case "cache":
+            offsets = np.int32(case.length * np.linspace(0.9, 0.3, case.batch))
+            last_keys = offsets[:, None, None, None] + np.arange(case.q_len)[:, None]
+            return Mask(causal=True, q_offset=jnp.asarray(offsets)), place <= last_keys
+    raise ValueError(f"Expected a mask that `Case` describes, got {case.mask!r}.")
 
 
 def _kept(case: Case, arrays: Arrays, forward: Callable[[Arrays], Any]) -> NDArray[np.bool_]:

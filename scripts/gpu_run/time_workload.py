@@ -14,6 +14,7 @@ from scripts.gpu_run import card, messages
 
 def _rehearsed(bench: Bench, workload: Workload, peers: Sequence[str]) -> Iterator[Row]:
     small = dataclasses.replace(workload, tokens=256, batch=1, heads=2, layers=1, vocab=64)
+    small = dataclasses.replace(small, kv_heads=workload.kv_heads and 1)
     if in_jax := [peer for peer in peers if peer != flex.NAME]:
         yield from bench.measure(small, in_jax)
     if flex.NAME in peers:  # it has no backward pass on a CPU

@@ -87,7 +87,7 @@ class Workload:
 
     def cache_lengths(self) -> NDArray[np.int32]:
         shares = np.linspace(0.1, 1, self.batch) if self.pattern in ("ragged", "paged") else 1
-        held = 512 if self.pattern == "short" else shares * self.tokens
+        held = min(512, self.tokens) if self.pattern == "short" else shares * self.tokens
         return np.broadcast_to(held, self.batch).astype(np.int32)
 
     def cache_mask(self, lengths: Any) -> Mask:
