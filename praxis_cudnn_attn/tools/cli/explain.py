@@ -52,7 +52,7 @@ def _show(report: "Explanation") -> None:
     for title, groups in (("Attention", report.layers), ("Decoding", report.decoding)):
         rows = [
             (
-                _names(group.paths),
+                display.first_and_count(group.paths),
                 group.layer_class,
                 group.shape,
                 group.backend,
@@ -66,7 +66,7 @@ def _show(report: "Explanation") -> None:
             )
     declined = [
         (
-            _names(group.paths),
+            display.first_and_count(group.paths),
             obstacle.backend,
             obstacle.reason,
             obstacle.remedy + (" (CHANGES THE MATHS)" if obstacle.changes_maths else ""),
@@ -75,7 +75,12 @@ def _show(report: "Explanation") -> None:
         for obstacle in group.declined
     ]
     declined += [
-        (f"{_names(group.paths)}, decoding", obstacle.backend, obstacle.reason, obstacle.remedy)
+        (
+            f"{display.first_and_count(group.paths)}, decoding",
+            obstacle.backend,
+            obstacle.reason,
+            obstacle.remedy,
+        )
         for group in report.decoding
         if group.backend == "stock"
         for obstacle in group.declined
@@ -97,14 +102,10 @@ def _show(report: "Explanation") -> None:
             print(f"{label}: {line}")
 
 
-def _names(paths: tuple[str, ...]) -> str:
-    return paths[0] + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
-
-
 def _show_memory(title: str, memory: "StepMemory") -> None:
     steps = {"stock": memory.stock, "fused": memory.fused}
     display.table(
-        f"{title}, in GiB a device (compiled, not run)",
+        f"{title}, on each device (compiled, not run)",
         (
             "",
             "State and batch",
@@ -117,7 +118,7 @@ def _show_memory(title: str, memory: "StepMemory") -> None:
             (
                 name,
                 *(
-                    "-" if size is None else f"{size:.2f}"
+                    _with_unit(size)
                     for size in (
                         step.state_gib,
                         step.temporary_gib,
@@ -131,3 +132,13 @@ def _show_memory(title: str, memory: "StepMemory") -> None:
         ),
     )
     print("These figures leave out:", *memory.leaves_out, sep="\n  - ")
+
+
+def _with_unit(gib: float | None) -> str:
+    if not gib:
+        return "-"
+    size, unit = gib, "GiB"
+    for smaller in ("MiB", "KiB"):
+        if size < 1:
+            size, unit = size * 1024, smaller
+    return f"{size:,.0f} {unit}" if size >= 100 else f"{size:.3g} {unit}"

@@ -32,7 +32,7 @@ def layers(
 ) -> tuple[tuple[Layers, ...], list[str]]:
     """The layers, and notes. Prompts are as long as the training rows, if the decoder has room."""
     if not job.decodes:
-        return (), []
+        return (), ["Decoding is left out, since the experiment has no decode_datasets."]
     model = pax_fiddle.instantiate(task).model
     try:
         with _decoding_on(job, devices):
