@@ -51,6 +51,7 @@ def test_it_fits_in_shared_memory_and_spills_on_no_full_tile(variant):
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:zeroed_outputs is deprecated")  # since jax-triton 0.4
 def test_the_gradient_of_a_large_table_compiles_to_atomics():
     def loss(table, x):
         def score_mod(score, b, h, q, kv):
@@ -61,7 +62,7 @@ def test_the_gradient_of_a_large_table_compiles_to_atomics():
     with compile_target("h100") as devices:
         x = jax.ShapeDtypeStruct((1, 4096, 4, 128), jnp.bfloat16, sharding=meshes.rows_on(devices))
         program = jax.jit(jax.grad(loss)).lower(jax.ShapeDtypeStruct((4, 8192), jnp.float32), x)
-    _, gradient = triton_programs.programs(program)
+    (gradient,) = (one for one in triton_programs.programs(program) if one.name == "term_gradient")
     assert "atom.global" in gradient.ptx
     assert gradient.spilled_bytes == 0
 
