@@ -21,6 +21,8 @@ from praxis_cudnn_attn.attention import pairwise
 from praxis_cudnn_attn.attention.pairwise import Pairwise
 
 _LONGEST_VECTOR = 64
+# Each is a load of a whole tile. With 128 of them, Triton did not finish compiling in minutes.
+_MOST_LOOKUPS = 40
 
 # Reads the entry at a flat index from the table of the term that has this number.
 LOOKUP = core.Primitive("lookup")
@@ -91,6 +93,9 @@ class Scalars:
             with source_info_util.user_context(equation.source_info.traceback):
                 results = self._apply(equation, list(map(read, equation.invars)))
             values |= zip(equation.outvars, results, strict=True)
+            if len(self.lookups) > _MOST_LOOKUPS:
+                how = f" where it has read over {_MOST_LOOKUPS} numbers for each logit"
+                raise UnsupportedError(equation, how)
         return jnp.asarray(self._vector(read(jaxpr.outvars[0])).elements()[0])
 
     def _read(self, term: int, index: Any) -> Array:
