@@ -14,7 +14,7 @@ from praxis_cudnn_attn.attention import functions, masks, reverse_mode, selectio
 from praxis_cudnn_attn.attention.backends import stock
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.inputs import Inputs, checked
-from praxis_cudnn_attn.attention.kernels import pad_to, per_row
+from praxis_cudnn_attn.attention.kernels import pad_to
 from praxis_cudnn_attn.attention.masks import Mask, analysis, ranges
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.pairwise import Term
@@ -31,6 +31,7 @@ from praxis_cudnn_attn.attention.types import (
     Refusal,
     Result,
 )
+from praxis_cudnn_attn.attention.vjp import Additions
 
 
 @jax.tree_util.register_dataclass
@@ -138,57 +139,60 @@ class AttentionPlan:
         fully_masked_value: Array | None = None,
     ) -> Result:
         """As `run`, with the log-sum-exp of the keys, which leaves out the extra logit."""
-        problem, mask, operands = self.choice.problem, self.mask, self._operands()
-        value, extra = self.inputs.value, self.inputs.extra_logit
+        route, operands, extra = self.choice.route, self._operands(), self.inputs.extra_logit
+        problem, value_dim = route.problem, self.inputs.value.shape[3]
         key = dropout_key if self.has_dropout else None
-        if self.choice.is_fused:
-            extra = None if extra is None else extra.astype(jnp.float32)
-            operands, extra = jax.tree.map(reverse_mode.only, (operands, extra))
-            out, lse = vjp.attend(self.choice.route, self.sharding_plan, operands, mask, extra, key)
-        else:
-            out, lse = stock.attend(problem, analysis.forgotten(mask), operands, extra, key)
-        out = out[..., : value.shape[3]].astype(jnp.result_type(*self.inputs[:3]))
         # An extra logit takes all of the weight of a query that sees nothing, which then gives 0.
-        gives_zero = zero_fully_masked or isinstance(self.inputs.extra_logit, np.ndarray)
-        none_is_empty = (
-            masks.sees_itself(mask, *operands.lengths) and not problem.formula.mask_function
+        gives_zero = zero_fully_masked or isinstance(extra, np.ndarray) or problem.kv_len == 0
+        may_be_empty = problem.formula.mask_function or not masks.sees_itself(
+            self.mask, *operands.lengths
         )
-        if gives_zero or none_is_empty or problem.kv_len == 0:
-            return Result(out, lse)
-        is_empty = jnp.isneginf(lse.peak)
-        if extra is not None:  # it may be minus infinity, which means none
-            is_empty &= jnp.isneginf(extra)[:, None]
-        # The gradient of the mean sums over queries, which is too coarse in 16 bits.
-        wide = jnp.promote_types(out.dtype, jnp.float32)
-        if fully_masked_value is None:
-            fully_masked_value = self._mean_value(operands, is_empty, wide)
-        group = out.shape[2] // fully_masked_value.shape[2]
-        for_each_head = jnp.repeat(fully_masked_value, group, axis=2).astype(wide)
-        filled = jnp.where(per_row(is_empty), for_each_head, out.astype(wide))
-        return Result(filled.astype(out.dtype), lse)
+        is_filled, given = may_be_empty and not gives_zero, fully_masked_value
+        if is_filled and given is None and not (route.is_fused and route.reads_cache_in_place):
+            given = self._mean_of_all_values(operands)
+        additions = Additions(extra, self._for_each_head(given) if is_filled else None)
 
-    def _mean_value(self, operands: Operands, is_empty: Bool[Array, "B N T"], dtype: Any) -> Array:
-        """The mean of the values, in each row that needs it. It is 0 if a slot holds NaN."""
-        route, value = self.choice.route, self.inputs.value
-        if route.is_fused and route.reads_cache_in_place:
-            # A mean is attention with a scale of 0, and the kernel skips the rows that need none.
-            rows = self._rows_with_an_empty_query(is_empty, operands)
-            mask = Mask(kv_lengths=rows.astype(jnp.int32) * route.problem.kv_len)
-            problem = dataclasses.replace(
-                route.problem,
-                q_len=1,
-                mask=jax.tree.map(_shape_of, mask),
-                formula=Formula(scale=0.0),
-                has_bias=False,
-            )
-            query, key = jax.lax.stop_gradient((operands.query[:, :1], operands.key))
-            plain = Operands(query, key, operands.value, page_table=operands.page_table)
-            route = route.with_problem(problem)
-            mean = vjp.attend(route, self.sharding_plan, plain, mask, None, None).out
+        if route.is_fused:
+            additions = jax.tree.map(lambda array: array.astype(jnp.float32), additions)
+            operands, additions = jax.tree.map(reverse_mode.only, (operands, additions))
+            result = vjp.attend(route, self.sharding_plan, operands, self.mask, additions, key)
         else:
-            value = operands._replace(value=value).without_pages().value
-            mean = jnp.mean(value.astype(dtype), axis=1, keepdims=True)
-        return jnp.where(jnp.isfinite(mean), mean, 0)
+            result = stock.attend(problem, analysis.forgotten(self.mask), operands, extra, key)
+            result = vjp.filled(result, additions) if is_filled else result
+        if is_filled and given is None:
+            mean = self._mean_of_a_cache(operands, vjp.gives_nothing(result.lse, extra))
+            result = vjp.filled(result, additions._replace(if_empty=self._for_each_head(mean)))
+        out = result.out[..., :value_dim].astype(jnp.result_type(*self.inputs[:3]))
+        return Result(out, result.lse)
+
+    def _for_each_head(self, value: Array | None) -> Array | None:
+        """In float32 at least, since its gradient sums over the queries."""
+        if value is None:
+            return None
+        wide = value.astype(jnp.promote_types(value.dtype, jnp.float32))
+        repeated = jnp.repeat(wide, self.inputs.query.shape[2] // value.shape[2], axis=2)
+        return pad_to(repeated, {3: self.choice.problem.value_size})
+
+    def _mean_of_all_values(self, operands: Operands) -> Array:
+        value = operands._replace(value=self.inputs.value).without_pages().value
+        wide = value.astype(jnp.promote_types(value.dtype, jnp.float32))
+        return _finite(wide.mean(axis=1, keepdims=True))
+
+    def _mean_of_a_cache(self, operands: Operands, is_empty: Bool[Array, "B N T"]) -> Array:
+        """A mean is attention with a scale of 0, and the kernel skips the rows that need none."""
+        route, rows = self.choice.route, self._rows_with_an_empty_query(is_empty, operands)
+        mask = Mask(kv_lengths=rows.astype(jnp.int32) * route.problem.kv_len)
+        problem = dataclasses.replace(
+            route.problem,
+            q_len=1,
+            mask=jax.tree.map(_shape_of, mask),
+            formula=Formula(scale=0.0),
+            has_bias=False,
+        )
+        query, key = jax.lax.stop_gradient((operands.query[:, :1], operands.key))
+        plain = Operands(query, key, operands.value, page_table=operands.page_table)
+        route = route.with_problem(problem)
+        return _finite(vjp.attend(route, self.sharding_plan, plain, mask, Additions(), None).out)
 
     def _rows_with_an_empty_query(self, is_empty: Array, operands: Operands) -> Bool[Array, " B"]:
         """The mask is asked if it can tell, since on a mesh asking every head is an all-reduce."""
@@ -239,6 +243,11 @@ class AttentionPlan:
             self.mask_terms,
             page_table=self.inputs.page_table,
         )
+
+
+def _finite(mean: Array) -> Array:
+    """The mean takes in unused slots, which may hold NaN."""
+    return jnp.where(jnp.isfinite(mean), mean, 0)
 
 
 def _shape_of(array: Array) -> jax.ShapeDtypeStruct:

@@ -1,15 +1,15 @@
 """Joins a backend's two passes into one differentiable call, and adds the extra logit."""
 
 import functools
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Bool, Float
 
 from praxis_cudnn_attn.attention.backends.base import Route
-from praxis_cudnn_attn.attention.kernels import merge, pad_to, per_row
+from praxis_cudnn_attn.attention.kernels import merge, pad_to, per_row, sum_like
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.parallel import partitioning
 from praxis_cudnn_attn.attention.parallel.per_device import PassInputs
@@ -27,8 +27,15 @@ from praxis_cudnn_attn.attention.variance import vary, varying_axes
 
 _NEGLIGIBLE = 1e-30
 
-type _ExtraLogit = Float32[Array, " N"] | None
-type _Residuals = tuple[Operands, Mask, _ExtraLogit, Result]
+
+class Additions(NamedTuple):
+    """What changes a kernel's output afterwards. It is done in here, so that one output is kept."""
+
+    extra_logit: Float[Array, " N"] | None = None
+    if_empty: Float[Array, "#B #T N V"] | None = None  # for a query that sees nothing, or else 0
+
+
+type _Residuals = tuple[Operands, Mask, Additions, Result]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -37,7 +44,7 @@ def attend(
     sharding_plan: ShardingPlan | None,
     operands: Operands,
     mask: Mask,
-    extra_logit: _ExtraLogit,
+    additions: Additions,
     dropout_key: Array | None,
 ) -> Result:
     """On the chosen fused backend.
@@ -50,34 +57,53 @@ def attend(
         seeds = jax.random.bits(dropout_key, (*each, 2), jnp.uint32)
         operands = operands._replace(seeds=jnp.broadcast_to(seeds, (batch, heads, 2)))
     # Inside a caller's `shard_map`, this lets JAX sum the gradient of whatever the devices share.
-    arrays = operands, mask, extra_logit
-    operands, mask, extra_logit = vary(arrays, varying_axes(arrays))
+    arrays = operands, mask, additions
+    operands, mask, additions = vary(arrays, varying_axes(arrays))
 
     def differentiable(layout: Layout | None, operands: Operands, mask: Mask) -> Result:
-        heads = {0: operands.query.shape[2]}
-        extra = None if extra_logit is None else pad_to(extra_logit, heads)
-        return _differentiable(route, layout, operands, mask, extra)
+        # A mesh may have added rows and heads.
+        (batch, _, heads, _), (extra, if_empty) = operands.query.shape, additions
+        if extra is not None:
+            extra = pad_to(extra, {0: heads})
+        if if_empty is not None:
+            if_empty = pad_to(if_empty, {0: batch if len(if_empty) > 1 else 1, 2: heads})
+        return _differentiable(route, layout, operands, mask, Additions(extra, if_empty))
 
     return partitioning.arranged(differentiable, sharding_plan, operands, mask)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _differentiable(
-    route: Route, layout: Layout | None, operands: Operands, mask: Mask, extra: _ExtraLogit
+    route: Route, layout: Layout | None, operands: Operands, mask: Mask, additions: Additions
 ) -> Result:
-    return _forward(route, layout, operands, mask, extra)[0]
+    return _forward(route, layout, operands, mask, additions)[0]
 
 
 @usual_promotion()
 def _forward(
-    route: Route, layout: Layout | None, operands: Operands, mask: Mask, extra: _ExtraLogit
+    route: Route, layout: Layout | None, operands: Operands, mask: Mask, additions: Additions
 ) -> tuple[Result, _Residuals]:
     result: Result = _run_pass(route, layout, PassInputs(operands, mask))
-    if extra is not None:
+    if (extra := additions.extra_logit) is not None:
         result = result._replace(out=_with_extra(result, extra).out.astype(result.out.dtype))
+    if additions.if_empty is not None:
+        result = filled(result, additions)
     # The backward pass needs all of it. With only the output named, remat would repeat the kernel.
     result = checkpoint_name(result, "context")
-    return result, (operands, mask, extra, result)
+    return result, (operands, mask, additions, result)
+
+
+def filled(result: Result, additions: Additions) -> Result:
+    assert additions.if_empty is not None
+    is_empty = per_row(gives_nothing(result.lse, additions.extra_logit))
+    out = jnp.where(is_empty, additions.if_empty, result.out.astype(additions.if_empty.dtype))
+    return result._replace(out=out.astype(result.out.dtype))
+
+
+def gives_nothing(lse: LogSumExp, extra_logit: Array | None) -> Bool[Array, "B N T"]:
+    """True where a query has neither a key nor an extra logit, for which minus infinity is none."""
+    is_empty = jnp.isneginf(lse.peak)
+    return is_empty if extra_logit is None else is_empty & jnp.isneginf(extra_logit)[:, None]
 
 
 def _with_extra(result: Result, extra: Array) -> Result:
@@ -89,8 +115,8 @@ def _with_extra(result: Result, extra: Array) -> Result:
 @usual_promotion()
 def _backward(
     route: Route, layout: Layout | None, residuals: _Residuals, cotangent: Result
-) -> tuple[Operands, None, _ExtraLogit]:
-    (operands, mask, extra, result), d_out = residuals, cotangent.out
+) -> tuple[Operands, None, Additions]:
+    (operands, mask, (extra, if_empty), result), d_out = residuals, cotangent.out
     lse = result.lse if extra is None else _with_extra(result, extra).lse
     saved = Result(result.out, lse).saved(d_out)
     grads: Grads = _run_pass(route, layout, PassInputs(operands, mask, saved))
@@ -98,11 +124,16 @@ def _backward(
         by_lse = _lse_grads(route, layout, operands, mask, result.lse, cotangent.lse.rest)
         grads = jax.tree.map(jnp.add, grads, by_lse)
     grads = grads._replace(mask_terms=(None,) * len(operands.mask_terms))  # type: ignore[arg-type]
-    if extra is None:
-        return grads, None, None
-    delta = jnp.sum(result.out.astype(jnp.float32) * d_out, axis=-1).swapaxes(1, 2)
-    share = jnp.exp(extra[:, None] - saved.lse.peak - saved.lse.rest)
-    return grads, None, -jnp.sum(share * delta, (0, 2))
+    d_extra = d_if_empty = None
+    if extra is not None:
+        delta = jnp.sum(result.out.astype(jnp.float32) * d_out, axis=-1).swapaxes(1, 2)
+        share = jnp.exp(extra[:, None] - saved.lse.peak - saved.lse.rest)
+        d_extra = -jnp.sum(share * delta, (0, 2))
+    if if_empty is not None:
+        d_if_empty = sum_like(
+            jnp.where(per_row(gives_nothing(result.lse, extra)), d_out, 0), if_empty
+        )
+    return grads, None, Additions(d_extra, d_if_empty)
 
 
 _differentiable.defvjp(_forward, _backward)

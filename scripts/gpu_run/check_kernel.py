@@ -138,7 +138,7 @@ def _mask(case: Case) -> tuple[Mask, NDArray[np.bool_]]:
             mask = Mask(causal=True, mask_mod=lambda b, h, q, kv: (q - kv < reach) | (kv < 4))
             return mask, np.tril((place[:, None] - place < reach) | (place < 4))[None, None]
         case "cache":
-            offsets = np.int32(case.length * np.linspace(0.9, 0.3, case.batch))
+            offsets = (case.length * np.linspace(0.9, 0.3, case.batch)).astype(np.int32)
             last_keys = offsets[:, None, None, None] + np.arange(case.q_len)[:, None]
             return Mask(causal=True, q_offset=jnp.asarray(offsets)), place <= last_keys
     raise ValueError(f"Expected a mask that `Case` describes, got {case.mask!r}.")

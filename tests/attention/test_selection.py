@@ -46,7 +46,7 @@ def packed(length):
         ("a100", {"extra_logit": 0.0, "bias": True, "q_len": 2**14}, "cudnn", None),
         ("h100", {"batch": 4096, "q_len": 128}, "triton", "could need more memory than stock"),
         ("h100", {"batch": 4096, "q_len": 128, "backend": "cudnn"}, "cudnn", None),
-        ("h100", {"batch": 4096, "q_len": 24, "dtype": jnp.float32}, "stock", "more memory than"),
+        ("h100", {"batch": 4096, "q_len": 24}, "triton", "more memory than"),
         ("a100", {"head_dim": 256}, "triton", "at most 128 on a100, not 256"),
         ("h100", {"head_dim": 512}, "blockwise", "at most 256 on h100, not 512"),
         ("h100", {"head_dim": 512, "q_len": 512}, "stock", "not worth its loop"),
