@@ -16,7 +16,7 @@ from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.selection import Caller
 from praxis_cudnn_attn.attention.target import Target
-from praxis_cudnn_attn.attention.types import Formula, Problem
+from praxis_cudnn_attn.attention.types import Formula, Problem, Refusal
 from praxis_cudnn_attn.layers.base import REMEDIES
 from praxis_cudnn_attn.simulation import chips, targets
 from praxis_cudnn_attn.tools.cli import display
@@ -50,6 +50,7 @@ _FEATURES: dict[str, dict[str, Any]] = {
     "logit cap": {"formula": Formula(logit_cap=50.0)},
     "extra logit": {"formula": Formula(has_extra_logit=True)},
     "relative bias or ALiBi": {"has_compact_bias": True, "formula": Formula(score_function=_ALIBI)},
+    "a score function": {"formula": Formula(score_function=_ALIBI)},
     "bias as an array": {"has_bias": True},
     "keys of 192, values of 128": {"head_dim": 192, "value_dim": 128},
     "grouped heads": {"kv_heads": 2},
@@ -82,11 +83,15 @@ def support() -> str:
         home = targets.simulated(_HOMES[backends.get(backend).platform], "compiled")
         return _problem(home, options=Options(backend), **case)
 
+    def refusals(name: str, **case: Any) -> list[Refusal]:
+        backend = backends.get(name)
+        return backend.refusals(backend.as_served(at_home(name, **case)))
+
     declined = (
         [backend, name, one.reason, one.remedy or "", "yes" if one.changes_maths else "no"]
         for backend in backends.names()
         for name, case in cases.items()
-        for one in map(layer.reworded, backends.get(backend).refusals(at_home(backend, **case)))
+        for one in map(layer.reworded, refusals(backend, **case))
     )
 
     def form(backend: str, mask: Mask) -> str:
