@@ -91,6 +91,15 @@ def backend(request):
         yield request.param
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _compilation_cache(tmp_path_factory):
+    """Each worker has its own: an emulated kernel exists only in the process that traced it."""
+    import jax
+
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_programs():
     """Thousands of compiled programs would exhaust the process's memory mappings."""
