@@ -55,7 +55,7 @@ def timed_peers() -> dict[str, list[str]]:
     """By workload, the peers that a goal compares, and those between which `auto` chooses."""
     peers: dict[str, list[str]] = {}
     for goal in GOALS:
-        if goal.figure == "seconds":
+        if goal.figure == "seconds" and not goal.workload.startswith("cpu"):
             peers.setdefault(goal.workload, []).extend((goal.peer, goal.other))
     for workload, names in peers.items():
         if "flex" in names and "capped" not in workload:

@@ -1,4 +1,4 @@
-"""The peers of a step of decoding, each as a function of the queries, the cache and its lengths."""
+"""What each peer runs for one step of decoding, and for a Pax model that generates."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,15 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from praxis import base_layer, pax_fiddle
+from praxis import base_layer, decoder_utils, layers, pax_fiddle
 from praxis.layers import grouped_query_attention
 
 from praxis_cudnn_attn.attention import reference
 from praxis_cudnn_attn.attention.api import dot_product_attention
+from praxis_cudnn_attn.pax import fuse_attention
 from praxis_cudnn_attn.tools.bench import peers
 from praxis_cudnn_attn.tools.bench.workloads import Workload
 
 PAGE_SIZE = 16
+PROMPT, NEW_TOKENS = 32, 64
 
 
 def step(workload: Workload, peer: str) -> Callable[..., Any]:
@@ -55,3 +57,42 @@ def _in_praxis(workload: Workload, query: Array, key: Array, value: Array, allow
     layer = base_layer.instantiate(config)
     mask = jnp.where(allowed, 0, jnp.finfo(jnp.float32).min)
     return layer.apply({}, query, key, value, mask, method=layer._atten_context)[0]
+
+
+def language_model(workload: Workload, peer: str) -> Any:
+    if peer not in ("stock", peers.REFERENCE, *peers.BACKENDS):
+        raise NotImplementedError("it does not generate")
+    width = workload.heads * workload.head_dim
+    stack = pax_fiddle.Config(
+        layers.StackedTransformer,
+        num_layers=workload.layers,
+        hidden_dims=4 * width,
+        num_heads=workload.heads,
+    )
+    config = pax_fiddle.Config(
+        layers.TransformerLm,
+        name="lm",
+        model_dims=width,
+        vocab_size=workload.vocab,
+        stacked_transformer_tpl=stack,
+    )
+    if peers.takes_structure(peer):
+        config = fuse_attention(config, peers.BACKENDS[peer])
+    return base_layer.instantiate(config)
+
+
+def generate(model: Any, room: int, variables: Any, tokens: Array) -> Array:
+    """The logits of each new token. The tokens are given, so that all peers see the same ones."""
+
+    def call(method: Any, cache: Any, *arguments: Any) -> Any:
+        mutable = [base_layer.DECODE_CACHE]
+        return model.apply(variables | cache, *arguments, method=method, mutable=mutable)
+
+    def next_token(cache: Any, token: Array) -> tuple[Any, Array]:
+        output, cache = call(model.extend_step, cache, token)
+        return cache, output.logits
+
+    prompt = tokens[:, :PROMPT]
+    _, cache = call(None, {}, prompt, jnp.zeros(prompt.shape))
+    _, cache = call(model.transform_decode_state, cache, decoder_utils.pad_state_fn(room - PROMPT))
+    return jax.lax.scan(next_token, cache, tokens[:, PROMPT:].T)[1]

@@ -41,6 +41,7 @@ GOALS = (
     Goal("step-web-8k", "seconds", "stock", 1 / 2),
     Goal("decode-full-32k", "seconds", "copy", 1 / 0.8),
     *(Goal(f"decode-{cache}-32k", "seconds", "stock", 1) for cache in CACHES),
+    Goal("cpu-generate-32k", "seconds", "stock", 1 / 5),
     Goal("layer-web-32k", "temporary_bytes", "cudnn-causal", 1.15),
     Goal("step-web-8k", "compile_seconds", "stock", 1.5),
     Goal("step-web-8k-x8", "compile_seconds", "stock", 1.5),

@@ -61,9 +61,30 @@ def build(workload: Workload, peer: str, devices: Sequence[Any]) -> Job:
     with mesh, base_layer.JaxContext.new_context():
         if workload.scope in ("step", "longest"):
             return _training_step(workload, peer, mesh)
+        if workload.scope == "generate":
+            return _generation(workload, peer, mesh)
         if workload.scope == "decode":
             return _decoding_step(workload, peer, mesh)
         return _attention(workload, peer, mesh)
+
+
+def _generation(workload: Workload, peer: str, mesh: Mesh) -> Job:
+    model, shape = decoding.language_model(workload, peer), (workload.batch, decoding.PROMPT)
+    initial = jax.eval_shape(
+        model.init, jax.random.key(0), np.zeros(shape, np.int32), np.zeros(shape)
+    )
+    shapes = {"params": base_layer.maybe_unbox_value(initial["params"])}
+    length = decoding.PROMPT + decoding.NEW_TOKENS
+    tokens = np.random.default_rng(0).integers(
+        workload.vocab, size=(workload.batch, length), dtype=np.int32
+    )
+
+    def run(state: None, data: Any) -> tuple[None, Array]:
+        return state, decoding.generate(model, workload.tokens, *data)
+
+    return Job(
+        run, lambda: (None, (_random(shapes, _WEIGHT_SCALE), tokens)), (None, PartitionSpec()), mesh
+    )
 
 
 def _decoding_step(workload: Workload, peer: str, mesh: Mesh) -> Job:

@@ -174,7 +174,7 @@ def _add_counts(entry: _Entry, workload: Workload) -> None:
     row = entry.row
     try:
         for choice in entry.choices:
-            if choice.is_fused and not choice.problem.on_ring:
+            if choice.is_fused and not choice.problem.on_ring and workload.scope != "generate":
                 mask = _mask(workload, choice)
                 row.launches, row.logits_over_need = reached.count(choice.route, mask)
         if entry.compiled:

@@ -43,7 +43,7 @@ REFERENCE = "reference"  # stock Praxis around `reference.attend`: none of the c
 def usual_peers(workload: Workload) -> list[str]:
     if workload.scope == "decode":
         return ["stock", "fused", *_FOR_DECODING]
-    if workload.scope in ("step", "longest") or workload.devices > 1:
+    if workload.scope in ("step", "longest", "generate") or workload.devices > 1:
         return ["stock", "fused"]
     if current_target().platform != "cuda":
         return ["stock", *OURS, "tokamax"]

@@ -136,6 +136,10 @@ def _catalogue() -> Iterator[Workload]:
     for pattern in ("full", "short"):
         name = f"cpu-decode-{pattern}-32k"
         yield Workload(name, "decode", pattern, 2**15, 2, heads=8, kv_heads=2, dtype=jnp.float32)
+    yield Workload(
+        "cpu-generate-32k", "generate", "causal", 2**15,
+        batch=2, heads=4, head_dim=64, dtype=jnp.float32, layers=2, vocab=256,
+    )  # fmt: skip
     for pattern in ("web", "packed"):
         for n in (2, 4, 8):
             yield Workload(f"layer-{pattern}-32k-x{n}", "layer", pattern, 2**15, sequence_shards=n)
@@ -162,6 +166,7 @@ SETS = {
     "long": "layer-web-32k*,longest-web-*,step-web-*-x64",
     "decoding": "decode-*-32k",
     "cpu": "cpu-web-*",
+    "cpu-decoding": "cpu-decode-*,cpu-generate-*",
 }
 
 
