@@ -183,7 +183,11 @@ class FusedEinsumAttention(FusedAttention):
         query_segment_pos: Array | None = None, *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
         given = query_vec, key_vec, value_vec, atten_mask, query_segment_pos
-        with relative_bias.described(self), functions.made(self, query_vec, query_segment_pos):
+        is_cross = functions.is_cross_attention(self, query_vec, key_vec)
+        with (
+            relative_bias.described(self),
+            functions.made(self, query_vec, query_segment_pos, None, is_cross),
+        ):
             return super().__call__(*given, *args, **kwargs)
 
     def _dropout_rate(self) -> float:

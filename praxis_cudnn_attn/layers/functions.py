@@ -74,6 +74,10 @@ def made(
     batch, length = inputs.shape[:2]
     if segment_pos is None:
         segment_pos = jnp.arange(length, dtype=jnp.int32)[None] + (0 if start is None else start)
+    elif start is not None and segment_pos.ndim == 1:  # that of each row's last token
+        segment_pos = (
+            segment_pos[:, None] + jnp.arange(1 - length, 1, dtype=segment_pos.dtype)[None]
+        )
     positions = jnp.broadcast_to(segment_pos.reshape(-1, length), (batch, length))
     call = _Call(layer.path, (batch, length), start, is_cross_attention)
     token = _running.set(call)
@@ -90,6 +94,11 @@ def made(
             f"{type(layer).__name__} supplies a mask or score function, but its {method} never "
             f"reached the fused one, which applies them. Call super().{method}."
         )
+
+
+def is_cross_attention(layer: Any, query_vec: Array, key_vec: Array) -> bool:
+    """Outside `extend_step`, Praxis does not say. A subclass may well change its own keys."""
+    return layer.name == "cross_attention" or query_vec.shape[:2] != key_vec.shape[:2]
 
 
 def _make(layer: Any, name: str, inputs: Array, positions: Array) -> Callable[..., Any] | None:

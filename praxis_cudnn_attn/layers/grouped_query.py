@@ -37,7 +37,8 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
         # In this layer, any mask value but 0 hides a key.
         mask = praxis_masks.known_mask(atten_mask) or Mask(dense=atten_mask == 0)
         annotations = self.activation_split_dims_mapping
-        with functions.made(self, query_vec, query_segment_pos):
+        is_cross = functions.is_cross_attention(self, query_vec, key_vec)
+        with functions.made(self, query_vec, query_segment_pos, None, is_cross):
             plan = self._plan(
                 Inputs(query, key, value),
                 mask,
@@ -65,6 +66,14 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
         with shared.replaying():
             _, probs = self._atten_context(query, key, value, stock_mask())
         return encoded, linearity.marked(probs, "attention_probabilities")
+
+    def _atten_context(self, *args: Any, **kwargs: Any) -> Any:
+        if functions.are_supplied_by(type(self)):
+            raise ValueError(
+                f"{type(self).__name__} supplies a mask or score function, which _atten_context "
+                "cannot apply. Call super().__call__ for the attention itself."
+            )
+        return super()._atten_context(*args, **kwargs)
 
     def extend_step(self, *args: Any, **kwargs: Any) -> Any:
         with shadowed(self, "_atten_context", functools.partial(_step, self, self._atten_context)):

@@ -17,7 +17,7 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.inputs import Inputs, checked
 from praxis_cudnn_attn.attention.types import Refusal
-from praxis_cudnn_attn.layers import functions, linearity, praxis_masks, probabilities
+from praxis_cudnn_attn.layers import functions, linearity, overrides, praxis_masks, probabilities
 from praxis_cudnn_attn.layers import relative_bias as biases
 from praxis_cudnn_attn.layers.one_step import FusedSteps
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
@@ -107,12 +107,29 @@ class CudnnMultiQueryDotProductAttention(
     def _scaled_for_step(self, query: Array, shared: Replay) -> Array:
         if self.num_kv_heads == 1:
             return super()._scaled_for_step(query, shared)
+        if self._would_scale_twice():
+            return query  # the step stays stock
         # Praxis scales one group of heads at a time.
         groups = query.reshape(*query.shape[:-2], self.num_kv_heads, -1, query.shape[-1])
         axis = query.ndim - 2
         with self._context_for_kv_vmap():
             scaled: Array = jax.vmap(self._scale_query, axis, axis)(groups)
         return scaled.reshape(query.shape)
+
+    @nn.nowrap
+    def _would_scale_twice(self) -> bool:
+        """A subclass's probabilities come from the stock step, whose `vmap` no replay can enter."""
+        owner = next(cls for cls in type(self).__mro__ if "_scale_query" in vars(cls))
+        is_own = not overrides.is_from_praxis(owner) and not functions.are_supplied_by(type(self))
+        return is_own and self.num_kv_heads > 1
+
+    @nn.nowrap
+    def _step_needs_stock(self) -> Iterator[Refusal]:
+        if self._stock_field("local_window_size", None) is not None:
+            yield Refusal("Praxis applies local_window_size to a step in its own way")
+        if self._would_scale_twice():
+            yield Refusal("with several key heads, its own _scale_query would run twice")
+        yield from super()._step_needs_stock()
 
     @nn.nowrap
     def _as_stock_steps(self, step: Step, time_step: Array | None) -> Step:

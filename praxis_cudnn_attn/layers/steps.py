@@ -106,6 +106,10 @@ def attend(layer: Any, step: Step, needs_stock: Sequence[Refusal]) -> Array | No
         )
         step = dataclasses.replace(step, keys=keys, values=values)
     own = functions.taken(layer, needs_stock)
+    if needs_stock and step.keys[-1].shape[3] != step.query.shape[3]:
+        # An override keeps the cache in a form of its own, which no plan can describe.
+        log_once(logging.WARNING, f"extend_step stays Praxis's own, since {needs_stock[0]}.")
+        return None
     of_cache, of_queries = map(layer._placement, (step.cache_axes, step.query_axes))
     placement = caches.placement(of_cache, of_queries, step.query.shape[2], step.keys)
     if isinstance(placement, Refusal):

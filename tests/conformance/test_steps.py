@@ -63,7 +63,8 @@ def step(cls, backend, *, tokens=1, prefixes=(), copies=1, slope=0.0, cross=Fals
     context = base_layer.JaxContext.HParams(do_eval=True)
     with base_layer.JaxContext.new_context(hparams=context), precision(jnp.float32):
         start = functools.partial(layer.init_with_output, method=run, mutable=True)
-        return jax.jit(lambda: start(jax.random.key(0))[0])()
+        keys = {"params": jax.random.key(0), "random": jax.random.key(1)}
+        return jax.jit(lambda: start(keys)[0])()
 
 
 def check(cls, backend, expected, **settings):
@@ -158,6 +159,38 @@ def test_what_a_kernel_would_skip_keeps_the_step_stock(cls, reason):
         got = step(cls, "auto")
     assert reason in str(choices[f"attention ({steps.ONE_TOKEN})"])
     assert_matches(got, step(stock, None))
+
+
+class NoisyScale(MULTI_QUERY):
+    def _scale_query(self, query):
+        return query * jax.random.uniform(self.next_prng_key())
+
+
+class LowRankCache(MULTI_QUERY):
+    def update_decode_state(self, name, state):
+        super().update_decode_state(name, state[..., :2] if name == "key_state" else state)
+
+    def extend_decode_state(self, name, value, *args, **kwargs):
+        value = value[..., :2] if name == "key_state" else value
+        return super().extend_decode_state(name, value, *args, **kwargs)
+
+    def _dot_atten_one_step_from_qkv(self, query, key, *rest):
+        whole = jnp.tile(key, query.shape[-1] // 2)
+        return super()._dot_atten_one_step_from_qkv(query, whole, *rest)
+
+
+def test_a_cache_in_a_form_of_its_own_keeps_the_step_stock(log):
+    assert_matches(step(LowRankCache, "auto"), step(LowRankCache, None))
+    assert any("extend_step stays Praxis's own" in line for line in log())
+
+
+def test_a_scale_of_the_user_s_runs_once_with_several_key_heads():
+    check(NoisyScale, "blockwise", "stock", num_kv_heads=2)
+
+
+def test_a_window_that_only_newer_praxis_has_keeps_the_step_stock(monkeypatch):
+    monkeypatch.setattr(MULTI_QUERY, "local_window_size", (100, 0), raising=False)
+    check(MULTI_QUERY, "blockwise", "stock")
 
 
 def test_a_subclass_reads_a_step_s_probabilities():

@@ -231,6 +231,28 @@ def test_functions_are_never_dropped(cls, error, message):
         samples.attention_pair(cls).shapes("stock", samples.sequences(), samples.packed_mask())
 
 
+class OwnGroupedCall(fused.CudnnGroupedQueryAttention):
+    def make_mask_mod(self, inputs, segment_pos):
+        return lambda b, h, q, kv: q - kv < WINDOW
+
+    def __call__(self, query, key, value, mask):
+        return self._atten_context(*self._qkv(query, key, value, True), mask)
+
+
+@pytest.mark.parametrize(
+    ("cls", "kv_len", "message"),
+    [(OwnGroupedCall, 4, "_atten_context cannot apply"), (Forgetting, 9, "in cross attention")],
+)
+def test_functions_that_would_be_dropped_or_misread_are_refused(cls, kv_len, message):
+    fields = {"num_kv_heads": 2} if cls is OwnGroupedCall else {}
+    layer = base_layer.instantiate(samples.attention(cls, **fields))
+    queries, keys = (noise(0, 1, length, samples.WIDTH) for length in (4, kv_len))
+    with base_layer.JaxContext.new_context(), pytest.raises(ValueError, match=message):
+        jax.eval_shape(
+            layer.init, jax.random.key(0), queries, keys, keys, jnp.zeros((1, 1, 4, kv_len))
+        )
+
+
 def test_a_stock_class_with_functions_is_refused():
     config = pax_fiddle.Config(with_mixin(Forgets, layers.DotProductAttention))
     with pytest.raises(TypeError, match="Derive it from CudnnDotProductAttention"):
