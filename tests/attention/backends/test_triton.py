@@ -102,7 +102,7 @@ def kernel_for(mask, length, tilings=None, heads=1, kv_heads=1):
 
 
 def key_gradients(attend, operands):
-    return attend.main_spec(attend._call(operands), "key_gradients")
+    return attend.main_spec(attend.call(operands), "key_gradients")
 
 
 def test_multi_query_gradients_have_programs_for_every_multiprocessor():
