@@ -1,5 +1,6 @@
 """Chooses where the tests run: on eight CPU devices, or with `--gpu` on the real kernels."""
 
+import collections
 import gc
 import importlib.util
 import os
@@ -58,6 +59,23 @@ def pytest_ignore_collect(collection_path, config):
 
     folders = {"conformance", "parallel"} if jax.local_device_count() > 1 else {"conformance"}
     return collection_path.parent.name not in folders
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Of a test's backends and cases, `make test` runs each at least once, and not every pair."""
+    grids = collections.defaultdict(dict)
+    for item in items:
+        backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+        if backend and not config.getoption("gpu") and not item.get_closest_marker("long"):
+            case = item.callspec.id.replace(str(backend), "", 1)
+            grids[item.function][backend, case] = item
+    for grid in grids.values():
+        backends, cases = (list(dict.fromkeys(side)) for side in zip(*grid, strict=True))
+        turns = range(max(len(backends), len(cases)))
+        kept = {(backends[turn % len(backends)], cases[turn % len(cases)]) for turn in turns}
+        for pair in grid.keys() - kept:
+            grid[pair].add_marker(pytest.mark.long)
 
 
 def pytest_collection_finish():
