@@ -87,21 +87,22 @@ def attention_fn(
 
     structures, array, written = _split(mask)
     structures = [masks.with_arrays(one) for one in (structure, *structures) if one is not None]
-    for window in (masks.local_window(local_window_size), (None, 0) if is_causal else None):
-        if window is not None:
-            structures[:1] = [masks.within(structures[0] if structures else Mask(), window)]
     structures = structures or [Mask()]  # its offset will place the queries for a bias or function
+    # What is given without an offset of its own follows the first mask that has one.
+    leader = next((at for at, one in enumerate(structures) if one.q_offset is not None), 0)
+    for window in (masks.local_window(local_window_size), (None, 0) if is_causal else None):
+        structures[leader] = masks.within(structures[leader], window)
     if mask_mod is not None:
-        offsets = (one.q_offset for one in structures if one.q_offset is not None)
-        structures.append(Mask(mask_mod=mask_mod, q_offset=next(offsets, None)))
+        structures.append(Mask(mask_mod=mask_mod, q_offset=structures[leader].q_offset))
+    if bias is not None and not isinstance(bias, DistanceBias):
+        bias = one_batch_axis(bias)
     if written is not None and q_len == 1 < kv_len:
         index = jnp.arange(kv_len, dtype=jnp.int32)[None, None, None]
-        position = jnp.max(jnp.where(one_batch_axis(written) != 0, index, 0))
-        offset = position[None]
-        structures = [_mask_at(one, offset, kv_len) for one in structures]
-        bias = _bias_at(bias, position, kv_len)
+        positions = jnp.max(jnp.where(one_batch_axis(written) != 0, index, 0), axis=(1, 2, 3))
+        structures = [_mask_at(one, positions, kv_len) for one in structures]
+        bias = _bias_at(bias, positions, kv_len)
         if (lengths := options.get("query_seq_lengths")) is not None:
-            options["query_seq_lengths"] = jnp.asarray(lengths) - position
+            options["query_seq_lengths"] = jnp.asarray(lengths) - positions
     joined = functools.reduce(operator.and_, structures)
     if array is not None:
         joined = masks.within_array(joined, one_batch_axis(jnp.asarray(array) != 0))
@@ -124,7 +125,8 @@ def attention_fn(
             bias = distance.checked(bias, math.prod(batch), query.shape[-2], q_len, kv_len)
             if bias.q_positions is None:
                 bias = dataclasses.replace(bias, q_positions=masks.positions(joined, q_len))
-            bias = all_batch_axes(bias.to_dense(q_len, kv_len))
+            bias = bias.to_dense(q_len, kv_len)
+        bias = None if bias is None else all_batch_axes(bias)
         shared = bias, dense, broadcast_dropout, dropout_rng, dropout_rate, deterministic, dtype
         if isinstance(module, nnx.Module) or query.shape[-2] != key.shape[-2]:
             return _NNX(query, key, value, *shared, precision, module, **einsums)
@@ -138,7 +140,7 @@ def attention_fn(
             one_batch_axis(query),
             one_batch_axis(key),
             one_batch_axis(value),
-            bias if bias is None or isinstance(bias, DistanceBias) else one_batch_axis(bias),
+            bias,
             joined,
             dropout_rate=0.0 if deterministic else dropout_rate,
             dropout_key=dropout_rng,
@@ -162,30 +164,30 @@ def _why_not_fused(module: Any, einsums: dict[str, Any], precision: Any, dtype: 
     return None
 
 
-def _query_at(array: Any, axis: int, position: Array, length: int) -> Array:
-    """One query's slice of an array, if that axis covers the whole sequence."""
+def _query_at(array: Any, axis: int, positions: Array, length: int) -> Array:
+    """Each row's slice for its one query, if that axis covers the whole sequence."""
     array = jnp.asarray(array)
-    if array.ndim < -axis or array.shape[axis] != length:
+    if array.shape[axis] != length:
         return array
-    return jax.lax.dynamic_slice_in_dim(array, position, 1, array.ndim + axis)
+    index = positions.reshape(-1, *[1] * (array.ndim - 1))
+    return jnp.take_along_axis(array, index, axis, mode="clip")
 
 
-def _mask_at(mask: Mask, offset: Array, length: int) -> Mask:
+def _mask_at(mask: Mask, positions: Array, length: int) -> Mask:
     def cut(array: Any, axes: str) -> Any:
-        if "t" not in axes:
-            return array
-        return _query_at(array, axes.index("t") - len(axes), offset[0], length)
+        return _query_at(array, axes.index("t"), positions, length) if "t" in axes else array
 
     mask = masks.map_arrays(masks.with_key_ids(mask), cut)
-    return mask if mask.q_offset is not None else dataclasses.replace(mask, q_offset=offset)
+    return mask if mask.q_offset is not None else dataclasses.replace(mask, q_offset=positions)
 
 
-def _bias_at(bias: Any, position: Array, length: int) -> Array | DistanceBias | None:
+def _bias_at(bias: Any, positions: Array, length: int) -> Array | DistanceBias | None:
     if not isinstance(bias, DistanceBias):
-        return None if bias is None else _query_at(bias, -2, position, length)
+        return None if bias is None else _query_at(bias, 2, positions, length)
     if bias.q_positions is None:
         return bias
-    return dataclasses.replace(bias, q_positions=_query_at(bias.q_positions, -1, position, length))
+    own = _query_at(jnp.atleast_2d(jnp.asarray(bias.q_positions)), 1, positions, length)
+    return dataclasses.replace(bias, q_positions=own)
 
 
 # A decoding layer of Flax calls `combine_masks(the caller's mask, the keys written so far)`, and

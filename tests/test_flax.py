@@ -11,6 +11,7 @@ from flax import nnx
 
 from praxis_cudnn_attn import DistanceBias, Mask, attention_fn
 from praxis_cudnn_attn.attention import selection
+from tests.support import plain
 from tests.support.backends import only
 from tests.support.parity import assert_matches, noise, with_gradients
 from tests.support.samples import LENGTH, PACKED, WIDTH
@@ -215,3 +216,14 @@ def test_a_window_and_a_distance_bias_while_nnx_decodes(sow_weights):
     flags = {"decode": True, "is_causal": True, "sow_weights": sow_weights}
     steps = [ours(x[:, at : at + 1], **flags) for at in range(STEPS)]
     assert_matches(jnp.concatenate(steps, axis=1), whole)
+
+
+def test_causality_and_windows_follow_each_row_s_own_position():
+    query, key, value = plain.operands(2, 1, 2, 8, kv_len=8)
+    written = (np.arange(8) < np.array([[3], [8]]))[:, None, None]
+    got = attention_fn(query, key, value, mask=written, local_window_size=(1, 0))
+    last_two = written & (np.arange(8) >= np.array([[1], [6]]))[:, None, None]
+    assert_matches(got, jax.nn.dot_product_attention(query, key, value, mask=last_two))
+
+    got = attention_fn(query, key, value, mask=Mask(q_offset=6), structure=Mask(), is_causal=True)
+    assert_matches(got, jax.nn.dot_product_attention(query, key[:, :7], value[:, :7]))

@@ -320,6 +320,8 @@ def scaled(products: Array, scale: float) -> Array:
 
     That would leave the product's rounding error, which in a huge logit is enough to overflow.
     """
+    if scale == 0:  # as for a mean of the values, to which a key that holds NaN must not matter
+        return jnp.zeros_like(products)
     return jnp.minimum(scale * products, jnp.finfo(products.dtype).max)
 
 
@@ -336,13 +338,15 @@ def sum_like(gradient: Array, operand: Array) -> Array:
     return jnp.sum(gradient, axis=shared, keepdims=True, dtype=jnp.float32).astype(operand.dtype)
 
 
-def pad_to(array: Array, sizes: dict[int, int], fill: float = 0) -> Array:
-    """Lengthens each axis in `sizes` to the size given for it."""
+def pad_to(array: Array, sizes: dict[int, int], fill: float | None = 0) -> Array:
+    """Lengthens each axis in `sizes` to the size given for it. None repeats the last entry."""
     if all(array.shape[axis] == size for axis, size in sizes.items()):
         return array
     widths = [
         (0, sizes[axis] - size if axis in sizes else 0) for axis, size in enumerate(array.shape)
     ]
+    if fill is None:
+        return jnp.pad(array, widths, mode="edge")
     return jnp.pad(array, widths, constant_values=fill)
 
 

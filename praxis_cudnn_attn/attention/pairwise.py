@@ -72,9 +72,12 @@ class Pairwise:
 
         def guarded(score: Array, seen: Array, *terms: Array) -> Array:
             def guard(value: Array) -> Array:
-                return value if value.ndim else jnp.where(seen, value, jax.lax.stop_gradient(value))
+                return jnp.where(seen, value, jax.lax.stop_gradient(value))
 
-            return self(guard(score), *map(guard, terms))
+            # A table is guarded where it is read, since guarding all of it would copy it.
+            values = (one if one.ndim else guard(one) for one in (score, *terms))
+            given = dict(zip(self.jaxpr.invars, values, strict=True))
+            return _evaluated(self.jaxpr.eqns, given, self.jaxpr.outvars[0], from_table=guard)
 
         given = scores.astype(self.jaxpr.invars[0].aval.dtype)
         return on_grid(guarded, given, seen, *terms).astype(scores.dtype)
@@ -201,14 +204,24 @@ def _needed_for(result: Any, equations: Sequence[Any]) -> list[Any]:
     return kept[::-1]
 
 
-def _evaluated(equations: Sequence[Any], given: dict[Any, Any], result: Any) -> Any:
+def _evaluated(
+    equations: Sequence[Any],
+    given: dict[Any, Any],
+    result: Any,
+    from_table: Callable[[Array], Array] = lambda value: value,
+) -> Any:
+    """`from_table` is applied to whatever is made straight from a given array."""
+    tables = {id(variable) for variable in given if variable.aval.shape}
     values = dict(given)
 
     def read(value: Any) -> Any:
         return number(value) if isinstance(value, core.Literal) else values[value]
 
     for equation in equations:
-        values |= zip(equation.outvars, apply(equation, *map(read, equation.invars)), strict=True)
+        outputs = apply(equation, *map(read, equation.invars))
+        if tables & set(map(id, equation.invars)):
+            outputs = list(map(from_table, outputs))
+        values |= zip(equation.outvars, outputs, strict=True)
     return read(result)
 
 

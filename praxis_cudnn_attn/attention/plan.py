@@ -196,10 +196,14 @@ class AttentionPlan:
 
     def _rows_with_an_empty_query(self, is_empty: Array, operands: Operands) -> Bool[Array, " B"]:
         """The mask is asked if it can tell, since on a mesh asking every head is an all-reduce."""
-        mask = self.mask
+        mask, problem = self.mask, self.choice.problem
+        # A bias of minus infinity hides a key too.
+        has_more = (
+            problem.formula.mask_function or problem.formula.score_function or problem.has_bias
+        )
         differs_by_head = mask.dense is not None and mask.dense.shape[1] > 1
         window_may_be_in_a_hole = mask.window and not masks.parts(mask) <= ranges.WITHOUT_HOLES
-        if self.choice.problem.formula.mask_function or differs_by_head or window_may_be_in_a_hole:
+        if has_more or differs_by_head or window_may_be_in_a_hole:
             return is_empty.any(axis=(1, 2))
         return ~analysis.key_ranges(mask, operands.extent).live.all(axis=1)
 

@@ -70,7 +70,8 @@ def attend(
             )
         if logit_cap:
             logits = logit_cap * jnp.tanh(logits / logit_cap)
-        logits = jnp.where(visible, logits, jnp.finfo(jnp.float32).min)
+        hidden = jnp.where(visible.any(axis=-1, keepdims=True), -jnp.inf, 0)
+        logits = jnp.where(visible, logits, hidden)
         probs = jax.nn.softmax(logits)
         if pull_of_the_sum != 1:
             total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)

@@ -128,6 +128,20 @@ def test_an_empty_row_of_a_cache_that_holds_nan_is_finite(backend):
     check(got, x, mask, zero_fully_masked=True)
 
 
+@only("blockwise")
+def test_a_bias_that_hides_every_key_gives_the_mean(backend):
+    x, bias = cache(1), np.float32([0, -np.inf])[:, None, None, None] + np.zeros(ROOM, np.float32)
+    got = attend(backend, x, Mask(kv_lengths=LENGTHS), bias=bias)
+    assert_matches(got[1, 0], x[2][1].mean(axis=0).repeat(2, axis=0))
+
+
+@each("cache", fused=True)
+def test_an_empty_query_brings_no_nan_to_the_gradients(backend):
+    x, mask = cache(2), Mask(kv_lengths=LENGTHS, q_padding=np.array([[False, True]] * ROWS))
+    got = plain.fused(backend.dtype, backend=backend.name)(spoilt(x, mask), mask)
+    plain.check(got, x, mask, dtype=backend.dtype, zero_fully_masked=True)
+
+
 @each("cache", fused=True)
 def test_a_bias_by_distance_and_a_cache_of_another_dtype(backend):
     x, mask, slopes = cache(2), causal(2), np.array([0.01, 0.1, 0.03, 0.5], np.float32)

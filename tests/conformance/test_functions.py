@@ -1,5 +1,6 @@
 """Mask and score functions, against dense attention that evaluates them on index arrays."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -79,11 +80,14 @@ def test_a_step_of_decoding_counts_from_the_offset(backend):
 
 @each("functions")
 def test_a_score_that_is_nan_where_it_is_hidden(backend):
+    def weight(given, h, q, kv):
+        return given["temperature"][h] + given["table"][h, abs(q - kv) % 21]
+
     def score(given):
-        return lambda s, b, h, q, kv: s - given["temperature"][h] * jnp.log(1.0 + q - kv)
+        return lambda s, b, h, q, kv: s - weight(given, h, q, kv) * jnp.log(1.0 + q - kv)
 
     def finite(given):
-        return lambda s, b, h, q, kv: s - given["temperature"][h] * jnp.log(1.0 + abs(q - kv))
+        return lambda s, b, h, q, kv: s - weight(given, h, q, kv) * jnp.log(1.0 + abs(q - kv))
 
     def attend(score):
         return with_gradients(
@@ -91,7 +95,7 @@ def test_a_score_that_is_nan_where_it_is_hidden(backend):
                 *given["x"], is_causal=True, score_mod=score(given), backend=backend.name
             ),
             jnp.float32,
-        )(arrays(40))
+        )(arrays(20, heads=2))
 
     assert_matches(attend(score), attend(finite))
 
@@ -137,6 +141,26 @@ def test_the_function_comes_after_the_bias(backend):
 )
 def test_indices_are_those_of_the_whole_call_on_a_mesh(backend, mesh, fields):
     compare(backend, arrays(), fields, sharding=meshes.rows_on(**mesh))
+
+
+@only("blockwise")
+def test_the_rows_that_a_mesh_adds_reach_no_gradient(backend):
+    def score(given):
+        return lambda s, b, h, q, kv: given["table"][0, 0] * s / (3 + given["gate"][b, 0, 0])
+
+    compare(backend, arrays(16), {}, score, None, sharding=meshes.rows_on(data=3))
+
+
+@only("triton")
+def test_an_index_narrower_than_its_table(backend):
+    tokens, table = jnp.arange(0, 256, 16, dtype=jnp.uint8), jnp.asarray(noise(0, 300))
+    x, score_mod = (
+        plain.operands(1, 16, 1, 16),
+        lambda s, b, h, q, kv: s + table[tokens[q] ^ tokens[kv]],
+    )
+    with precision(jnp.float32):
+        got = dot_product_attention(*x, score_mod=score_mod, backend=backend.name)
+    assert_matches(got, dense_attention(*x, score_mod=score_mod))
 
 
 @only("blockwise")
@@ -301,6 +325,13 @@ def test_and_and_or_of_any_two_masks():
         one, other = Mask(**first), Mask(**second)
         np.testing.assert_array_equal(dense(one & other), allowed(first) & allowed(second))
         np.testing.assert_array_equal(dense(other | one), allowed(first) | allowed(second))
+
+
+def test_an_offset_that_is_set_after_or_needs_the_whole_sequence():
+    last_two = Mask(segment_ids=[[1, 2]], kv_segment_ids=[[1, 1, 2, 2, 3, 3]])
+    moved = dataclasses.replace(last_two | Mask(window=(0, 0)), q_offset=4)
+    with pytest.raises(ValueError, match=r"\(1, 6\), got \(1, 2\)"):
+        dot_product_attention(*plain.operands(1, 2, 1, 8, kv_len=6), mask=moved)
 
 
 def test_and_keeps_to_fields_that_every_backend_reads():

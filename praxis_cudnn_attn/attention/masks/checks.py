@@ -14,7 +14,7 @@ from praxis_cudnn_attn.attention.masks.mask import (
     Window,
     arrays,
     axes,
-    inner_masks,
+    joined_in,
     key_ids,
     map_arrays,
     window_sides,
@@ -31,14 +31,6 @@ def canonical(mask: Mask, batch: int, heads: int, q_len: int, kv_len: int) -> Ma
     """
     sizes = {"b": batch, "n": heads, "t": q_len, "s": kv_len}
     _check(mask, sizes)
-    for inner in inner_masks(mask):
-        # An offset that was set after `&` or `|` picks its queries out of the whole sequence.
-        is_whole = mask.q_offset is not None and any(
-            array.shape[letters.index("t")] == kv_len
-            for name, array in arrays(inner).items()
-            if "t" in (letters := axes(inner)[name]) and array.ndim == len(letters)
-        )
-        _check(inner, sizes | {"t": kv_len} if is_whole else sizes)
     mask = _simplify_window(mask, q_len, kv_len)
     mask = map_arrays(mask, lambda array, _: jnp.asarray(array))
     mask = _with_int32_offset(with_int32_ids(mask), q_len, kv_len)
@@ -156,6 +148,11 @@ def _check(mask: Mask, sizes: dict[str, int]) -> None:
         )
     if mask.window is not None:
         _checked_window("Mask.window", mask.window)
+    if joined := joined_in(mask):
+        # An offset that was set after `&` or `|` picks its queries out of the whole sequence.
+        is_whole = joined.q_offset is None and mask.q_offset is not None
+        for inner in joined.masks:
+            _check(inner, sizes | {"t": sizes["s"]} if is_whole else sizes)
 
 
 def _simplify_window(mask: Mask, q_len: int, kv_len: int) -> Mask:

@@ -14,7 +14,14 @@ from jax.tree_util import Partial
 
 from praxis_cudnn_attn.attention.masks import edits
 from praxis_cudnn_attn.attention.masks.checks import with_arrays, with_int32_ids
-from praxis_cudnn_attn.attention.masks.mask import Mask, key_ids, map_arrays, parts, window_sides
+from praxis_cudnn_attn.attention.masks.mask import (
+    Joined,
+    Mask,
+    key_ids,
+    map_arrays,
+    parts,
+    window_sides,
+)
 from praxis_cudnn_attn.attention.pairwise import entry
 
 _BY_POSITION = "causal", "prefix", "window", "mask_mod"  # the parts that `q_offset` moves
@@ -88,12 +95,12 @@ def _with_function(mask: Mask, join: Callable[..., Any], inner: Sequence[Mask]) 
     """The inner masks are arguments of the function, so their arrays are leaves of the result."""
     if not inner:
         return mask
-    function = Partial(_JOINED[join], mask.q_offset, tuple(map(with_int32_ids, inner)))
+    function = Partial(_JOINED[join], Joined(mask.q_offset, tuple(map(with_int32_ids, inner))))
     return dataclasses.replace(mask, mask_mod=function)
 
 
-def _joined(join: Callable[..., Any], offset: Any, inner: Sequence[Mask], *where: Array) -> Array:
-    row, head, position, key = where
+def _joined(join: Callable[..., Any], joined: Joined, *where: Array) -> Array:
+    (offset, inner), (row, head, position, key) = joined, where
     query = position if offset is None else position - entry(jnp.asarray(offset), row)
     found: Array = functools.reduce(join, (_sees(one, row, head, query, key) for one in inner))
     return found

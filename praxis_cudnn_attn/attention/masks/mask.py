@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +121,7 @@ class Mask:
 def _evaluated(mask: Mask, batch: int | None, heads: int | None, q_len: int, kv_len: int) -> Array:
     """`mask_mod`, for every logit. Sizes that are not given are those of the mask's arrays."""
     sizes = {"b": batch, "n": heads}
-    for one in (mask, *inner_masks(mask)):
+    for one in _with_inner_masks(mask):
         for name, array in arrays(one).items():
             for letter, size in zip(axes(one)[name], array.shape, strict=True):
                 if letter in sizes and size > 1:
@@ -158,11 +158,23 @@ def as_users_count(mask: Mask, row: Array, head: Array, query: Array, key: Array
     return [row, head, query, key]
 
 
-def inner_masks(mask: Mask) -> Iterator[Mask]:
-    """Those that `&` and `|` have put inside its `mask_mod`."""
-    for leaf in jax.tree.leaves(mask.mask_mod, is_leaf=lambda one: isinstance(one, Mask)):
-        if isinstance(leaf, Mask):
-            yield from (leaf, *inner_masks(leaf))
+class Joined(NamedTuple):
+    """The first argument of a `mask_mod` that `&` or `|` made."""
+
+    q_offset: Any  # the one that its mask was made with
+    masks: tuple[Mask, ...]
+
+
+def joined_in(mask: Mask) -> Joined | None:
+    return next(
+        (one for one in getattr(mask.mask_mod, "args", ()) if isinstance(one, Joined)), None
+    )
+
+
+def _with_inner_masks(mask: Mask) -> Iterator[Mask]:
+    yield mask
+    for inner in joined.masks if (joined := joined_in(mask)) else ():
+        yield from _with_inner_masks(inner)
 
 
 def window_sides(mask: Mask) -> Window:

@@ -146,7 +146,10 @@ class ShardingPlan:
         )
 
     def grown(self, operands: Operands, mask: Mask) -> tuple[Operands, Mask]:
-        """Repeats key heads, and adds rows and heads of zeros, until the mesh divides them all."""
+        """Repeats key heads, and then the last row and head, until the mesh divides them all.
+
+        Zeros would not do, since a score function may be NaN on them.
+        """
         batch, _, heads, _ = operands.query.shape
         # By axis letter: the size that is to grow, since an axis of size 1 may be a shared one,
         # and what it grows to.
@@ -158,7 +161,7 @@ class ShardingPlan:
                 for axis, letter in enumerate(letters)
                 if letter in sizes and sizes[letter][0] in (None, array.shape[axis])
             }
-            return pad_to(array, wanted)
+            return pad_to(array, wanted, fill=None)
 
         repeats = min(self.kv_heads, heads) // operands.key.shape[2]
         key, value = (jnp.repeat(rows, repeats, axis=2) for rows in (operands.key, operands.value))

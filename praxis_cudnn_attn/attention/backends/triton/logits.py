@@ -35,7 +35,9 @@ def tile_scores(
     """What the score function is given, and the logits divided by `spec.gain`."""
     given = tl.dot(own_rows, tl.trans(other_rows), input_precision=spec.precision)
     unit: tl.constexpr = spec.gain if spec.score_function is None else 1.0
-    if spec.scale != unit:
+    if spec.scale == 0:  # as for a mean of the values, which then loads no key
+        given = tl.full((spec.own, spec.step), 0, tl.float32)
+    elif spec.scale != unit:
         given *= spec.scale / unit
     if spec.bias_batch > 0:
         rows = square_rows(at.bias + kv.first, q, spec.bias_heads, spec.kv_len, spec)

@@ -145,7 +145,7 @@ class Scalars:
         """As in XLA, a window that would reach outside the table is moved inside."""
         corner = jnp.int32(0)
         for start, size, length in zip(starts, sizes, table.shape, strict=True):
-            corner = corner * length + jnp.clip(start, 0, length - size).astype(jnp.int32)
+            corner = corner * length + jnp.clip(jnp.int32(start), 0, length - size)
         offsets = (int(np.ravel_multi_index(at, table.shape)) for at in np.ndindex(*sizes))
         return [self._read(table.term, corner + offset) for offset in offsets]
 
@@ -158,7 +158,8 @@ class Scalars:
             given = dict(zip(axes.start_index_map, map(indices.element, places), strict=True))
             window = self._window(table, [given.get(axis, 0) for axis in range(len(sizes))], sizes)
             if equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-                fits = [(at >= 0) & (at <= table.shape[a] - sizes[a]) for a, at in given.items()]
+                starts = {axis: jnp.int32(at) for axis, at in given.items()}
+                fits = [(at >= 0) & (at <= table.shape[a] - sizes[a]) for a, at in starts.items()]
                 inside, fill = (
                     functools.reduce(jnp.logical_and, fits),
                     equation.params["fill_value"],
