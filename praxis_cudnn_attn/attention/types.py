@@ -103,7 +103,7 @@ class Operands(NamedTuple):
         """Copies each row's pages into one run of keys."""
         if (table := self.page_table) is None:
             return self
-        shape = len(table), self.lengths[1]
+        shape = table.shape[0], self.lengths[1]
         key, value = (
             jnp.take(pages, table, axis=0, mode="clip").reshape(*shape, *pages.shape[2:])
             for pages in (self.key, self.value)

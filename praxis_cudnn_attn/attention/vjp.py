@@ -66,7 +66,7 @@ def attend(
         if extra is not None:
             extra = pad_to(extra, {0: heads})
         if if_empty is not None:
-            if_empty = pad_to(if_empty, {0: batch if len(if_empty) > 1 else 1, 2: heads})
+            if_empty = pad_to(if_empty, {0: 1 if if_empty.shape[0] == 1 else batch, 2: heads})
         return _differentiable(route, layout, operands, mask, Additions(extra, if_empty))
 
     return partitioning.arranged(differentiable, sharding_plan, operands, mask)

@@ -103,7 +103,7 @@ def for_cross_attention(given: CarriedMask, paddings: Array) -> Mask:
 
 
 def _batch_size(mask: Mask) -> int:
-    return max(len(array) for array in masks.arrays(mask).values())
+    return jnp.broadcast_shapes(*(array.shape[:1] for array in masks.arrays(mask).values()))[0]
 
 
 def with_analysis(mask: Mask, batch: int, q_len: int, kv_len: int) -> Mask:
