@@ -63,11 +63,19 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Of a test's backends and cases, `make test` runs each at least once, and not every pair."""
+    """Of a test's backends and cases, `make test` runs each at least once, and not every pair.
+
+    A costly test names the variants that it runs there, with the marker `long_except`.
+    """
+    if config.getoption("gpu"):
+        return
     grids = collections.defaultdict(dict)
     for item in items:
         backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
-        if backend and not config.getoption("gpu") and not item.get_closest_marker("long"):
+        if quick := item.get_closest_marker("long_except"):
+            if not any(name in item.callspec.id for name in quick.args):
+                item.add_marker(pytest.mark.long)
+        elif backend and not item.get_closest_marker("long"):
             case = item.callspec.id.replace(str(backend), "", 1)
             grids[item.function][backend, case] = item
     for grid in grids.values():

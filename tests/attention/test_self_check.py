@@ -130,6 +130,7 @@ def test_a_faulty_kernel_is_passed_over_or_raises_if_named(plant, monkeypatch, l
     ],
     ids=["packed", "every option"],
 )
+@pytest.mark.long_except("every option")
 def test_sound_kernels_pass(options, name, log):
     with testing.emulated_cudnn():
         assert chosen(**options).backend == name
@@ -287,6 +288,7 @@ def logs_of_two_hosts(script):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_all_hosts_leave_a_kernel_that_fails_on_one():
     for log in logs_of_two_hosts(ONE_BAD_HOST):
         assert "Attention backend: triton" in log

@@ -38,6 +38,7 @@ class OwnKernel(CudnnDotProductAttention):
     ],
     ids=["subclass with variables", "stack", "encoder-decoder", "block", "Pax model"],
 )
+@pytest.mark.long_except("subclass", "Pax model")
 def test_a_right_config_passes(config):
     testing.assert_matches_stock(config)
 
@@ -50,6 +51,7 @@ def test_a_class_that_drops_the_mask_fails(cls, batch):
         testing.assert_matches_stock(samples.attention(cls), seq_len=264)
 
 
+@pytest.mark.long
 def test_a_faulty_kernel_is_named_with_the_batch_and_the_variable(monkeypatch, fresh_traces):
     config, right = samples.attention(fprop_dtype=jnp.bfloat16), cudnn._backward
 
@@ -76,6 +78,7 @@ def test_a_faulty_kernel_is_named_with_the_batch_and_the_variable(monkeypatch, f
     ],
     ids=["layer", "stack"],
 )
+@pytest.mark.long_except("layer")
 def test_a_part_of_a_model_is_checked_on_the_mask_s_structure(config, monkeypatch):
     """As inside a model. A fault that spares dense masks must show."""
     right = praxis_masks.from_praxis

@@ -72,6 +72,7 @@ def test_both_functions_under_packing_and_a_cap(backend):
 
 
 @each("functions")
+@pytest.mark.long_except("triton", "stock")
 def test_a_step_of_decoding_counts_from_the_offset(backend):
     given = arrays()
     given["x"][0] = given["x"][0][:, :2]
@@ -139,6 +140,7 @@ def test_the_function_comes_after_the_bias(backend):
     ],
     ids=["rows and heads", "all-to-all", "balanced ring", "ring"],
 )
+@pytest.mark.long_except("rows and heads", "float32-ring")
 def test_indices_are_those_of_the_whole_call_on_a_mesh(backend, mesh, fields):
     compare(backend, arrays(), fields, sharding=meshes.rows_on(**mesh))
 
@@ -249,6 +251,7 @@ def test_an_operation_that_the_kernel_lacks_is_named_with_its_line(log):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_self_check_finds_a_function_that_is_translated_wrongly(monkeypatch, fresh_traces):
     monkeypatch.setenv(self_check.SETTING, "1")
 

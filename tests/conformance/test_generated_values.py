@@ -138,6 +138,7 @@ def test_the_documented_remedy_for_keys_that_share_an_offset(backend):
 
 
 @pytest.mark.parametrize("heads", [16, 1])
+@pytest.mark.long_except("16")
 def test_a_bias_for_each_key_takes_no_square(heads):
     def temporary(*bias):
         with compile_target("h100") as devices:

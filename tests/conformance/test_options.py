@@ -37,11 +37,13 @@ def check(backend, pair):
     ],
     ids=["rotary", "scale by head size", "zero fully masked"],
 )
+@pytest.mark.long_except("zero fully masked", "scale by head size")
 def test_query_options(backend, fields):
     check(backend, samples.attention_pair(**fields))
 
 
 @each()
+@pytest.mark.long_except("cudnn", "triton", "blockwise")
 def test_extra_logit_with_scaled_logits(backend):
     scaling = {"internal_enable_query_scale": False, "scale_logits_by_head_dims": True}
     check(backend, samples.attention_pair(attention_extra_logit=1.5, use_bias=True, **scaling))
@@ -54,6 +56,7 @@ def test_logit_cap(backend):
 
 @each("bias")
 @pytest.mark.parametrize("do_eval", [False, True], ids=["shared by rows", "one for each row"])
+@pytest.mark.long_except("cudnn-bfloat16-h100-shared", "blockwise-float32-one for")
 def test_relative_bias_is_added_before_the_scale(backend, do_eval):
     extra = {} if do_eval else {"attention_extra_logit": 0.0}
     check(
@@ -63,6 +66,7 @@ def test_relative_bias_is_added_before_the_scale(backend, do_eval):
 
 
 @each("bias", "logit_cap")
+@pytest.mark.long_except("triton", "blockwise")
 def test_relative_bias_is_capped(backend):
     check(backend, samples.attention_pair(atten_logit_cap=2.0, **BIAS))
 
@@ -76,6 +80,7 @@ def test_float32_keys_beside_bfloat16_values(backend):
 
 
 @each()
+@pytest.mark.long_except("cudnn", "triton", "blockwise")
 def test_multi_query_groups(backend):
     check(backend, samples.attention_pair(MultiQuery, num_kv_heads=2, use_rotary_position_emb=True))
 
@@ -131,6 +136,7 @@ def test_windows(backend, cls, fields):
 @pytest.mark.parametrize(
     "fields", [{"block_size": 7}, {"simulated": True}], ids=["blocked", "simulated"]
 )
+@pytest.mark.long_except("blockwise")
 def test_local_attention_with_key_padding(backend, fields):
     pair = samples.attention_pair(
         attentions.LocalSelfAttention, left_context=3, right_context=0, **fields

@@ -13,6 +13,7 @@ from tests.support.parity import noise
 from tests.support.samples import LENGTH, PACKED, SEGMENTS
 
 
+@pytest.mark.long_except("cudnn-bfloat16-h100", "triton-bfloat16", "blockwise-float32")
 def test_documents_and_the_future_have_no_effect_at_all(backend):
     """On grouped heads, whose packed keys JAX once misplaced."""
     x, mask = plain.operands(2, LENGTH, 4, 16, kv_heads=2), Mask(causal=True, segment_ids=PACKED)
@@ -54,6 +55,12 @@ def test_a_window_with_a_right_side(backend, window):
 
 @each("bias")
 @pytest.mark.parametrize("shape", [(1, 1), (1, 4), (8, 1), (8, 4)], ids=str)
+@pytest.mark.long_except(
+    "cudnn-bfloat16-h100-(1, 1)",
+    "mosaic-bfloat16-h100-(1, 4)",
+    "blockwise-float32-(8, 1)",
+    "stock-float32-(8, 4)",
+)
 def test_a_float32_bias_of_each_shape_gets_its_gradient(backend, shape):
     x = plain.operands(8, 128, 4, 32, bias=(*shape, 128, 128))
 

@@ -195,6 +195,7 @@ def test_code_that_inspects_an_array_matches_stock(backend, name):
 
 
 @only("blockwise")
+@pytest.mark.long_except("0-blockwise", "2-blockwise")
 def test_a_generated_subclass_matches_stock(backend, seed):
     check(backend, Case.of(seed))
 

@@ -82,6 +82,7 @@ def forward_pass(config):
     ],
     ids=["float32 under pmap", "capped, in a circular pipeline", "GPT-3", "Llama", "GLaM"],
 )
+@pytest.mark.long_except("under pmap")
 def test_one_of_each_family_keeps_its_variables_and_compiles(classes, name, changes, kernels):
     config = stock_experiments.read(classes[name], **SMALL | changes)
     found = stock_experiments.survey(config)

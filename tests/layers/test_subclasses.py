@@ -49,6 +49,7 @@ def assert_linear(backend, config):
 
 @only("blockwise")
 @pytest.mark.parametrize("name", HANDS_ON)
+@pytest.mark.long_except("model, stack and block", "multi-query")
 def test_classes_that_hand_the_mask_on_match_stock_with_no_square_array(backend, name):
     check(backend, config := model(**HANDS_ON[name]))
     assert_linear(backend, config)
@@ -207,6 +208,7 @@ def test_with_no_class_of_the_user_s_no_square_array_is_even_traced(backend, kin
     assert "2056,2056" not in str(traced.jaxpr)
 
 
+@pytest.mark.long
 def test_no_structure_keeps_a_tracer_alive():
     config = model(**HANDS_ON["model, stack and block"], bias=layers.RelativeBias)
     with jax.checking_leaks():

@@ -99,6 +99,7 @@ def test_a_packed_layer_needs_little_more_than_the_unmasked_call():
 @pytest.mark.parametrize(
     ("peer", "conditionals"), [("fused", 2), ("drop-in", 2), ("triton", 0)], ids=str
 )
+@pytest.mark.long_except("fused", "triton")
 def test_a_pass_has_no_loop_and_at_most_one_conditional(peer, conditionals):
     flow = hlo.control_flow(benchmark("kernel-web-2k", peer))
     assert (flow.get("while", 0), flow.get("conditional", 0)) == (0, conditionals)
@@ -204,6 +205,7 @@ def test_a_ring_holds_no_whole_sequence():
 
 
 @pytest.mark.parametrize("stated", [False, True])
+@pytest.mark.long_except("False")
 def test_sharded_rows_and_heads_add_no_collective(stated):
     mesh = {"data": 4, "model": 2} if stated else {"data": 8}
     compiled = program_for("h100", (8, 2048, 40, 128), mesh=mesh, stated=stated)
@@ -214,6 +216,7 @@ def test_sharded_rows_and_heads_add_no_collective(stated):
 @pytest.mark.parametrize(
     "chip", ["a100", pytest.param("b200", marks=[needs_triton_on_b200, pytest.mark.long])]
 )
+@pytest.mark.long
 def test_other_gpus_take_packed_rows_with_no_bias(chip):
     compiled = program_for(chip, (1, 2**14, 4, 128))
     assert hlo.kernels(compiled) == dict.fromkeys(ONE_CUDNN_CALL, 2) | {"triton": 3}
@@ -232,6 +235,7 @@ def mosaic_kernels(chip):
 
 
 @needs_mosaic
+@pytest.mark.long
 def test_mosaic_compiles_with_a_cap():
     # Forward, then one for the queries' gradient and one for the keys'.
     assert mosaic_kernels("h100") == 3
@@ -304,6 +308,7 @@ LONG = np.ones((2, 328), np.int32)  # a length that no other axis has
 
 
 @pytest.mark.parametrize("kind", ["plain", "repeated", "pipelined", "encoder-decoder"])
+@pytest.mark.long_except("repeated", "pipelined")
 def test_a_fused_model_has_no_square_array_and_no_bias(kind):
     if kind == "encoder-decoder":
         program = lowered_model(samples.encoder_decoder(), samples.call_encoder_decoder, LONG, LONG)
@@ -386,6 +391,7 @@ def test_a_team_s_own_model_has_linear_memory(classes):
     "cls",
     [attentions.DotProductAttentionWithLPB, multi_query_attention.MultiQueryDotProductAttention],
 )
+@pytest.mark.long_except("WithLPB")
 def test_a_chunk_of_2k_on_a_cache_of_32k_takes_little_memory(cls):
     config = samples.attention(cls, dim_per_head=128, fprop_dtype=jnp.bfloat16)
     layer = base_layer.instantiate(fuse_attention(config))

@@ -187,6 +187,7 @@ def logits_over_need(ids, queries, keys):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_bench_reports_what_each_workload_s_data_reaches(tmp_path, capsys):
     names = "kernel-causal-8k", "kernel-chat-8k", "kernel-bias-8k"
     assert not main(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, Integer
 
 from praxis_cudnn_attn.attention import pairwise
 from praxis_cudnn_attn.attention.pairwise import Pairwise, Term
@@ -216,7 +216,7 @@ def positions(mask: Mask, q_len: int) -> Int[Array, "#B T"]:
     return index if mask.q_offset is None else index + mask.q_offset[:, None]
 
 
-def key_ids(mask: Mask) -> Int[Array, "#B S"]:
+def key_ids(mask: Mask) -> Integer[Array, "#B S"]:
     ids = mask.segment_ids if mask.kv_segment_ids is None else mask.kv_segment_ids
     assert ids is not None
     return ids

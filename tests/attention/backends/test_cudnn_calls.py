@@ -114,12 +114,14 @@ def forward_calls(calls_of, stack):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("policy", "count"), [(Policy.SAVE_CONTEXT, 2), (Policy.SAVE_NOTHING, 4)])
+@pytest.mark.long_except("save_context")
 def test_forward_calls_of_two_scanned_layers(calls_of, policy, count):
     stack = samples.stack("repeated", policy=policy)
     assert forward_calls(calls_of, stack) == {"packed padding_causal": count}
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_pipeline_runs_one_form_in_each_of_its_three_steps(calls_of):
     stack = samples.stack("pipelined", policy=Policy.SAVE_CONTEXT)
     assert sum(forward_calls(calls_of, stack).values()) == 3

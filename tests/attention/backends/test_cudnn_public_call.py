@@ -37,6 +37,7 @@ def _emulated(fresh_traces):
     ],
     ids=["plain", "causal", "padded", "window", "bias"],
 )
+@pytest.mark.long_except("plain", "causal", "window", "bias")
 def test_both_passes_are_the_public_function_s(monkeypatch, mask, bias):
     """A change to that function shows in the output, and in every gradient."""
     assert base.JAX_ATTENTION is jax.nn.dot_product_attention
@@ -88,6 +89,7 @@ def opaque_pullback(monkeypatch):
     [PADDED, CAUSAL_PACKED, Mask(dense=noise(0, 2, 1, LENGTH, LENGTH) > 1.8)],
     ids=["padded", "packed", "dense, with empty rows"],
 )
+@pytest.mark.long_except("packed")
 def test_an_unexpected_pullback_leaves_cudnn_in_use(opaque_pullback, log, mask):
     x = plain.operands(2, LENGTH, 2, 16)
     plain.check(plain.fused(jnp.bfloat16)(x, mask), x, mask, dtype=jnp.bfloat16)

@@ -74,6 +74,7 @@ def test_an_unstated_sequence_sharding_is_divided_by_heads_or_reported(backend, 
 
 
 @each(fused=True)
+@pytest.mark.long_except("cudnn", "blockwise")
 def test_all_to_all_beside_data_and_tensor_parallelism(backend):
     x, sharding = (
         plain.operands(2, LENGTH, 8, 8, kv_heads=2),
@@ -84,6 +85,7 @@ def test_all_to_all_beside_data_and_tensor_parallelism(backend):
 
 
 @each(fused=True)
+@pytest.mark.long_except("cudnn", "triton")
 def test_ring_where_the_heads_do_not_divide(backend):
     x, sharding = plain.operands(2, LENGTH, 2, 8, kv_heads=1), meshes.rows_on(data=2, seq=4)
     assert check(backend, sharding, x, CAUSAL_PACKED, extra_logit=0.0).startswith("ring")
@@ -92,6 +94,7 @@ def test_ring_where_the_heads_do_not_divide(backend):
 @only("blockwise")
 @pytest.mark.parametrize(("heads", "route"), [(4, "all-to-all"), (3, "ring")])
 @pytest.mark.parametrize("mask", [PREFIX, WINDOW, ARBITRARY], ids=["prefix", "window", "arbitrary"])
+@pytest.mark.long_except("prefix-3", "window-3", "arbitrary-4")
 def test_masks_with_a_bias_on_each_route(backend, heads, route, mask):
     x = plain.operands(2, LENGTH, heads, 8, bias=(1, heads, LENGTH, LENGTH))
     assert check(backend, meshes.rows_on(seq=4), x, mask).startswith(route)
@@ -183,6 +186,7 @@ def test_a_mesh_with_explicit_axes(backend):
     ],
     ids=["scan and remat", "pipeline", "multi-query"],
 )
+@pytest.mark.long_except("scan and remat")
 def test_a_model_with_praxis_s_own_seq_axis(backend, kind, sizes, atten, route):
     if atten:
         atten = pax_fiddle.Config(
@@ -199,6 +203,7 @@ def test_a_model_with_praxis_s_own_seq_axis(backend, kind, sizes, atten, route):
 
 @only("blockwise")
 @pytest.mark.parametrize("size", [3, 8])
+@pytest.mark.long_except("float32-3")
 def test_a_balanced_ring_keeps_the_order_of_the_tokens(backend, size):
     mask = Mask(causal=True, segment_ids=PACKED, kv_padding=PACKED == 0, q_padding=PACKED == 2)
     assert check(
