@@ -1,14 +1,17 @@
-"""The figures that this package aims for, and how a run's rows compare with them."""
+"""The figures that this package aims for, and how a run's rows compare with them.
+
+It imports no JAX, since the GPU run's supervisor reads it.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
 
 from praxis_cudnn_attn.tools.bench.row import Row
-from praxis_cudnn_attn.tools.bench.workloads import CACHES
 
 # The rows on which FlexAttention is the peer to beat.
 _PACKED = ("chat-8k", "web-8k", "web-32k", "code-32k")
 _CAPS = ("", "capped")
+_CACHES = ("full", "eight", "short", "ragged", "paged", "window")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +43,7 @@ GOALS = (
     Goal("step-web-2k", "seconds", "stock", 1 / 1.3),
     Goal("step-web-8k", "seconds", "stock", 1 / 2),
     Goal("decode-full-32k", "seconds", "copy", 1 / 0.8),
-    *(Goal(f"decode-{cache}-32k", "seconds", "stock", 1) for cache in CACHES),
+    *(Goal(f"decode-{cache}-32k", "seconds", "stock", 1) for cache in _CACHES),
     Goal("cpu-generate-32k", "seconds", "stock", 1 / 5),
     Goal("layer-web-32k", "temporary_bytes", "cudnn-causal", 1.15),
     Goal("step-web-8k", "compile_seconds", "stock", 1.5),
