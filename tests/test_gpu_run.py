@@ -108,6 +108,7 @@ def test_the_deadline_includes_installing_the_bundle(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_killed_rehearsal_leaves_all_that_it_printed(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # it cannot tidy up
     flags = "--emulate=h100", "--jobs=1", "--only=cudnn-bf16-*-ids", f"--out={tmp_path}"

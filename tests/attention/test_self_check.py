@@ -130,7 +130,7 @@ def test_a_faulty_kernel_is_passed_over_or_raises_if_named(plant, monkeypatch, l
     ],
     ids=["packed", "every option"],
 )
-@pytest.mark.long_except("every option")
+@pytest.mark.long_except("packed")
 def test_sound_kernels_pass(options, name, log):
     with testing.emulated_cudnn():
         assert chosen(**options).backend == name

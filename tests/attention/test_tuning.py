@@ -66,6 +66,7 @@ def test_its_tiles_and_order_are_used_and_logged(use, log, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_explain_says_so(use, capsys):
     path = use(TEXT)
     assert main(["explain", "--exp=praxis_cudnn_attn.demo.TinyLm", "--no-memory", "--json"]) == 0

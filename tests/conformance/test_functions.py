@@ -72,13 +72,14 @@ def test_both_functions_under_packing_and_a_cap(backend):
 
 
 @each("functions")
-@pytest.mark.long_except("triton", "stock")
+@pytest.mark.long_except("blockwise", "stock")
 def test_a_step_of_decoding_counts_from_the_offset(backend):
     given = arrays()
     given["x"][0] = given["x"][0][:, :2]
     compare(backend, given, {"causal": True, "q_offset": np.array([139, 60], np.int32)})
 
 
+@pytest.mark.long_except("triton-float32")
 @each("functions")
 def test_a_score_that_is_nan_where_it_is_hidden(backend):
     def weight(given, h, q, kv):
@@ -101,6 +102,7 @@ def test_a_score_that_is_nan_where_it_is_hidden(backend):
     assert_matches(attend(score), attend(finite))
 
 
+@pytest.mark.long
 @only("triton")
 def test_a_table_too_large_for_a_program_to_sum(backend):
     given = arrays(40) | {"table": noise(5, HEADS, 40, 40)}
@@ -112,6 +114,7 @@ def test_a_table_too_large_for_a_program_to_sum(backend):
     )
 
 
+@pytest.mark.long_except("blockwise", "stock")
 @each("functions")
 def test_the_function_comes_after_the_bias(backend):
     x, slopes = plain.operands(1, 20, 2, 8), np.float32([0.1, 0.4])
@@ -140,7 +143,7 @@ def test_the_function_comes_after_the_bias(backend):
     ],
     ids=["rows and heads", "all-to-all", "balanced ring", "ring"],
 )
-@pytest.mark.long_except("rows and heads", "float32-ring")
+@pytest.mark.long_except("blockwise-float32-ring")
 def test_indices_are_those_of_the_whole_call_on_a_mesh(backend, mesh, fields):
     compare(backend, arrays(), fields, sharding=meshes.rows_on(**mesh))
 
@@ -165,6 +168,7 @@ def test_an_index_narrower_than_its_table(backend):
     assert_matches(got, dense_attention(*x, score_mod=score_mod))
 
 
+@pytest.mark.long
 @only("blockwise")
 def test_on_a_mesh_with_explicit_axes(backend):
     meshes.mesh(data=2, model=2)

@@ -270,7 +270,7 @@ class Case:
 
 
 @pytest.mark.slow
-@pytest.mark.long_except("0", "2", "4", "7")
+@pytest.mark.long_except("2", "4")
 def test_matches_stock_or_declines_as_expected(seed, fresh_traces, request):
     case = Case(seed)
     case.place(request.config)

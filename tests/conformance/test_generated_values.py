@@ -104,6 +104,7 @@ def test_a_query_whose_bias_hides_every_key(backend, hidden):
     np.testing.assert_allclose(fused(x, cotangent)["grad"][2], 1 / LENGTH, rtol=2**-7)
 
 
+@pytest.mark.long_except("cudnn-bfloat16-h100", "blockwise-float32")
 @only("triton", "cudnn", "blockwise")
 def test_a_z_loss_in_float16(backend):
     x = plain.operands(1, LENGTH, HEADS, SIZE, bias=(1, HEADS, LENGTH, LENGTH))
@@ -138,7 +139,7 @@ def test_the_documented_remedy_for_keys_that_share_an_offset(backend):
 
 
 @pytest.mark.parametrize("heads", [16, 1])
-@pytest.mark.long_except("16")
+@pytest.mark.long
 def test_a_bias_for_each_key_takes_no_square(heads):
     def temporary(*bias):
         with compile_target("h100") as devices:

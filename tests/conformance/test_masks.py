@@ -45,14 +45,7 @@ def pair(**fields):
     return samples.attention_pair(**fields)
 
 
-@pytest.mark.long_except(
-    "cudnn-bfloat16-h100",
-    "mosaic",
-    "triton-bfloat16",
-    "splash",
-    "blockwise-float32",
-    "stock-float32",
-)
+@pytest.mark.long_except("cudnn-bfloat16-h100", "splash", "blockwise-float32", "stock-float32")
 def test_square_masks(backend, subtests):
     for name, mask in square_masks():
         with subtests.test(name):
@@ -60,7 +53,7 @@ def test_square_masks(backend, subtests):
 
 
 @each()
-@pytest.mark.long_except("cudnn", "blockwise", "stock")
+@pytest.mark.long_except("blockwise-float32", "stock-float32")
 def test_key_padding(backend, subtests):
     for name, segment_ids in SEGMENTS.items():
         with subtests.test(name):
@@ -69,7 +62,7 @@ def test_key_padding(backend, subtests):
 
 
 @each(also=["cudnn-bfloat16-a100-91900"])
-@pytest.mark.long_except("cudnn-bfloat16-h100", "triton", "blockwise")
+@pytest.mark.long_except("triton-float32", "blockwise-float32")
 def test_cross_attention_at_odd_sizes(backend, subtests):
     target = samples.ids([(1, 4), (2, 9), (4, 3), (0, 5)], [(2, 11), (1, 10)])
     source = samples.ids([(1, 20), (2, 2), (3, 6), (0, 9)], [(1, 30), (2, 7)])
@@ -95,14 +88,14 @@ def test_length_one(backend, lengths):
 
 @pytest.mark.slow
 @each(also=["blockwise-bfloat16"])
-@pytest.mark.long_except("splash", "blockwise-float32")
+@pytest.mark.long_except("blockwise-float32")
 def test_rows_of_several_tiles(backend):
     segment_ids = samples.ids([(1, 129), (2, 390), (3, 2), (0, 119)], [(1, 511), (2, 129)])
     pair().check(backend, samples.sequences(640), samples.packed_mask(segment_ids))
 
 
 @only("cudnn", "mosaic", "triton")
-@pytest.mark.long_except("triton")
+@pytest.mark.long
 def test_float16_masks_are_honoured(backend):
     """Stock Praxis ignores them, so the reference gets the same mask in float32."""
     layer = pair(internal_enable_per_dim_scale=False)

@@ -17,7 +17,7 @@ def language_model_pair(*args, **fields):
     return Pair(samples.language_model(*args, **fields), samples.call_language_model)
 
 
-@pytest.mark.long_except("auto", "triton-float32", "blockwise-float32")
+@pytest.mark.long_except("auto-bfloat16-h100", "blockwise-float32")
 def test_causal_model(backend, subtests):
     pair = language_model_pair()
     for name, segment_ids in SEGMENTS.items():
@@ -26,7 +26,7 @@ def test_causal_model(backend, subtests):
 
 
 @each()
-@pytest.mark.long_except("triton", "blockwise")
+@pytest.mark.long_except("blockwise-float32")
 def test_prefix_model(backend):
     pair = language_model_pair(model_type=LanguageModelType.PREFIX)
     for prefix in (samples.positions(PACKED) < 5, samples.positions(PACKED) % 3 == 1, PACKED < 0):
@@ -35,7 +35,7 @@ def test_prefix_model(backend):
 
 @only("cudnn")
 @pytest.mark.parametrize("kind", [LanguageModelType.BIDIRECTIONAL, LanguageModelType.CAUSAL])
-@pytest.mark.long_except("bidirectional")
+@pytest.mark.long
 def test_other_model_types_ignore_a_prefix(backend, kind):
     follows = (samples.positions(PACKED) >= 5).astype(np.int32)
     language_model_pair(model_type=kind).check(backend, (), PACKED, follows)
@@ -46,7 +46,7 @@ def test_other_model_types_ignore_a_prefix(backend, kind):
 @pytest.mark.parametrize(
     "kind", ["repeated", "pipelined", pytest.param("circular", marks=pytest.mark.long)]
 )
-@pytest.mark.long_except("auto-bfloat16-h100-repeated")
+@pytest.mark.long
 def test_stacks(backend, kind):
     pair = language_model_pair(
         samples.stack(kind, policy=layers.AutodiffCheckpointType.SAVE_CONTEXT)
@@ -85,7 +85,7 @@ def test_encoder_decoder(backend):
 
 @only("cudnn")
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.long_except("True")
+@pytest.mark.long
 def test_stack_without_a_model(backend, causal):
     config = samples.stack(name="stack", mask_self_attention=causal)
     pair = Pair(config, lambda apply, x, ids: apply(x[0], samples.paddings(ids)))
@@ -93,6 +93,7 @@ def test_stack_without_a_model(backend, causal):
         pair.check(backend, samples.sequences(), SEGMENTS[name])
 
 
+@pytest.mark.long
 @only("cudnn")
 def test_fractional_ids_are_documents_of_their_own(backend):
     pair = language_model_pair()

@@ -36,6 +36,7 @@ def classes():
     return stock_experiments.classes()
 
 
+@pytest.mark.long
 def test_all_convert_with_no_dense_mask_left(classes):
     page = (tables.DOCS / "experiments.md").read_text(encoding="utf-8")
     assert len(classes) == 56
@@ -82,7 +83,7 @@ def forward_pass(config):
     ],
     ids=["float32 under pmap", "capped, in a circular pipeline", "GPT-3", "Llama", "GLaM"],
 )
-@pytest.mark.long_except("under pmap")
+@pytest.mark.long
 def test_one_of_each_family_keeps_its_variables_and_compiles(classes, name, changes, kernels):
     config = stock_experiments.read(classes[name], **SMALL | changes)
     found = stock_experiments.survey(config)

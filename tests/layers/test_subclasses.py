@@ -71,6 +71,7 @@ def test_a_class_may_hand_the_mask_through_its_own_remat(backend):
     assert flax.core.lift.checkpoint is original
 
 
+@pytest.mark.long
 @only("cudnn")
 def test_a_stack_that_slices_its_mask_with_tree_map(backend):
     class Shortens(layers.StackedTransformer):
@@ -97,6 +98,7 @@ def test_any_module_name_and_any_way_to_reach_super_is_fused(backend):
     assert_linear(backend, config)
 
 
+@pytest.mark.long_except("blockwise-float32-mask")
 @only("blockwise")
 @pytest.mark.parametrize("own", ["bias", "mask"])
 def test_a_multi_query_class_passes_its_own_bias_or_mask(backend, own):

@@ -99,7 +99,7 @@ def test_a_packed_layer_needs_little_more_than_the_unmasked_call():
 @pytest.mark.parametrize(
     ("peer", "conditionals"), [("fused", 2), ("drop-in", 2), ("triton", 0)], ids=str
 )
-@pytest.mark.long_except("fused", "triton")
+@pytest.mark.long_except("triton")
 def test_a_pass_has_no_loop_and_at_most_one_conditional(peer, conditionals):
     flow = hlo.control_flow(benchmark("kernel-web-2k", peer))
     assert (flow.get("while", 0), flow.get("conditional", 0)) == (0, conditionals)
@@ -137,6 +137,7 @@ def mostly_long(*cases, usual):
     return [pytest.param(*one, marks=marks(one)) for one in cases]
 
 
+@pytest.mark.long_except("128-capped-h100")
 @pytest.mark.parametrize("chip", ["a100", "h100", pytest.param("b200", marks=needs_triton_on_b200)])
 @pytest.mark.parametrize(
     ("head_dim", "case"),
@@ -176,6 +177,7 @@ def test_full_tiles_cost_little_more_than_the_bare_loop():
         assert one.edge.instructions > one.full.instructions
 
 
+@pytest.mark.long_except("h100-128-float32-None")
 @pytest.mark.parametrize(
     ("chip", "head_dim", "dtype", "precision"),
     mostly_long(
@@ -189,6 +191,7 @@ def test_triton_fits_the_shared_memory_at_any_size(chip, head_dim, dtype, precis
         triton_needs(chip, head_dim, dtype, bias=True, **EVERYTHING)
 
 
+@pytest.mark.long
 def test_a_sharded_sequence_divides_the_memory_and_gathers_nothing():
     sharded = benchmark("layer-web-32k-x8")
     assert temporary(sharded) <= 1.3 / 8 * temporary(benchmark("layer-web-32k", "fused"))
@@ -205,7 +208,7 @@ def test_a_ring_holds_no_whole_sequence():
 
 
 @pytest.mark.parametrize("stated", [False, True])
-@pytest.mark.long_except("False")
+@pytest.mark.long
 def test_sharded_rows_and_heads_add_no_collective(stated):
     mesh = {"data": 4, "model": 2} if stated else {"data": 8}
     compiled = program_for("h100", (8, 2048, 40, 128), mesh=mesh, stated=stated)
@@ -308,7 +311,7 @@ LONG = np.ones((2, 328), np.int32)  # a length that no other axis has
 
 
 @pytest.mark.parametrize("kind", ["plain", "repeated", "pipelined", "encoder-decoder"])
-@pytest.mark.long_except("repeated", "pipelined")
+@pytest.mark.long_except("repeated")
 def test_a_fused_model_has_no_square_array_and_no_bias(kind):
     if kind == "encoder-decoder":
         program = lowered_model(samples.encoder_decoder(), samples.call_encoder_decoder, LONG, LONG)
@@ -330,6 +333,7 @@ def sorts(jaxpr, in_loop=False):
             yield from sorts(inner, in_loop or equation.primitive.name in ("scan", "while"))
 
 
+@pytest.mark.long_except("repeated")
 @pytest.mark.parametrize("kind", ["plain", "repeated", "pipelined", "encoder-decoder"])
 def test_a_fused_model_analyses_each_mask_once_a_step(kind):
     stack = samples.stack(kind, num_layers=2, policy=Policy.SAVE_NOTHING)
@@ -391,7 +395,7 @@ def test_a_team_s_own_model_has_linear_memory(classes):
     "cls",
     [attentions.DotProductAttentionWithLPB, multi_query_attention.MultiQueryDotProductAttention],
 )
-@pytest.mark.long_except("WithLPB")
+@pytest.mark.long
 def test_a_chunk_of_2k_on_a_cache_of_32k_takes_little_memory(cls):
     config = samples.attention(cls, dim_per_head=128, fprop_dtype=jnp.bfloat16)
     layer = base_layer.instantiate(fuse_attention(config))

@@ -122,6 +122,7 @@ CALLS = [
 ]
 
 
+@pytest.mark.long_except("length=16 mask=causal cap=50 backward=False")
 @pytest.mark.parametrize("call", CALLS, ids=str)
 def test_auto_needs_no_more_memory_than_stock(call, monkeypatch):
     if not call.has_triton:

@@ -26,6 +26,7 @@ def lowered(variant, backend="triton"):
     return passes.lowered_for_h100(variant(LONG_ROW), LONG_ROW, backend)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "variant",
     mostly_long([cases.sinks_with_a_window, cases.forgetting_gate], cases.sinks_with_a_window),

@@ -75,6 +75,7 @@ def test_a_mistake_gets_one_line(flags, cause, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_train_refuses_a_misspelt_override(tmp_path):
     flags = f"--fdl_config={PACKED}", f"--fdl.{MISSPELT}"
     command = [sys.executable, "-m", "praxis_cudnn_attn", "train", f"--job_log_dir={tmp_path}"]

@@ -37,12 +37,14 @@ def test_the_gate_passes_a_layer_that_auto_moves_by_choice(capsys):
     assert any("passes, since mosaic can run it" in note for note in report["notes"])
 
 
+@pytest.mark.long
 def test_the_remedy_opens_the_gate(capsys):
     flags = f"--fdl_config={STOCK}", "--fdl.ATTEN_LOGIT_CAP=0.0", "--require=cudnn", "--no-memory"
     assert main(["explain", *flags]) == 0
     assert "PASS: every layer gets cudnn" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_every_obstacle_is_named_at_once(capsys):
     flags = OURS, "--fdl.ATTEN_LOGIT_CAP=50.0", "--fdl.DIMS_PER_HEAD=256", "--fdl.MODEL_DIMS=256"
     _, report = explain(capsys, *flags, "--target=a100", "--no-memory")
@@ -66,6 +68,7 @@ def test_memory_shows_a_step_that_fits_only_when_fused(capsys):
     assert 0 < fused["total_gib"] - fused["workspace_gib"] < 2
 
 
+@pytest.mark.long_except("Packed", "TwoObstacles")
 @pytest.mark.parametrize(
     ("name", "reasons"),
     [

@@ -72,6 +72,7 @@ def test_checkpoints_pass_from_stock_to_fused_and_back(experiment, run, tmp_path
     assert fused | back == pytest.approx({step: stock[step] for step in range(4, 10)}, abs=3e-4)
 
 
+@pytest.mark.long
 def test_the_main_job_trains_on_cudnn_follows_stock_and_resumes(tmp_path):
     settings = [
         "NUM_LAYERS=1",
@@ -140,6 +141,7 @@ def test_the_main_job_follows_stock_with_a_file_that_tune_wrote(tmp_path, monkey
     assert fused == pytest.approx(stock, rel=0.003)
 
 
+@pytest.mark.long
 def test_fp8_projections_train_beside_fused_attention(run, tmp_path):
     settings = {"NUM_LAYERS": 1, "FPROP_DTYPE": jnp.bfloat16, "STEPS_PER_RUN": 6}
     with selection.recording() as choices:
@@ -165,6 +167,7 @@ def test_fuse_converts_an_experiment_without_the_mixin(tmp_path):
     assert list(losses(output)) == [1, 2, 3]
 
 
+@pytest.mark.long
 def test_the_readme_s_example_launches(tmp_path):
     (flags,) = re.findall(r"^praxis-cudnn-attn train (.*)", manual.PAGES[manual.README], re.M)
     manual.write_the_readme_s_experiment(tmp_path)
@@ -200,6 +203,7 @@ def test_a_job_in_two_processes_is_killed_and_resumes_with_the_same_losses(tmp_p
     assert until_step(26) == {step: killed[step] for step in range(21, 27)}
 
 
+@pytest.mark.long
 def test_a_damaged_checkpoint_and_an_impossible_folder_get_one_line(run, tmp_path):
     def last_line(folder):
         with start(

@@ -81,12 +81,14 @@ def test_without_a_gpu_it_counts_on_one_device_s_share(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_an_experiment_with_no_mesh_is_watched_although_its_trace_is_cached(capsys):
     assert main(["tune", "--exp=praxis_cudnn_attn.demo.TinyLm"]) == 0
     assert "reaches triton" in capsys.readouterr().out
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_workload_needs_no_pax(tmp_path):
     out = tmp_path / "tuning.json"
     code = (

@@ -24,6 +24,7 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+@pytest.mark.long
 def test_a_checkpoint_passes_on_cudnn_and_is_left_as_it_was(tmp_path, capsys):
     train.train_and_evaluate(
         experiments.WithoutMixin(),

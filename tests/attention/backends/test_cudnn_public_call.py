@@ -68,6 +68,7 @@ assert (out[:, 0] == x[:, 0]).all()
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_user_may_put_our_function_in_jax_s_place():
     """In a new process, where no backend has loaded yet."""
     done = subprocess.run([sys.executable, "-c", IN_JAX_S_PLACE], capture_output=True, text=True)

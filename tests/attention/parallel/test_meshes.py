@@ -53,6 +53,7 @@ def test_sizes_that_the_mesh_does_not_divide(backend, batch, heads, kv_heads):
     check(backend, meshes.rows_on(data=2, model=4), x, Mask(causal=True))
 
 
+@pytest.mark.long_except("cudnn-bfloat16-h100-placed", "blockwise-float32-stated")
 @only("cudnn", "triton", "blockwise")
 @pytest.mark.parametrize("stated", [False, True], ids=["placed by the compiler", "stated"])
 def test_a_shared_bias_with_sharded_rows(backend, stated):
@@ -85,7 +86,7 @@ def test_all_to_all_beside_data_and_tensor_parallelism(backend):
 
 
 @each(fused=True)
-@pytest.mark.long_except("cudnn", "triton")
+@pytest.mark.long_except("triton-float32")
 def test_ring_where_the_heads_do_not_divide(backend):
     x, sharding = plain.operands(2, LENGTH, 2, 8, kv_heads=1), meshes.rows_on(data=2, seq=4)
     assert check(backend, sharding, x, CAUSAL_PACKED, extra_logit=0.0).startswith("ring")
@@ -113,6 +114,7 @@ def test_a_mesh_that_cannot_work_is_named():
         jax.eval_shape(lambda: dot_product_attention(*x, sharding=meshes.rows_on(seq=4)))
 
 
+@pytest.mark.long_except("cudnn-bfloat16-h100-inside", "blockwise-float32-outside")
 @each(fused=True)
 @pytest.mark.parametrize("gradient", ["inside", "outside"])
 def test_inside_a_callers_shard_map(backend, gradient):
@@ -186,7 +188,7 @@ def test_a_mesh_with_explicit_axes(backend):
     ],
     ids=["scan and remat", "pipeline", "multi-query"],
 )
-@pytest.mark.long_except("scan and remat")
+@pytest.mark.long
 def test_a_model_with_praxis_s_own_seq_axis(backend, kind, sizes, atten, route):
     if atten:
         atten = pax_fiddle.Config(
@@ -203,7 +205,7 @@ def test_a_model_with_praxis_s_own_seq_axis(backend, kind, sizes, atten, route):
 
 @only("blockwise")
 @pytest.mark.parametrize("size", [3, 8])
-@pytest.mark.long_except("float32-3")
+@pytest.mark.long
 def test_a_balanced_ring_keeps_the_order_of_the_tokens(backend, size):
     mask = Mask(causal=True, segment_ids=PACKED, kv_padding=PACKED == 0, q_padding=PACKED == 2)
     assert check(
