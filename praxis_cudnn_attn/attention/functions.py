@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -57,6 +58,7 @@ def for_mask(mask: Mask, shape: Shape) -> Split:
 
 
 def _bias_at(bias: Array | DistanceBias, dtype: Any) -> Callable[..., Array]:
+    bias = jax.tree.map(pairwise.on_every_device, bias)
     if isinstance(bias, DistanceBias):
         return distance.as_function(bias)
     return lambda *where: pairwise.entry(bias, *where).astype(dtype)

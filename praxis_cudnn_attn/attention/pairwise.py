@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core, source_info_util
+from jax.extend import core
 from jaxtyping import Array, Bool, Float, Int32, Shaped
 
-from praxis_cudnn_attn.attention import variance
+from praxis_cudnn_attn.attention import replay
 
 # After B and N come T or 1, then S or 1, and then the axes of a table.
 type Term = Shaped[Array, "#B #N _ _ ..."]
@@ -60,7 +60,7 @@ class Pairwise:
 
     def __call__(self, score: Any, *terms: Array) -> Array:
         given = dict(zip(self.jaxpr.invars, (score, *terms), strict=True))
-        return _evaluated(self.jaxpr.eqns, given, self.jaxpr.outvars[0])
+        return replay.evaluated(self.jaxpr.eqns, given, self.jaxpr.outvars)[0]
 
     def allowed(self, terms: Sequence[Term]) -> Bool[Array, "#B #N #T #S"]:
         return on_grid(self, jnp.zeros((1, 1, 1, 1), jnp.float32), *terms)
@@ -77,7 +77,7 @@ class Pairwise:
             # A table is guarded where it is read, since guarding all of it would copy it.
             values = (one if one.ndim else guard(one) for one in (score, *terms))
             given = dict(zip(self.jaxpr.invars, values, strict=True))
-            return _evaluated(self.jaxpr.eqns, given, self.jaxpr.outvars[0], from_table=guard)
+            return replay.evaluated(self.jaxpr.eqns, given, self.jaxpr.outvars, guard)[0]
 
         given = scores.astype(self.jaxpr.invars[0].aval.dtype)
         return on_grid(guarded, given, seen, *terms).astype(scores.dtype)
@@ -113,7 +113,7 @@ def split(
             "Expected a mask or score function with no side effects, since it runs inside a "
             f"kernel, got one with {', '.join(map(str, jaxpr.effects))}. Remove the call."
         )
-    closed_over = dict(zip(jaxpr.constvars, map(_on_every_device, traced.consts), strict=True))
+    closed_over = dict(zip(jaxpr.constvars, map(on_every_device, traced.consts), strict=True))
     reads = _arguments_read(jaxpr)
 
     def is_pairwise(value: Any) -> bool:
@@ -129,7 +129,8 @@ def split(
     def term(source: Any) -> Term:
         def at(*where: Array) -> Array:
             given = closed_over | dict(zip(jaxpr.invars[1:], where, strict=True))
-            return jnp.asarray(_evaluated(_needed_for(source, jaxpr.eqns), given, source))
+            (value,) = replay.evaluated(_needed_for(source, jaxpr.eqns), given, [source])
+            return jnp.asarray(value)
 
         named = indices._asdict().items()
         found: Term = on_grid(
@@ -138,16 +139,15 @@ def split(
         return found
 
     def rest(*values: Array) -> Array:
-        return _evaluated(
-            inner, dict(zip((jaxpr.invars[0], *sources), values, strict=True)), result
-        )
+        given = dict(zip((jaxpr.invars[0], *sources), values, strict=True))
+        return replay.evaluated(inner, given, [result])[0]
 
     types = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in (jaxpr.invars[0], *sources)]
     terms = tuple(map(term, sources))
     axes = ("".join(itertools.compress("bnts", [n != 1 for n in one.shape[:4]])) for one in terms)
-    return Pairwise(
-        jax.make_jaxpr(rest)(*types).jaxpr, _fingerprint(rest, types), tuple(axes)
-    ), terms
+    with replay.on_no_mesh():
+        unnamed = Pairwise(jax.make_jaxpr(rest)(*types).jaxpr, "", tuple(axes))
+        return dataclasses.replace(unnamed, fingerprint=_fingerprint(unnamed, types)), terms
 
 
 def call(name: str, function: Callable[..., Any], kind: Any, *arguments: Array) -> Array:
@@ -171,7 +171,7 @@ def call(name: str, function: Callable[..., Any], kind: Any, *arguments: Array) 
     return found
 
 
-def _on_every_device(array: Any) -> Any:
+def on_every_device(array: Any) -> Any:
     """On a mesh with explicit axes, JAX will index only such an array without being told how."""
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):
@@ -202,46 +202,6 @@ def _needed_for(result: Any, equations: Sequence[Any]) -> list[Any]:
             wanted.update(map(id, equation.invars))
             kept.append(equation)
     return kept[::-1]
-
-
-def _evaluated(
-    equations: Sequence[Any],
-    given: dict[Any, Any],
-    result: Any,
-    from_table: Callable[[Array], Array] = lambda value: value,
-) -> Any:
-    """`from_table` is applied to whatever is made straight from a given array."""
-    tables = {id(variable) for variable in given if variable.aval.shape}
-    values = dict(given)
-
-    def read(value: Any) -> Any:
-        return number(value) if isinstance(value, core.Literal) else values[value]
-
-    for equation in equations:
-        outputs = apply(equation, *map(read, equation.invars))
-        if tables & set(map(id, equation.invars)):
-            outputs = list(map(from_table, outputs))
-        values |= zip(equation.outvars, outputs, strict=True)
-    return read(result)
-
-
-def number(literal: Any) -> Any:
-    """Its own value remembers the mesh that it was traced on."""
-    return np.array(literal.val, literal.aval.dtype)
-
-
-def apply(equation: Any, *inputs: Any) -> list[Any]:
-    """Repeats a traced operation, inside or outside the `shard_map` that it was traced in."""
-    primitive = equation.primitive
-    if primitive.name == "pvary":
-        return list(inputs)
-    no_mesh = dict.fromkeys(equation.params.keys() & {"sharding", "out_sharding"})
-    parameters = primitive.get_bind_params(equation.params | no_mesh)
-    with source_info_util.user_context(equation.source_info.traceback):
-        outputs = primitive.bind(
-            *variance.vary(inputs, variance.varying_axes(inputs)), **parameters
-        )
-    return list(outputs) if primitive.multiple_results else [outputs]
 
 
 def _fingerprint(function: Callable[..., Array], types: list[jax.ShapeDtypeStruct]) -> str:

@@ -197,6 +197,60 @@ def test_on_a_mesh_with_explicit_axes(backend):
             assert_matches(jax.jit(attend)(placed), wanted)
 
 
+@jax.custom_vjp
+def with_twice_the_gradient(score, step):
+    return score * step
+
+
+with_twice_the_gradient.defvjp(
+    lambda score, step: (score * step, step), lambda step, gradient: (2 * gradient * step, None)
+)
+
+
+@each("functions")
+@pytest.mark.long_except("triton-float32-h100-auto", "blockwise-float32-shard_map")
+@pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
+def test_operations_that_hold_functions_on_a_current_mesh(backend, kind):
+    """A branch or a custom derivative remembers the mesh that it was traced on."""
+    meshes.mesh(data=2, model=2)
+    axis_type = AxisType.Explicit if kind == "explicit" else AxisType.Auto
+    grid, given = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2), arrays(24)
+    given = {"x": given["x"], "table": given["table"]}
+    specs = {"x": [P("data", None, "model")] * 3, "table": P("model")}
+    buckets = np.arange(21, dtype=np.int32)[::-1]
+
+    def bent(score, b, h, q, kv):
+        score = with_twice_the_gradient(jax.nn.softplus(score), 1 + q % 2)
+        return jax.lax.cond(score > 1, lambda: jnp.sqrt(score), lambda: jax.nn.relu(score))
+
+    def fused(given):
+        bias = DistanceBias(table=given["table"], buckets=buckets)
+        return dot_product_attention(*given["x"], bias, score_mod=bent, backend=backend.name)
+
+    def dense(given):
+        def score_mod(score, b, h, q, kv):
+            score += given["table"][h, 10 - jnp.clip(kv - q, -10, 10)]
+            score = jnp.log1p(jnp.exp(score)) * (1 + q % 2)
+            score = 2 * score - jax.lax.stop_gradient(score)
+            return jnp.where(score > 1, jnp.sqrt(score), score)
+
+        return dense_attention(*given["x"], Mask(), None, score_mod, None)
+
+    if kind == "shard_map":
+        fused = jax.shard_map(fused, mesh=grid, in_specs=(specs,), out_specs=specs["x"][0])
+
+    def loss(attend, given):
+        out = attend(given)
+        return jnp.sum(out * noise(99, *out.shape)), out
+
+    with precision(jnp.float32):
+        step = jax.jit(jax.grad(loss, argnums=1, has_aux=True), static_argnums=0)
+        wanted = step(dense, given)
+        placed = jax.device_put(given, jax.tree.map(lambda spec: NamedSharding(grid, spec), specs))
+        with jax.set_mesh(grid):
+            assert_matches(step(fused, placed), wanted)
+
+
 @each("max_logit")
 def test_the_largest_visible_logit(backend):
     query, key, value = plain.operands(ROWS, 70, HEADS, 16, kv_heads=2)

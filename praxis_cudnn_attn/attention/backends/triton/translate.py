@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
+from praxis_cudnn_attn.attention import replay
 from praxis_cudnn_attn.attention.backends.triton.scalars import Scalars, UnsupportedError
 from praxis_cudnn_attn.attention.pairwise import Pairwise
 
@@ -62,6 +63,12 @@ class Translation:
 @functools.cache
 def translated(function: Pairwise) -> Translation:
     """Raises `UnsupportedError` if the kernel cannot take one of its operations."""
+    # Under a mesh, JAX would add operations that move the function's numbers between devices.
+    with replay.on_no_mesh():
+        return _translated(function)
+
+
+def _translated(function: Pairwise) -> Translation:
     run = Scalars(function, {})
     is_mask = function.jaxpr.outvars[0].aval.dtype == np.bool_
     value = _source(lambda score, _: [run(score)], "0" if is_mask else "spec.mask_terms")

@@ -1,0 +1,123 @@
+"""Repeats a mask or score function's traced operations, on another mesh or on none.
+
+A trace remembers its mesh and its `shard_map`, and so do the functions that its operations hold,
+such as a `cond`'s branches. JAX's own evaluation fails elsewhere, so these are traced anew.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend import core, source_info_util
+
+from praxis_cudnn_attn.attention import variance
+
+type Rule = Callable[[Any, Any], Any]
+
+
+def on_no_mesh() -> contextlib.AbstractContextManager[None]:
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+def evaluated(
+    equations: Sequence[Any],
+    given: dict[Any, Any],
+    results: Sequence[Any],
+    from_table: Callable[[Array], Array] = lambda value: value,
+) -> list[Any]:
+    """`from_table` is applied to whatever is made straight from a given array."""
+    tables = {id(variable) for variable in given if variable.aval.shape}
+    values = dict(given)
+
+    def read(value: Any) -> Any:
+        return number(value) if isinstance(value, core.Literal) else values[value]
+
+    for equation in equations:
+        outputs = apply(equation, *map(read, equation.invars))
+        if tables & set(map(id, equation.invars)):
+            outputs = list(map(from_table, outputs))
+        values |= zip(equation.outvars, outputs, strict=True)
+    return list(map(read, results))
+
+
+def number(literal: Any) -> Any:
+    """Its own value remembers the mesh that it was traced on."""
+    return np.array(literal.val, literal.aval.dtype)
+
+
+def apply(equation: Any, *inputs: Any) -> list[Any]:
+    """Repeats one operation."""
+    name, parameters = equation.primitive.name, equation.params
+    if name in ("pvary", "reshard"):  # these change only where a value lies
+        return list(inputs)
+    inputs = variance.vary(inputs, variance.varying_axes(inputs))
+    with source_info_util.user_context(equation.source_info.traceback):
+        if name == "jit":
+            return _run(parameters["jaxpr"], *inputs)
+        if name == "cond":
+            branches = [functools.partial(_run, one) for one in parameters["branches"]]
+            return list(jax.lax.switch(inputs[0], branches, *inputs[1:]))
+        if name == "custom_jvp_call":
+            return _with_custom_jvp(equation, inputs)
+        if name == "custom_vjp_call":
+            return _with_custom_vjp(equation, inputs)
+        no_mesh = dict.fromkeys(parameters.keys() & {"sharding", "out_sharding"})
+        return _bind(equation, inputs, no_mesh)
+
+
+def _bind(equation: Any, inputs: Sequence[Any], changes: dict[str, Any]) -> list[Any]:
+    primitive = equation.primitive
+    outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params | changes))
+    return list(outputs) if primitive.multiple_results else [outputs]
+
+
+def _run(traced: Any, *inputs: Any) -> list[Any]:
+    jaxpr = traced.jaxpr
+    variables = *jaxpr.constvars, *jaxpr.invars
+    given = dict(zip(variables, (*traced.consts, *inputs), strict=True))
+    outputs = evaluated(jaxpr.eqns, given, jaxpr.outvars)
+    return variance.vary(outputs, variance.varying_axes(inputs))
+
+
+def _with_custom_jvp(equation: Any, inputs: Sequence[Any]) -> list[Any]:
+    function = jax.custom_jvp(functools.partial(_run, equation.params["call_jaxpr"]))
+
+    def push_forward(primals: Any, tangents: Any) -> Any:
+        return jax.jvp(lambda *given: _bind(equation, given, {}), primals, tangents)
+
+    function.defjvp(_derivative(push_forward, equation, equation.invars))
+    return list(function(*inputs))
+
+
+def _with_custom_vjp(equation: Any, inputs: Sequence[Any]) -> list[Any]:
+    function = jax.custom_vjp(functools.partial(_run, equation.params["call_jaxpr"]))
+
+    def pull_back(primals: Any, cotangents: Any) -> Any:
+        return jax.vjp(lambda *given: _bind(equation, given, {}), *primals)[1](list(cotangents))
+
+    function.defvjp(
+        lambda *primals: (function(*primals), primals),
+        _derivative(pull_back, equation, equation.outvars),
+    )
+    return list(function(*inputs))
+
+
+def _derivative(rule: Rule, equation: Any, changed: Sequence[Any]) -> Rule:
+    """`rule` takes the equation's inputs, and a tangent or cotangent for each of `changed`."""
+
+    @functools.cache  # the first use is inside the function's `shard_map`, and others may not be
+    def on_its_own_mesh() -> tuple[Any, Any]:
+        types = tuple(one.aval for one in equation.invars)
+        change_types = tuple(one.aval.to_tangent_aval() for one in changed)
+        with jax.sharding.use_abstract_mesh(equation.outvars[0].aval.sharding.mesh):
+            return jax.make_jaxpr(rule, return_shape=True)(types, change_types)
+
+    def anywhere(primals: Any, changes: Any) -> Any:
+        traced, shapes = on_its_own_mesh()
+        return jax.tree.unflatten(jax.tree.structure(shapes), _run(traced, *primals, *changes))
+
+    return anywhere
