@@ -70,7 +70,7 @@ class CudnnMultiQueryDotProductAttention(
         group = Inputs(scaled_query, key[:, :, None], value[:, :, None], bias)
         # If all groups share a mask, one kernel call takes them all, and can be sharded by heads.
         call, group_count = _running.get(), self.num_kv_heads
-        shares_mask = call and (atten_mask is call.atten_mask or not masks.arrays(mask))
+        shares_mask = call and (not masks.arrays(mask) or _is_same(atten_mask, call.atten_mask))
         joins = group_count > 1 and shares_mask and not isinstance(bias, DistanceBias)
         if group_count > 1 and not joins and functions.are_supplied_by(type(self)):
             raise ValueError(
@@ -159,6 +159,11 @@ class CudnnMultiQueryDotProductAttentionLPB(
     def _as_stock_steps(self, step: Step, time_step: Array | None) -> Step:
         step = super()._as_stock_steps(step, time_step)
         return dataclasses.replace(step, zero_fully_masked=False)  # this class's step ignores it
+
+
+def _is_same(mask: Any, received: Any) -> bool:
+    """A `vmap` rebuilds a mask that it does not map, around the same arrays."""
+    return list(map(id, jax.tree.leaves(mask))) == list(map(id, jax.tree.leaves(received)))
 
 
 def _all_groups(group: Inputs, count: int) -> Inputs:

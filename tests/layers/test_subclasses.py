@@ -229,6 +229,15 @@ def test_an_override_that_would_be_skipped_is_named_with_its_remedy(cls, message
         fuse_attention(model(atten=cls))
 
 
+@only("blockwise")
+def test_a_packed_model_s_key_heads_share_one_call(backend):
+    """Praxis maps over them, and only a call that has them all can be divided among devices."""
+    atten = pax_fiddle.Config(MultiQueryDotProductAttention, num_kv_heads=2)
+    with selection.recording() as choices:
+        subclasses.long_step(backend, samples.language_model(samples.stack("plain", atten=atten)))
+    assert {choice.problem.kv_heads for choice in choices.values()} == {2}
+
+
 def test_a_conversion_can_be_repeated_and_undone():
     config = model(**HANDS_ON["model, stack and block"])
     fused = fuse_attention(config)
