@@ -15,6 +15,11 @@ from praxis_cudnn_attn.attention.parallel.plan import Layout
 from praxis_cudnn_attn.attention.types import Refusal
 
 
+def can_be_lazy(layer: Any) -> bool:
+    """Whether it is one of Praxis's classes with lazy prefix broadcast."""
+    return hasattr(type(layer), "_broadcast_prefixes_count")
+
+
 def batch_axes(layer: Any) -> int:
     """Each lazily broadcast prefix adds one to the state, and to a step's queries."""
     return 1 + int(getattr(layer, "_broadcast_prefixes_count", 0))

@@ -39,6 +39,8 @@ class FusedSteps(FusedEinsumAttention):
         queries = scaled[:, None] if is_one_token else scaled
         kv_len = sum(part.shape[1] for part in keys)
         shape = queries.shape[0], queries.shape[2], queries.shape[1], kv_len
+        if caches.can_be_lazy(self) and not isinstance(atten_mask, Mask | praxis_masks.CarriedMask):
+            atten_mask = atten_mask[..., :kv_len]  # these classes accept a mask that is too long
         mask, added = praxis_masks.of_step(atten_mask, shape, is_added=self._adds_its_mask)
         blnh = self.activation_split_dims_mapping.blnh if self.mesh_axis_names else None
         step = Step(

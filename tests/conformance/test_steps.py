@@ -24,17 +24,20 @@ BIAS = pax_fiddle.Config(attentions.RelativeBias, relative_attention_num_buckets
 PROMPT, ROOM = 6, 16
 
 
-def step(cls, backend, *, tokens=1, prefixes=(), copies=1, slope=0.0, cross=False, **fields):
+def step(
+    cls, backend, *, tokens=1, prefixes=(), copies=1, slope=0.0, spare=0, cross=False, **fields
+):
     """The output of a step in a cache that holds 11 tokens. The last row sees nothing.
 
     `prefixes` has the number of samples for each lazy prefix, and `copies` the number of queries
-    that share a row of an ordinary cache. `slope` gives the mask values other than 0.
+    that share a row of an ordinary cache. `slope` gives the mask values other than 0, and
+    `spare` makes it longer than the cache.
     """
     config = samples.attention(cls, **fields)
     layer = base_layer.instantiate(fuse_attention(config, backend) if backend else config)
     rows, at = 2 * copies * int(np.prod(prefixes)), 11
     prompt, new = noise(1, 2, PROMPT, samples.WIDTH), noise(2, rows, tokens, samples.WIDTH)
-    index = np.arange(PROMPT + ROOM)
+    index = np.arange(PROMPT + ROOM + spare)
     allowed = (index <= at + np.arange(tokens)[:, None]) & (index >= np.arange(rows)[:, None, None])
     allowed[-1] = False
     mask = np.where(allowed, np.float32(slope * index), samples.additive(allowed))[:, None]
@@ -84,11 +87,14 @@ CASES = {
         {"relative_bias_tpl": BIAS, "use_rotary_position_emb": True} | SCALED | CAPPED,
     ),
     "two lazy prefixes": (LAZY, {"prefixes": (2, 2), "relative_bias_tpl": BIAS} | SCALED),
-    "multi-query, lazy": (LAZY_MULTI_QUERY, {"prefixes": (2,), "slope": -0.3} | CAPPED),
+    "multi-query, lazy": (LAZY_MULTI_QUERY, {"prefixes": (2,), "slope": -0.3, "spare": 2} | CAPPED),
     "local": (attentions.LocalSelfAttention, {"left_context": 4, "right_context": 1} | SCALED),
     "grouped": (GROUPED, {"num_kv_heads": 2, "atten_temp": 2.0} | CAPPED),
     "multi-query, two key heads": (MULTI_QUERY, {"num_kv_heads": 2}),
-    "a chunk, lazy": (LAZY, {"tokens": 8, "prefixes": (2,), "attention_extra_logit": 0.5}),
+    "a chunk, lazy": (
+        LAZY,
+        {"tokens": 8, "prefixes": (2,), "spare": 2, "attention_extra_logit": 0.5},
+    ),
 }
 MORE_CASES = {
     "extra logit": (PLAIN, {"attention_extra_logit": 0.0}),
