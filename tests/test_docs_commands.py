@@ -55,6 +55,7 @@ def test_a_command_succeeds(command, tmp_path):
     settings = {
         "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(ROOT),
+        "ARGS": "",  # make exports those that this run of the tests was given
         "MAKEFLAGS": f"BIN={programs} RUNTIME= COMPILERS=",  # use this environment as it is
         "JAX_NUM_CPU_DEVICES": "4" if "Fused2B" in command else "1",
     }
