@@ -102,7 +102,7 @@ def filled(result: Result, additions: Additions) -> Result:
 
 def gives_nothing(lse: LogSumExp, extra_logit: Array | None) -> Bool[Array, "B N T"]:
     """True where a query has neither a key nor an extra logit, for which minus infinity is none."""
-    is_empty = jnp.isneginf(lse.peak)
+    is_empty = lse.peak < jnp.finfo(lse.peak.dtype).min  # `isneginf` would trip `jax_debug_infs`
     return is_empty if extra_logit is None else is_empty & jnp.isneginf(extra_logit)[:, None]
 
 
