@@ -34,9 +34,12 @@ def test_a_sound_installation_passes(capsys):
 
 def test_the_verdict_and_the_remedies_come_first(monkeypatch, capsys):
     broken = doctor.Check("a part", "failed", "it is broken", "replace it")
-    monkeypatch.setattr("praxis_cudnn_attn.tools.cli.doctor.examine", lambda _: [broken])
+    absent = doctor.Check("an extra", "skipped", "it is absent", "install it")
+    monkeypatch.setattr("praxis_cudnn_attn.tools.cli.doctor.examine", lambda _: [broken, absent])
     assert main(["doctor"]) == 1
-    assert capsys.readouterr().out.startswith("FAIL: a part.\nTo mend a part: replace it\n")
+    assert capsys.readouterr().out.startswith(
+        "FAIL: a part.\nTo mend a part: replace it\nTo use an extra: install it\n"
+    )
 
 
 def test_a_wrong_backend_fails(monkeypatch, fresh_traces):

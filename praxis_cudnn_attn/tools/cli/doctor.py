@@ -20,7 +20,8 @@ def run(options: argparse.Namespace) -> int:
         print(f"FAIL: {', '.join(failed)}." if failed else "PASS: nothing is broken.")
         for check in checks:
             if check.remedy:
-                print(f"To mend {check.name}: {check.remedy}")
+                verb = "mend" if check.status == "failed" else "use"
+                print(f"To {verb} {check.name}: {check.remedy}")
         print()
         rows = ((check.name, check.status, check.detail) for check in checks)
         display.table("This installation", ("Check", "Result", "Found"), rows)
