@@ -54,9 +54,9 @@ def test_its_tiles_and_order_are_used_and_logged(use, log, monkeypatch):
     x, mask = plain.operands(2, 48, 1, 16), Mask(causal=True, segment_ids=samples.PACKED)
     with testing.emulated_cudnn("h100"):
         plain.check(plain.fused(jnp.bfloat16)(x, mask), x, mask, dtype=jnp.bfloat16)
+        assert len(launched) >= 3
+        assert set(launched) == {TILING}
         trace(logit_cap=50)
-    assert len(launched) >= 3
-    assert set(launched) == {TILING}
     used, unused = log()
     assert used.startswith("Attention backend: triton")
     assert used.endswith(
