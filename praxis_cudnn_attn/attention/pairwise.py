@@ -21,7 +21,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import Array, Bool, Float, Int32, Shaped
 
-from praxis_cudnn_attn.attention import replay
+from praxis_cudnn_attn.attention import retrace
 
 # After B and N come T or 1, then S or 1, and then the axes of a table.
 type Term = Shaped[Array, "#B #N _ _ ..."]
@@ -60,7 +60,7 @@ class Pairwise:
 
     def __call__(self, score: Any, *terms: Array) -> Array:
         given = dict(zip(self.jaxpr.invars, (score, *terms), strict=True))
-        return replay.evaluated(self.jaxpr.eqns, given, self.jaxpr.outvars)[0]
+        return retrace.evaluated(self.jaxpr.eqns, given, self.jaxpr.outvars)[0]
 
     def allowed(self, terms: Sequence[Term]) -> Bool[Array, "#B #N #T #S"]:
         return on_grid(self, jnp.zeros((1, 1, 1, 1), jnp.float32), *terms)
@@ -77,7 +77,7 @@ class Pairwise:
             # A table is guarded where it is read, since guarding all of it would copy it.
             values = (one if one.ndim else guard(one) for one in (score, *terms))
             given = dict(zip(self.jaxpr.invars, values, strict=True))
-            return replay.evaluated(self.jaxpr.eqns, given, self.jaxpr.outvars, guard)[0]
+            return retrace.evaluated(self.jaxpr.eqns, given, self.jaxpr.outvars, guard)[0]
 
         given = scores.astype(self.jaxpr.invars[0].aval.dtype)
         return on_grid(guarded, given, seen, *terms).astype(scores.dtype)
@@ -129,7 +129,7 @@ def split(
     def term(source: Any) -> Term:
         def at(*where: Array) -> Array:
             given = closed_over | dict(zip(jaxpr.invars[1:], where, strict=True))
-            (value,) = replay.evaluated(_needed_for(source, jaxpr.eqns), given, [source])
+            (value,) = retrace.evaluated(_needed_for(source, jaxpr.eqns), given, [source])
             return jnp.asarray(value)
 
         named = indices._asdict().items()
@@ -140,12 +140,12 @@ def split(
 
     def rest(*values: Array) -> Array:
         given = dict(zip((jaxpr.invars[0], *sources), values, strict=True))
-        return replay.evaluated(inner, given, [result])[0]
+        return retrace.evaluated(inner, given, [result])[0]
 
     types = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in (jaxpr.invars[0], *sources)]
     terms = tuple(map(term, sources))
     axes = ("".join(itertools.compress("bnts", [n != 1 for n in one.shape[:4]])) for one in terms)
-    with replay.on_no_mesh():
+    with retrace.on_no_mesh():
         unnamed = Pairwise(jax.make_jaxpr(rest)(*types).jaxpr, "", tuple(axes))
         return dataclasses.replace(unnamed, fingerprint=_fingerprint(unnamed, types)), terms
 

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core, source_info_util
 
-from praxis_cudnn_attn.attention import replay
+from praxis_cudnn_attn.attention import retrace
 from praxis_cudnn_attn.attention.pairwise import Pairwise
 
 _LONGEST_VECTOR = 64
@@ -84,7 +84,7 @@ class Scalars:
 
         def read(value: Any) -> _Vector | _Table:
             return (
-                _Vector.of([replay.number(value)], ())
+                _Vector.of([retrace.number(value)], ())
                 if isinstance(value, core.Literal)
                 else values[value]
             )
@@ -138,7 +138,7 @@ class Scalars:
         if name not in ELEMENTWISE and any(value.aval.shape for value in arrays):
             raise UnsupportedError(equation)
         spread = (one.arranged(np.broadcast_to(one.places, shape)).elements() for one in vectors)
-        results = [replay.apply(equation, *row) for row in zip(*spread, strict=True)]
+        results = [retrace.apply(equation, *row) for row in zip(*spread, strict=True)]
         return [_Vector.of(elements, shape) for elements in zip(*results, strict=True)]
 
     def _window(self, table: _Table, starts: Sequence[Any], sizes: Sequence[int]) -> list[Array]:

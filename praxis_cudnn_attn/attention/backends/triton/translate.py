@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from praxis_cudnn_attn.attention import replay
+from praxis_cudnn_attn.attention import retrace
 from praxis_cudnn_attn.attention.backends.triton.scalars import Scalars, UnsupportedError
 from praxis_cudnn_attn.attention.pairwise import Pairwise
 
@@ -64,7 +64,7 @@ class Translation:
 def translated(function: Pairwise) -> Translation:
     """Raises `UnsupportedError` if the kernel cannot take one of its operations."""
     # Under a mesh, JAX would add operations that move the function's numbers between devices.
-    with replay.on_no_mesh():
+    with retrace.on_no_mesh():
         return _translated(function)
 
 
