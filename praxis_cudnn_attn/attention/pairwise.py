@@ -147,6 +147,7 @@ def split(
     axes = ("".join(itertools.compress("bnts", [n != 1 for n in one.shape[:4]])) for one in terms)
     with retrace.on_no_mesh():
         unnamed = Pairwise(jax.make_jaxpr(rest)(*types).jaxpr, "", tuple(axes))
+        # Hashing `unnamed`, and not `rest`, traces its custom derivatives in the user's shard_map.
         return dataclasses.replace(unnamed, fingerprint=_fingerprint(unnamed, types)), terms
 
 

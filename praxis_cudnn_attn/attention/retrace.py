@@ -6,7 +6,7 @@ such as a `cond`'s branches. JAX's own evaluation fails elsewhere, so these are 
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,8 +19,11 @@ from praxis_cudnn_attn.attention import variance
 type Rule = Callable[[Any, Any], Any]
 
 
-def on_no_mesh() -> contextlib.AbstractContextManager[None]:
-    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+@contextlib.contextmanager
+def on_no_mesh() -> Iterator[None]:
+    """Under a mesh, JAX would add operations that move a function's numbers between devices."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
 
 
 def evaluated(

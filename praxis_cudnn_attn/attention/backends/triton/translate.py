@@ -61,14 +61,9 @@ class Translation:
 
 
 @functools.cache
+@retrace.on_no_mesh()
 def translated(function: Pairwise) -> Translation:
     """Raises `UnsupportedError` if the kernel cannot take one of its operations."""
-    # Under a mesh, JAX would add operations that move the function's numbers between devices.
-    with retrace.on_no_mesh():
-        return _translated(function)
-
-
-def _translated(function: Pairwise) -> Translation:
     run = Scalars(function, {})
     is_mask = function.jaxpr.outvars[0].aval.dtype == np.bool_
     value = _source(lambda score, _: [run(score)], "0" if is_mask else "spec.mask_terms")
