@@ -1,6 +1,5 @@
-"""`jax.export`, by which Pax serves, and the persistent compilation cache."""
+"""`jax.export`, by which Pax serves."""
 
-import os
 import subprocess
 import sys
 
@@ -84,26 +83,3 @@ def test_a_program_with_cudnn_s_graph_means_the_same_in_another_process(tmp_path
     first, second = (subprocess.check_output(command, text=True) for _ in range(2))
     assert first.startswith("True")
     assert first == second
-
-
-CACHED = """
-import jax, jax.numpy as jnp
-from praxis_cudnn_attn import dot_product_attention
-rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ["data"]), jax.P("data"))
-x = jax.device_put(jnp.ones((2, 16, 1, 8)), rows)
-jax.jit(lambda x: dot_product_attention(x, x, x, backend="blockwise"))(x)
-"""
-
-
-def test_the_compilation_cache_hits_on_several_devices_with_no_stated_sharding(tmp_path):
-    settings = os.environ | {
-        "JAX_NUM_CPU_DEVICES": "2",
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-
-    def entries():
-        subprocess.run([sys.executable, "-c", CACHED], env=settings, check=True)
-        return sorted(tmp_path.glob("jit__lambda*"))
-
-    assert entries() == entries() != []

@@ -93,11 +93,6 @@ CHANGES = (
         ("jax._src.interpreters.partial_eval.dce_rules",),
     ),
     Change(
-        "once attention is traced with no `sharding=`, if the compilation cache is on",
-        "Sets jax_remove_custom_partitioning_ptr_from_cache_key, or the cache never hits.",
-        ("jax.config",),
-    ),
-    Change(
         "while the self-check runs a kernel on a real accelerator",
         "Sends the report of a crash to the cache, for the next start, and later ones to stderr.",
         ("faulthandler.enable",),

@@ -26,11 +26,10 @@ def test_the_plain_function_changes_only_what_the_docs_name(tmp_path):
     environment["TRITON_CACHE_DIR"] = str(tmp_path)
     command = [sys.executable, "-m", "tests.compat.guest"]
     changed = json.loads(subprocess.check_output(command, cwd=root, env=environment))
-    assert changed["on a CPU"] == changed["loaded"] == []
+    assert changed["on a CPU"] == changed["with a compilation cache"] == changed["loaded"] == []
     assert all(name.startswith("os.environ.MOSAIC_GPU_") for name in changed["on a GPU"])
-    (setting,) = changed["with a compilation cache"]
     manual = (root / "docs/reference.md").read_text()
-    for name in (*changed["on a GPU"], setting):
+    for name in changed["on a GPU"]:
         assert f"`{name.rpartition('.')[2]}`" in manual
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -17,14 +16,12 @@ from praxis_cudnn_attn.attention.common.log import log_once
 from praxis_cudnn_attn.attention.common.variance import unmarked, vary, varying_axes
 from praxis_cudnn_attn.attention.dispatch.route import Route
 from praxis_cudnn_attn.attention.masks import Mask, analysis
-from praxis_cudnn_attn.attention.parallel import per_device
+from praxis_cudnn_attn.attention.parallel import compilation_cache, per_device
+from praxis_cudnn_attn.attention.parallel.compilation_cache import Fingerprint
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
 from praxis_cudnn_attn.attention.parallel.sharding_plan import Layout, ShardingPlan
 from praxis_cudnn_attn.attention.parallel.vmap import folded_into_batch
 from praxis_cudnn_attn.attention.types import Grads, LogSumExp, Operands, Result
-from praxis_cudnn_attn.compat import changes
-
-_IGNORES_ADDRESS = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 
 def arranged(
@@ -168,38 +165,40 @@ def _specs(layout: Layout, inputs: PassInputs) -> tuple[Any, Any]:
 def _placed_by_compiler(route: Route) -> Callable[[PassInputs], Outcome]:
     """For a caller who stated no sharding: the compiler reports it, once it has worked it out."""
 
-    def partition(mesh: Any, arguments: tuple[PassInputs], _: Any) -> Any:
-        (inputs,) = arguments
+    def on_one_device(inputs: PassInputs, _: Fingerprint) -> Outcome:
+        outcome: Outcome = per_device.run(route, (), inputs)
+        return outcome
+
+    def partition(mesh: Any, arguments: tuple[PassInputs, Fingerprint], _: Any) -> Any:
+        compilation_cache.report_a_miss()
+        inputs, fingerprint = arguments
         layout = _whole_rows(inputs.operands.query.sharding, inputs.operands)
         in_specs, out_specs = _specs(layout, inputs)
-        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), (out_specs, (in_specs,)))
-        return mesh, functools.partial(_on_device, route, layout, out_specs), *shardings
 
-    is_unset = not getattr(jax.config, _IGNORES_ADDRESS, True)
-    if (
-        jax.config.jax_compilation_cache_dir
-        and is_unset
-        and _IGNORES_ADDRESS.upper() not in os.environ
-    ):
-        # The program holds the address of `partition`, so it would never be found in that cache.
-        changes.record("jax.config")
-        jax.config.update(_IGNORES_ADDRESS, True)
+        def on_each_device(inputs: PassInputs, _: Fingerprint) -> Outcome:
+            return _on_device(route, layout, out_specs, inputs)
+
+        whole = tuple(PartitionSpec() for _ in fingerprint)
+        specs = out_specs, (in_specs, whole)
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+        return mesh, on_each_device, *shardings
 
     def call(inputs: PassInputs) -> Outcome:
+        fingerprint = compilation_cache.fingerprint(route, inputs)
         # A new function for each call, since the rule depends on which arrays there are.
-        function = custom_partitioning(lambda inputs: per_device.run(route, (), inputs))
+        function = custom_partitioning(on_one_device)
         function.def_partition(
             partition,
             infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
-            sharding_rule=_propagation_rule(inputs),
+            sharding_rule=_propagation_rule(inputs, fingerprint),
         )
-        outcome: Outcome = function(inputs)
+        outcome: Outcome = function(inputs, fingerprint)
         return outcome
 
     return call
 
 
-def _propagation_rule(inputs: PassInputs) -> str:
+def _propagation_rule(inputs: PassInputs, fingerprint: Fingerprint) -> str:
     """Tells Shardy which axes belong together: those with the same letter and the same size."""
     same_heads = inputs.operands.query.shape[2] == inputs.operands.key.shape[2]
 
@@ -207,7 +206,9 @@ def _propagation_rule(inputs: PassInputs) -> str:
         letters = letters.replace("k", "n") if same_heads else letters
         return " ".join(f"{letter}{size}" for letter, size in zip(letters, shape, strict=True))
 
-    return " -> ".join(", ".join(jax.tree.leaves(side)) for side in _by_axes(inputs, factors))
+    arguments, results = map(jax.tree.leaves, _by_axes(inputs, factors))
+    arguments += ["" for _ in fingerprint]  # single numbers have no axes
+    return f"{', '.join(arguments)} -> {', '.join(results)}"
 
 
 def _whole_rows(sharding: Any, operands: Operands) -> Layout:

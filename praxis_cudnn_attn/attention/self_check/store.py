@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import functools
 import hashlib
-import importlib.metadata
 import json
 import os
 import re
@@ -18,14 +17,13 @@ from pathlib import Path
 import jax
 
 from praxis_cudnn_attn import __version__
-from praxis_cudnn_attn.attention.common import user_cache
+from praxis_cudnn_attn.attention.common import installation, user_cache
 from praxis_cudnn_attn.attention.target import Target
 from praxis_cudnn_attn.compat import changes
 from praxis_cudnn_attn.compat.private import Private
 
 FOLDER = f"{user_cache.NAME}/self-check"
 
-_LIBRARIES = ("jax", "jaxlib", "triton", "jax-triton", "tokamax", "nvidia-cudnn-frontend", "libtpu")
 _DRIVER = Path("/proc/driver/nvidia/version")
 _CUDA_FOLDER = Private("jax._src.lib", "cuda_path")
 # The variables that can change a kernel's machine code.
@@ -39,10 +37,7 @@ _one_report_at_a_time = threading.Lock()
 @functools.cache
 def versions(target: Target) -> str:
     """Of this package, and all that its kernels run on."""
-    found = [f"praxis-cudnn-attn {__version__}"]
-    for name in _LIBRARIES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found.append(f"{name} {importlib.metadata.version(name)}")
+    found = [f"praxis-cudnn-attn {__version__}", *installation.library_versions()]
     if target.cudnn_version:
         found.append(f"cuDNN {target.cudnn_version}")
     found.append(jax.local_devices()[0].client.platform_version)
@@ -101,7 +96,8 @@ def _report_to_stderr() -> None:
 def _key(target: Target, case: str) -> str:
     """It holds all that a user might change to cure a kernel, or that might break a sound one."""
     settings = sorted(item for item in os.environ.items() if _SETTINGS.match(item[0]))
-    parts = target.name, versions(target), _source_digest(), _assemblers(), settings, case
+    source = installation.source_digest()
+    parts = target.name, versions(target), source, _assemblers(), settings, case
     return "; ".join(map(str, parts))
 
 
@@ -121,12 +117,3 @@ def _version_of(program: str) -> str:
 
 def _path(key: str) -> Path:
     return user_cache.folder("self-check") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
-
-
-@functools.cache
-def _source_digest() -> str:
-    """An installation from git can change while its version number does not."""
-    files = sorted(
-        file for kind in ("py", "cc") for file in Path(__file__).parents[1].rglob(f"*.{kind}")
-    )
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
