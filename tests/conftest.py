@@ -127,8 +127,8 @@ def fresh_traces():
 @pytest.fixture
 def log(caplog):
     """The package's log, with nothing counted as already said."""
-    from praxis_cudnn_attn.attention.common.log import log_once
+    from praxis_cudnn_attn.attention.common.log import forget
 
-    log_once.cache_clear()
+    forget()
     caplog.set_level("INFO", "praxis_cudnn_attn")
     return lambda: [r.getMessage() for r in caplog.records if r.name == "praxis_cudnn_attn"]

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import dataclasses
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ import jax
 
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.checking import trial
+from praxis_cudnn_attn.attention.common.log import logger
 from praxis_cudnn_attn.attention.selection import Caller, Choice
 from praxis_cudnn_attn.attention.self_check import store
 from praxis_cudnn_attn.attention.target import current_target
@@ -89,7 +89,7 @@ class Witness:
         forms = "; ".join(
             dict.fromkeys(f"{one.expected_backend}: {one.form}" for one in self.choices)
         )
-        logging.getLogger("praxis_cudnn_attn").info(f"Matches {reference}: {checked} ({forms}).")
+        logger().info(f"Matches {reference}: {checked} ({forms}).")
         return checked
 
     def _as_in_the_job(self, problem: Problem) -> Problem:

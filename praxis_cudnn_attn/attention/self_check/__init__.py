@@ -14,7 +14,7 @@ import time
 
 from praxis_cudnn_attn.attention.backends.triton.launch import TooLargeError
 from praxis_cudnn_attn.attention.common import hosts
-from praxis_cudnn_attn.attention.common.log import log_once
+from praxis_cudnn_attn.attention.common.log import log_once, logger
 from praxis_cudnn_attn.attention.dispatch.route import Route
 from praxis_cudnn_attn.attention.self_check import hard_case, store
 from praxis_cudnn_attn.attention.target import Target
@@ -70,8 +70,8 @@ def _fault(case: Route) -> str:
     fault = store.load(target, name) if is_real else None
     if fault is None:
         # A kernel can hang the process, and this line is then the only trace of the cause.
-        logging.getLogger("praxis_cudnn_attn").log(
-            logging.WARNING if is_real else logging.DEBUG,
+        logger().log(
+            logging.WARNING if is_real else logging.INFO,
             f"Checking {case.first} on {target} before its first use ({case.problem.dtype}, "
             f"heads of {case.problem.head_dim}). If the process hangs here, name another backend.",
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from praxis_cudnn_attn.attention.common import log
 from praxis_cudnn_attn.compat.changes import replaced
 from praxis_cudnn_attn.tools.cli import experiments, start_up
 
@@ -53,7 +54,6 @@ def run(options: argparse.Namespace) -> int:
             _show_only_our_log()
         main.main(argv)
 
-    logging.getLogger("praxis_cudnn_attn").setLevel(logging.INFO)  # says which backend runs
     stock_run = main.run
     jax.config.config_with_absl()
     sys.argv[1:] = flags  # JAX reads its flags from here
@@ -92,6 +92,6 @@ def _show_only_our_log() -> None:
     """Paxml logs thousands of lines, among which the demo's few would be lost."""
     for handler in (*logging.getLogger().handlers, *logging.getLogger("jax").handlers):
         handler.addFilter(lambda record: record.levelno >= logging.ERROR)
-    ours = logging.getLogger("praxis_cudnn_attn")
+    ours = log.logger()
     ours.addHandler(logging.StreamHandler(sys.stdout))
     ours.propagate = False

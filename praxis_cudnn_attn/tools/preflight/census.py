@@ -9,7 +9,7 @@ from typing import Any
 from flax import linen as nn
 
 from praxis_cudnn_attn.attention import selection
-from praxis_cudnn_attn.attention.common.log import log_once
+from praxis_cudnn_attn.attention.common import log
 from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import conversion, linearity, steps
@@ -104,9 +104,9 @@ def taking() -> Iterator[Census]:
                 stepping["/".join(layer.path)] = type(layer)
         return method(*args, **kwargs)
 
-    log_once.cache_clear()
+    log.forget()
     with (
-        logs.collecting("praxis_cudnn_attn", logging.WARNING) as warnings,
+        logs.collecting(log.NAME, logging.WARNING) as warnings,
         selection.recording() as choices,
         linearity.recording() as not_linear,
         nn.intercept_methods(notice),
