@@ -3,7 +3,3 @@
 Each reads Python's help texts, so that it runs as it stands. Put your `datasets()` in place of
 `HelpTextData`.
 """
-
-from praxis_cudnn_attn import make_pax_importable
-
-make_pax_importable()

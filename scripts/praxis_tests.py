@@ -4,10 +4,6 @@ Attention stays in float32, so it runs on the blockwise backend, at every length
 fails is run again on stock Praxis, where some fail too on current JAX.
 """
 
-from praxis_cudnn_attn import make_pax_importable
-
-make_pax_importable()
-
 import collections
 import contextlib
 import importlib

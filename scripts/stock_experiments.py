@@ -1,9 +1,5 @@
 """Converts and traces the experiments that ship in Paxml. No data is opened."""
 
-from praxis_cudnn_attn import make_pax_importable
-
-make_pax_importable()
-
 import contextlib
 import dataclasses
 import importlib

@@ -8,10 +8,11 @@ from praxis_cudnn_attn.compat import lingvo_ops, praxis_code, removed_names, tri
 
 @functools.cache
 def make_pax_importable() -> None:
-    """Mends what Praxis and Paxml 1.4.0 need of an older JAX. Call it before importing either.
+    """Mends what Praxis and Paxml 1.4.0 need of an older JAX.
 
-    Each fix applies only where something is missing, and a second call does nothing. Importing one
-    of this package's layers calls it too, as does every command.
+    Once this package is installed, importing Praxis, Paxml or Lingvo calls it for you. Call it
+    first yourself only if the package is merely on `PYTHONPATH`. Each fix applies only where
+    something is missing, and a second call does nothing.
     """
     for package in ("praxis", "lingvo"):
         if importlib.util.find_spec(package) is None:
@@ -20,6 +21,8 @@ def make_pax_importable() -> None:
                 "Install this package's `pax` extra, then run `praxis-cudnn-attn install-pax`.",
                 name=package,
             )
+    # The start-up hook answers this import by calling this function, so no step may be under way.
+    importlib.import_module("praxis")
     triton_library.load()
     removed_names.restore()
     lingvo_ops.defer()

@@ -20,7 +20,7 @@ class Change:
     names: tuple[str, ...]  # each is `module.attribute`
 
 
-_IF_NEEDED = "from make_pax_importable() on, if needed"
+_IF_NEEDED = "once Praxis, Paxml or Lingvo is imported, if needed"
 _SIMULATING = "while a GPU is emulated or compiled for"
 _EMULATING = "while a GPU is emulated"
 
@@ -32,6 +32,11 @@ MOSAIC_KERNELS = tuple(
 )
 
 CHANGES = (
+    Change(
+        "whenever Python starts, through praxis_cudnn_attn.pth",
+        "Waits for an import of Praxis, Paxml or Lingvo, and then mends a Praxis that needs it.",
+        ("sys.meta_path",),
+    ),
     Change(
         _IF_NEEDED,
         "Restores names that Praxis and Paxml 1.4.0 use, and that JAX and NumPy have dropped.",

@@ -1,5 +1,6 @@
 """Functions of Praxis that rely on how JAX used to behave."""
 
+import functools
 import importlib
 import inspect
 from typing import Any
@@ -83,7 +84,9 @@ class _Fp8WithOldArguments:
         return self._ops.dot_general_with_precision(lhs, rhs, dimensions)
 
 
+@functools.cache
 def mend() -> None:
+    """It runs once, since some fixes wrap what they find."""
     py_utils: Any = importlib.import_module("praxis.py_utils")
     uses_it = "PmapSharding.default" in inspect.getsource(py_utils)
     if uses_it and not hasattr(jax.sharding, "PmapSharding"):

@@ -33,7 +33,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     train = command(
         "train",
-        "Run paxml.main on current JAX.",
+        "Run paxml.main, and print the kernel that each layer got.",
         "It takes all of that program's flags, which --helpfull lists. With no experiment it "
         "trains a small language model, and goes on from its checkpoint when run again.",
     )

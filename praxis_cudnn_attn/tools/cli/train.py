@@ -1,4 +1,4 @@
-"""`paxml.main`, with the fixes in place."""
+"""`paxml.main`, with a demo, `--fuse`, `--emulate`, and a report of each layer's kernel."""
 
 import argparse
 import logging
