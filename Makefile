@@ -18,7 +18,11 @@ endif
 # Importing Praxis without cached bytecode takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-fast test-gpu gpu-run test-long test-tpu test-old-jax test-praxis lint bench profile ask-cudnn offline-bundle tables docs pins
+define need-python
+	@test -n "$(PYTHON)" || { echo "Python 3.12 was not found. Install it, or set PYTHON=/path/to/python3.12." >&2; exit 1; }
+endef
+
+.PHONY: train test test-fast test-gpu gpu-run test-long test-install test-tpu test-old-jax test-praxis lint bench profile ask-cudnn offline-bundle tables docs pins
 
 train: $(RUNTIME)
 	$(BIN)/praxis-cudnn-attn train $(ARGS)
@@ -46,6 +50,11 @@ gpu-run:
 
 test-long: $(TEST_TOOLS)
 	$(PYTEST) $(ARGS)
+
+# The README's install, with no pins, in a temporary folder. It uses nothing in $(VENV).
+test-install:
+	$(need-python)
+	"$(PYTHON)" -m scripts.first_job
 
 # Apart from the rest, since some package indexes do not serve libtpu.
 test-tpu: $(TEST_TOOLS) $(VENV)/.tpu
@@ -88,11 +97,11 @@ pins: $(BIN)/uv
 	$(BIN)/python -m scripts.pins
 
 $(BIN)/uv:
-	@test -n "$(PYTHON)" || { echo "Python 3.12 was not found. Install it, or set PYTHON=/path/to/python3.12." >&2; exit 1; }
+	$(need-python)
 	"$(PYTHON)" -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 
-$(VENV)/.package: pyproject.toml $(VENV)/.pax
+$(VENV)/.package: pyproject.toml setup.py praxis_cudnn_attn/compat/start_up_hook.py $(VENV)/.pax
 	$(UV) install --quiet --python $(BIN)/python --no-deps --editable .
 	$(BIN)/praxis-cudnn-attn install-pax
 	touch $@

@@ -1,7 +1,8 @@
 """Rewrites requirements/ from pyproject.toml, keeping each pin that still fits.
 
 All extras are resolved together, and each file after `pax.txt` lists only what it adds. `docs.txt`
-is complete in itself, since the site is built without importing the package.
+is complete in itself, since the site is built without importing the package. The pins of the
+README's install are also joined in the package's `constraints.txt`, for users and for `doctor`.
 """
 
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 FOLDER = Path("requirements")
 EXTRAS = ("pax", "cuda12", "tpu", "dev")
 DOCS = "--group=docs"
+CONSTRAINTS = Path("praxis_cudnn_attn/constraints.txt")
 
 
 def resolve(sources: list[str], preferred: set[str]) -> set[str]:
@@ -32,6 +34,14 @@ def write(name: str, pins: set[str]) -> None:
     (FOLDER / f"{name}.txt").write_text("".join(f"{pin}\n" for pin in sorted(pins)))
 
 
+def constraints() -> str:
+    pins = [
+        pin for name in ("pax", "cuda12") for pin in (FOLDER / f"{name}.txt").read_text().split()
+    ]
+    heading = "# The tested versions, for `pip install --constraint`. `make pins` writes this file."
+    return "".join(f"{line}\n" for line in (heading, *sorted(pins)))
+
+
 def main() -> None:
     files = (FOLDER / f"{name}.txt" for name in (*EXTRAS, "docs"))
     current = {pin for file in files for pin in file.read_text().split()}
@@ -41,6 +51,7 @@ def main() -> None:
         pins = resolve(package_with("pax", extra), together)
         write(extra, base if extra == "pax" else pins - base)
     write("docs", resolve([DOCS], together))
+    CONSTRAINTS.write_text(constraints())
 
 
 if __name__ == "__main__":

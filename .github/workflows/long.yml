@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-long, test-old-jax]
+        target: [test-long, test-old-jax, test-install]
     runs-on: ubuntu-latest
     timeout-minutes: 300
     steps:

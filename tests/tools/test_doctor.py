@@ -11,6 +11,7 @@ import pytest
 from praxis_cudnn_attn import Mask
 from praxis_cudnn_attn.tools.cli import main
 from praxis_cudnn_attn.tools.doctor import checks as doctor
+from praxis_cudnn_attn.tools.doctor import tested_set
 
 
 def checks(text):
@@ -50,7 +51,7 @@ def test_a_wrong_backend_fails(monkeypatch, fresh_traces):
 
 
 def test_a_gpu_with_no_cuda_plugin_fails(monkeypatch):
-    monkeypatch.setattr(doctor, "_version", lambda name: "1" if name == "jaxlib" else None)
+    monkeypatch.setattr(doctor, "installed_version", lambda name: "1" if name == "jaxlib" else None)
     (check,) = doctor._cuda_plugin(["NVIDIA H100"], [])
     assert check.status == "failed"
     assert "praxis-cudnn-attn[cuda12]" in check.remedy
@@ -71,3 +72,19 @@ def test_a_broken_package_gets_its_remedy(tmp_path, package, name, remedy):
     assert (done.returncode, check["detail"]) == (1, "OSError: a file is damaged")
     assert remedy in check["remedy"]
     assert "Traceback" not in done.stderr
+
+
+def test_a_failed_import_names_the_package_that_differs_from_the_tested_set(monkeypatch):
+    def fails():
+        raise AttributeError("'builtin_function_or_method' object has no attribute '_tf_api_names'")
+
+    versions = tested_set.tested_versions()
+    tested = versions["numpy"]
+    monkeypatch.setattr(tested_set, "installed_version", (versions | {"numpy": "2.6.0"}).get)
+    monkeypatch.setattr(doctor, "_praxis", fails)
+    monkeypatch.setattr(doctor, "_backends", tuple)  # only to save time
+    (check,) = (one for one in doctor.examine() if one.status == "failed")
+    assert check.remedy.startswith(
+        f"These packages differ from the tested set: numpy 2.6.0 (tested: {tested})."
+    )
+    assert f"--constraint {tested_set.CONSTRAINTS}" in check.remedy

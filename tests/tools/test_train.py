@@ -18,6 +18,7 @@ from paxml import train
 from praxis_cudnn_attn import demo, testing
 from praxis_cudnn_attn.attention import selection, tuning
 from praxis_cudnn_attn.tools.cli import main
+from scripts import first_job
 from tests.support import experiments, manual
 from tests.support.experiments import losses
 
@@ -68,6 +69,11 @@ def test_checkpoints_pass_from_stock_to_fused_and_back(experiment, run, tmp_path
     assert {choice.backend for choice in choices.values()} == {"blockwise"}
     assert (list(fused), list(back)) == ([4, 5, 6], [7, 8, 9])
     assert fused | back == pytest.approx({step: stock[step] for step in range(4, 10)}, abs=3e-4)
+
+
+def test_a_model_with_only_the_layer_trains_and_resumes_under_plain_paxml_main(tmp_path):
+    programs = Path(sys.executable).parent
+    assert first_job.train_under_paxml_main(programs, tmp_path) == ["blockwise", "blockwise"]
 
 
 def test_the_main_job_trains_on_cudnn_follows_stock_and_resumes(tmp_path):

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from praxis_cudnn_attn import compat, testing
-from praxis_cudnn_attn.compat.private import Private
+from praxis_cudnn_attn.compat.private import LOAD_ERRORS, Private
 
 # Fiddle's public parser exits on a bad flag.
 _REWRITE_FLAGS = Private("fiddle._src.absl_flags.legacy_flags", "rewrite_fdl_args")
@@ -23,9 +23,10 @@ def import_paxml() -> Any:
     try:
         compat.make_pax_importable()
         return importlib.import_module("paxml.main")
-    except ImportError as error:
+    except LOAD_ERRORS as error:
+        cause = str(error).strip().partition("\n")[0]
         raise ImportError(
-            f"Paxml does not load: {error} Run `praxis-cudnn-attn doctor` for the remedy."
+            f"Paxml does not load ({cause}). Run `praxis-cudnn-attn doctor` for the remedy."
         ) from error
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import importlib.metadata
 import logging
 import os
 import platform
@@ -13,8 +12,10 @@ from typing import Any, Literal
 
 from praxis_cudnn_attn import __version__
 from praxis_cudnn_attn.tools import logs
+from praxis_cudnn_attn.tools.doctor import tested_set
+from praxis_cudnn_attn.tools.doctor.tested_set import installed_version
 
-_OLDEST_JAX = (0, 11, 1)
+_OLDEST_JAX = (0, 11, 2)
 _CUDA_EXTRAS = ("cuda12", "cuda13")
 _INSTALL_PAX = (
     'Run `pip install "praxis-cudnn-attn[pax]"`, then `praxis-cudnn-attn install-pax`. '
@@ -47,6 +48,8 @@ def examine(say: Callable[[str], None] = lambda _: None) -> list[Check]:
             for found in check():
                 checks.append(found)
         except Exception as error:  # a broken package can raise anything
+            if differences := tested_set.remedy():
+                remedy = f"{differences} If that does not help: {remedy}"
             checks.append(Check(name, "failed", _summary(error), remedy))
 
     gpus = _nvidia_gpus()
@@ -97,8 +100,8 @@ def _devices(gpus: list[str]) -> Iterator[Check]:
 
 
 def _cuda_plugin(gpus: list[str], errors: list[str]) -> Iterator[Check]:
-    name, jaxlib = "CUDA plugin", _version("jaxlib")
-    found = {extra: v for extra in _CUDA_EXTRAS if (v := _version(f"jax-{extra}-plugin"))}
+    name, jaxlib = "CUDA plugin", installed_version("jaxlib")
+    found = {extra: v for extra in _CUDA_EXTRAS if (v := installed_version(f"jax-{extra}-plugin"))}
     detail = ", ".join(f"jax-{extra}-plugin {version}" for extra, version in found.items())
     remedy = _reinstall_cuda(next(iter(found), _CUDA_EXTRAS[0]))
     errors = [error for error in errors if "cuda" in error.lower()]
@@ -207,15 +210,10 @@ def _cpu_only() -> bool:
     return os.environ.get("JAX_PLATFORMS") == "cpu"
 
 
-def _version(distribution: str) -> str | None:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _versions(*distributions: str) -> str:
-    return ", ".join(f"{name} {found}" for name in distributions if (found := _version(name)))
+    return ", ".join(
+        f"{name} {found}" for name in distributions if (found := installed_version(name))
+    )
 
 
 def _summary(error: BaseException) -> str:
