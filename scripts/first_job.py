@@ -1,7 +1,7 @@
 """Installs the package as the README says, with no pins and outside the checkout, and trains.
 
-Pax is frozen while its dependencies move, so this can fail with no change here. It needs the network.
-It imports nothing but Python's own library.
+Pax is frozen while its dependencies move, so this can fail with no change here. It needs the
+network, and imports nothing but Python's own library.
 """
 
 import os
@@ -94,8 +94,10 @@ def train_under_paxml_main(programs: Path, folder: Path) -> list[str]:
 def train_on_cudnn(programs: Path, folder: Path) -> str:
     """Trains the demo, whose cap and packed rows need cuDNN's graph call. Returns the device."""
     command = "praxis-cudnn-attn train --fdl_config=praxis_cudnn_attn.demo.TinyLm"
-    command += " --fdl.STEPS_PER_RUN=10 --fdl.CUDNN_ATTENTION_BACKEND=\"'cudnn'\""
-    if not has_gpu():
+    command += " --fdl.STEPS_PER_RUN=10"
+    if has_gpu():  # on some, such as the A100, `auto` prefers Triton
+        command += " --fdl.CUDNN_ATTENTION_BACKEND=\"'cudnn'\""
+    else:
         command += " --emulate=h100"
     log = run(command, programs, folder)
     expect(r"step +10  loss \d\S+  attention: 100% on cudnn", log)

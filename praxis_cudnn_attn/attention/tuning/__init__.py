@@ -68,7 +68,7 @@ def users_file(target: Target) -> TuningFile | None:
     """The file that the environment names. One that is not for this GPU is an error."""
     if not (path := os.environ.get(SETTING)):
         return None
-    found = _read_once(Path(path))
+    found = _read_once(Path(os.path.expanduser(path)))
     if found.emulated and target.platform == "cuda" and target.surroundings is None:
         raise ValueError(
             f"The tuning file {path}, which {SETTING} names, comes from an emulated run, so its "

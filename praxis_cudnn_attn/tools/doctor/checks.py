@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from praxis_cudnn_attn import __version__
+from praxis_cudnn_attn.attention.common import user_cache
 from praxis_cudnn_attn.tools import logs
 from praxis_cudnn_attn.tools.doctor import tested_set
 from praxis_cudnn_attn.tools.doctor.tested_set import installed_version
@@ -64,6 +65,7 @@ def examine(say: Callable[[str], None] = lambda _: None) -> list[Check]:
         )
     run("CUDA plugin", lambda: _cuda_plugin(gpus, plugin_errors), _reinstall_cuda(), needs="JAX")
     run("cuDNN handler", _cudnn_handler, _reinstall_cuda(), needs="devices")
+    checks.extend(_verdicts())
     run("backends", _backends, "Install the versions in docs/versions.md.", needs="devices")
     run("Praxis", _praxis, _INSTALL_PAX, needs="JAX")
     run("Praxis layer", _layer, _DO_NOT_TRAIN, needs="Praxis")
@@ -136,9 +138,24 @@ def _cudnn_handler() -> Iterator[Check]:
         status: Any = "failed" if target.platform == "cuda" else "warning"
         detail = f"{refusal.reason}, so Triton takes those calls"
         yield Check(name, status, detail, _as_a_sentence(str(refusal.remedy)))
+    elif handler.is_built():
+        yield Check(name, "ok", str(handler.library_path()))
     else:
-        path = handler.library_path()
-        yield Check(name, "ok", str(path) if path.exists() else "it will be compiled on first use")
+        yield Check(name, "ok", "it will be compiled on first use")
+
+
+def _verdicts() -> Iterator[Check]:
+    name, folder = "self-check cache", user_cache.folder("self-check")
+    try:
+        user_cache.check_writable(folder)
+    except OSError as error:
+        detail = (
+            f"{folder} cannot be written ({error.strerror}), so no verdict will be kept, and "
+            "every start checks its kernels again"
+        )
+        yield Check(name, "warning", detail, "Set XDG_CACHE_HOME to a folder that can be written.")
+    else:
+        yield Check(name, "ok", str(folder))
 
 
 def _as_a_sentence(words: str) -> str:

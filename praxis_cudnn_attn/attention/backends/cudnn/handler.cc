@@ -5,6 +5,16 @@
 // each device, and runs it on XLA's buffers and stream.
 
 #define NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING
+#include <cudnn.h>
+
+// The frontend sets whatever attributes its headers have, and another version of the library may
+// refuse them when a graph is built. handler.py defines the version that will be loaded.
+#define QUOTED(name) #name
+#define VERSION_TEXT(major, minor) QUOTED(major) "." QUOTED(minor)
+static_assert(CUDNN_MAJOR == LOADED_MAJOR && CUDNN_MINOR == LOADED_MINOR,
+              "the cuDNN headers are of " VERSION_TEXT(CUDNN_MAJOR, CUDNN_MINOR)  //
+              ", and the library that loads is " VERSION_TEXT(LOADED_MAJOR, LOADED_MINOR));
+
 #include <cudnn_frontend.h>
 
 #include "xla/ffi/api/ffi.h"
@@ -37,7 +47,6 @@ void Check(CUresult status) {
 }
 
 // A function of CUDA's driver. Going through two macros lets cuda.h add its suffix, such as _v2.
-#define QUOTED(name) #name
 #define DRIVER(name)                                                                               \
   ([] {                                                                                            \
     static void* found = fe::detail::get_cuda_symbol(fe::detail::CudaLibrary::CUDA, QUOTED(name)); \
