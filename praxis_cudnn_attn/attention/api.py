@@ -202,9 +202,10 @@ def _inputs(given: Inputs, options: Options) -> tuple[Inputs, bool, Any]:
         for one, scale in zip(rows, scales, strict=True)
     )
     inputs = checked(given._replace(query=query, key=key, value=value))
-    unscaled = [one for one, scale in zip(rows, scales, strict=True) if scale is None]
-    has_float8 = any(one.dtype.itemsize == 1 for one in jax.tree.leaves(unscaled))
-    dtype = jnp.result_type(*jax.tree.leaves(unscaled)) if has_float8 else inputs.dtype
+    # The output is an average of the values, so FP8 holds it only if it holds them with no scale.
+    dtypes = {one.dtype for one in jax.tree.leaves(rows)}
+    has_a_scale = cache.key_scale is not None or cache.value_scale is not None
+    dtype = dtypes.pop() if len(dtypes) == 1 and not has_a_scale else inputs.dtype
     return inputs, not (are_one_row or is_mixed), dtype
 
 

@@ -79,3 +79,18 @@ def test_float8_with_an_attention_dtype(backend):
     got = dot_product_attention(*x, attention_dtype=jnp.float32, **options)
     wanted = dot_product_attention(*(one.astype(np.float32) for one in x), **options)
     np.testing.assert_array_equal(got, wanted.astype(jnp.float8_e4m3fn))
+
+
+@only("blockwise")
+@pytest.mark.parametrize("size", [500, 0.0005])
+@pytest.mark.parametrize("values", ["scaled", "16-bit"])
+def test_a_float8_query_s_output_holds_values_that_float8_cannot(backend, values, size):
+    query = key = jnp.ones((1, 4, 1, 16), jnp.float8_e4m3fn)
+    if values == "scaled":
+        given = {"value": key, "key_scale": 1.0, "value_scale": size}
+    else:
+        given = {"value": jnp.full(key.shape, size, jnp.bfloat16)}
+    options = {"attention_dtype": jnp.bfloat16, "backend": backend.name}
+    got = dot_product_attention(query, key, **given, **options)
+    assert got.dtype == jnp.bfloat16
+    np.testing.assert_allclose(got.astype(np.float32), size, rtol=2**-7)
