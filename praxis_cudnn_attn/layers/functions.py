@@ -10,9 +10,12 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from praxis_cudnn_attn.attention.functions import overrun
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import caches
@@ -83,8 +86,6 @@ def made(
     token = _running.set(call)
     try:
         call.functions = Functions(*(_make(layer, name, inputs, positions) for name in MAKERS))
-        if start is not None:
-            call.functions = call.functions.at(lambda b, h, query, key: (b, h, query + start, key))
         yield
     finally:
         _running.reset(token)
@@ -122,7 +123,36 @@ def taken(layer: Any, needs_stock: Sequence[Refusal]) -> Functions:
         )
     call = _call_of(layer)
     call.is_taken = True
-    return call.functions
+    start = call.time_step
+    if start is None:
+        return call.functions
+    return call.functions.at(lambda b, h, query, key: (b, h, query + start, key))
+
+
+def refuse_short_arrays(layer: Any, kv_len: int) -> None:
+    """Raises if a step's function reads past the end of an array, as it does one of new tokens."""
+    if not are_supplied_by(type(layer)):
+        return
+    call = _call_of(layer)
+    zero, last, unknown = np.int32(0), np.int32(kv_len - 1), jax.ShapeDtypeStruct((), jnp.int32)
+    # Only one index is known at a time, since a table by distance may be short on purpose.
+    probes: dict[str, tuple[Any, ...]] = {"kv_idx": (zero, zero, unknown, last)}
+    # Whatever its index, a single query finds its own entry in an array of new tokens.
+    if call.tokens[1] > 1 and not call.is_cross_attention:
+        probes["q_idx"] = (zero, zero, last, unknown)
+    scores = (), (jax.ShapeDtypeStruct((), jnp.float32),)  # only the score function takes one
+    for maker, function, score in zip(MAKERS, call.functions, scores, strict=True):
+        if function is None:
+            continue
+        for name, indices in probes.items():
+            if found := overrun.first(function, (*score, *indices)):
+                raise ValueError(
+                    f"Expected each array that {type(layer).__name__}.{maker}'s function indexes "
+                    f"by {name} to cover the cache's {kv_len} keys, got one of shape "
+                    f"{found.shape}, whose axis {found.axis} is read at {found.read_at}. While "
+                    "decoding, the inputs hold only the new tokens: pass the array through "
+                    "self.for_all_keys. If it is meant to be short, clip the index."
+                )
 
 
 def for_all_keys(layer: Any, name: str, values: Array) -> Array:

@@ -127,6 +127,7 @@ def attend(layer: Any, step: Step, needs_stock: Sequence[Refusal]) -> Array | No
     plans = [
         _plan(layer, step, part, own.at(part.in_step), placement, needs_stock) for part in parts
     ]
+    functions.refuse_short_arrays(layer, sum(key.shape[1] for key in step.keys))
     if layer._leaves_to_praxis(*plans):
         return None
     extra_logit = layer._stock_field("attention_extra_logit", None)

@@ -84,10 +84,10 @@ def test_training_on_packed_rows(backend, stock, ours):
     Pair(config, call, fuse=fuse).check(backend, samples.sequences(), samples.PACKED)
 
 
-def decoded_and_whole(base, backend, *, copies=0, tokens=1, **fields):
+def decoded_and_whole(base, backend, *, mixin=Forgets, copies=0, tokens=1, **fields):
     """The last 2 of 10 tokens, from steps and from one call. A lazy prefix has `copies` samples."""
     layer = base_layer.instantiate(
-        samples.attention(with_mixin(Forgets, base), backend=backend, **fields)
+        samples.attention(with_mixin(mixin, base), backend=backend, **fields)
     )
     repeats, prompt = copies or 1, noise(1, 2, 8, samples.WIDTH)
     rest = noise(2, 2 * repeats, 2, samples.WIDTH)
@@ -142,6 +142,48 @@ USUAL = ("lazy prefix", "blockwise"), ("grouped", "stock"), ("two key heads", "s
 def test_decoding_equals_the_whole_sequence(case, name):
     base, settings = DECODERS[case]
     assert_matches(*decoded_and_whole(base, name, **settings))
+
+
+def looking_up(look_up):
+    """A mixin whose score function adds a lookup in the inputs, with no `for_all_keys`."""
+
+    def make_score_mod(self, inputs, segment_pos):
+        by_token = jnp.asarray(inputs[..., 0])
+        return lambda score, b, h, q, kv: score + look_up(by_token, b, q, kv)
+
+    return type("LooksUp", (), {"make_score_mod": make_score_mod})
+
+
+class ForgetsTheSinks:
+    def make_mask_mod(self, inputs, segment_pos):
+        is_sink = segment_pos < SINKS
+        return lambda b, h, q, kv: is_sink[b, kv] | (q - kv < WINDOW)
+
+
+@pytest.mark.parametrize(
+    ("mixin", "case"),
+    [
+        (looking_up(lambda x, b, q, kv: x[b, kv]), "plain"),
+        (looking_up(lambda x, b, q, kv: jnp.take(x[b], jnp.maximum(kv - 1, 0))), "grouped"),
+        (looking_up(lambda x, b, q, kv: x[b, q] * (kv % 2)), "chunks"),
+        (ForgetsTheSinks, "lazy prefix"),
+    ],
+    ids=["by the key", "by the key before", "by a chunk's query", "in a mask"],
+)
+def test_a_step_refuses_an_array_that_holds_only_the_new_tokens(mixin, case):
+    base, settings = DECODERS[case]
+    with pytest.raises(ValueError, match=r"cover the cache's 10 keys.*self\.for_all_keys"):
+        decoded_and_whole(base, "stock", mixin=mixin, **settings)
+
+
+def test_a_step_takes_the_short_arrays_that_it_reads_rightly():
+    table = jnp.arange(3.0)
+
+    def look_up(x, b, q, kv):
+        return table[q - kv] + table[kv % 3] + table[jnp.minimum(kv, 2)] * x[b, q]
+
+    base, settings = DECODERS["plain"]
+    assert_matches(*decoded_and_whole(base, "stock", mixin=looking_up(look_up), **settings))
 
 
 @pytest.mark.long
