@@ -117,11 +117,16 @@ def why_it_stays_stock(cls: type) -> list[Refusal]:
         return [Refusal(reason, "derive it from one, or call dot_product_attention in it")]
     ours = _LAYERS[stock]
     found = list(overrides.obstacles(cls, ours, ours._replaced_method))
-    if has_praxis_kernel(cls):
+    if drops_the_mask(cls):
         reason = (
-            f"{cls.__name__} has a kernel of Praxis's own, which may ignore padding and packing"
+            f"{cls.__name__} does not give the mask to its kernel, so the documents of a packed "
+            "or padded row see each other"
         )
-        return [Refusal(reason, f"use {stock.__name__}, and fuse that; `verify` compares them")]
+        remedy = f"put {stock.__name__} back, drop is_causal, and fuse the model"
+        return [Refusal(reason, remedy, changes_maths=True)]
+    if has_praxis_kernel(cls):
+        reason = f"{cls.__name__} decodes on a kernel of Praxis's own, which is not given the mask"
+        return [Refusal(reason, f"put {stock.__name__} back, and fuse the model")]
     if found and overrides.is_from_praxis(cls):  # the usual remedies need a change to the class
         return [Refusal(found[0].reason, "no fused kernel has its maths")]
     return found
@@ -172,6 +177,11 @@ def is_attention(cls: type) -> bool:
 def has_praxis_kernel(cls: type) -> bool:
     modules = {base.__module__ for base in cls.__mro__}
     return is_attention(cls) and "praxis.layers.gpu_fast_attention" in modules
+
+
+def drops_the_mask(cls: type) -> bool:
+    """Whether it is one of Praxis's GPU layers that take `is_causal` in the place of the mask."""
+    return has_praxis_kernel(cls) and hasattr(cls, "is_causal")
 
 
 def _needs_segment_mask(stack: Any) -> bool:

@@ -2,10 +2,11 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 from paxml import experiment_registry
 from paxml.tasks.lm import model_params
-from praxis import decoder_hparams
+from praxis import decoder_hparams, layers
 
 from configs import glam, gpt3, long_context
 from praxis_cudnn_attn import CudnnAttentionMixin, CudnnDotProductAttention, Mask, demo
@@ -152,3 +153,33 @@ class HandsOn(WithoutMixin):
 @experiment_registry.register
 class Reads(HandsOn):
     ATTENTION = subclasses.ReadsTheProbabilities
+
+
+@experiment_registry.register
+class OnlyEvaluates(Decodes):
+    """As Paxml's LLaMA7B, it has no training data, and nothing else describes its batches."""
+
+    def datasets(self):
+        return [dataset for dataset in super().datasets() if not dataset.is_training]
+
+    def task(self):
+        task = super().task()
+        task.train.always_use_train_for_model_init = False
+        task.model.lm_tpl.stacked_transformer_tpl.atten_dropout_prob = 0.1
+        return task
+
+
+class GpuCudnnFusedDotProductAttention(layers.DotProductAttention):
+    """Stands for the class of this name at Praxis's git head, which 1.4.0 lacks."""
+
+    __module__ = "praxis.layers.gpu_fast_attention"
+    is_causal: bool = True
+
+    def _dot_atten(self, query, key, value, atten_mask, relative_bias=None):
+        options = {"is_causal": self.is_causal, "implementation": "cudnn"}
+        return jax.nn.dot_product_attention(query, key, value, **options), None
+
+
+@experiment_registry.register
+class PraxisKernel(HandsOn):
+    ATTENTION = GpuCudnnFusedDotProductAttention

@@ -16,20 +16,55 @@ def explain(capsys, *flags):
     return status, json.loads(capsys.readouterr().out)
 
 
-def test_a_stock_experiment_gets_cudnn_with_its_cap(capsys):
-    assert main(["explain", f"--exp={STOCK}", "--require=cudnn", "--no-memory"]) == 0
+def test_a_stock_experiment_gets_cudnn_with_its_cap_once_it_is_fused(capsys):
+    assert main(["explain", f"--exp={STOCK}", "--fuse", "--require=cudnn", "--no-memory"]) == 0
     assert "PASS: every layer gets cudnn" in capsys.readouterr().out
 
 
-def test_the_gate_passes_a_layer_that_auto_moves_by_choice(capsys):
-    status, report = explain(
-        capsys, f"--exp={STOCK}", "--require=cudnn", "--no-memory", "--target=a100"
-    )
+def test_the_gate_fails_a_layer_that_auto_moves_by_choice(capsys):
+    flags = f"--exp={STOCK}", "--fuse", "--require=cudnn", "--no-memory", "--target=a100"
+    status, report = explain(capsys, *flags)
     (layers,) = report["layers"]
-    assert (status, layers["backend"], report["converted"]) == (0, "triton", True)
+    assert (status, layers["backend"], report["converted"]) == (1, "triton", True)
     assert [(one["backend"], one["by_choice"]) for one in layers["declined"]] == [("cudnn", True)]
     assert report["mesh"] == {"replica": 1, "data": 4, "mdl": 1}
-    assert any("passes, since cudnn can run it" in note for note in report["notes"])
+    assert "gets triton, not cudnn" in report["failures"][0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "failure"),
+    [
+        (["--require=cudnn,triton"], "every layer gets stock, not cudnn or triton"),
+        (["--require-linear"], "its memory is not linear"),
+        (["--require=cudnn", "--require-linear", "--fuse"], None),
+        ([], None),
+    ],
+)
+def test_the_gate_judges_a_job_whose_flag_is_off_as_it_would_run(capsys, flags, failure):
+    off = OURS, "--fdl.USE_CUDNN_FLASH_ATTENTION=False", "--no-memory"
+    status, report = explain(capsys, *off, *flags)
+    assert (status, report["converted"]) == (1 if failure else 0, True)
+    if failure:
+        (said,) = report["failures"]
+        assert (failure in said, "--fuse" in said) == (True, True)
+
+
+@pytest.mark.parametrize("mesh", [None, [1, 2, 1]], ids=["pmap", "pjit"])
+def test_a_job_that_only_evaluates_gets_the_kernels_of_evaluation_and_decoding(capsys, mesh):
+    flags = "--fdl_config=tests.support.experiments.OnlyEvaluates", f"--fdl.ICI_MESH_SHAPE={mesh}"
+    status, report = explain(capsys, *flags, "--require=cudnn", "--no-memory")
+    assert (status, report["trains"]) == (0, False)
+    # In training, its dropout would send it to Triton.
+    assert [group["backend"] for group in report["layers"]] == ["cudnn"]
+    assert [group["backend"] for group in report["decoding"]] == ["cudnn", "stock"]
+
+
+def test_praxis_s_own_cudnn_layer_is_said_to_drop_the_mask(capsys):
+    _, report = explain(capsys, "--exp=tests.support.experiments.PraxisKernel", "--no-memory")
+    assert not any("T×S logits" in reason for reason in report["not_linear"])
+    note = report["notes"][0]
+    assert "the documents of a packed or padded row see each other" in note
+    assert "put DotProductAttention back, drop is_causal, and fuse the model" in note
 
 
 def test_every_obstacle_is_named_at_once(capsys):
@@ -66,6 +101,7 @@ def test_memory_shows_a_step_that_fits_only_when_fused(capsys):
 )
 def test_it_says_whether_memory_is_linear_and_gives_every_reason(capsys, name, reasons):
     flags = f"--exp=tests.support.experiments.{name}", "--no-memory", "--require-linear"
+    flags += ("--fuse",) if name in ("HandsOn", "Reads") else ()
     status, report = explain(capsys, *flags)
     assert (status, report["linear"]) == (int(bool(reasons)), not reasons)
     said = " ".join(report["not_linear"])

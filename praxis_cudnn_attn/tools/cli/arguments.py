@@ -37,9 +37,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "It takes all of that program's flags, which --helpfull lists. With no experiment it "
         "trains a small language model, and goes on from its checkpoint when run again.",
     )
-    train.add_argument(
-        "--fuse", action="store_true", help="fuse an experiment that lacks the mixin"
-    )
     command("install-pax", "Install Praxis, Paxml and the other packages that pip cannot resolve.")
     command(
         "build-handler",
@@ -58,7 +55,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "--require",
         type=_backends,
         metavar="BACKEND[,…]",
-        help="fail unless every layer gets one of these",
+        help="fail unless every layer of the job, as it would run, gets one of these",
     )
     explain.add_argument(
         "--require-linear", action="store_true", help="fail unless memory is linear in length"
@@ -123,6 +120,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     bench.add_argument("--list", action="store_true", help="list the workloads, sets and peers")
 
+    for launches in (train, explain):
+        launches.add_argument(
+            "--fuse", action="store_true", help="fuse the experiment, as the mixin would"
+        )
     for runs in (train, verify, tune):
         runs.add_argument("--emulate", choices=GPUS, help="take this GPU's code paths on the CPU")
     for reads in (explain, verify):

@@ -39,6 +39,7 @@ def run(options: argparse.Namespace) -> int:
         report = explain(
             experiment,
             options.target,
+            fuse=options.fuse,
             backend=options.backend,
             require=options.require,
             require_linear=options.require_linear,
@@ -56,18 +57,18 @@ def run(options: argparse.Namespace) -> int:
             for line in lines:
                 print(f"{label}: {line}")
         if options.require and not report.failures:
-            print(f"PASS: every layer gets {' or '.join(options.require)}, or could.")
+            print(f"PASS: every layer gets {' or '.join(options.require)}.")
     return 1 if report.failures else 0
 
 
-def _show_training(report: "Explanation") -> None:
+def _show_main_step(report: "Explanation") -> None:
     mesh = " × ".join(f"{axis} {size}" for axis, size in report.mesh.items())
     where = f"mesh {mesh}, global batch" if mesh else "one device of a pmap, batch"
     print(
         f"{report.experiment} on {report.target}: {where} of {report.batch_size} rows "
         f"of {report.seq_len} tokens\n"
     )
-    _show_layers("Attention", report.layers, report.layers)
+    _show_layers("Attention" if report.trains else "Evaluation", report.layers, report.layers)
     if report.linear:
         print("Attention's memory is linear in length.")
     else:
@@ -187,9 +188,11 @@ def _with_unit(gib: float | None) -> str:
 
 
 _PARTS: dict[str, Callable[["Explanation"], None]] = {
-    "layers": _show_training,
+    "layers": _show_main_step,
     "decoding": _show_decoding,
-    "memory": lambda report: _show_memory("Training step", report.memory),
+    "memory": lambda report: _show_memory(
+        "Training step" if report.trains else "Evaluation step", report.memory
+    ),
     "gain": _show_gain,
     "decoding_memory": lambda report: _show_memory("Decoding step", report.decoding_memory),
 }

@@ -21,6 +21,8 @@ def run(options: argparse.Namespace) -> int:
     from absl import app
     from fiddle import absl_flags
 
+    from praxis_cudnn_attn.tools.preflight import variants
+
     flags = options.pax_flags
     if not experiments.names_experiment(flags):
         flags = [f"--exp={_DEMO}", *flags]
@@ -32,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
         # By now Paxml has set up JAX, which in a multi-host job must come before any use of it.
         experiments.check_overrides(experiment_config, main.FLAGS)
         if options.fuse:
-            _fuse(experiment_config)
+            variants.fuse_as_it_launches(experiment_config)
         with experiments.emulating(options.emulate), start_up.reporting_kernels(experiment_config):
             try:
                 stock_run(experiment_config=experiment_config, **settings)
@@ -74,18 +76,6 @@ def _explain_a_failed_restore(error: Exception, folder: Any) -> None:
             "If it is damaged, move it away to resume from the one before. If it is another "
             "model's, use another --job_log_dir."
         ) from error
-
-
-def _fuse(experiment: Any) -> None:
-    from praxis_cudnn_attn.pax import CudnnAttentionMixin
-
-    stock = type(experiment)
-    if not isinstance(experiment, CudnnAttentionMixin):
-        experiment.__class__ = type(
-            stock.__name__, (stock, CudnnAttentionMixin), {"__module__": stock.__module__}
-        )
-    # On the class too, since Paxml's tuning builds experiments anew from it.
-    experiment.USE_CUDNN_FLASH_ATTENTION = type(experiment).USE_CUDNN_FLASH_ATTENTION = True
 
 
 def _show_only_our_log() -> None:

@@ -15,6 +15,11 @@ from praxis_cudnn_attn.tools.preflight.job import Job
 
 def first(job: Job, count: int, batch_size: int | None) -> list[Any]:
     """The first rows of the training data, in `count` batches."""
+    if not job.trains:
+        raise ValueError(
+            f"{job.name} has no training data. "
+            "Return a config with is_training=True from its datasets()."
+        )
     dataset = copy.deepcopy(job.dataset)
     dataset.num_infeed_hosts, dataset.infeed_host_index = 1, 0
     pipeline = pax_fiddle.instantiate(dataset)

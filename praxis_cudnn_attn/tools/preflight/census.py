@@ -42,11 +42,7 @@ class Layers:
     shape: str  # of one device's share
     route: str
     declined: tuple[Obstacle, ...]
-
-    @property
-    def first_exact_backend(self) -> str:
-        """The backend that `auto` would take, if it took the first that is exact."""
-        return next((one.backend for one in self.declined if one.by_choice), self.backend)
+    drops_the_mask: bool = False  # as Praxis's own GPU kernels do
 
 
 @dataclasses.dataclass
@@ -133,4 +129,6 @@ def _left_stock(kind: type) -> Layers:
         reasons = conversion.why_it_stays_stock(kind)
     refusals = reasons or [Refusal(f"{name} was left stock", "call fuse_attention last")]
     obstacles = tuple(Obstacle.of("fused", refusal) for refusal in refusals)
-    return Layers((), name, "stock", "the class's own", "", "", obstacles)
+    drops_the_mask = conversion.drops_the_mask(kind)
+    form = "none: Praxis's own kernel is not given it" if drops_the_mask else "the class's own"
+    return Layers((), name, "stock", form, "", "", obstacles, drops_the_mask)

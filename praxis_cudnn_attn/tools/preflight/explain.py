@@ -39,9 +39,10 @@ class Explanation:
     mesh: dict[str, int]  # empty under pmap, where all figures are one device's
     batch_size: int
     seq_len: int
+    trains: bool  # if not, the layers and the memory are those of its evaluation
     converted: bool
     layers: tuple[Layers, ...]
-    linear: bool  # whether training's attention takes memory linear in length
+    linear: bool  # whether that attention takes memory linear in length
     not_linear: tuple[str, ...]  # why not
     decoding: tuple[Layers, ...] = ()  # prefill and the steps after it, if the experiment decodes
     memory: StepMemory | None = None
@@ -57,6 +58,7 @@ def explain(
     experiment: Any,
     target: str,
     *,
+    fuse: bool = False,
     backend: str | None = None,
     require: Sequence[str] | None = None,
     require_linear: bool = False,
@@ -69,22 +71,36 @@ def explain(
 ) -> Explanation:
     """Traces, and for its memory compiles, the experiment's training step for its own mesh.
 
+    For an experiment that has no training data, it takes the step of evaluation.
     `show` gets the name of each field that has just been filled in, and the report so far.
     """
+    if fuse:
+        variants.fuse_as_it_launches(experiment)
     config = job.read(experiment)
     with compile_target(target, config.device_count) as devices:
         with census.taking() as seen:
             tasks = variants.of(config, backend)
             specs = input_specs.of(config, batch_size=batch_size, seq_len=seq_len)
-            say(f"Tracing the training step for {len(devices)} × {target}")
+            kind = "training" if config.trains else "evaluation"
+            say(f"Tracing the {kind} step for {len(devices)} × {target}")
             with input_specs.explaining_missing_fields():
                 fused_step = train_step.lower(config, tasks.fused, specs, devices)
         layers = seen.layers()
         if not layers:
             raise ValueError(f"{config.name} has no attention layer, so nothing can be fused.")
-        reasons, sizes = tuple(_why_not_linear(seen, layers, fused_step)), input_specs.extent(specs)
+        reasons = tuple(_why_not_linear(seen, layers, fused_step))
+        rows, tokens = input_specs.extent(specs)
         report = Explanation(
-            config.name, target, config.mesh, *sizes, tasks.converted, layers, not reasons, reasons
+            experiment=config.name,
+            target=target,
+            mesh=config.mesh,
+            batch_size=rows,
+            seq_len=tokens,
+            trains=config.trains,
+            converted=fuse or tasks.converted,
+            layers=layers,
+            linear=not reasons,
+            not_linear=reasons,
         )
         show("layers", report)
 
@@ -101,14 +117,14 @@ def explain(
             stock, stock_text = train_step.compiled(stock_step, capacity)
             memory = StepMemory(capacity, stock, fused, tuple(_left_out(config)))
             show("memory", report := dataclasses.replace(report, memory=memory))
-            if target in chips.GPUS and stock_text and fused_text:
+            if config.trains and target in chips.GPUS and stock_text and fused_text:
                 problems = [one.problem for one in seen.choices.values() if one.is_fused]
                 found = gain.of(
                     stock_text, fused_text, problems, chips.GPUS[target], document_length
                 )
                 show("gain", report := _with_gain(report, memory, found))
             else:
-                notes.append("The gain is counted only for a GPU, and only if both steps compile.")
+                notes.append("The gain is counted only for a GPU, if both training steps compile.")
         if with_memory and decoded:
             say("Compiling a step of decoding")
             sides = tasks.stock, tasks.fused
@@ -121,11 +137,13 @@ def explain(
                 show(
                     "decoding_memory", report := dataclasses.replace(report, decoding_memory=memory)
                 )
-    failures = list(_failures(layers, require, report.memory))
-    if require_linear and reasons:
-        failures.append("Memory is not linear in length.")
+    if tasks.converted:
+        failures = list(_misses_of_an_unfused_job(config, require, require_linear))
+    else:
+        failures = list(_misses(report, require, require_linear))
+    failures += _does_not_fit(report.memory)
     tuned = dict.fromkeys(filter(None, (one.route.tuned.notice for one in seen.choices.values())))
-    notes = [*tasks.notes, *tuned, *seen.warnings, *notes, *_moved_by_choice(layers, require or ())]
+    notes = [*tasks.notes, *_dropped_masks(layers), *tuned, *seen.warnings, *notes]
     return dataclasses.replace(report, notes=tuple(notes), failures=tuple(failures))
 
 
@@ -152,7 +170,7 @@ def _why_not_linear(seen: census.Census, layers: Sequence[Layers], step: Any) ->
     for kind in linearity.arrays_read(step):
         yield f"Some code reads the {kind.replace('_', ' ')}, so the step builds that T×S array."
     for group in layers:
-        if group.backend == "stock":
+        if group.backend == "stock" and not group.drops_the_mask:
             why = [one for one in group.declined if one.backend in ("fused", "blockwise")]
             reasons = "; also, ".join(f"{one.reason}; {one.remedy}" for one in why)
             yield f"{group.paths[0]} builds T×S logits, since {reasons or 'its backend is stock'}."
@@ -167,27 +185,43 @@ def _left_out(config: job.Job) -> Iterator[str]:
     if config.device_count > 1 or not config.mesh:
         yield "the collective library's buffers"
     yield "the runtime's own memory and fragmentation"
-    yield "the programs for initialization, evaluation and decoding"
+    yield "the job's other programs, such as those for initialization and decoding"
 
 
-def _moved_by_choice(layers: Sequence[Layers], require: Sequence[str]) -> Iterator[str]:
+def _dropped_masks(layers: Sequence[Layers]) -> Iterator[str]:
     for group in layers:
-        if group.backend not in require and group.first_exact_backend in require:
-            yield (
-                f"{group.paths[0]} passes, since {group.first_exact_backend} can run it. "
-                f"By choice, `auto` gives it {group.backend}."
-            )
+        if group.drops_the_mask:
+            obstacle = group.declined[0]
+            yield f"{obstacle.reason}. To mend that, {obstacle.remedy}."
 
 
-def _failures(
-    layers: Sequence[Layers], require: Sequence[str] | None, memory: StepMemory | None
+def _misses(
+    report: Explanation, require: Sequence[str] | None, require_linear: bool
 ) -> Iterator[str]:
-    for group in layers:
-        if require and not {group.backend, group.first_exact_backend} & set(require):
+    """Each way in which the job falls short of `--require` and `--require-linear`."""
+    for group in report.layers:
+        if require and group.backend not in require:
             yield (
                 f"{group.paths[0]} ({group.layer_class}) gets {group.backend}, "
                 f"not {' or '.join(require)}."
             )
+    if require_linear and not report.linear:
+        yield "Memory is not linear in length."
+
+
+def _misses_of_an_unfused_job(
+    config: job.Job, require: Sequence[str] | None, require_linear: bool
+) -> Iterator[str]:
+    """The report shows such a job converted, but it would run on stock attention."""
+    cause = f"{config.name} is not fused as it stands"
+    remedy = "Fuse it, or pass --fuse to ask about the converted job."
+    if require and "stock" not in require:
+        yield f"{cause}, so every layer gets stock, not {' or '.join(require)}. {remedy}"
+    if require_linear:
+        yield f"{cause}, so its memory is not linear in length. {remedy}"
+
+
+def _does_not_fit(memory: StepMemory | None) -> Iterator[str]:
     if memory and memory.fused.error:
         yield f"The fused step does not compile: {memory.fused.error}"
     elif memory and not memory.fused.fits:

@@ -1,4 +1,4 @@
-"""The shapes of a job's training batch, worked out without opening its data."""
+"""The shapes of a job's batch, worked out without opening its data."""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _FLOAT_FIELDS = ("paddings", "weights")
 def of(job: Job, *, batch_size: int | None = None, seq_len: int | None = None) -> Any:
     """The global batch, or under pmap one device's."""
     rows = batch_size or _configured_rows(job.dataset)
-    if conversion.configs(job.specs_provider, base_input.BaseInput):
+    if job.specs_provider is None or conversion.configs(job.specs_provider, base_input.BaseInput):
         # A provider that is given the input, as Paxml's default is, reads a batch from it.
         return _from_config(job, rows, seq_len)
     specs = pax_fiddle.instantiate(job.specs_provider).get_input_specs()

@@ -19,9 +19,10 @@ from praxis_cudnn_attn.compat.changes import replaced
 class Job:
     experiment: Any
     task: Any  # the configs of the task,
-    dataset: Any  # of the training input,
-    specs_provider: Any  # and of what describes that input's batches
-    decodes: bool = False
+    dataset: Any  # of the training input, or else of the first other one,
+    specs_provider: Any  # and of what describes its batches, if anything does
+    trains: bool
+    decodes: bool
 
     @property
     def name(self) -> str:
@@ -52,25 +53,37 @@ def read(experiment: Any) -> Job:
 
 
 def _read(experiment: Any, device_count: int) -> Job:
-    with _on_one_host(device_count):
-        task, datasets = copy.deepcopy(experiment.task()), experiment.train_datasets()
+    # Paxml's defaults call methods that Paxml has deprecated.
+    quietly = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+    with _on_one_host(device_count), quietly:
+        task = copy.deepcopy(experiment.task())
+        for_training, for_decoding = experiment.train_datasets(), _decode_datasets(experiment)
+        datasets = for_training or experiment.eval_datasets() or for_decoding
         if not datasets:
             raise ValueError(
-                f"{type(experiment).__name__} has no training data. "
-                "Return a config with is_training=True from its datasets()."
+                f"{type(experiment).__name__} has no data. Return a config from its datasets()."
             )
-        # Paxml's default provider calls a method that Paxml has deprecated.
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        try:
             specs_provider = experiment.get_input_specs_provider_params()
-            decodes = _decodes(experiment)
+        except ValueError:
+            if for_training:
+                raise
+            specs_provider = None  # Paxml's default describes only training data
     task.model.fprop_dtype = jnp.dtype(task.model.fprop_dtype or task.model.dtype)
-    return Job(experiment, task, datasets[0], specs_provider, decodes)
+    return Job(
+        experiment,
+        task,
+        datasets[0],
+        specs_provider,
+        trains=bool(for_training),
+        decodes=bool(for_decoding),
+    )
 
 
-def _decodes(experiment: Any) -> bool:
+def _decode_datasets(experiment: Any) -> Any:
     """Paxml has renamed this method, and calls the old one from the new."""
     datasets = getattr(experiment, "decode_datasets", None) or experiment.decoder_datasets
-    return bool(datasets())
+    return datasets()
 
 
 def _mesh_shape(ici: Sequence[int] | None, dcn: Sequence[int] | None) -> list[int]:

@@ -1,4 +1,4 @@
-"""Paxml's own training step, lowered for devices that need not be here."""
+"""Paxml's own step of training or evaluation, lowered for devices that need not be here."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -31,10 +31,17 @@ class Memory:
 
 
 def lower(job: Job, task_config: Any, specs: Any, devices: Sequence[Any]) -> Any:
-    task = pax_fiddle.instantiate(task_config)
+    """The training step, or for a job that does not train, the step of evaluation."""
+    task, is_eval = pax_fiddle.instantiate(task_config), not job.trains
     if job.mesh:
-        return _under_pjit(task, specs, job.arrange(devices))
-    return _on_one_device(task, specs, devices[0])
+        return _under_pjit(task, specs, job.arrange(devices), is_eval)
+    return _on_one_device(task, specs, devices[0], is_eval)
+
+
+def _step_function(is_eval: bool) -> Any:
+    if is_eval:
+        return trainer_lib.eval_step_single_learner
+    return trainer_lib.train_step_single_learner
 
 
 def compiled(lowered: Any, capacity_gib: float) -> tuple[Memory, str]:
@@ -52,7 +59,7 @@ def compiled(lowered: Any, capacity_gib: float) -> tuple[Memory, str]:
     return Memory(state, temporary, total, fits, workspace_gib=workspace), program.as_text()
 
 
-def _under_pjit(task: Any, specs: Any, mesh: jax.sharding.Mesh) -> Any:
+def _under_pjit(task: Any, specs: Any, mesh: jax.sharding.Mesh, is_eval: bool) -> Any:
     # Paxml pads the batch until the devices divide it, and cuts it again inside the step.
     rows = input_specs.extent(specs)[0]
     padded = jax.tree.map(
@@ -60,24 +67,26 @@ def _under_pjit(task: Any, specs: Any, mesh: jax.sharding.Mesh) -> Any:
         specs,
     )
     partitioner = partitioning.PjitPartitioner(
-        init_is_eval=False, reshard_inputs=False, task=task, device_mesh=mesh.devices
+        init_is_eval=is_eval, reshard_inputs=False, task=task, device_mesh=mesh.devices
     )
     with mesh:
         partitioner.setup(task, _KEY, specs)
-        state = partitioner.get_train_state_metadata().padded_global_shapes
-    step, _ = partitioner.partition(trainer_lib.train_step_single_learner, padded, is_eval=False)
+        state = partitioner.get_train_state_metadata(is_eval).padded_global_shapes
+    step, _ = partitioner.partition(_step_function(is_eval), padded, is_eval=is_eval)
     unpadded = trainer_lib.BaseStepFnStaticArgs(unpadded_global_batch_size=rows)
     return step.lower(state, _KEY, padded, unpadded)
 
 
-def _on_one_device(task: Any, specs: Any, device: Any) -> Any:
-    metadata = trainer_lib.create_train_state_metadata(task, specs)
+def _on_one_device(task: Any, specs: Any, device: Any, is_eval: bool) -> Any:
+    metadata = trainer_lib.create_train_state_metadata(
+        task, specs, discard_opt_states=is_eval, do_eval=is_eval
+    )
 
     def step(state: Any, key: Any, batch: Any) -> Any:
-        return trainer_lib.train_step_single_learner(
+        return _step_function(is_eval)(
             task, state, key, batch, task.model.fprop_dtype, metadata.var_weight_hparams
         )
 
     placed = NamedSharding(Mesh([device], ("only",)), PartitionSpec())
-    jitted = jax.jit(step, in_shardings=placed, donate_argnums=0)
+    jitted = jax.jit(step, in_shardings=placed, donate_argnums=() if is_eval else 0)
     return jitted.lower(metadata.padded_global_shapes, _KEY, specs)

@@ -18,6 +18,16 @@ class Variants:
     notes: tuple[str, ...] = ()
 
 
+def fuse_as_it_launches(experiment: Any) -> None:
+    """Gives an experiment the mixin, with its flag set. This is what `--fuse` does."""
+    own = type(experiment)
+    bases = (own,) if issubclass(own, pax.CudnnAttentionMixin) else (own, pax.CudnnAttentionMixin)
+    # The flag is on the class too, since Paxml's tuning builds experiments anew from it.
+    attributes = {"__module__": own.__module__, "USE_CUDNN_FLASH_ATTENTION": True}
+    experiment.__class__ = type(own.__name__, bases, attributes)
+    experiment.USE_CUDNN_FLASH_ATTENTION = True
+
+
 def of(job: Job, backend: str | None) -> Variants:
     stock = conversion.unfuse(job.task)
     if fused_layers(job.task) or not conversion.fuse(job.task, {}).fused:
