@@ -26,9 +26,10 @@ def assert_matches_stock(
 ) -> Checked:
     """Checks a config's outputs and all gradients against stock Praxis, on this machine's kernel.
 
-    It runs causal, padded and packed batches, each of which would show a wrong mask. A language
-    model that can decode also runs a prefill, and steps after it. The reference keeps your
-    subclasses' overrides and variables. The limits are those of the `verify` command.
+    It runs causal, padded and packed batches, each of which would show a wrong mask, on weights
+    that give a trained model's logits. Each kind of layer that can decode also runs a prefill and
+    steps, which are compared with its whole forward pass. The reference keeps your subclasses'
+    overrides and variables. The limits are those of the `verify` command.
 
     Args:
       config: A `pax_fiddle.Config` of an attention layer, a `Transformer`, a stack, a language or
@@ -61,8 +62,9 @@ def assert_matches_reference(
 
     It compares every result, and if the call has gradients, those of the queries, keys, values,
     bias and sinks. An error may be 0.03 of its array's size, or 0.005 in float32. The reference
-    holds only a few queries' logits at a time, so the rows may have your job's length. With
-    dropout, the kernel for dropout runs, and drops nothing.
+    holds only a few queries' logits at a time, so the rows may have your job's length. If
+    the logits are smaller than a trained model's, or too small for the cap to bend them, the call
+    is checked again with larger queries. With dropout, its kernel runs, and drops nothing.
 
     Args:
       query: Your arrays. Random ones will do.

@@ -172,8 +172,8 @@ class AttentionPlan:
         additions = Additions(*floats, unused_queries)
 
         if route.is_fused:
-            witness.note(self.shares)
             result = vjp.attend(route, self.sharding_plan, operands, self.mask, additions, key)
+            result = result._replace(out=witness.noted(result.out, self.shares))
         else:
             result = stock.attend(problem, analysis.forgotten(self.mask), operands, extra, key)
             result = vjp.filled(result, additions)

@@ -20,6 +20,7 @@ _FLOOR_16_BIT, _FLOOR_32_BIT = 2**-8, 2**-10
 # Some gradients are zero but for rounding, as a key's bias's is. Their errors are measured against
 # this share of a typical gradient.
 _SMALLEST_SCALE = 0.1
+_WEIGHTS_OF_A_BIAS = {"b": "w", "bias": "scale"}
 
 
 class Squares(NamedTuple):
@@ -57,10 +58,24 @@ def judge(sums: Mapping[str, Squares], dtype: Any) -> dict[str, Comparison]:
 
     def one_array(name: str, one: Squares) -> Comparison:
         scale = max(sizes[name], smallest)
-        stock, fused = (math.sqrt(error / one.size) / scale for error in (one.stock, one.fused))
+        stock = _error_of_stock(name, sums) / scale
+        fused = math.sqrt(one.fused / one.size) / scale
         times = max(_TIMES_STOCK, math.exp(_DEVIATIONS / math.sqrt(one.size)))
         allowed = min(times * stock, max(_TIMES_STOCK * stock, _MOST_FOR_A_SMALL_ARRAY))
         errors = stock, fused, allowed + floor
         return Comparison(name, *(error if math.isfinite(error) else None for error in errors))
 
     return {name: one_array(name, one) for name, one in sums.items()}
+
+
+def _error_of_stock(name: str, sums: Mapping[str, Squares]) -> float:
+    """The root mean square. That of a bias counts as no less than that of the weights beside it.
+
+    A bias is one more row of those weights. In a key's, stock's roundings cancel and a kernel's do
+    not, which no model feels.
+    """
+    folder, _, own = name.rpartition("/")
+    names = [name]
+    if own in _WEIGHTS_OF_A_BIAS:
+        names.append(f"{folder}/{_WEIGHTS_OF_A_BIAS[own]}")
+    return max(math.sqrt(sums[one].stock / sums[one].size) for one in names if one in sums)

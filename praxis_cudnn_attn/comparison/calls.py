@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from praxis import base_layer, decoder_utils, layers
+from praxis import layers
 from praxis.layers import attentions
 
 from praxis_cudnn_attn.attention.masks import Mask
@@ -16,7 +16,6 @@ from praxis_cudnn_attn.layers import conversion, stacks
 from praxis_cudnn_attn.layers.praxis_masks import CarriedMask
 
 _STACKS = layers.StackedTransformer, layers.StackedTransformerRepeated, layers.PipelinedTransformer
-_STEPS = 3
 _MODELS = layers.TransformerLm, layers.TransformerEncoderDecoder
 
 
@@ -31,8 +30,8 @@ def can_call(cls: type) -> bool:
     return conversion.is_attention(cls) or issubclass(cls, (layers.Transformer, *_STACKS, *_MODELS))
 
 
-def batch_for(config: Any, ids: Any) -> Batch:
-    random, index = np.random.default_rng(1), np.arange(ids.shape[1])
+def batch_for(config: Any, ids: Any, seed: int) -> Batch:
+    random, index = np.random.default_rng(seed), np.arange(ids.shape[1])
     starts = np.where(np.diff(ids, prepend=-1) != 0, index, 0)
     positions = np.int32(index - np.maximum.accumulate(starts, axis=1))
     cls = conversion.built_class(config)
@@ -85,38 +84,6 @@ def call(layer: Any, apply: Callable[..., Any], batch: Batch, *, is_fused: bool)
             cross = (x[:, ::-1], same) if layer.use_cross_attention else ()
             return apply(x, paddings, causal, *cross, segment_pos=positions)[0]
         return apply(x, x, x, causal, positions, positions)[0]
-
-
-def may_decode(config: Any) -> bool:
-    if not issubclass(conversion.built_class(config), layers.TransformerLm):
-        return False
-    is_pipelined = conversion.configs(config, layers.PipelinedTransformer)
-    return (
-        config.model_type != layers.transformer_models.LanguageModelType.BIDIRECTIONAL
-        and not is_pipelined
-    )
-
-
-def decode(model: Any, variables: Any, batch: Batch) -> tuple[Array, Array]:
-    """A prefill of all but the last few tokens, and a step for each, as Praxis's decoders do it."""
-    tokens = jnp.asarray(batch.tokens)
-    prompt, rest = tokens[:, :-_STEPS], tokens[:, -_STEPS:]
-
-    def apply(state: Any, *args: Any, **options: Any) -> Any:
-        rngs, mutable = {base_layer.RANDOM: jax.random.key(1)}, [base_layer.DECODE_CACHE]
-        out, state = model.apply(variables | state, *args, rngs=rngs, mutable=mutable, **options)
-        return getattr(out, "logits", out), state
-
-    def step(state: Any, token: Array) -> tuple[Any, Array]:
-        out, state = apply(state, token, method=model.extend_step)
-        return state, out
-
-    paddings = jnp.zeros(prompt.shape, model.fprop_dtype)
-    prefill, state = apply({}, prompt, paddings, start_time_step=prompt.shape[1])
-    room = decoder_utils.pad_state_fn(_STEPS)
-    _, state = apply(state, room, method=model.transform_decode_state)
-    _, steps = jax.lax.scan(step, state, rest.T)
-    return prefill.astype(jnp.float32), steps.astype(jnp.float32)
 
 
 def _block(stack: Any) -> Any:

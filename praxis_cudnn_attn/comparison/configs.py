@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import logging
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,10 +19,13 @@ from praxis_cudnn_attn import pax
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.checking.witness import Checked, Witness
 from praxis_cudnn_attn.attention.common.log import log_once
-from praxis_cudnn_attn.comparison import calls, measure, variants
+from praxis_cudnn_attn.comparison import calls, decoding, measure, sharpening, variants
 from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison
+from praxis_cudnn_attn.comparison.sharpening import Sharpened
+from praxis_cudnn_attn.comparison.survey import Path, Survey
 from praxis_cudnn_attn.layers import conversion
 
+_SEED = 0
 _OUTPUTS = {
     LOSS: "the output",
     "output": "the output",
@@ -35,59 +37,62 @@ _OUTPUTS = {
 def assert_matches_stock(
     config: Any, backend: str | None, batch_size: int | None, seq_len: int, witness: Witness
 ) -> Checked:
-    config = _layer_of(config)
+    # A window must hide keys even in a packed row's documents.
+    config = variants.with_windows_of_at_most(_layer_of(config), max(seq_len // 4, 1))
     fused, stock = copy.deepcopy(config), conversion.unfuse(config)
     if stock == config and not variants.fused_layers(config):
         fused = pax.fuse_attention(config)
     for layer in variants.fused_layers(fused) if backend else ():
         layer.backend = backend
     batches = dict(_batches(stock, batch_size or _default_batch_size(config), seq_len))
-    build = functools.partial(
-        _Model, batch=batches["causal"], do_eval=variants.has_dropout(stock), witness=witness
-    )
-    dtype = config.fprop_dtype or config.dtype
-    models = measure.Models.of(fused, stock, dtype, build)
-    variables = models.float32.new_variables()
-    checks: list[Any] = [(f"On the {name} batch", models, batch) for name, batch in batches.items()]
-    if calls.may_decode(stock):
-        decoders = models.map(_Decoder)
-        if _decodes(decoders.float32, variables, batches["causal"]):
-            checks.append(("In decoding", decoders, batches["causal"]))
-    failures = []
-    for where, compared, batch in checks:
-        _, results, _ = measure.compare(compared, variables, [batch], lambda _: None)
-        wrong = sorted(
-            (one for one in results.values() if one.excess > 1), key=lambda one: -one.excess
-        )
-        failures += [f"{where}, {_describe(one)}." for one in wrong[:3]]
-    checked = witness.verdict(failures, "stock Praxis")
+    build = functools.partial(_Model, batch=batches["causal"], witness=witness)
+    comparisons = measure.Models.of(fused, stock, config.fprop_dtype or config.dtype, build)
+
+    float32 = comparisons[0].float32
+    run = functools.partial(float32.loss_and_gradients, batch=batches["causal"])
+    weights = sharpening.sharpened(float32.new_variables(), float32.survey, run)
+    checked = witness.verdict(_first_failures(comparisons, weights, batches), "stock Praxis")
     if checked.backends <= {"stock"}:
         reason = next(iter(witness.choices), "No layer reached the fused method.")
         warnings.warn(f"No fused kernel ran, so none was compared. {reason}", stacklevel=3)
     return checked
 
 
-def _decodes(stock: "_Decoder", variables: Any, batch: calls.Batch) -> bool:
-    """Only stock Praxis knows which of its models can."""
-    try:
-        jax.eval_shape(stock.loss_and_gradients, variables, batch)
-    except Exception as error:
-        if _is_from_a_users_layer(error):
-            raise
-        log_once(logging.WARNING, f"Decoding is not compared, since stock Praxis raises {error!r}.")
-        return False
-    return True
+def _first_failures(
+    comparisons: "list[measure.Models[_Model]]", weights: Sharpened, batches: dict[str, calls.Batch]
+) -> list[str]:
+    """The worst arrays of the first comparison that fails."""
+    for models in comparisons:
+        for where, results in _results(models, weights, batches):
+            wrong = [one for one in results.values() if one.excess > 1]
+            if wrong:
+                worst = sorted(wrong, key=lambda one: -one.excess)[:3]
+                return [f"{where}, {_describe(one)}." for one in worst]
+    return []
 
 
-def _is_from_a_users_layer(error: Exception) -> bool:
-    """Whether the last method of a layer on the way to the error is neither Praxis's nor ours."""
-    modules = [
-        frame.f_globals["__name__"].partition(".")[0]
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-        if isinstance(frame.f_locals.get("self"), base_layer.BaseLayer)
-    ]
-    last = next((one for one in reversed(modules) if one != "flax"), "praxis")
-    return last not in ("praxis", "praxis_cudnn_attn")
+def _results(
+    models: "measure.Models[_Model]", weights: Sharpened, batches: dict[str, calls.Batch]
+) -> Iterator[tuple[str, dict[str, Comparison]]]:
+    """Each comparison, with the words for where it was made."""
+    for name, batch in batches.items():
+        for variables in weights.sets:
+            yield f"On the {name} batch", measure.compare(models, variables, [batch]).results
+
+    length = batches["causal"].ids.shape[1]
+    for path, layer in models.float32.survey.layers.items():
+        if not layer.decodes:
+            continue
+        if not layer.has_usual_arguments:
+            name = type(layer.module).__name__
+            log_once(
+                logging.WARNING, f"Decoding is not compared, since {name} has other arguments."
+            )
+            continue
+        decoders = models.map(functools.partial(_Model.decoder, path=path))
+        check = decoding.Check(path, layer, decoders, length, _SEED)
+        for variables in (weights.usual, weights.large[path]):
+            yield "In decoding", check.compare(variables)
 
 
 def _describe(one: Comparison) -> str:
@@ -133,27 +138,27 @@ def _batches(config: Any, rows: int, length: int) -> Iterator[tuple[str, calls.B
     }
     for name, kinds in patterns.items():
         ids = np.array([kinds[row % len(kinds)] for row in range(rows)], np.int32)
-        yield name, calls.batch_for(config, ids)
+        yield name, calls.batch_for(config, ids, _SEED + 1)
 
 
 class _Model:
     def __init__(
         self,
         config: Any,
-        exact: bool,
+        precision: str | None,
         is_reference: bool,
         *,
         batch: calls.Batch,
-        do_eval: bool,
         witness: Witness,
     ) -> None:
         self.layer, self._batch = pax_fiddle.instantiate(config), batch
-        self._context = base_layer.JaxContext.HParams(do_eval=do_eval)
-        self._precision = "highest" if exact else None
+        self.survey = Survey(measures=is_reference and precision == "highest")
+        self._precision = precision
         self._watching = selection.recording if is_reference else witness.watching
         self._rules = variants.as_reference if is_reference else contextlib.nullcontext
-        self._call = functools.partial(calls.call, self.layer, is_fused=not is_reference)
-        self.loss_and_gradients: Callable[[Any, Any], dict[str, Array]] = jax.jit(self._run)
+        self._is_fused = not is_reference
+        self._call = functools.partial(calls.call, self.layer, is_fused=self._is_fused)
+        self.loss_and_gradients: Callable[..., dict[str, Array]] = jax.jit(self._run)
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -165,7 +170,7 @@ class _Model:
         """New variables with noise added, since a weight of 0 would hide a fault in its use."""
         with selection.recording():
             variables = jax.device_get(jax.jit(self._initialize)())
-        random = np.random.default_rng(0)
+        random = np.random.default_rng(_SEED)
 
         def moved(array: Any) -> Any:
             size = np.sqrt(np.mean(np.square(array, dtype=np.float32))) or 0.5
@@ -173,8 +178,14 @@ class _Model:
 
         return variables | {base_layer.PARAMS: jax.tree.map(moved, variables[base_layer.PARAMS])}
 
+    def decoder(self, path: Path) -> decoding.Decoder:
+        """One of its attention layers, by itself. The model must have run."""
+        tracing = functools.partial(self._tracing, do_eval=True)
+        return decoding.Decoder(self.survey.layers[path].module, tracing, is_fused=self._is_fused)
+
     @contextlib.contextmanager
-    def tracing(self, context: Any) -> Iterator[None]:
+    def _tracing(self, *, do_eval: bool) -> Iterator[None]:
+        context = base_layer.JaxContext.HParams(do_eval=do_eval)
         with (
             base_layer.JaxContext.new_context(hparams=context),
             jax.default_matmul_precision(self._precision),
@@ -187,12 +198,12 @@ class _Model:
         found = []
 
         def init(*args: Any, **kwargs: Any) -> Any:
-            keys = dict.fromkeys((base_layer.PARAMS, base_layer.RANDOM), jax.random.key(0))
+            keys = dict.fromkeys((base_layer.PARAMS, base_layer.RANDOM), jax.random.key(_SEED))
             out, variables = self.layer.init_with_output(keys, *args, **kwargs)
             found.append(base_layer.maybe_unbox_value(variables))
             return out
 
-        with base_layer.JaxContext.new_context(hparams=self._context):
+        with base_layer.JaxContext.new_context():
             self._call(init, self._batch)
         kept = base_layer.PARAMS, base_layer.NON_TRAINABLE
         return {name: found[0][name] for name in kept if name in found[0]}
@@ -207,21 +218,8 @@ class _Model:
 
             return self._call(apply, batch._replace(inputs=inputs)).astype(jnp.float32)
 
-        with self.tracing(self._context):
+        with self._tracing(do_eval=False), self.survey.watching():
             out, pull_back = jax.vjp(forward, variables[base_layer.PARAMS], batch.inputs)
             params, inputs = pull_back(jax.random.normal(jax.random.key(2), out.shape))
         results = {LOSS: jnp.mean(jnp.square(out)), "output": out, **variants.by_name(params)}
         return results if inputs is None else results | {"the inputs": inputs}
-
-
-class _Decoder:
-    """The same model, in a prefill and the steps after it."""
-
-    def __init__(self, model: _Model) -> None:
-        self._model, self.shapes = model, model.shapes
-        self.loss_and_gradients: Callable[[Any, Any], dict[str, Array]] = jax.jit(self._run)
-
-    def _run(self, variables: Any, batch: calls.Batch) -> dict[str, Array]:
-        with self._model.tracing(base_layer.JaxContext.HParams(do_eval=True)):
-            prefill, steps = calls.decode(self._model.layer, variables, batch)
-        return {LOSS: jnp.mean(jnp.square(steps)), "prefill": prefill, "steps": steps}

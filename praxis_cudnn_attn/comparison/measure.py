@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from praxis import base_layer
 
+from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.comparison import agreement, variants
 from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison, Squares
 
@@ -18,6 +19,8 @@ _ATTEMPTS = 3
 _NUDGE = 2**-6
 
 type Say = Callable[[str], None]
+# Takes a config, JAX's matmul precision, and whether the model is a reference.
+type Build[M] = Callable[[Any, str | None, bool], M]
 
 
 class Model(Protocol):
@@ -37,57 +40,77 @@ class Models[M: Model]:
     dtype: Any  # the least precise one in which the fused model computes
 
     @classmethod
-    def of(
-        cls, fused: Any, stock: Any, dtype: Any, build: Callable[[Any, bool, bool], M]
-    ) -> "Models[M]":
-        """`dtype` is the configs' own. `build` takes a config, `exact` and `is_reference`."""
+    def of(cls, fused: Any, stock: Any, dtype: Any, build: Build[M]) -> "list[Models[M]]":
+        """The comparisons that a model needs. `dtype` is the configs' own.
+
+        A float32 model is compared at full precision. On a GPU it is also compared as it trains
+        by default, in TF32, which has a kernel of its own, and is then judged as a 16-bit model.
+        """
+        fused, stock = variants.dropping_nothing(fused), variants.dropping_nothing(stock)
+        float32 = build(variants.in_dtype(stock, jnp.float32), "highest", True)
+
+        def in_16_bits(coarsest: Any, precision: str | None) -> Models[M]:
+            coarse = stock if coarsest == dtype else variants.in_dtype(stock, coarsest)
+            return cls(float32, build(coarse, None, True), build(fused, precision, False), coarsest)
+
         coarsest = variants.coarsest_dtype(fused, dtype)
-        is_float32 = coarsest == jnp.float32
-        float32 = build(variants.in_dtype(stock, jnp.float32), True, True)
-        stock = stock if coarsest == dtype else variants.in_dtype(stock, coarsest)
-        models = cls(
-            float32,
-            float32 if is_float32 else build(stock, False, True),
-            build(fused, is_float32, False),
-            coarsest,
-        )
-        if different := models.fused.shapes.items() ^ float32.shapes.items():
+        if coarsest != jnp.float32:
+            found = [in_16_bits(coarsest, None)]
+        else:
+            found = [cls(float32, float32, build(fused, "highest", False), coarsest)]
+            if current_target().platform == "cuda":
+                found.append(in_16_bits(jnp.dtype(jnp.bfloat16), "tensorfloat32"))
+        if different := found[0].fused.shapes.items() ^ float32.shapes.items():
             raise ValueError(
                 f"The fused model's variables are not stock Praxis's: {min(different)[0]} differs. "
                 "A class with its own kernel and variables has nothing to be compared with."
             )
-        return models
+        return found
 
-    def map[Other: Model](self, make: Callable[[M], Other]) -> "Models[Other]":
+    def map[Other](self, make: Callable[[M], Other]) -> "Models[Any]":
         float32 = make(self.float32)
         stock = float32 if self.stock is self.float32 else make(self.stock)
-        return Models(float32, stock, make(self.fused), self.dtype)
+        return Models[Any](float32, stock, make(self.fused), self.dtype)
+
+
+class Outcome(NamedTuple):
+    losses: dict[str, float | None]
+    results: dict[str, Comparison]  # each array's best, over the attempts
+    attempts: int
 
 
 def compare(
-    models: Models[Any], variables: Any, data: Sequence[Any], say: Say
-) -> tuple[dict[str, float | None], dict[str, Comparison], int]:
-    """Returns the losses, each array's best result over the attempts, and their number."""
+    models: Models[Any], variables: Any, data: Sequence[Any], say: Say = lambda _: None
+) -> Outcome:
+    """Judges the fused model's loss and arrays, over all of these batches."""
     losses, sums = _measure(models, variables, data, say)
     best, attempts = agreement.judge(sums, models.dtype), 1
     if passes(best) or None in losses.values():
-        return losses, best, attempts
+        return Outcome(losses, best, attempts)
     say("Repeating, to tell a race from an unlucky rounding")
     repeated = agreement.judge(_measure(models, variables, data, say)[1], models.dtype)
     if any(abs(best[name].excess - one.excess) > 1 for name, one in repeated.items()):
-        return losses, best, attempts
+        return Outcome(losses, best, attempts)
     while attempts < _ATTEMPTS and not passes(best):
         attempts += 1
         say("Nudging the weights, to tell a fault from an unlucky rounding")
-        _, sums = _measure(models, _nudged(variables, attempts), data, say)
+        _, sums = _measure(models, nudged(variables, attempts, _NUDGE), data, say)
         for name, again in agreement.judge(sums, models.dtype).items():
             # A NaN is never bad luck.
             best[name] = min(best[name], again, key=lambda x: (x.fused_error is not None, x.excess))
-    return losses, best, attempts
+    return Outcome(losses, best, attempts)
 
 
 def passes(results: dict[str, Comparison]) -> bool:
     return all(one.excess <= 1 for one in results.values())
+
+
+def worst_of(comparisons: Sequence[dict[str, Comparison]]) -> dict[str, Comparison]:
+    """For each array, the result that is furthest past, or nearest to, its limit."""
+    return {
+        name: max((results[name] for results in comparisons), key=lambda one: one.excess)
+        for name in comparisons[0]
+    }
 
 
 def _measure(
@@ -122,12 +145,14 @@ def _squared_distances(result: dict[str, Any], origin: dict[str, Any] | None) ->
 
 
 @jax.jit
-def _nudged(variables: Any, seed: int) -> Any:
+def nudged(variables: Any, seed: int, size: float) -> Any:
+    """Changes each parameter at random, by about this share of itself."""
+
     def nudge(array: jax.Array) -> jax.Array:
         if not jnp.issubdtype(array.dtype, jnp.floating):
             return array
         noise = jax.random.normal(jax.random.key(seed), array.shape)
-        return (array * (1 + _NUDGE * noise)).astype(array.dtype)
+        return (array * (1 + size * noise)).astype(array.dtype)
 
     params = jax.tree.map(nudge, variables[base_layer.PARAMS])
     return type(variables)({**variables, base_layer.PARAMS: params})

@@ -14,6 +14,9 @@ from flax import linen as nn
 from praxis_cudnn_attn.layers import conversion, overrides, praxis_masks
 from praxis_cudnn_attn.layers.base import FusedAttention
 
+_NEVER = 1e-20  # 1 minus this is 1, so Praxis's own dropout does nothing at all
+_WINDOWS = "left_context", "right_context", "local_window_size"
+
 
 def fused_layers(task: Any) -> list[Any]:
     return conversion.configs(task, FusedAttention)
@@ -29,13 +32,30 @@ def in_dtype(task: Any, dtype: Any) -> Any:
     return task
 
 
-def has_dropout(task: Any) -> bool:
-    return any(
-        (name.endswith(("dropout_prob", "droppath_prob")) and bool(value))
-        or (name in ("keep_prob", "survival_prob") and value is not None and value < 1)
-        for node in conversion.configs(task)
-        for name, value in fdl.ordered_arguments(node).items()
-    )
+def dropping_nothing(task: Any) -> Any:
+    """A copy of `task` whose dropout is too rare to happen, but still picks the job's kernel."""
+    task = copy.deepcopy(task)
+    for node in conversion.configs(task):
+        for name, value in fdl.ordered_arguments(node).items():
+            if name.endswith(("dropout_prob", "droppath_prob")) and value:
+                setattr(node, name, _NEVER)
+            if name in ("keep_prob", "survival_prob") and value is not None:
+                setattr(node, name, 1.0)
+    return task
+
+
+def with_windows_of_at_most(task: Any, keys: int) -> Any:
+    """A copy of `task` in which no layer's window reaches further than this to either side."""
+
+    def shortened(reach: int) -> int:
+        return min(reach, keys)
+
+    task = copy.deepcopy(task)
+    for node in conversion.configs(task):
+        for name in _WINDOWS:
+            if getattr(node, name, None) is not None:
+                setattr(node, name, jax.tree.map(shortened, getattr(node, name)))
+    return task
 
 
 def coarsest_dtype(fused: Any, dtype: Any) -> Any:

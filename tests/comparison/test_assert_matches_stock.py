@@ -1,5 +1,6 @@
 """`testing.assert_matches_stock`."""
 
+import functools
 import itertools
 import types
 
@@ -8,12 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from praxis import layers, pax_fiddle
+from praxis.layers.grouped_query_attention import GroupedQueryAttention
+from praxis.layers.multi_query_attention import MultiQueryDotProductAttention
 
 from praxis_cudnn_attn import CudnnDotProductAttention, Mask, testing
 from praxis_cudnn_attn.comparison import measure
 from praxis_cudnn_attn.layers import praxis_masks, steps
+from praxis_cudnn_attn.layers.base import FusedAttention
 from praxis_cudnn_attn.simulation import cudnn
+from praxis_cudnn_attn.simulation import triton as interpreter
 from tests.support import experiments, samples, subclasses
+from tests.support.manual import PAGES, ROOT, blocks
 
 
 class FusedQkNorm(subclasses.LearnedQkNorm, CudnnDotProductAttention):
@@ -116,6 +122,110 @@ def test_a_fault_in_decoding_alone_is_caught(monkeypatch):
         AssertionError, match=r"(?s)Praxis.\nIn decoding, the output of extend_step is off"
     ):
         testing.assert_matches_stock(model, backend="blockwise", seq_len=48)
+
+
+def int8_cache(old="", new=""):
+    """The class of docs/serving.md, with a change to its source."""
+    step, layer = blocks(PAGES[ROOT / "docs/serving.md"], "python")
+    names = {"__name__": "serving"}
+    exec(step.partition("\nassert ")[0], names)
+    assert old in layer
+    exec(layer.replace(old, new), names)
+    return names["Int8Cache"]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, pytest.param(jnp.bfloat16, marks=pytest.mark.long)])
+def test_a_step_that_never_calls_super_is_compared_with_the_whole_pass(dtype):
+    def check(cls):
+        config = samples.attention(cls, atten_logit_cap=50.0, fprop_dtype=dtype)
+        testing.assert_matches_stock(config, backend="blockwise", seq_len=32)
+
+    check(int8_cache())
+    with pytest.raises(AssertionError, match="In decoding, the output of extend_step is off"):
+        check(int8_cache('value_scale=state(f"{values}_scale")', "value_scale=1"))
+
+
+def test_a_missing_for_all_keys_is_noticed_unless_the_layer_never_decodes():
+    class Gated(CudnnDotProductAttention):
+        def make_score_mod(self, inputs, segment_pos):
+            return lambda score, b, h, q, kv: score + inputs[b, kv, 0]
+
+    check = functools.partial(testing.assert_matches_stock, backend="blockwise", seq_len=16)
+    with pytest.raises(ValueError, match="for_all_keys"):
+        check(samples.attention(Gated))
+    assert check(samples.attention(Gated, decode_cache=False)).backends == {"blockwise"}
+
+
+def test_a_step_that_differs_from_the_whole_pass_on_stock_too_is_logged(log):
+    testing.assert_matches_stock(
+        samples.attention(subclasses.QkNorm), backend="blockwise", seq_len=16
+    )
+    assert sum("QkNorm's steps differ from its whole forward pass" in line for line in log()) == 1
+
+
+def capped(cls, **fields):
+    return pax_fiddle.Config(cls, atten_logit_cap=50.0, **fields)
+
+
+def with_cross_attention():
+    model = samples.encoder_decoder()
+    decoder = model.decoder_stacked_transformer_tpl.set(use_cross_attention=True)
+    decoder.transformer_layer_params_tpl.cross_atten_tpl = capped(layers.DotProductAttention)
+    return model
+
+
+CAPPED = {
+    "normalised": samples.attention(subclasses.LearnedQkNorm, atten_logit_cap=50.0),
+    "grouped": samples.attention(GroupedQueryAttention, num_kv_heads=2, atten_logit_cap=50.0),
+    "multi-query": samples.attention(
+        MultiQueryDotProductAttention, num_kv_heads=2, atten_logit_cap=50.0
+    ),
+    "scanned": subclasses.model(
+        kind="repeated", atten=capped(layers.DotProductAttention, combine_qkv=True)
+    ),
+    "deep": subclasses.model(atten=capped(layers.DotProductAttention), num_layers=8),
+    "pipelined": subclasses.model(kind="pipelined", atten=capped(layers.DotProductAttention)),
+    "cross attention": with_cross_attention(),
+}
+
+
+@pytest.mark.long(but=["normalised"])
+@pytest.mark.parametrize("kind", CAPPED)
+def test_each_kind_of_model_gets_logits_that_its_cap_bends(kind, monkeypatch):
+    config = CAPPED[kind].clone().set(fprop_dtype=jnp.bfloat16)
+    check = functools.partial(testing.assert_matches_stock, config, backend="blockwise", seq_len=64)
+    check()
+    monkeypatch.setattr(FusedAttention, "_kernel_cap", lambda _: 0.0)
+    with pytest.raises(AssertionError, match="On the causal batch"):
+        check()
+
+
+@pytest.mark.long
+def test_a_pipeline_reports_the_kernel_that_its_data_reached():
+    config = subclasses.model(kind="pipelined").set(fprop_dtype=jnp.bfloat16)
+    with testing.emulated_cudnn():
+        checked = testing.assert_matches_stock(config, backend="cudnn", seq_len=64)
+    assert "cudnn" in checked.backends
+
+
+def test_a_model_with_dropout_is_checked_on_the_kernel_that_it_trains_on():
+    config = samples.attention(
+        atten_dropout_prob=0.5, fprop_dtype=jnp.bfloat16, num_heads=1, decode_cache=False
+    )
+    with testing.emulated_cudnn():
+        checked = testing.assert_matches_stock(config, seq_len=32, job_seq_len=8192)
+    assert checked.backends == {"triton"}
+
+
+@pytest.mark.long
+def test_a_fault_in_the_tf32_kernel_alone_is_caught(monkeypatch, fresh_traces):
+    config = samples.attention(num_heads=1, decode_cache=False)
+    check = functools.partial(testing.assert_matches_stock, config, backend="triton", seq_len=32)
+    with testing.emulated_cudnn():
+        check()
+        monkeypatch.setattr(interpreter, "_TF32_BITS", np.uint32(0xFFE00000))  # 2 bits, of its 10
+        with pytest.raises(AssertionError, match="On the causal batch"):
+            check()
 
 
 def test_an_error_in_a_user_s_step_is_raised():

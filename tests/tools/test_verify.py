@@ -13,6 +13,7 @@ from paxml import train
 from praxis_cudnn_attn import dot_product_attention
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.backends import blockwise
+from praxis_cudnn_attn.layers.base import FusedAttention
 from praxis_cudnn_attn.tools.cli import main
 from praxis_cudnn_attn.tools.preflight import repeats
 from tests.support import experiments, plain
@@ -49,6 +50,17 @@ def test_a_layer_that_drops_the_mask_is_caught(capsys):
     verdict = capsys.readouterr().out.splitlines()[-1]
     assert verdict.startswith("FAIL")
     assert "The worst variable is lm/" in verdict
+
+
+@pytest.mark.long(but=["ignored"])
+@pytest.mark.parametrize("cap", ["honoured", "ignored"])
+def test_with_new_weights_a_kernel_that_ignores_the_cap_is_caught(cap, monkeypatch, capsys):
+    if cap == "ignored":
+        monkeypatch.setattr(FusedAttention, "_kernel_cap", lambda _: 0.0)
+    flags = "--exp=tests.support.experiments.WithoutMixin", "--backend=blockwise", "--batches=1"
+    status = main(["verify", *flags])
+    verdict = capsys.readouterr().out.splitlines()[-1]
+    assert (status, verdict[:4]) == ((1, "FAIL") if cap == "ignored" else (0, "PASS"))
 
 
 def test_a_backward_pass_that_varies_is_reported(monkeypatch, fresh_traces):

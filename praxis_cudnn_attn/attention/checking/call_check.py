@@ -6,7 +6,7 @@ The reference's side reads the arguments by itself, and shares no code with the 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -34,12 +34,45 @@ type _Arguments = dict[str, Any]
 @usual_promotion()
 def check(arguments: _Arguments, require_gpu: bool) -> Checked:
     witness = Witness(require_gpu)
-    with witness.watching():
-        got = fused_results(arguments)
-    wanted = plain_results(arguments)
-    coarsest = min(one.problem.dtype.itemsize for one in witness.choices)
-    fault = trial.fault(got, wanted, reference.TOLERANCE if coarsest < 4 else reference.IN_FLOAT32)
-    return witness.verdict([f"{fault.capitalize()}."] if fault else [], "plain float32 attention")
+    failures = []
+    for where, given in _with_trained_logits_too(arguments):
+        with witness.watching():
+            got = fused_results(given)
+        coarsest = min(one.problem.dtype.itemsize for one in witness.choices)
+        tolerance = reference.TOLERANCE if coarsest < 4 else reference.IN_FLOAT32
+        if fault := trial.fault(got, plain_results(given), tolerance):
+            failures.append(f"{fault.capitalize()}{where}.")
+    return witness.verdict(failures, "plain float32 attention")
+
+
+def _with_trained_logits_too(arguments: _Arguments) -> Iterator[tuple[str, _Arguments]]:
+    """The caller's arguments, and if their logits are small, the same with larger queries."""
+    yield "", arguments
+
+    query, key = jnp.asarray(arguments["query"]), jnp.asarray(arguments["key"])
+    scale, key_scale = arguments.get("scale"), arguments.get("key_scale")
+    scaled_key = key.astype(jnp.float32) * (1 if key_scale is None else jnp.asarray(key_scale))
+    size = _root_mean_square(query) * _root_mean_square(scaled_key)
+    if scale is not None:
+        size *= abs(jnp.asarray(scale).item()) * query.shape[-1] ** 0.5
+    wanted = reference.large_logits(arguments.get("logit_cap"))
+    if not 0 < size <= wanted / 2:
+        return
+
+    def exact_in_16_bits(rows: Array) -> Array:
+        """So that a kernel's own rounding of them, as to TF32, does not grow with the logits."""
+        return rows.astype(jnp.bfloat16).astype(rows.dtype) if rows.dtype.itemsize > 2 else rows
+
+    most = float(jnp.finfo(query.dtype).max)
+    larger = jnp.clip(query.astype(jnp.float32) * (wanted / size), -most, most).astype(query.dtype)
+    changed = {"query": exact_in_16_bits(larger), "key": exact_in_16_bits(key)}
+    yield f", with the queries {wanted / size:.3g} times as large", arguments | changed
+
+
+def _root_mean_square(rows: Array) -> float:
+    """An unused slot may hold NaN."""
+    rows = rows.astype(jnp.float32)
+    return float(jnp.sqrt(jnp.mean(jnp.square(rows), where=jnp.isfinite(rows))))
 
 
 def fused_results(arguments: _Arguments) -> Results:

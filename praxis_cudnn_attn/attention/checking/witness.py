@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
 
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.checking import trial
@@ -72,7 +75,6 @@ class Witness:
 
     def verdict(self, failures: list[str], reference: str) -> Checked:
         """Raises `AssertionError` if there are failures, or if the GPU's kernel did not run."""
-        jax.effects_barrier()
         ran = self._ran | {one.backend for one in self.choices if not one.is_fused}
         checked = Checked(frozenset(ran), str(self._target), store.versions(self._target))
         if failures:
@@ -113,7 +115,23 @@ def choose(problem: Problem, caller: Caller) -> Choice:
     return dataclasses.replace(choice, route=route)
 
 
-def note(shares: Callable[[], Mapping[str, Any]]) -> None:
-    """Which backend runs may depend on the data, so the running program has to say."""
-    if witness := _current.get():
-        jax.debug.callback(witness._note, shares())
+def noted(out: Array, shares: Callable[[], Mapping[str, Any]]) -> Array:
+    """The same output. Which backend runs may depend on the data, so the program has to say."""
+    witness = _current.get()
+    return out if witness is None else reporting(out, witness._note, shares())
+
+
+def reporting(array: Array, listener: Callable[[Any], None], report: Any) -> Array:
+    """The same array. A program that computes it also gives `report` to `listener`.
+
+    `jax.debug.callback` would be simpler, but Flax's `scan` refuses one that reads its carry.
+    """
+
+    def listen(report: Any) -> np.bool_:
+        listener(report)
+        return np.True_
+
+    answer = jax.ShapeDtypeStruct((), bool)
+    report = jax.lax.stop_gradient(report)
+    was_heard = jax.pure_callback(listen, answer, report, vmap_method="sequential")
+    return jnp.where(was_heard, array, jnp.nan)

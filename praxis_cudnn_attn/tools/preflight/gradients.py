@@ -10,6 +10,7 @@ from paxml import trainer_lib
 from praxis import base_layer, pax_fiddle, py_utils
 
 from praxis_cudnn_attn.comparison.agreement import LOSS
+from praxis_cudnn_attn.comparison.survey import Survey
 from praxis_cudnn_attn.comparison.variants import as_reference, by_name
 from praxis_cudnn_attn.compat.private import Private
 
@@ -21,13 +22,14 @@ class Model:
     """Build and call it inside the mesh, if it is to be sharded."""
 
     def __init__(
-        self, task_config: Any, batch: Any, *, do_eval: bool, exact: bool, is_reference: bool
+        self, task_config: Any, batch: Any, *, precision: str | None, is_reference: bool
     ) -> None:
-        """`exact` stops accelerators from multiplying float32 at a lower precision."""
+        """`precision` is JAX's, for products of float32 matrices."""
         self._task = pax_fiddle.instantiate(task_config)
         self._specs = jax.eval_shape(lambda batch: batch, batch)
         self._weights = self._task.model.abstract_init_with_metadata(self._specs)
-        self._do_eval, self._precision = do_eval, "highest" if exact else None
+        self._precision = precision
+        self.survey = Survey(measures=is_reference and precision == "highest")
         self._rules = as_reference if is_reference else contextlib.nullcontext
         self.loss_and_gradients = jax.jit(self._loss_and_gradients)
 
@@ -78,7 +80,7 @@ class Model:
     def _loss_and_gradients(self, variables: Any, batch: Any) -> dict[str, jax.Array]:
         task = self._task
         context = base_layer.JaxContext.HParams(
-            do_eval=self._do_eval, summary_verbosity=task.summary_verbosity
+            do_eval=False, summary_verbosity=task.summary_verbosity
         )
         loss_of = _LOSS_FUNCTION.get()(
             jax_task=task,
@@ -95,7 +97,7 @@ class Model:
             merged = type(variables)({**variables, base_layer.PARAMS: params})
             return loss_of(merged, batch, jax.random.PRNGKey(0))[0]
 
-        with jax.default_matmul_precision(self._precision), self._rules():
+        with jax.default_matmul_precision(self._precision), self._rules(), self.survey.watching():
             value, gradients = jax.value_and_grad(loss, allow_int=True)(
                 variables[base_layer.PARAMS]
             )

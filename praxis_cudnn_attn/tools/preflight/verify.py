@@ -2,16 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 
 from praxis_cudnn_attn.attention.target import current_target
-from praxis_cudnn_attn.comparison import measure
+from praxis_cudnn_attn.comparison import measure, sharpening
 from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison
 from praxis_cudnn_attn.comparison.measure import Say
-from praxis_cudnn_attn.comparison.variants import fused_layers, has_dropout
+from praxis_cudnn_attn.comparison.variants import fused_layers
 from praxis_cudnn_attn.tools.preflight import (
     batches,
     census,
@@ -24,6 +25,11 @@ from praxis_cudnn_attn.tools.preflight import (
 from praxis_cudnn_attn.tools.preflight.census import Layers
 from praxis_cudnn_attn.tools.preflight.gradients import Model
 from praxis_cudnn_attn.tools.preflight.repeats import Repeat
+
+_SHARPENED = (
+    "New weights attend almost evenly, which would hide a wrong cap or scale. So those of one "
+    "layer of each kind were scaled, until its logits had a trained model's size."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,29 +76,31 @@ def verify(
             say("Reading the batches")
             data = batches.first(config, batch_count, batch_size)
             say("Tracing the models")
-            do_eval = has_dropout(tasks.stock)
 
-            def build(task: Any, exact: bool, is_reference: bool) -> Model:
-                return Model(task, data[0], do_eval=do_eval, exact=exact, is_reference=is_reference)
+            def build(task: Any, precision: str | None, is_reference: bool) -> Model:
+                return Model(task, data[0], precision=precision, is_reference=is_reference)
 
-            models = measure.Models.of(
+            comparisons = measure.Models.of(
                 tasks.fused, tasks.stock, config.task.model.fprop_dtype, build
             )
-            dtype = models.dtype
-            models.fused.trace()
+            dtype = comparisons[0].dtype
+            for models in comparisons:
+                models.fused.trace()
         say("Restoring the weights" if saved else "Making new weights")
-        stock = models.stock
-        variables = (
-            stock.unpadded(checkpoint.restore(saved, stock.metadata, mesh))
-            if saved
-            else stock.new_variables()
-        )
-        losses, results, attempts = measure.compare(models, variables, data, say)
+        weights = _weights(comparisons[0], saved, mesh, data[0])
+        runs = [
+            measure.compare(models, one, data, say) for one in weights for models in comparisons
+        ]
+    losses = runs[0].losses
+    results = measure.worst_of([run.results for run in runs])
+    attempts = max(run.attempts for run in runs)
     say("Repeating a long backward pass")
     repeated = tuple(repeats.of(seen.choices.values()))
     gradients = sorted((c for c in results.values() if c.name != LOSS), key=lambda c: -c.excess)
     layers, passed = seen.layers(), measure.passes(results) and all(one.passed for one in repeated)
-    notes = [*tasks.notes, *_notes(config, mesh, dtype, do_eval)]
+    notes = [*tasks.notes, *_notes(config, mesh, dtype, len(comparisons))]
+    if not saved:
+        notes.append(_SHARPENED)
     if attempts > 1:
         notes.append(f"Each row is its best of {attempts} attempts, with the weights nudged.")
     return Verification(
@@ -119,23 +127,29 @@ def verify(
     )
 
 
+def _weights(models: measure.Models[Model], saved: Any, mesh: Any, batch: Any) -> list[Any]:
+    """The checkpoint's variables, or else new ones for each size of logits."""
+    stock, float32 = models.stock, models.float32
+    if saved:
+        return [stock.unpadded(checkpoint.restore(saved, stock.metadata, mesh))]
+    run = functools.partial(float32.loss_and_gradients, batch=batch)
+    return sharpening.sharpened(stock.new_variables(), float32.survey, run).sets
+
+
 def _local_mesh(config: job.Job) -> jax.sharding.Mesh | None:
     here = jax.local_devices()
     fits = config.mesh and config.device_count <= len(here)
     return config.arrange(here[: config.device_count]) if fits else None
 
 
-def _notes(config: job.Job, mesh: Any, dtype: Any, do_eval: bool) -> Iterator[str]:
+def _notes(config: job.Job, mesh: Any, dtype: Any, precisions: int) -> Iterator[str]:
     if config.mesh and not mesh:
         yield (
             f"The mesh has {config.device_count} devices and this host has "
             f"{jax.local_device_count()}, so the model ran on one, and its sharding is not checked."
         )
-    if do_eval:
-        yield (
-            "The model has dropout, so it ran in eval mode. With attention dropout, training may "
-            "use another backend, which `explain` names and --backend selects."
-        )
+    if precisions > 1:
+        yield "The model ran at full precision, and then in TF32 with the limits of a 16-bit one."
     if dtype != config.task.model.fprop_dtype:
         yield f"attention_dtype is 16-bit, so the limit comes from the stock model in {dtype}."
 

@@ -1,0 +1,205 @@
+"""Compares an attention layer's prefill and steps with its whole forward pass.
+
+The layer runs by itself. In a model's output its share would be small, and other layers, such as a
+mixture of experts, have steps that rightly differ from their whole pass.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from praxis import base_layer, decoder_utils
+from praxis.layers import attentions
+
+from praxis_cudnn_attn.attention.common.log import log_once
+from praxis_cudnn_attn.comparison import calls, measure
+from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison
+from praxis_cudnn_attn.comparison.survey import Layer, Path
+from praxis_cudnn_attn.comparison.variants import by_name
+from praxis_cudnn_attn.layers import functions, overrides
+
+type Tracing = Callable[[], contextlib.AbstractContextManager[None]]
+
+_ROWS, _MOST_STEPS = 2, 8
+_METHODS_OF_A_STEP = frozenset(
+    {"extend_step", "_dot_atten_one_step", "_dot_atten_one_step_from_qkv"}
+    | {"update_decode_state", "extend_decode_state", "get_decode_state"}
+)
+
+
+class Decoder:
+    """One version of a layer. Each of its two passes is a model for `measure.compare`."""
+
+    def __init__(self, module: Any, tracing: Tracing, *, is_fused: bool) -> None:
+        self.module, self._tracing, self._is_fused = module, tracing, is_fused
+        self.cache_dtypes: set[Any] = set()  # known once the steps have been traced
+        self.whole = _Pass(jax.jit(self._whole))
+        self.in_steps = _Pass(jax.jit(self._in_steps))
+
+    def _whole(self, variables: Any, inputs: Array) -> dict[str, Array]:
+        with self._tracing():
+            out, _ = self._prefill(variables, inputs)
+        start = _first_step(inputs)
+        return _results(out[:, :start], out[:, start:])
+
+    def _in_steps(self, variables: Any, inputs: Array) -> dict[str, Array]:
+        (rows, length, _), start = inputs.shape, _first_step(inputs)
+        inputs = inputs.astype(self.module.fprop_dtype)
+        causal = jnp.repeat(attentions.causal_mask(inputs), rows, axis=0)
+
+        def step(state: Any, time: Array) -> tuple[Any, Array]:
+            out, state = self._apply(
+                variables | state,
+                inputs[:, time],
+                atten_mask=causal[:, :, time],
+                time_step=time,
+                segment_pos=jnp.full(rows, time),
+                method="extend_step",
+            )
+            return state, out
+
+        with self._tracing():
+            prefill, state = self._prefill(variables, inputs[:, :start])
+            room = decoder_utils.pad_state_fn(length - start)
+            _, state = self._apply(variables | state, room, method="transform_decode_state")
+            self.cache_dtypes = {array.dtype for array in jax.tree.leaves(state)}
+            _, steps = jax.lax.scan(step, state, jnp.arange(start, length))
+        return _results(prefill, steps.swapaxes(0, 1))
+
+    def _prefill(self, variables: Any, inputs: Array) -> tuple[Array, Any]:
+        """The output for rows of one document each, and the decode state."""
+        states = []
+
+        def apply(*args: Any) -> Any:
+            out, state = self._apply(variables, *args)
+            states.append(state)
+            return out
+
+        batch = calls.Batch(np.ones(inputs.shape[:2], np.int32), _positions(inputs), None, inputs)
+        return calls.call(self.module, apply, batch, is_fused=self._is_fused), states[0]
+
+    def _apply(self, variables: Any, *args: Any, **options: Any) -> Any:
+        rngs, mutable = {base_layer.RANDOM: jax.random.key(1)}, [base_layer.DECODE_CACHE]
+        return self.module.apply(variables, *args, rngs=rngs, mutable=mutable, **options)
+
+
+class _Pass:
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def __init__(self, function: Callable[[Any, Any], dict[str, Array]]) -> None:
+        self.loss_and_gradients = function
+
+
+def _positions(inputs: Array) -> Array:
+    return jnp.broadcast_to(jnp.arange(inputs.shape[1]), inputs.shape[:2])
+
+
+def _first_step(inputs: Array) -> int:
+    length = inputs.shape[1]
+    return length - min(_MOST_STEPS, length // 2)
+
+
+def _results(prefill: Array, steps: Array) -> dict[str, Array]:
+    prefill, steps = prefill.astype(jnp.float32), steps.astype(jnp.float32)
+    # `compare` asks every model for a loss. One number is too noisy to judge the steps by.
+    return {LOSS: jnp.float32(1), "prefill": prefill, "steps": steps}
+
+
+class Check:
+    """The comparison of one layer of a model, for any of the model's variables."""
+
+    def __init__(
+        self, path: Path, layer: Layer, decoders: "measure.Models[Any]", length: int, seed: int
+    ) -> None:
+        self._path, self._layer, self._decoders = path, layer, decoders
+        shape = _ROWS, length, layer.module.input_dim
+        noise = np.random.default_rng(seed).standard_normal(shape)
+        self._inputs = noise.astype(jnp.bfloat16).astype(np.float32)
+
+    def compare(self, model_variables: Any) -> dict[str, Comparison]:
+        """Empty if the layer cannot decode."""
+        variables = self._own(model_variables)
+        float32, stock, fused = self._decoders.float32, self._decoders.stock, self._decoders.fused
+        has_own_step = _has_own_step(type(float32.module))
+        if not has_own_step and not self._praxis_can_decode(variables):
+            return {}
+
+        jax.eval_shape(fused.in_steps.loss_and_gradients, variables, self._inputs)
+        yardstick = _with_a_coarse_cache(stock.whole, fused.cache_dtypes, self._decoders.dtype)
+        results = self._compare(float32.whole, yardstick, fused.in_steps, variables)
+        if measure.passes(results) or has_own_step:
+            return results
+        # Some of Praxis's steps differ from the whole pass, and a fused layer must follow them.
+        results = self._compare(float32.in_steps, stock.in_steps, fused.in_steps, variables)
+        if measure.passes(results):
+            log_once(
+                logging.WARNING,
+                f"{type(float32.module).__name__}'s steps differ from its whole forward pass, on "
+                "stock Praxis as well. If it overrides _dot_atten, make the same change in "
+                "_dot_atten_one_step.",
+            )
+        return results
+
+    def _compare(
+        self, float32: _Pass, stock: _Pass, fused: _Pass, variables: Any
+    ) -> dict[str, Comparison]:
+        models = measure.Models(float32, stock, fused, self._decoders.dtype)
+        return measure.compare(models, variables, [self._inputs]).results
+
+    def _praxis_can_decode(self, variables: Any) -> bool:
+        try:
+            steps = self._decoders.float32.in_steps
+            jax.eval_shape(steps.loss_and_gradients, variables, self._inputs)
+        except Exception as error:  # only Praxis knows which of its layers can
+            log_once(
+                logging.WARNING, f"Decoding is not compared, since stock Praxis raises {error!r}."
+            )
+            return False
+        return True
+
+    def _own(self, model_variables: Any) -> dict[str, Any]:
+        """The layer's variables. In a scanned or pipelined stack, those of its first layer."""
+        found = {}
+        for collection, tree in model_variables.items():
+            for part in self._path:
+                tree = tree.get(part, {})
+            found[collection] = tree
+        name, shape = next(iter(self._layer.shapes.items()))
+        first = (0,) * (by_name(found[base_layer.PARAMS])[name].ndim - len(shape))
+        own: dict[str, Any] = jax.tree.map(lambda array: array[first], found)
+        return own
+
+
+def _has_own_step(cls: type) -> bool:
+    """Whether a user's code decides what a step computes, so that stock Praxis is no witness."""
+    for base in cls.__mro__:
+        is_a_user_s = not (overrides.is_from_praxis(base) or overrides.is_ours(base))
+        if is_a_user_s and _METHODS_OF_A_STEP & vars(base).keys():
+            return True
+    return functions.are_supplied_by(cls)
+
+
+def _with_a_coarse_cache(whole: _Pass, cache_dtypes: set[Any], dtype: Any) -> _Pass:
+    """Gives a pass the error that a cache with fewer bits than the model may rightly have."""
+    roundings = [_rounding(one) for one in cache_dtypes if one.itemsize < dtype.itemsize]
+    if not any(roundings):
+        return whole
+
+    def run(variables: Any, inputs: Any) -> dict[str, Array]:
+        return whole.loss_and_gradients(measure.nudged(variables, 0, max(roundings)), inputs)
+
+    return _Pass(run)
+
+
+def _rounding(dtype: Any) -> float:
+    """About the relative error of numbers that are kept in this dtype, with a good scale."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return float(jnp.finfo(dtype).eps) / 4
+    if jnp.issubdtype(dtype, jnp.integer):
+        return 2.0 ** (1 - jnp.iinfo(dtype).bits)
+    return 0.0

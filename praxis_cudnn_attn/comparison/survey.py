@@ -1,0 +1,153 @@
+"""Watches a model run, to find its attention layers and the size of their logits."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax import Array
+from praxis import base_layer, layers
+from praxis.layers.grouped_query_attention import GroupedQueryAttention
+from praxis.layers.transformer_models import LanguageModelType
+
+from praxis_cudnn_attn.attention.checking.witness import reporting
+from praxis_cudnn_attn.comparison.variants import by_name
+from praxis_cudnn_attn.layers import conversion, functions, overrides
+
+type Path = tuple[str, ...]
+
+_USUAL_ARGUMENTS = {"query_segment_pos", "key_segment_pos", "atten_mask"}
+
+
+@dataclasses.dataclass
+class Layer:
+    """An attention layer of a model.
+
+    Attributes:
+      module: A copy that has all that its parents set, and can be applied by itself.
+      decodes: Whether it is self attention in a part of the model that can generate.
+      has_usual_arguments: Whether the model calls it as it would call Praxis's own.
+      shapes: Of its parameters, by name. In a scanned stack, those of a single layer.
+    """
+
+    module: Any
+    decodes: bool
+    has_usual_arguments: bool
+    shapes: dict[str, tuple[int, ...]]
+
+
+class Survey:
+    """Holds the first layer of each kind, by its path. The others run the same code.
+
+    With `measures`, the traced program also reports the size of those layers' logits as it runs.
+    """
+
+    def __init__(self, *, measures: bool) -> None:
+        self.layers: dict[Path, Layer] = {}
+        self._measures = measures
+        self._first_of_kind: dict[Any, Path] = {}
+        self._can_generate: list[bool] = []  # for each model or stack whose call is under way
+        self._sizes: dict[Path, float] = {}
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        """Trace the model inside this."""
+        manager: contextlib.AbstractContextManager[None] = nn.intercept_methods(self._intercept)
+        return manager
+
+    def logit_sizes(self, run: Callable[[], Any]) -> dict[Path, float]:
+        """Runs the traced program, and gives the spread of each layer's logits before the cap."""
+        self._sizes = {}
+        jax.block_until_ready(run())
+        return self._sizes
+
+    def _intercept(self, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        layer, name = context.module, context.method_name
+        if name == "__call__":
+            if conversion.is_attention(type(layer)):
+                self._add(layer, args, kwargs)
+            with self._inside(layer):
+                return method(*args, **kwargs)
+        result = method(*args, **kwargs)
+        if self._measures and name == _method_with_the_factors(layer) and layer.path in self.layers:
+            return self._measured(context, args, kwargs, result)
+        return result
+
+    @contextlib.contextmanager
+    def _inside(self, layer: Any) -> Iterator[None]:
+        depth = len(self._can_generate)
+        if isinstance(layer, layers.TransformerLm):
+            self._can_generate.append(layer.model_type != LanguageModelType.BIDIRECTIONAL)
+        if isinstance(layer, layers.StackedTransformer):
+            self._can_generate.append(layer.mask_self_attention)
+        try:
+            yield
+        finally:
+            del self._can_generate[depth:]
+
+    def _add(self, layer: Any, args: Any, kwargs: Any) -> None:
+        first = self._first_of_kind.setdefault(_kind(layer), layer.path)
+        if first != layer.path or first in self.layers:
+            return
+        can_generate = self._can_generate[0] if self._can_generate else True
+        has_a_cache = getattr(layer, "decode_cache", True) and layer.name != "cross_attention"
+        parameters = by_name(layer.variables.get(base_layer.PARAMS, {}))
+        self.layers[first] = Layer(
+            module=layer.clone(parent=None),
+            decodes=can_generate and has_a_cache,
+            has_usual_arguments=len(args) <= 6 and kwargs.keys() <= _USUAL_ARGUMENTS,
+            shapes={name: array.shape for name, array in parameters.items()},
+        )
+
+    def _measured(self, context: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        """The method's result, whose computation now also reports the size of the logits."""
+        layer, function = context.module, context.orig_method.func
+        if not (overrides.is_from_praxis(function) or overrides.is_ours(function)):
+            return result  # an override may yet change the queries and keys
+        if context.method_name == "_qkv":
+            query, key = result[:2]
+        else:
+            given = inspect.signature(context.orig_method).bind(*args, **kwargs).arguments
+            query, key = given["query"], given["key"]
+        query, key = jax.lax.stop_gradient((_scaled(layer, query), key))
+        key -= key.mean(axis=1, keepdims=True)  # what all keys share changes no probability
+        size = _root_mean_square(query) * _root_mean_square(key) * query.shape[-1] ** 0.5
+        first, *others = result
+        return reporting(first, functools.partial(self._note, layer.path), size), *others
+
+    def _note(self, path: Path, size: Array) -> None:
+        # A scanned stack has one path for all of its layers.
+        self._sizes[path] = max(float(size), self._sizes.get(path, 0))
+
+
+def _kind(layer: Any) -> Any:
+    """What tells two layers apart, but for their numbers in a stack."""
+    fields = (getattr(layer, field.name) for field in dataclasses.fields(layer))
+    settings = [value for value in fields if isinstance(value, (int, float, tuple))]
+    return type(layer), re.sub(r"\d+", "", "/".join(layer.path)), repr(settings)
+
+
+def _method_with_the_factors(layer: Any) -> str:
+    """The last method that has the queries and the keys, before they are multiplied."""
+    if not isinstance(layer, GroupedQueryAttention):
+        return "_dot_atten"
+    # With a mask or score function, this layer does not call `_atten_context`.
+    return "_qkv" if functions.are_supplied_by(type(layer)) else "_atten_context"
+
+
+def _scaled(layer: Any, query: Array) -> Array:
+    """The queries, times all that the layer multiplies its logits by."""
+    per_head = query.shape[-1] ** -0.5
+    if isinstance(layer, GroupedQueryAttention):
+        return query * per_head / layer.atten_temp
+    query = layer._scale_query(query)
+    return query * per_head if getattr(layer, "scale_logits_by_head_dims", False) else query
+
+
+def _root_mean_square(array: Array) -> Array:
+    return jnp.sqrt(jnp.mean(jnp.square(array.astype(jnp.float32))))
