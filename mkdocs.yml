@@ -36,6 +36,7 @@ nav:
       - performance.md
       - versions.md
       - hardware.md
+      - CHANGELOG.md
   - For contributors:
       - design.md
       - contributing.md

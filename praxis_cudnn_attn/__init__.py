@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from praxis_cudnn_attn.pax import CudnnAttentionMixin, fuse_attention
     from praxis_cudnn_attn.simulation.compile_only import compile_target
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MODULES = {
     "CudnnAttentionMixin": "pax",

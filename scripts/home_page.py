@@ -1,14 +1,16 @@
-"""A hook for MkDocs, which makes the README the site's first page."""
+"""A hook for MkDocs, which adds the README as the site's first page, and the changelog."""
 
 from pathlib import Path
 from typing import Any
 
 from mkdocs.structure.files import File
 
-README = Path(__file__).resolve().parent.parent / "README.md"
+CHECKOUT = Path(__file__).resolve().parent.parent
+PAGES = {"README.md": "index.md", "CHANGELOG.md": "CHANGELOG.md"}
 
 
 def on_files(files: Any, config: Any) -> None:
-    # On the site, the README lies beside the pages that it links to.
-    text = README.read_text(encoding="utf-8").replace("](docs/", "](")
-    files.append(File.generated(config, "index.md", content=text))
+    for source, page in PAGES.items():
+        # On the site, these lie beside the pages that they link to.
+        text = (CHECKOUT / source).read_text(encoding="utf-8").replace("](docs/", "](")
+        files.append(File.generated(config, page, content=text))

@@ -6,9 +6,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
-PAGES = {
-    path: path.read_text(encoding="utf-8") for path in (README, *sorted(ROOT.glob("docs/*.md")))
-}
+_FILES = README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))
+PAGES = {path: path.read_text(encoding="utf-8") for path in _FILES}
 
 # The README's model has 2B parameters, and trains for ever.
 _SHRINK = """
