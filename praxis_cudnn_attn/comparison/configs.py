@@ -61,38 +61,48 @@ def assert_matches_stock(
 def _first_failures(
     comparisons: "list[measure.Models[_Model]]", weights: Sharpened, batches: dict[str, calls.Batch]
 ) -> list[str]:
-    """The worst arrays of the first comparison that fails."""
+    """What is wrong in the first part of the check that fails."""
+    length = batches["causal"].ids.shape[1]
     for models in comparisons:
-        for where, results in _results(models, weights, batches):
-            wrong = [one for one in results.values() if one.excess > 1]
-            if wrong:
-                worst = sorted(wrong, key=lambda one: -one.excess)[:3]
-                return [f"{where}, {_describe(one)}." for one in worst]
+        for variables in weights.sets:
+            if failures := _failures_in_training(models, variables, batches):
+                return failures
+        for path in models.float32.survey.layers:
+            if failures := _failures_in_decoding(models, path, weights, length):
+                return failures
     return []
 
 
-def _results(
-    models: "measure.Models[_Model]", weights: Sharpened, batches: dict[str, calls.Batch]
-) -> Iterator[tuple[str, dict[str, Comparison]]]:
-    """Each comparison, with the words for where it was made."""
+def _failures_in_training(
+    models: "measure.Models[_Model]", variables: Any, batches: dict[str, calls.Batch]
+) -> list[str]:
+    failures = []
     for name, batch in batches.items():
-        for variables in weights.sets:
-            yield f"On the {name} batch", measure.compare(models, variables, [batch]).results
+        results = measure.compare(models, variables, [batch]).results
+        failures += _worst_failures(f"On the {name} batch", results)
+    return failures
 
-    length = batches["causal"].ids.shape[1]
-    for path, layer in models.float32.survey.layers.items():
-        if not layer.decodes:
-            continue
-        if not layer.has_usual_arguments:
-            name = type(layer.module).__name__
-            log_once(
-                logging.WARNING, f"Decoding is not compared, since {name} has other arguments."
-            )
-            continue
-        decoders = models.map(functools.partial(_Model.decoder, path=path))
-        check = decoding.Check(path, layer, decoders, length, _SEED)
-        for variables in (weights.usual, weights.large[path]):
-            yield "In decoding", check.compare(variables)
+
+def _failures_in_decoding(
+    models: "measure.Models[_Model]", path: Path, weights: Sharpened, length: int
+) -> list[str]:
+    layer = models.float32.survey.layers[path]
+    if not layer.decodes:
+        return []
+    if not layer.has_usual_arguments:
+        name = type(layer.module).__name__
+        log_once(logging.WARNING, f"Decoding is not compared, since {name} takes other arguments.")
+        return []
+    decoders = models.map(functools.partial(_Model.decoder, path=path))
+    check = decoding.Check(path, layer, decoders, length, _SEED)
+    found = [check.compare(variables) for variables in (weights.usual, weights.large[path])]
+    return _worst_failures("In decoding", measure.worst_of(found))
+
+
+def _worst_failures(where: str, results: dict[str, Comparison]) -> list[str]:
+    wrong = [one for one in results.values() if one.excess > 1]
+    worst = sorted(wrong, key=lambda one: -one.excess)[:3]
+    return [f"{where}, {_describe(one)}." for one in worst]
 
 
 def _describe(one: Comparison) -> str:

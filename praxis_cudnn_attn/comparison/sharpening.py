@@ -47,7 +47,8 @@ def sharpened(variables: Any, survey: Survey, run: Callable[[Any], Any]) -> Shar
     large = {}
     for path, tuner in tuners.items():
         cap = getattr(tuner.layer.module, "atten_logit_cap", None)
-        large[path] = tuner.tuned(variables, reference.large_logits(cap))
+        # At half of the cap, stock's own rounding can hide a wrong cap in short documents.
+        large[path] = tuner.tuned(variables, reference.large_logits(cap, share_of_the_cap=1))
     return Sharpened(variables, large)
 
 

@@ -66,6 +66,17 @@ def test_a_right_call_passes_and_a_wrong_kernel_fails(call, monkeypatch, fresh_t
         testing.assert_matches_reference(*X, **arguments)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("cap", [50, 1000])
+def test_a_sound_kernel_with_a_rough_tanh_passes_on_the_larger_queries(cap):
+    x = jax.random.normal(jax.random.key(1), (3, 1, 256, 2, 64), jnp.bfloat16)
+    with testing.emulated_cudnn():
+        checked = testing.assert_matches_reference(
+            *x, is_causal=True, logit_cap=cap, backend="triton"
+        )
+    assert checked.backends == {"triton"}
+
+
 def test_it_reports_the_kernel_that_the_data_reached():
     x = [one.astype(jnp.bfloat16) for one in plain.operands(1, 256, 1, 16)]
     with testing.emulated_cudnn():

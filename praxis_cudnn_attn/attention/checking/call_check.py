@@ -55,7 +55,7 @@ def _with_trained_logits_too(arguments: _Arguments) -> Iterator[tuple[str, _Argu
     size = _root_mean_square(query) * _root_mean_square(scaled_key)
     if scale is not None:
         size *= abs(jnp.asarray(scale).item()) * query.shape[-1] ** 0.5
-    wanted = reference.large_logits(arguments.get("logit_cap"))
+    wanted = reference.large_logits(arguments.get("logit_cap"), share_of_the_cap=0.5)
     if not 0 < size <= wanted / 2:
         return
 

@@ -21,14 +21,16 @@ UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_g
 _LOGITS_AT_A_TIME = 2**25
 
 # A parity check runs on two standard deviations of the logits. A wrong scale or mask shows best on
-# the usual one, and a wrong cap only on the large one. The largest logits are about 4 times these.
+# the usual one, and a wrong cap only on a large one. The largest logits are about 4 times these.
 USUAL_LOGITS = 1.5
-_LEAST_LARGE_LOGITS, _MOST_LARGE_LOGITS = 4.0, 32.0
+_LEAST_LARGE_LOGITS = 4.0
+_LARGEST_CAP_TO_FOLLOW = 50.0  # Pax's. On larger logits, a sound 16-bit kernel rounds too much
 
 
-def large_logits(logit_cap: float | None) -> float:
+def large_logits(logit_cap: float | None, share_of_the_cap: float) -> float:
     """As large as a trained model's, and large enough for this cap to bend them."""
-    return min(max((logit_cap or 0) / 2, _LEAST_LARGE_LOGITS), _MOST_LARGE_LOGITS)
+    bending = min(logit_cap or 0, _LARGEST_CAP_TO_FOLLOW) * share_of_the_cap
+    return max(bending, _LEAST_LARGE_LOGITS)
 
 
 class Attended(NamedTuple):
