@@ -27,7 +27,7 @@ class PaxFinder:
         if self.has_run or name not in PACKAGES:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target)
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 spec.loader = MendingLoader(self, spec.loader)  # type: ignore[assignment]
                 return spec
@@ -42,7 +42,7 @@ class MendingLoader:
         self._usual_loader = usual_loader
 
     def __getattr__(self, name: str) -> "Any":
-        return getattr(self._usual_loader, name)
+        return getattr(vars(self).get("_usual_loader"), name)  # a copy starts with no fields
 
     def create_module(self, spec: "ModuleSpec") -> None:
         return None
@@ -51,12 +51,16 @@ class MendingLoader:
         # Python's import returns whatever is in `sys.modules` afterwards. So the package is
         # imported again in the usual way, and keeps no trace of this loader.
         self._finder.has_run = True
-        del sys.modules[placeholder.__name__]
-        __import__(placeholder.__name__)
-        if praxis_needs_mending():
-            import praxis_cudnn_attn
+        sys.modules.pop(placeholder.__name__, None)
+        try:
+            __import__(placeholder.__name__)
+            if praxis_needs_mending():
+                import praxis_cudnn_attn
 
-            praxis_cudnn_attn.make_pax_importable()
+                praxis_cudnn_attn.make_pax_importable()
+        except BaseException:
+            self._finder.has_run = False  # so that the next import raises the same error
+            raise
 
 
 def praxis_needs_mending() -> bool:

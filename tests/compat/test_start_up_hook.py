@@ -65,6 +65,19 @@ def test_it_leaves_alone_a_praxis_that_needs_no_mending(stand_ins):
     assert printed(f"import praxis.py_utils, paxml, lingvo\n{IS_MENDED}", folder) == ["False"]
 
 
+def test_a_failure_to_mend_is_raised_by_every_import(stand_ins):
+    folder = stand_ins("def old(tree): return jax.tree_map(abs, tree)")
+    (folder / "praxis_cudnn_attn/__init__.py").write_text("raise OSError('damaged')")
+    program = """
+for attempt in range(2):
+    try:
+        import praxis
+    except OSError as error:
+        print(error)
+"""
+    assert printed(program, folder) == ["damaged", "damaged"]
+
+
 def test_the_explicit_call_still_works_and_wraps_nothing_twice(tmp_path):
     program = """
 import praxis_cudnn_attn

@@ -119,8 +119,8 @@ def _version_of(cudnn: ctypes.CDLL) -> CudnnVersion:
 
 def _version_that_jax_loads() -> CudnnVersion:
     """It needs no GPU. As in JAX's plugin, a wheel's copy comes before the system's."""
-    for folder in _in_nvidia_wheels("cudnn/lib"):
-        _load_cudnn(str(folder / _CUDNN))
+    for library in _in_nvidia_wheels(f"cudnn/lib/{_CUDNN}"):
+        _load_cudnn(str(library))
     return _version_of(_load_cudnn(_CUDNN))  # by name, this is the copy that was loaded first
 
 
@@ -266,4 +266,4 @@ def _headers() -> list[Path]:
 def _in_nvidia_wheels(pattern: str) -> list[Path]:
     nvidia = importlib.util.find_spec("nvidia")
     roots = nvidia.submodule_search_locations or () if nvidia else ()
-    return [folder for root in roots for folder in sorted(Path(root).glob(pattern))]
+    return [path for root in roots for path in sorted(Path(root).glob(pattern))]
