@@ -173,7 +173,7 @@ class AttentionPlan:
 
         if route.is_fused:
             result = vjp.attend(route, self.sharding_plan, operands, self.mask, additions, key)
-            result = result._replace(out=witness.noted(result.out, self.shares))
+            result = result._replace(out=witness.noted(result.out, problem, self.shares))
         else:
             result = stock.attend(problem, analysis.forgotten(self.mask), operands, extra, key)
             result = vjp.filled(result, additions)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from praxis import layers
+from praxis import base_layer, layers
 from praxis.layers import attentions
 
 from praxis_cudnn_attn.attention.masks import Mask
@@ -30,10 +30,14 @@ def can_call(cls: type) -> bool:
     return conversion.is_attention(cls) or issubclass(cls, (layers.Transformer, *_STACKS, *_MODELS))
 
 
-def batch_for(config: Any, ids: Any, seed: int) -> Batch:
-    random, index = np.random.default_rng(seed), np.arange(ids.shape[1])
+def positions_in_documents(ids: Any) -> Any:
+    index = np.arange(ids.shape[1])
     starts = np.where(np.diff(ids, prepend=-1) != 0, index, 0)
-    positions = np.int32(index - np.maximum.accumulate(starts, axis=1))
+    return np.int32(index - np.maximum.accumulate(starts, axis=1))
+
+
+def batch_for(config: Any, ids: Any, seed: int) -> Batch:
+    random, positions = np.random.default_rng(seed), positions_in_documents(ids)
     cls = conversion.built_class(config)
     if issubclass(cls, _MODELS):
         vocabulary = getattr(config, "vocab_size", 0) or config.softmax_tpl.num_classes
@@ -83,7 +87,14 @@ def call(layer: Any, apply: Callable[..., Any], batch: Batch, *, is_fused: bool)
         if isinstance(layer, layers.Transformer):
             cross = (x[:, ::-1], same) if layer.use_cross_attention else ()
             return apply(x, paddings, causal, *cross, segment_pos=positions)[0]
-        return apply(x, x, x, causal, positions, positions)[0]
+        where = {"query_segment_pos": positions, "key_segment_pos": positions}
+        return apply(x, x, x, causal, **where)[0]
+
+
+def random_keys(seed: int) -> dict[str, Array]:
+    """Each of the streams that Paxml gives a model."""
+    names = base_layer.PARAMS, base_layer.RANDOM, base_layer.NON_PAX_RNG_KEY
+    return dict.fromkeys(names, jax.random.key(seed))
 
 
 def _block(stack: Any) -> Any:

@@ -5,7 +5,7 @@ import copy
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import fiddle as fdl
@@ -48,14 +48,20 @@ def assert_matches_stock(
     build = functools.partial(_Model, batch=batches["causal"], witness=witness)
     comparisons = measure.Models.of(fused, stock, config.fprop_dtype or config.dtype, build)
 
-    float32 = comparisons[0].float32
-    run = functools.partial(float32.loss_and_gradients, batch=batches["causal"])
-    weights = sharpening.sharpened(float32.new_variables(), float32.survey, run)
+    weights = _weights(comparisons[0], batches["causal"])
     checked = witness.verdict(_first_failures(comparisons, weights, batches), "stock Praxis")
     if checked.backends <= {"stock"}:
         reason = next(iter(witness.choices), "No layer reached the fused method.")
         warnings.warn(f"No fused kernel ran, so none was compared. {reason}", stacklevel=3)
     return checked
+
+
+def _weights(models: "measure.Models[_Model]", batch: calls.Batch) -> Sharpened:
+    variables = models.float32.new_variables()
+    models.fused.loss_and_gradients.trace(variables, batch)  # which surveys it
+    paths = models.fused.survey.first_of_each_kind()
+    run = functools.partial(models.float32.loss_and_gradients, batch=batch)
+    return sharpening.sharpened(variables, paths, models.float32.survey, run)
 
 
 def _first_failures(
@@ -67,7 +73,7 @@ def _first_failures(
         for variables in weights.sets:
             if failures := _failures_in_training(models, variables, batches):
                 return failures
-        for path in models.float32.survey.layers:
+        for path in weights.large:
             if failures := _failures_in_decoding(models, path, weights, length):
                 return failures
     return []
@@ -168,7 +174,7 @@ class _Model:
         self._rules = variants.as_reference if is_reference else contextlib.nullcontext
         self._is_fused = not is_reference
         self._call = functools.partial(calls.call, self.layer, is_fused=self._is_fused)
-        self.loss_and_gradients: Callable[..., dict[str, Array]] = jax.jit(self._run)
+        self.loss_and_gradients: Any = jax.jit(self._run)
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -208,12 +214,13 @@ class _Model:
         found = []
 
         def init(*args: Any, **kwargs: Any) -> Any:
-            keys = dict.fromkeys((base_layer.PARAMS, base_layer.RANDOM), jax.random.key(_SEED))
+            keys = calls.random_keys(_SEED)
             out, variables = self.layer.init_with_output(keys, *args, **kwargs)
             found.append(base_layer.maybe_unbox_value(variables))
             return out
 
-        with base_layer.JaxContext.new_context():
+        training = base_layer.JaxContext.HParams(do_eval=False)
+        with base_layer.JaxContext.new_context(hparams=training):
             self._call(init, self._batch)
         kept = base_layer.PARAMS, base_layer.NON_TRAINABLE
         return {name: found[0][name] for name in kept if name in found[0]}
@@ -222,7 +229,7 @@ class _Model:
         def forward(params: Any, inputs: Any) -> Array:
             def apply(*args: Any, **kwargs: Any) -> Any:
                 given = variables | {base_layer.PARAMS: params}
-                rngs = {base_layer.RANDOM: jax.random.key(1)}
+                rngs = calls.random_keys(1)
                 mutable = [base_layer.AUX_LOSS, base_layer.NON_TRAINABLE]
                 return self.layer.apply(given, *args, rngs=rngs, mutable=mutable, **kwargs)[0]
 

@@ -6,6 +6,7 @@ mixture of experts, have steps that rightly differ from their whole pass.
 
 import contextlib
 import logging
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +29,7 @@ type Tracing = Callable[[], contextlib.AbstractContextManager[None]]
 _ROWS, _MOST_STEPS = 2, 8
 _METHODS_OF_A_STEP = frozenset(
     {"extend_step", "_dot_atten_one_step", "_dot_atten_one_step_from_qkv"}
-    | {"update_decode_state", "extend_decode_state", "get_decode_state"}
+    | {"update_decode_state", "extend_decode_state", "get_decode_state", "transform_decode_state"}
 )
 
 
@@ -43,48 +44,49 @@ class Decoder:
 
     def _whole(self, variables: Any, inputs: Array) -> dict[str, Array]:
         with self._tracing():
-            out, _ = self._prefill(variables, inputs)
+            out, _ = self._prefill(variables, inputs, _ids(inputs))
         start = _first_step(inputs)
         return _results(out[:, :start], out[:, start:])
 
     def _in_steps(self, variables: Any, inputs: Array) -> dict[str, Array]:
-        (rows, length, _), start = inputs.shape, _first_step(inputs)
+        length, start, ids = inputs.shape[1], _first_step(inputs), _ids(inputs)
         inputs = inputs.astype(self.module.fprop_dtype)
-        causal = jnp.repeat(attentions.causal_mask(inputs), rows, axis=0)
+        mask = attentions.causal_segment_mask(jnp.asarray(ids))
+        positions = jnp.asarray(calls.positions_in_documents(ids))
 
         def step(state: Any, time: Array) -> tuple[Any, Array]:
             out, state = self._apply(
                 variables | state,
                 inputs[:, time],
-                atten_mask=causal[:, :, time],
+                atten_mask=mask[:, :, time],
                 time_step=time,
-                segment_pos=jnp.full(rows, time),
+                segment_pos=positions[:, time],
                 method="extend_step",
             )
             return state, out
 
         with self._tracing():
-            prefill, state = self._prefill(variables, inputs[:, :start])
+            prefill, state = self._prefill(variables, inputs[:, :start], ids[:, :start])
             room = decoder_utils.pad_state_fn(length - start)
             _, state = self._apply(variables | state, room, method="transform_decode_state")
             self.cache_dtypes = {array.dtype for array in jax.tree.leaves(state)}
             _, steps = jax.lax.scan(step, state, jnp.arange(start, length))
         return _results(prefill, steps.swapaxes(0, 1))
 
-    def _prefill(self, variables: Any, inputs: Array) -> tuple[Array, Any]:
-        """The output for rows of one document each, and the decode state."""
+    def _prefill(self, variables: Any, inputs: Array, ids: Any) -> tuple[Array, Any]:
+        """The output, and the decode state."""
         states = []
 
-        def apply(*args: Any) -> Any:
-            out, state = self._apply(variables, *args)
+        def apply(*args: Any, **kwargs: Any) -> Any:
+            out, state = self._apply(variables, *args, **kwargs)
             states.append(state)
             return out
 
-        batch = calls.Batch(np.ones(inputs.shape[:2], np.int32), _positions(inputs), None, inputs)
+        batch = calls.Batch(ids, calls.positions_in_documents(ids), None, inputs)
         return calls.call(self.module, apply, batch, is_fused=self._is_fused), states[0]
 
     def _apply(self, variables: Any, *args: Any, **options: Any) -> Any:
-        rngs, mutable = {base_layer.RANDOM: jax.random.key(1)}, [base_layer.DECODE_CACHE]
+        rngs, mutable = calls.random_keys(1), [base_layer.DECODE_CACHE]
         return self.module.apply(variables, *args, rngs=rngs, mutable=mutable, **options)
 
 
@@ -95,8 +97,12 @@ class _Pass:
         self.loss_and_gradients = function
 
 
-def _positions(inputs: Array) -> Array:
-    return jnp.broadcast_to(jnp.arange(inputs.shape[1]), inputs.shape[:2])
+def _ids(inputs: Array) -> Any:
+    """Each row is one document. The last is padded on the left, as Praxis's prompts are."""
+    rows, length, _ = inputs.shape
+    ids = np.ones((rows, length), np.int32)
+    ids[-1, : length // 5] = 0
+    return ids
 
 
 def _first_step(inputs: Array) -> int:
@@ -156,6 +162,8 @@ class Check:
             steps = self._decoders.float32.in_steps
             jax.eval_shape(steps.loss_and_gradients, variables, self._inputs)
         except Exception as error:  # only Praxis knows which of its layers can
+            if _is_from_a_user_s_layer(error):
+                raise
             log_once(
                 logging.WARNING, f"Decoding is not compared, since stock Praxis raises {error!r}."
             )
@@ -173,6 +181,17 @@ class Check:
         first = (0,) * (by_name(found[base_layer.PARAMS])[name].ndim - len(shape))
         own: dict[str, Any] = jax.tree.map(lambda array: array[first], found)
         return own
+
+
+def _is_from_a_user_s_layer(error: Exception) -> bool:
+    """Whether the last method of a layer on the way to the error is neither Praxis's nor ours."""
+    packages = [
+        frame.f_globals["__name__"].partition(".")[0]
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+        if isinstance(frame.f_locals.get("self"), base_layer.BaseLayer)
+    ]
+    last = next((one for one in reversed(packages) if one != "flax"), "praxis")
+    return last not in ("praxis", "praxis_cudnn_attn")
 
 
 def _has_own_step(cls: type) -> bool:

@@ -7,7 +7,7 @@ sharp layers is chaotic: its rounding errors would grow until they hid any fault
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,10 +37,12 @@ class Sharpened(NamedTuple):
         return [self.usual, *self.large.values()]
 
 
-def sharpened(variables: Any, survey: Survey, run: Callable[[Any], Any]) -> Sharpened:
-    """`run` takes variables, and runs the program that `survey` measures."""
+def sharpened(
+    variables: Any, paths: Sequence[Path], survey: Survey, run: Callable[[Any], Any]
+) -> Sharpened:
+    """Changes the layers at `paths`. `run` takes variables, and runs what `survey` measures."""
     jax.block_until_ready(run(variables))  # so that the survey finds the layers
-    tuners = {path: _Tuner(survey, path, run) for path in survey.layers}
+    tuners = {path: _Tuner(survey, path, run) for path in paths}
     for tuner in tuners.values():
         variables = tuner.changed(variables, _with_unit_gain)
         variables = tuner.tuned(variables, reference.USUAL_LOGITS)

@@ -30,12 +30,14 @@ class Layer:
     """An attention layer of a model.
 
     Attributes:
+      kind: What tells it from the model's other layers, but for its number in a stack.
       module: A copy that has all that its parents set, and can be applied by itself.
       decodes: Whether it is self attention in a part of the model that can generate.
       has_usual_arguments: Whether the model calls it as it would call Praxis's own.
       shapes: Of its parameters, by name. In a scanned stack, those of a single layer.
     """
 
+    kind: str
     module: Any
     decodes: bool
     has_usual_arguments: bool
@@ -43,15 +45,14 @@ class Layer:
 
 
 class Survey:
-    """Holds the first layer of each kind, by its path. The others run the same code.
+    """Holds each attention layer, by its path.
 
-    With `measures`, the traced program also reports the size of those layers' logits as it runs.
+    With `measures`, the traced program also reports the size of their logits as it runs.
     """
 
     def __init__(self, *, measures: bool) -> None:
         self.layers: dict[Path, Layer] = {}
         self._measures = measures
-        self._first_of_kind: dict[Any, Path] = {}
         self._can_generate: list[bool] = []  # for each model or stack whose call is under way
         self._sizes: dict[Path, float] = {}
 
@@ -59,6 +60,13 @@ class Survey:
         """Trace the model inside this."""
         manager: contextlib.AbstractContextManager[None] = nn.intercept_methods(self._intercept)
         return manager
+
+    def first_of_each_kind(self) -> list[Path]:
+        """The other layers run the same code as one of these."""
+        firsts: dict[str, Path] = {}
+        for path, layer in self.layers.items():
+            firsts.setdefault(layer.kind, path)
+        return list(firsts.values())
 
     def logit_sizes(self, run: Callable[[], Any]) -> dict[Path, float]:
         """Runs the traced program, and gives the spread of each layer's logits before the cap."""
@@ -91,13 +99,13 @@ class Survey:
             del self._can_generate[depth:]
 
     def _add(self, layer: Any, args: Any, kwargs: Any) -> None:
-        first = self._first_of_kind.setdefault(_kind(layer), layer.path)
-        if first != layer.path or first in self.layers:
+        if layer.path in self.layers:
             return
         can_generate = self._can_generate[0] if self._can_generate else True
         has_a_cache = getattr(layer, "decode_cache", True) and layer.name != "cross_attention"
         parameters = by_name(layer.variables.get(base_layer.PARAMS, {}))
-        self.layers[first] = Layer(
+        self.layers[layer.path] = Layer(
+            kind=_kind(layer),
             module=layer.clone(parent=None),
             decodes=can_generate and has_a_cache,
             has_usual_arguments=len(args) <= 6 and kwargs.keys() <= _USUAL_ARGUMENTS,
@@ -115,8 +123,11 @@ class Survey:
             given = inspect.signature(context.orig_method).bind(*args, **kwargs).arguments
             query, key = given["query"], given["key"]
         query, key = jax.lax.stop_gradient((_scaled(layer, query), key))
-        key -= key.mean(axis=1, keepdims=True)  # what all keys share changes no probability
-        size = _root_mean_square(query) * _root_mean_square(key) * query.shape[-1] ** 0.5
+        # What all keys share changes no probability. But it may be all that there is, as in Pax's
+        # synthetic data, and the logits must not grow without bound then.
+        differences = key - key.mean(axis=1, keepdims=True)
+        spread = jnp.maximum(_root_mean_square(differences), _root_mean_square(key) / 4)
+        size = _root_mean_square(query) * spread * query.shape[-1] ** 0.5
         first, *others = result
         return reporting(first, functools.partial(self._note, layer.path), size), *others
 
@@ -125,11 +136,11 @@ class Survey:
         self._sizes[path] = max(float(size), self._sizes.get(path, 0))
 
 
-def _kind(layer: Any) -> Any:
-    """What tells two layers apart, but for their numbers in a stack."""
-    fields = (getattr(layer, field.name) for field in dataclasses.fields(layer))
-    settings = [value for value in fields if isinstance(value, (int, float, tuple))]
-    return type(layer), re.sub(r"\d+", "", "/".join(layer.path)), repr(settings)
+def _kind(layer: Any) -> str:
+    names = [field.name for field in dataclasses.fields(layer) if field.name != "parent"]
+    settings = [getattr(layer, name) for name in names]
+    place = re.sub(r"\d+", "", "/".join(layer.path))
+    return repr((type(layer), place, settings))
 
 
 def _method_with_the_factors(layer: Any) -> str:

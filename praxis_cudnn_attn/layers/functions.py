@@ -151,7 +151,7 @@ def refuse_short_arrays(layer: Any, kv_len: int) -> None:
                     f"by {name} to cover the cache's {kv_len} keys, got one of shape "
                     f"{found.shape}, whose axis {found.axis} is read at {found.read_at}. While "
                     "decoding, the inputs hold only the new tokens: pass the array through "
-                    "self.for_all_keys. If it is meant to be short, clip the index."
+                    "self.for_all_keys. If it is meant to be short, use jnp.clip on the index."
                 )
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn
 from praxis import layers, pax_fiddle
 from praxis.layers.grouped_query_attention import GroupedQueryAttention
 from praxis.layers.multi_query_attention import MultiQueryDotProductAttention
@@ -49,7 +50,8 @@ class OwnKernel(CudnnDotProductAttention):
 )
 @pytest.mark.long(but=["subclass", "Pax model"])
 def test_a_right_config_passes(config):
-    testing.assert_matches_stock(config)
+    """Its steps run on stock, which is not counted."""
+    assert testing.assert_matches_stock(config).backends == {"blockwise"}
 
 
 @pytest.mark.parametrize(
@@ -104,7 +106,7 @@ def test_a_part_of_a_model_is_checked_on_the_mask_s_structure(config, monkeypatc
 def test_the_job_s_length_picks_the_kernel(log):
     config = samples.attention(
         fprop_dtype=jnp.bfloat16, num_heads=8, dim_per_head=128, hidden_dim=1024
-    )
+    ).set(decode_cache=False)
     with testing.emulated_cudnn():
         short, long = (
             testing.assert_matches_stock(config, seq_len=96, job_seq_len=n) for n in (None, 8192)
@@ -122,6 +124,39 @@ def test_a_fault_in_decoding_alone_is_caught(monkeypatch):
         AssertionError, match=r"(?s)Praxis.\nIn decoding, the output of extend_step is off"
     ):
         testing.assert_matches_stock(model, backend="blockwise", seq_len=48)
+
+
+@pytest.mark.long
+def test_a_fused_layer_after_a_stock_one_is_a_kind_of_its_own(monkeypatch):
+    model = subclasses.model(num_layers=2)
+    model.stacked_transformer_tpl.transformer_layer_params_tpl = [
+        pax_fiddle.Config(layers.Transformer, tr_atten_tpl=pax_fiddle.Config(cls))
+        for cls in (layers.DotProductAttention, CudnnDotProductAttention)
+    ]
+    monkeypatch.setattr(steps, "attend", lambda _, step, __: jnp.zeros_like(step.query))
+    with pytest.raises(AssertionError, match="In decoding"):
+        testing.assert_matches_stock(model, backend="blockwise", seq_len=16)
+
+
+class WithKeywordsAndFlaxDropout(CudnnDotProductAttention):
+    out_dropout_prob: float = 0.1
+
+    @nn.compact
+    def __call__(self, query, key, value, atten_mask, **positions):
+        out, probs = super().__call__(query, key, value, atten_mask, **positions)
+        return nn.Dropout(self.out_dropout_prob)(out, deterministic=self.do_eval), probs
+
+    def extend_step(self, *args, **kwargs):
+        return super().extend_step(*args, **kwargs)
+
+
+@pytest.mark.long
+def test_a_layer_is_called_with_the_keywords_and_random_keys_that_a_job_gives():
+    model = subclasses.model(
+        atten=pax_fiddle.Config(WithKeywordsAndFlaxDropout, out_dropout_prob=0.2)
+    )
+    checked = testing.assert_matches_stock(model, backend="blockwise", seq_len=16)
+    assert checked.backends == {"blockwise"}
 
 
 def int8_cache(old="", new=""):

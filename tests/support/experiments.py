@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from paxml import experiment_registry
 from paxml.tasks.lm import model_params
-from praxis import decoder_hparams, layers
+from paxml.tasks.lm.params import lm_cloud
+from praxis import decoder_hparams, layers, pax_fiddle
 
 from configs import glam, gpt3, long_context
 from praxis_cudnn_attn import CudnnAttentionMixin, CudnnDotProductAttention, Mask, demo
@@ -183,3 +184,23 @@ class GpuCudnnFusedDotProductAttention(layers.DotProductAttention):
 @experiment_registry.register
 class PraxisKernel(HandsOn):
     ATTENTION = GpuCudnnFusedDotProductAttention
+
+
+@experiment_registry.register
+class EqualKeys(lm_cloud.LmCloudSpmd2B):
+    """Pax's synthetic rows repeat one token, and no embedding tells their positions apart."""
+
+    NUM_LAYERS = PERCORE_BATCH_SIZE = 1
+    MODEL_DIMS = HIDDEN_DIMS = MAX_SEQ_LEN = VOCAB_SIZE = 32
+    DIMS_PER_HEAD = 16
+    ICI_MESH_SHAPE = [1, 1, 1]
+    FPROP_DTYPE = jnp.float32
+    ATTEN_LOGIT_CAP = 0.0
+
+    def task(self):
+        task = super().task()
+        task.model.lm_tpl.position_emb_tpl = None
+        stack = task.model.lm_tpl.stacked_transformer_tpl
+        attention = getattr(stack, "block", stack).transformer_layer_params_tpl.tr_atten_tpl
+        attention.relative_bias_tpl = pax_fiddle.Config(layers.RelativeBias)
+        return task

@@ -63,6 +63,11 @@ def test_with_new_weights_a_kernel_that_ignores_the_cap_is_caught(cap, monkeypat
     assert (status, verdict[:4]) == ((1, "FAIL") if cap == "ignored" else (0, "PASS"))
 
 
+@pytest.mark.long
+def test_a_sound_model_passes_on_data_in_which_all_keys_are_equal():
+    assert not main(["verify", "--exp=tests.support.experiments.EqualKeys", "--backend=blockwise"])
+
+
 def test_a_backward_pass_that_varies_is_reported(monkeypatch, fresh_traces):
     with selection.recording() as choices:
         dot_product_attention(*plain.operands(1, 8, 1, 8), backend="blockwise")

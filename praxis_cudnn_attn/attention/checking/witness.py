@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -31,7 +32,8 @@ class Checked:
     """What a parity check ran.
 
     Attributes:
-      backends: The names of the backends that ran on its data.
+      backends: The names of the backends that ran on its data. Beside other calls, steps of
+        decoding do not count.
       device: Such as "NVIDIA H100 80GB HBM3", or "h100 (emulated)".
       versions: Of this package, and of all that its kernels run on.
     """
@@ -52,6 +54,7 @@ class Witness:
             raise ValueError(f"Expected job_seq_len to be a positive integer, got {job_seq_len!r}.")
         self.choices: list[Choice] = []
         self._ran: set[str] = set()
+        self._ran_in_steps: set[str] = set()
         self._require_gpu, self._job_seq_len, self._target = (
             require_gpu,
             job_seq_len,
@@ -75,10 +78,14 @@ class Witness:
 
     def verdict(self, failures: list[str], reference: str) -> Checked:
         """Raises `AssertionError` if there are failures, or if the GPU's kernel did not run."""
-        ran = self._ran | {one.backend for one in self.choices if not one.is_fused}
-        checked = Checked(frozenset(ran), str(self._target), store.versions(self._target))
+        for choice in self.choices:
+            if not choice.is_fused:
+                self._note(choice.problem, {choice.backend: 1})
+        ran = frozenset(self._ran or self._ran_in_steps)
+        checked = Checked(ran, str(self._target), store.versions(self._target))
         if failures:
-            heading = f"{checked} ({checked.versions}) differs from {reference}."
+            in_all = dataclasses.replace(checked, backends=ran | self._ran_in_steps)
+            heading = f"{in_all} ({checked.versions}) differs from {reference}."
             raise AssertionError("\n".join([f"The attention of {heading}", *failures]))
         demoted = [
             c for c in self.choices if any(why.about == "self-check" for _, why in c.declined)
@@ -103,8 +110,9 @@ class Witness:
             return trial.resized(problem, batch=_ROWS_OF_A_SERVER, kv_len=length)
         return trial.resized(problem, q_len=length, kv_len=length)
 
-    def _note(self, shares: Mapping[str, Any]) -> None:
-        self._ran.update(name for name, share in shares.items() if share > 0)
+    def _note(self, problem: Problem, shares: Mapping[str, Any]) -> None:
+        names = self._ran_in_steps if problem.is_decoding else self._ran
+        names.update(name for name, share in shares.items() if share > 0)
 
 
 def choose(problem: Problem, caller: Caller) -> Choice:
@@ -115,10 +123,12 @@ def choose(problem: Problem, caller: Caller) -> Choice:
     return dataclasses.replace(choice, route=route)
 
 
-def noted(out: Array, shares: Callable[[], Mapping[str, Any]]) -> Array:
+def noted(out: Array, problem: Problem, shares: Callable[[], Mapping[str, Any]]) -> Array:
     """The same output. Which backend runs may depend on the data, so the program has to say."""
     witness = _current.get()
-    return out if witness is None else reporting(out, witness._note, shares())
+    if witness is None:
+        return out
+    return reporting(out, functools.partial(witness._note, problem), shares())
 
 
 def reporting(array: Array, listener: Callable[[Any], None], report: Any) -> Array:

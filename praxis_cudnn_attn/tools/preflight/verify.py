@@ -133,7 +133,8 @@ def _weights(models: measure.Models[Model], saved: Any, mesh: Any, batch: Any) -
     if saved:
         return [stock.unpadded(checkpoint.restore(saved, stock.metadata, mesh))]
     run = functools.partial(float32.loss_and_gradients, batch=batch)
-    return sharpening.sharpened(stock.new_variables(), float32.survey, run).sets
+    paths = models.fused.survey.first_of_each_kind()
+    return sharpening.sharpened(stock.new_variables(), paths, float32.survey, run).sets
 
 
 def _local_mesh(config: job.Job) -> jax.sharding.Mesh | None:
