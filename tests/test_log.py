@@ -14,28 +14,30 @@ from tests.support.manual import ROOT
 LAUNCHER = """
 import sys
 import jax, numpy as np
-from praxis_cudnn_attn import CudnnDotProductAttention, testing
 from absl import app
 from praxis import base_layer, pax_fiddle
+from praxis_cudnn_attn import CudnnDotProductAttention
+from praxis_cudnn_attn.attention import self_check
+
+self_check._is_wanted = lambda target: True  # as on an accelerator
 
 def main(_):
     sizes = {"input_dim": 16, "hidden_dim": 16, "num_heads": 1}
     config = pax_fiddle.Config(CudnnDotProductAttention, name="a", backend="blockwise", **sizes)
     layer, x = base_layer.instantiate(config), np.ones((1, 32, 16), "f4")
     arguments = x, x, x, np.zeros((1, 1, 32, 32), "f4")
-    with testing.emulated_cudnn():
-        layer.abstract_init_with_metadata(*arguments)
-        print("Traced once.", file=sys.stderr)
-        with base_layer.JaxContext.new_context():
-            jax.eval_shape(layer.init, jax.random.key(0), *arguments)
+    layer.abstract_init_with_metadata(*arguments)
+    print("Traced once.", file=sys.stderr)
+    with base_layer.JaxContext.new_context():
+        jax.eval_shape(layer.init, jax.random.key(0), *arguments)
 """
 
 
 @pytest.mark.parametrize("start", ["app.run(main)", "main(None)"], ids=["absl", "bare"])
-def test_the_lines_of_praxis_s_silent_trace_appear_at_once_and_only_once(start):
+def test_the_lines_of_praxis_s_silent_trace_appear_at_once_and_only_once(start, tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", LAUNCHER + start],
-        env=os.environ | {"PRAXIS_CUDNN_ATTN_SELF_CHECK": "1"},
+        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
         cwd=ROOT,
         capture_output=True,
         text=True,

@@ -36,7 +36,7 @@ def dropping_nothing(task: Any) -> Any:
     """A copy of `task` whose dropout is too rare to happen, but still picks the job's kernel."""
     task = copy.deepcopy(task)
     for node in conversion.configs(task):
-        for name, value in fdl.ordered_arguments(node).items():
+        for name, value in fdl.ordered_arguments(node, include_defaults=True).items():
             if name.endswith(("dropout_prob", "droppath_prob")) and value:
                 setattr(node, name, _NEVER)
             if name in ("keep_prob", "survival_prob") and value is not None:

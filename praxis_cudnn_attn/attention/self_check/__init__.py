@@ -71,7 +71,7 @@ def _fault(case: Route) -> str:
     if fault is None:
         # A kernel can hang the process, and this line is then the only trace of the cause.
         logger().log(
-            logging.WARNING if is_real else logging.INFO,
+            logging.WARNING if is_real else logging.DEBUG,
             f"Checking {case.first} on {target} before its first use ({case.problem.dtype}, "
             f"heads of {case.problem.head_dim}). If the process hangs here, name another backend.",
         )

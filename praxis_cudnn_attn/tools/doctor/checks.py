@@ -49,9 +49,7 @@ def examine(say: Callable[[str], None] = lambda _: None) -> list[Check]:
             for found in check():
                 checks.append(found)
         except Exception as error:  # a broken package can raise anything
-            if differences := tested_set.remedy():
-                remedy = f"{differences} If that does not help: {remedy}"
-            checks.append(Check(name, "failed", _summary(error), remedy))
+            checks.append(Check(name, "failed", _summary(error), _tested_set_first(remedy)))
 
     gpus = _nvidia_gpus()
     # JAX logs a plugin that fails to load, and carries on without it.
@@ -71,6 +69,12 @@ def examine(say: Callable[[str], None] = lambda _: None) -> list[Check]:
     run("Praxis layer", _layer, _DO_NOT_TRAIN, needs="Praxis")
     run("Paxml", _paxml, _INSTALL_PAX, needs="Praxis")
     return checks
+
+
+def _tested_set_first(remedy: str) -> str:
+    """The remedy for something that does not load, after any difference from the tested set."""
+    differences = tested_set.remedy()
+    return f"{differences} If that does not help: {remedy}" if differences else remedy
 
 
 def _jax() -> Iterator[Check]:
@@ -171,7 +175,7 @@ def _backends() -> Iterator[Check]:
             yield _parity(name, error, "agrees with float32 attention")
         elif all(refusal.about == "installation" for refusal in refusals):  # the device would serve
             reason, remedy = refusals[0].reason, str(refusals[0].remedy)
-            yield Check(name, "failed", reason, _as_a_sentence(remedy))
+            yield Check(name, "failed", reason, _tested_set_first(_as_a_sentence(remedy)))
         else:
             yield Check(name, "skipped", "; ".join(refusal.reason for refusal in refusals))
 
@@ -197,7 +201,7 @@ def _paxml() -> Iterator[Check]:
     except ModuleNotFoundError as error:
         # The layers work without the trainer.
         detail = f"{error}, which `train`, `explain` and `verify` need"
-        yield Check("Paxml", "warning", detail, _INSTALL_PAX)
+        yield Check("Paxml", "warning", detail, _tested_set_first(_INSTALL_PAX))
         return
     yield Check("Paxml", "ok", _versions("paxml", "orbax-checkpoint", "tensorflow-cpu"))
 
