@@ -224,7 +224,7 @@ CAPPED = {
 }
 
 
-@pytest.mark.long(but=["normalised"])
+@pytest.mark.long
 @pytest.mark.parametrize("kind", CAPPED)
 def test_each_kind_of_model_gets_logits_that_its_cap_bends(kind, monkeypatch):
     config = CAPPED[kind].clone().set(fprop_dtype=jnp.bfloat16)

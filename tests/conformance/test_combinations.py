@@ -18,6 +18,7 @@ from tests.support.backends import Backend
 from tests.support.combined import Call
 
 FORMS = ["triton", "triton serving", "blockwise serving", *features.CUDNN_FORMS]
+ONLY_BY_NAME = "Prefix", "PackedInTurns", "CopiedToRows", "MaskAsBias"
 
 
 @pytest.fixture
@@ -45,15 +46,15 @@ def check(request, monkeypatch, tmp_path_factory):
     return run
 
 
-def cases_for(forms, strength):
-    return [
-        pytest.param(form, case, id=f"{form}: {features.name_of(case)}")
-        for form in forms
-        for case in features.cases(form, strength)
-    ]
+def pairs_for(form):
+    """Of a form that `auto` never takes, `make test` runs only the first few cases."""
+    for number, case in enumerate(features.cases(form, 2)):
+        is_long = form in ONLY_BY_NAME and number >= 2
+        marks = [pytest.mark.long] if is_long else []
+        yield pytest.param(form, case, id=f"{form}: {features.name_of(case)}", marks=marks)
 
 
-@pytest.mark.parametrize(("form", "case"), cases_for(FORMS, 2))
+@pytest.mark.parametrize(("form", "case"), [pair for form in FORMS for pair in pairs_for(form)])
 def test_every_two_features(check, form, case):
     check(form, case)
 
@@ -118,6 +119,7 @@ def a_query_with_only_a_sink_gets_the_mean(patch):
     return "Packed", lambda has: has["sinks"] and has["q_padding"]
 
 
+@pytest.mark.long(but=["own_noise", "unused_slots"])
 @pytest.mark.parametrize(
     "plant",
     [

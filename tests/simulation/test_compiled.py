@@ -105,6 +105,7 @@ def test_a_capped_packed_row_takes_under_50_kib_a_token(length):
     assert 4 * length * 16 * 128 < memory.workspace < temporary(compiled) <= length * 50 * 2**10
 
 
+@pytest.mark.long(but=["fused"])
 @pytest.mark.parametrize(("peer", "conditionals", "most"), [("fused", 3, 6), ("triton", 0, 2)])
 def test_a_scanned_layer_repeats_little_of_the_work_on_its_mask(peer, conditionals, most):
     """Remat makes three passes. Two of the launches only count the layers."""

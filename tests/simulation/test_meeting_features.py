@@ -47,6 +47,7 @@ def test_a_window_for_each_head_is_small_beside_the_inputs(length):
     assert temporary(attend, (1, length, 32, 128), (1, length, 8, 128)) < inputs / 4
 
 
+@pytest.mark.long(but=["bias"])
 @pytest.mark.parametrize("kind", ["bias", "table"])
 def test_vmap_copies_nothing_that_is_shared(kind):
     def loss(x, shared):
@@ -59,6 +60,7 @@ def test_vmap_copies_nothing_that_is_shared(kind):
     assert temporary(jax.grad(loss), x, (8, 2048, 2048)) < 8 * one_copy
 
 
+@pytest.mark.long
 def test_paged_rows_with_query_lengths_leave_xla_no_large_constant(capfd):
     def attend(query, pool, table, lengths):
         return dot_product_attention(query, pool, pool, page_table=table, query_seq_lengths=lengths)
@@ -69,6 +71,7 @@ def test_paged_rows_with_query_lengths_leave_xla_no_large_constant(capfd):
     assert not re.search(r"\[64,\d{4,}\]\S* constant\(", text)
 
 
+@pytest.mark.long
 def test_a_product_of_two_vectors_takes_a_program_for_each():
     def loss(weights, x):
         score_mod = lambda s, b, h, q, kv: s + (weights[q] * weights[kv]).sum()  # noqa: E731
@@ -108,6 +111,7 @@ def test_a_function_s_last_product_is_fused_with_nothing():
     assert {use[:6] for use in uses if not use.startswith("mov")} == {"mul.rn"}
 
 
+@pytest.mark.long(but=["32 buckets"])
 @pytest.mark.parametrize("table", tables.TABLES)
 def test_a_table_s_machine_code(table):
     found = {

@@ -129,6 +129,7 @@ def test_a_step_on_a_long_cache_has_its_kernel_and_memory(capsys):
     assert memory["fused"]["temporary_gib"] < memory["fused"]["state_gib"] / 8
 
 
+@pytest.mark.long
 def test_the_gain_agrees_with_the_arithmetic_for_gpt_3(capsys):
     layers, width, length, rows = 3, 768, 2048, 4
     flags = "--fdl_config=configs.gpt3.Gpt3Small", f"--fdl.NUM_LAYERS={layers}"
