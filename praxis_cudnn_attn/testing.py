@@ -40,7 +40,7 @@ def assert_matches_stock(
       require_gpu: Whether to fail unless the kernel runs on a real GPU, and no self-check has
         passed over a better one.
       job_seq_len: The length of your job's rows. The short rows of the check then get the kernel
-        and the tiles that those would. Without it, they may get another kernel.
+        and the tiles that those would, and a mask function is also checked on such a row.
 
     Returns:
       What ran, which is also logged. Its `backends` is a set of names.

@@ -19,7 +19,7 @@ from praxis_cudnn_attn import pax
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.checking.witness import Checked, Witness
 from praxis_cudnn_attn.attention.common.log import log_once
-from praxis_cudnn_attn.comparison import calls, decoding, measure, sharpening, variants
+from praxis_cudnn_attn.comparison import calls, decoding, long_rows, measure, sharpening, variants
 from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison
 from praxis_cudnn_attn.comparison.sharpening import Sharpened
 from praxis_cudnn_attn.comparison.survey import Path, Survey
@@ -49,7 +49,11 @@ def assert_matches_stock(
     comparisons = measure.Models.of(fused, stock, config.fprop_dtype or config.dtype, build)
 
     weights = _weights(comparisons[0], batches["causal"])
-    checked = witness.verdict(_first_failures(comparisons, weights, batches), "stock Praxis")
+    failures = _first_failures(comparisons, weights, batches)
+    for path in weights.large:
+        layer = comparisons[0].fused.survey.layers[path]
+        failures += long_rows.failures(layer, weights.usual, seq_len, witness)
+    checked = witness.verdict(failures, "stock Praxis")
     if checked.backends <= {"stock"}:
         reason = next(iter(witness.choices), "No layer reached the fused method.")
         warnings.warn(f"No fused kernel ran, so none was compared. {reason}", stacklevel=3)
@@ -82,9 +86,10 @@ def _first_failures(
 def _failures_in_training(
     models: "measure.Models[_Model]", variables: Any, batches: dict[str, calls.Batch]
 ) -> list[str]:
+    runs = models.map(lambda model: model.loss_and_gradients)
     failures = []
     for name, batch in batches.items():
-        results = measure.compare(models, variables, [batch]).results
+        results = measure.compare(runs, variables, [batch]).results
         failures += _worst_failures(f"On the {name} batch", results)
     return failures
 
@@ -100,7 +105,7 @@ def _failures_in_decoding(
         log_once(logging.WARNING, f"Decoding is not compared, since {name} takes other arguments.")
         return []
     decoders = models.map(functools.partial(_Model.decoder, path=path))
-    check = decoding.Check(path, layer, decoders, length, _SEED)
+    check = decoding.Check(layer, decoders, length, _SEED)
     found = [check.compare(variables) for variables in (weights.usual, weights.large[path])]
     return _worst_failures("In decoding", measure.worst_of(found))
 
@@ -168,7 +173,7 @@ class _Model:
         witness: Witness,
     ) -> None:
         self.layer, self._batch = pax_fiddle.instantiate(config), batch
-        self.survey = Survey(measures=is_reference and precision == "highest")
+        self.survey = Survey()
         self._precision = precision
         self._watching = selection.recording if is_reference else witness.watching
         self._rules = variants.as_reference if is_reference else contextlib.nullcontext

@@ -19,9 +19,9 @@ from praxis.layers import attentions
 
 from praxis_cudnn_attn.attention.common.log import log_once
 from praxis_cudnn_attn.comparison import calls, measure
-from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison
-from praxis_cudnn_attn.comparison.survey import Layer, Path
-from praxis_cudnn_attn.comparison.variants import by_name
+from praxis_cudnn_attn.comparison.agreement import Comparison
+from praxis_cudnn_attn.comparison.measure import Run
+from praxis_cudnn_attn.comparison.survey import Layer
 from praxis_cudnn_attn.layers import functions, overrides
 
 type Tracing = Callable[[], contextlib.AbstractContextManager[None]]
@@ -34,13 +34,13 @@ _METHODS_OF_A_STEP = frozenset(
 
 
 class Decoder:
-    """One version of a layer. Each of its two passes is a model for `measure.compare`."""
+    """One version of a layer. It runs the same rows `whole`, or `in_steps`."""
 
     def __init__(self, module: Any, tracing: Tracing, *, is_fused: bool) -> None:
         self.module, self._tracing, self._is_fused = module, tracing, is_fused
         self.cache_dtypes: set[Any] = set()  # known once the steps have been traced
-        self.whole = _Pass(jax.jit(self._whole))
-        self.in_steps = _Pass(jax.jit(self._in_steps))
+        self.whole = jax.jit(self._whole)
+        self.in_steps = jax.jit(self._in_steps)
 
     def _whole(self, variables: Any, inputs: Array) -> dict[str, Array]:
         with self._tracing():
@@ -90,13 +90,6 @@ class Decoder:
         return self.module.apply(variables, *args, rngs=rngs, mutable=mutable, **options)
 
 
-class _Pass:
-    shapes: dict[str, tuple[int, ...]] = {}
-
-    def __init__(self, function: Callable[[Any, Any], dict[str, Array]]) -> None:
-        self.loss_and_gradients = function
-
-
 def _ids(inputs: Array) -> Any:
     """Each row is one document. The last is padded on the left, as Praxis's prompts are."""
     rows, length, _ = inputs.shape
@@ -111,31 +104,29 @@ def _first_step(inputs: Array) -> int:
 
 
 def _results(prefill: Array, steps: Array) -> dict[str, Array]:
-    prefill, steps = prefill.astype(jnp.float32), steps.astype(jnp.float32)
-    # `compare` asks every model for a loss. One number is too noisy to judge the steps by.
-    return {LOSS: jnp.float32(1), "prefill": prefill, "steps": steps}
+    return {"prefill": prefill.astype(jnp.float32), "steps": steps.astype(jnp.float32)}
 
 
 class Check:
     """The comparison of one layer of a model, for any of the model's variables."""
 
     def __init__(
-        self, path: Path, layer: Layer, decoders: "measure.Models[Any]", length: int, seed: int
+        self, layer: Layer, decoders: measure.Models[Decoder], length: int, seed: int
     ) -> None:
-        self._path, self._layer, self._decoders = path, layer, decoders
+        self._layer, self._decoders = layer, decoders
         shape = _ROWS, length, layer.module.input_dim
         noise = np.random.default_rng(seed).standard_normal(shape)
         self._inputs = noise.astype(jnp.bfloat16).astype(np.float32)
 
     def compare(self, model_variables: Any) -> dict[str, Comparison]:
         """Empty if the layer cannot decode."""
-        variables = self._own(model_variables)
+        variables = self._layer.own_variables(model_variables)
         float32, stock, fused = self._decoders.float32, self._decoders.stock, self._decoders.fused
         has_own_step = _has_own_step(type(float32.module))
         if not has_own_step and not self._praxis_can_decode(variables):
             return {}
 
-        jax.eval_shape(fused.in_steps.loss_and_gradients, variables, self._inputs)
+        jax.eval_shape(fused.in_steps, variables, self._inputs)
         yardstick = _with_a_coarse_cache(stock.whole, fused.cache_dtypes, self._decoders.dtype)
         results = self._compare(float32.whole, yardstick, fused.in_steps, variables)
         if measure.passes(results) or has_own_step:
@@ -152,15 +143,14 @@ class Check:
         return results
 
     def _compare(
-        self, float32: _Pass, stock: _Pass, fused: _Pass, variables: Any
+        self, float32: Run, stock: Run, fused: Run, variables: Any
     ) -> dict[str, Comparison]:
         models = measure.Models(float32, stock, fused, self._decoders.dtype)
         return measure.compare(models, variables, [self._inputs]).results
 
     def _praxis_can_decode(self, variables: Any) -> bool:
         try:
-            steps = self._decoders.float32.in_steps
-            jax.eval_shape(steps.loss_and_gradients, variables, self._inputs)
+            jax.eval_shape(self._decoders.float32.in_steps, variables, self._inputs)
         except Exception as error:  # only Praxis knows which of its layers can
             if _is_from_a_user_s_layer(error):
                 raise
@@ -169,18 +159,6 @@ class Check:
             )
             return False
         return True
-
-    def _own(self, model_variables: Any) -> dict[str, Any]:
-        """The layer's variables. In a scanned or pipelined stack, those of its first layer."""
-        found = {}
-        for collection, tree in model_variables.items():
-            for part in self._path:
-                tree = tree.get(part, {})
-            found[collection] = tree
-        name, shape = next(iter(self._layer.shapes.items()))
-        first = (0,) * (by_name(found[base_layer.PARAMS])[name].ndim - len(shape))
-        own: dict[str, Any] = jax.tree.map(lambda array: array[first], found)
-        return own
 
 
 def _is_from_a_user_s_layer(error: Exception) -> bool:
@@ -203,16 +181,16 @@ def _has_own_step(cls: type) -> bool:
     return functions.are_supplied_by(cls)
 
 
-def _with_a_coarse_cache(whole: _Pass, cache_dtypes: set[Any], dtype: Any) -> _Pass:
+def _with_a_coarse_cache(whole: Run, cache_dtypes: set[Any], dtype: Any) -> Run:
     """Gives a pass the error that a cache with fewer bits than the model may rightly have."""
     roundings = [_rounding(one) for one in cache_dtypes if one.itemsize < dtype.itemsize]
     if not any(roundings):
         return whole
 
     def run(variables: Any, inputs: Any) -> dict[str, Array]:
-        return whole.loss_and_gradients(measure.nudged(variables, 0, max(roundings)), inputs)
+        return whole(measure.nudged(variables, 0, max(roundings)), inputs)
 
-    return _Pass(run)
+    return run
 
 
 def _rounding(dtype: Any) -> float:

@@ -18,6 +18,8 @@ from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison, Squares
 _ATTEMPTS = 3
 _NUDGE = 2**-6
 
+# Takes variables and a batch. Returns each array that is to be compared, by name.
+type Run = Callable[[Any, Any], dict[str, jax.Array]]
 type Say = Callable[[str], None]
 # Takes a config, JAX's matmul precision, and whether the model is a reference.
 type Build[M] = Callable[[Any, str | None, bool], M]
@@ -28,19 +30,18 @@ class Model(Protocol):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the variables, by name."""
 
-    def loss_and_gradients(self, variables: Any, batch: Any) -> dict[str, jax.Array]:
-        """`LOSS`, and each other array that is to be compared, by name."""
-
 
 @dataclasses.dataclass(frozen=True)
-class Models[M: Model]:
+class Models[M]:
+    """The three versions of a model, or of something that each of them has."""
+
     float32: M
     stock: M
     fused: M
     dtype: Any  # the least precise one in which the fused model computes
 
-    @classmethod
-    def of(cls, fused: Any, stock: Any, dtype: Any, build: Build[M]) -> "list[Models[M]]":
+    @staticmethod
+    def of[B: Model](fused: Any, stock: Any, dtype: Any, build: Build[B]) -> "list[Models[B]]":
         """The comparisons that a model needs. `dtype` is the configs' own.
 
         A float32 model is compared at full precision. On a GPU it is also compared as it trains
@@ -49,15 +50,16 @@ class Models[M: Model]:
         fused, stock = variants.dropping_nothing(fused), variants.dropping_nothing(stock)
         float32 = build(variants.in_dtype(stock, jnp.float32), "highest", True)
 
-        def in_16_bits(coarsest: Any, precision: str | None) -> Models[M]:
+        def in_16_bits(coarsest: Any, precision: str | None) -> Models[B]:
             coarse = stock if coarsest == dtype else variants.in_dtype(stock, coarsest)
-            return cls(float32, build(coarse, None, True), build(fused, precision, False), coarsest)
+            built = build(coarse, None, True), build(fused, precision, False)
+            return Models(float32, *built, coarsest)
 
         coarsest = variants.coarsest_dtype(fused, dtype)
         if coarsest != jnp.float32:
             found = [in_16_bits(coarsest, None)]
         else:
-            found = [cls(float32, float32, build(fused, "highest", False), coarsest)]
+            found = [Models(float32, float32, build(fused, "highest", False), coarsest)]
             if current_target().platform == "cuda":
                 found.append(in_16_bits(jnp.dtype(jnp.bfloat16), "tensorfloat32"))
         if different := found[0].fused.shapes.items() ^ float32.shapes.items():
@@ -67,22 +69,22 @@ class Models[M: Model]:
             )
         return found
 
-    def map[Other](self, make: Callable[[M], Other]) -> "Models[Any]":
+    def map[Other](self, make: Callable[[M], Other]) -> "Models[Other]":
         float32 = make(self.float32)
         stock = float32 if self.stock is self.float32 else make(self.stock)
-        return Models[Any](float32, stock, make(self.fused), self.dtype)
+        return Models(float32, stock, make(self.fused), self.dtype)
 
 
 class Outcome(NamedTuple):
-    losses: dict[str, float | None]
+    losses: dict[str, float | None]  # by version, if they have one. None is not finite
     results: dict[str, Comparison]  # each array's best, over the attempts
     attempts: int
 
 
 def compare(
-    models: Models[Any], variables: Any, data: Sequence[Any], say: Say = lambda _: None
+    models: Models[Run], variables: Any, data: Sequence[Any], say: Say = lambda _: None
 ) -> Outcome:
-    """Judges the fused model's loss and arrays, over all of these batches."""
+    """Judges the fused model's arrays, over all of these batches."""
     losses, sums = _measure(models, variables, data, say)
     best, attempts = agreement.judge(sums, models.dtype), 1
     if passes(best) or None in losses.values():
@@ -114,17 +116,18 @@ def worst_of(comparisons: Sequence[dict[str, Comparison]]) -> dict[str, Comparis
 
 
 def _measure(
-    models: Models[Any], variables: Any, data: Sequence[Any], say: Say
+    models: Models[Run], variables: Any, data: Sequence[Any], say: Say
 ) -> tuple[dict[str, float | None], dict[str, Squares]]:
-    losses: dict[str, list[float]] = {"float32": [], "stock": [], "fused": []}
+    losses: dict[str, list[float]] = {}
     sums: dict[str, Any] = {}
     for number, batch in enumerate(data, 1):
         squares, reference = [], None
-        for label, values in losses.items():
+        for label in ("float32", "stock", "fused"):
             say(f"Batch {number} of {len(data)}: {label}")
             # Only two sets of gradients are held at a time.
-            result = getattr(models, label).loss_and_gradients(variables, batch)
-            values.append(float(result[LOSS]))
+            result = getattr(models, label)(variables, batch)
+            if LOSS in result:
+                losses.setdefault(label, []).append(float(result[LOSS]))
             squares.append(jax.device_get(_squared_distances(result, reference)))
             reference = reference or result
             sizes = {name: array.size for name, array in result.items()}

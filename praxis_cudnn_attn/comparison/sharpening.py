@@ -40,7 +40,8 @@ class Sharpened(NamedTuple):
 def sharpened(
     variables: Any, paths: Sequence[Path], survey: Survey, run: Callable[[Any], Any]
 ) -> Sharpened:
-    """Changes the layers at `paths`. `run` takes variables, and runs what `survey` measures."""
+    """Changes the layers at `paths`. `run` takes variables, and runs what `survey` watches."""
+    survey.measure_logits()
     jax.block_until_ready(run(variables))  # so that the survey finds the layers
     tuners = {path: _Tuner(survey, path, run) for path in paths}
     for tuner in tuners.values():
@@ -94,8 +95,7 @@ class _Tuner:
             name = own_names.get(jax.tree_util.keystr(keys, simple=True, separator="/"))
             if name is None:
                 return array
-            # A scanned or pipelined stack has leading axes for its layers.
-            first = (0,) * (array.ndim - len(self.layer.shapes[name]))
+            first = self.layer.first_in_the_stack(name, array)
             array = jnp.asarray(array)
             return array.at[first].set(change(self.layer, name, array[first]))
 
@@ -110,10 +110,10 @@ def _with_unit_gain(layer: Layer, name: str, weights: Array) -> Array:
     elif name == "combined_qkv/w":
         inputs = weights.shape[1]
     elif name == "post/w":
-        inputs = layer.module.num_heads * _head_size(layer)
+        inputs = layer.module.num_heads * layer.head_size
     else:
         return weights
-    size = jnp.sqrt(jnp.mean(jnp.square(weights)))
+    size = reference.root_mean_square(weights).astype(weights.dtype)
     return jnp.where(size > 0, weights / (size * inputs**0.5), weights)
 
 
@@ -136,9 +136,4 @@ def _larger_gains(layer: Layer, name: str, gain: Array, *, factor: float) -> Arr
 def _is_a_gain(layer: Layer, name: str) -> bool:
     if name.startswith(_PROJECTIONS) or name.endswith("bias"):
         return False
-    return layer.shapes[name][-1:] == (_head_size(layer),)
-
-
-def _head_size(layer: Layer) -> int:
-    size: int = layer.module.dim_per_head or layer.module.hidden_dim // layer.module.num_heads
-    return size
+    return layer.shapes[name][-1:] == (layer.head_size,)

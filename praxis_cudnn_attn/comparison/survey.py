@@ -16,7 +16,8 @@ from praxis import base_layer, layers
 from praxis.layers.grouped_query_attention import GroupedQueryAttention
 from praxis.layers.transformer_models import LanguageModelType
 
-from praxis_cudnn_attn.attention.checking.witness import reporting
+from praxis_cudnn_attn.attention.checking.reference import root_mean_square
+from praxis_cudnn_attn.attention.common.reporting import reporting
 from praxis_cudnn_attn.comparison.variants import by_name
 from praxis_cudnn_attn.layers import conversion, functions, overrides
 
@@ -30,31 +31,60 @@ class Layer:
     """An attention layer of a model.
 
     Attributes:
+      path: Where it lies in the model.
       kind: What tells it from the model's other layers, but for its number in a stack.
       module: A copy that has all that its parents set, and can be applied by itself.
-      decodes: Whether it is self attention in a part of the model that can generate.
+      is_causal: Whether it is self attention in a part of the model that can generate.
       has_usual_arguments: Whether the model calls it as it would call Praxis's own.
       shapes: Of its parameters, by name. In a scanned stack, those of a single layer.
     """
 
+    path: Path
     kind: str
     module: Any
-    decodes: bool
+    is_causal: bool
     has_usual_arguments: bool
     shapes: dict[str, tuple[int, ...]]
 
+    @property
+    def decodes(self) -> bool:
+        return self.is_causal and getattr(self.module, "decode_cache", True)
+
+    @property
+    def head_size(self) -> int:
+        size: int = self.module.dim_per_head or self.module.hidden_dim // self.module.num_heads
+        return size
+
+    def own_variables(self, model_variables: Any) -> dict[str, Any]:
+        """Its part of the model's variables. In a stack that shares a path, the first layer's."""
+        found = {}
+        for collection, tree in model_variables.items():
+            for part in self.path:
+                tree = tree.get(part, {})
+            found[collection] = tree
+        name, parameter = next(iter(by_name(found[base_layer.PARAMS]).items()))
+        first = self.first_in_the_stack(name, parameter)
+        own: dict[str, Any] = jax.tree.map(lambda array: array[first], found)
+        return own
+
+    def first_in_the_stack(self, name: str, parameter: Array) -> tuple[int, ...]:
+        """The index of the first layer. A scanned or pipelined stack has leading axes for them."""
+        return (0,) * (parameter.ndim - len(self.shapes[name]))
+
 
 class Survey:
-    """Holds each attention layer, by its path.
+    """Holds each attention layer, by its path."""
 
-    With `measures`, the traced program also reports the size of their logits as it runs.
-    """
-
-    def __init__(self, *, measures: bool) -> None:
+    def __init__(self) -> None:
         self.layers: dict[Path, Layer] = {}
-        self._measures = measures
+        self._measures = False
         self._can_generate: list[bool] = []  # for each model or stack whose call is under way
         self._sizes: dict[Path, float] = {}
+
+    def measure_logits(self) -> None:
+        """Makes the program report the size of each layer's logits as it runs."""
+        assert not self.layers, "The model has been traced already, and will report nothing."
+        self._measures = True
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         """Trace the model inside this."""
@@ -102,12 +132,12 @@ class Survey:
         if layer.path in self.layers:
             return
         can_generate = self._can_generate[0] if self._can_generate else True
-        has_a_cache = getattr(layer, "decode_cache", True) and layer.name != "cross_attention"
         parameters = by_name(layer.variables.get(base_layer.PARAMS, {}))
         self.layers[layer.path] = Layer(
+            path=layer.path,
             kind=_kind(layer),
             module=layer.clone(parent=None),
-            decodes=can_generate and has_a_cache,
+            is_causal=can_generate and layer.name != "cross_attention",
             has_usual_arguments=len(args) <= 6 and kwargs.keys() <= _USUAL_ARGUMENTS,
             shapes={name: array.shape for name, array in parameters.items()},
         )
@@ -126,8 +156,8 @@ class Survey:
         # What all keys share changes no probability. But it may be all that there is, as in Pax's
         # synthetic data, and the logits must not grow without bound then.
         differences = key - key.mean(axis=1, keepdims=True)
-        spread = jnp.maximum(_root_mean_square(differences), _root_mean_square(key) / 4)
-        size = _root_mean_square(query) * spread * query.shape[-1] ** 0.5
+        spread = jnp.maximum(root_mean_square(differences), root_mean_square(key) / 4)
+        size = root_mean_square(query) * spread * query.shape[-1] ** 0.5
         first, *others = result
         return reporting(first, functools.partial(self._note, layer.path), size), *others
 
@@ -158,7 +188,3 @@ def _scaled(layer: Any, query: Array) -> Array:
         return query * per_head / layer.atten_temp
     query = layer._scale_query(query)
     return query * per_head if getattr(layer, "scale_logits_by_head_dims", False) else query
-
-
-def _root_mean_square(array: Array) -> Array:
-    return jnp.sqrt(jnp.mean(jnp.square(array.astype(jnp.float32))))

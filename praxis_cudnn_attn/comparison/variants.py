@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
+from praxis_cudnn_attn.attention.checking.reference import RATE_THAT_DROPS_NOTHING
 from praxis_cudnn_attn.layers import conversion, overrides, praxis_masks
 from praxis_cudnn_attn.layers.base import FusedAttention
 
-_NEVER = 1e-20  # 1 minus this is 1, so Praxis's own dropout does nothing at all
 _WINDOWS = "left_context", "right_context", "local_window_size"
 
 
@@ -38,7 +38,7 @@ def dropping_nothing(task: Any) -> Any:
     for node in conversion.configs(task):
         for name, value in fdl.ordered_arguments(node, include_defaults=True).items():
             if name.endswith(("dropout_prob", "droppath_prob")) and value:
-                setattr(node, name, _NEVER)
+                setattr(node, name, RATE_THAT_DROPS_NOTHING)
             if name in ("keep_prob", "survival_prob") and value is not None:
                 setattr(node, name, 1.0)
     return task

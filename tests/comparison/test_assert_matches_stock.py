@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import types
 
 import jax
 import jax.numpy as jnp
@@ -283,7 +282,7 @@ def test_only_a_steady_finite_error_is_forgiven(factors, passes):
         def results(*_):
             return {measure.LOSS: jnp.float32(1), "w": jnp.ones(64) * next(factors)}
 
-        return types.SimpleNamespace(loss_and_gradients=results)
+        return results
 
     right = model(itertools.repeat(1))
     models = measure.Models(right, right, model(iter(factors)), jnp.float32)

@@ -23,26 +23,29 @@ from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.kv_cache import Cache
 from praxis_cudnn_attn.attention.masks import Mask
 
-# The code for dropout runs, and next to nothing is dropped. The self-check covers the dropping.
-_RARELY = 1e-12
 _FOR_MINUS_INFINITY = -2.0  # far from the 0 of unwritten memory, and not so far as to hide errors
 _WITHOUT_GRADIENTS = [field.name for field in dataclasses.fields(Cache)]
 
 type _Arguments = dict[str, Any]
 
 
-@usual_promotion()
 def check(arguments: _Arguments, require_gpu: bool) -> Checked:
     witness = Witness(require_gpu)
-    failures = []
+    return witness.verdict(failures(arguments, witness), "plain float32 attention")
+
+
+@usual_promotion()
+def failures(arguments: _Arguments, witness: Witness) -> list[str]:
+    """What is wrong with `dot_product_attention(**arguments)`, for each size of logits."""
+    found = []
     for where, given in _with_trained_logits_too(arguments):
         with witness.watching():
             got = fused_results(given)
-        coarsest = min(one.problem.dtype.itemsize for one in witness.choices)
-        tolerance = reference.TOLERANCE if coarsest < 4 else reference.IN_FLOAT32
+        is_in_16_bits = witness.choices[-1].problem.dtype.itemsize < 4
+        tolerance = reference.TOLERANCE if is_in_16_bits else reference.IN_FLOAT32
         if fault := trial.fault(got, plain_results(given), tolerance):
-            failures.append(f"{fault.capitalize()}{where}.")
-    return witness.verdict(failures, "plain float32 attention")
+            found.append(f"{fault.capitalize()}{where}.")
+    return found
 
 
 def _with_trained_logits_too(arguments: _Arguments) -> Iterator[tuple[str, _Arguments]]:
@@ -52,7 +55,7 @@ def _with_trained_logits_too(arguments: _Arguments) -> Iterator[tuple[str, _Argu
     query, key = jnp.asarray(arguments["query"]), jnp.asarray(arguments["key"])
     scale, key_scale = arguments.get("scale"), arguments.get("key_scale")
     scaled_key = key.astype(jnp.float32) * (1 if key_scale is None else jnp.asarray(key_scale))
-    size = _root_mean_square(query) * _root_mean_square(scaled_key)
+    size = float(reference.root_mean_square(query) * reference.root_mean_square(scaled_key))
     if scale is not None:
         size *= abs(jnp.asarray(scale).item()) * query.shape[-1] ** 0.5
     wanted = reference.large_logits(arguments.get("logit_cap"), share_of_the_cap=0.5)
@@ -69,16 +72,10 @@ def _with_trained_logits_too(arguments: _Arguments) -> Iterator[tuple[str, _Argu
     yield f", with the queries {wanted / size:.3g} times as large", arguments | changed
 
 
-def _root_mean_square(rows: Array) -> float:
-    """An unused slot may hold NaN."""
-    rows = rows.astype(jnp.float32)
-    return float(jnp.sqrt(jnp.mean(jnp.square(rows), where=jnp.isfinite(rows))))
-
-
 def fused_results(arguments: _Arguments) -> Results:
     """The outputs and gradients of `dot_product_attention(**arguments)`."""
     if arguments.get("dropout_rate"):
-        arguments = arguments | {"dropout_rate": _RARELY}
+        arguments = arguments | {"dropout_rate": reference.RATE_THAT_DROPS_NOTHING}
     found: Results = jax.jit(functools.partial(_both_passes, _fused, arguments))(_floats(arguments))
     return found
 

@@ -26,11 +26,21 @@ USUAL_LOGITS = 1.5
 _LEAST_LARGE_LOGITS = 4.0
 _LARGEST_CAP_TO_FOLLOW = 50.0  # Pax's. On larger logits, a sound 16-bit kernel rounds too much
 
+# At this rate the code for dropout runs, and drops nothing. The self-check covers the dropping.
+# 1 minus it is 1, so Praxis's own dropout does nothing at all.
+RATE_THAT_DROPS_NOTHING = 1e-20
+
 
 def large_logits(logit_cap: float | None, share_of_the_cap: float) -> float:
     """As large as a trained model's, and large enough for this cap to bend them."""
     bending = min(logit_cap or 0, _LARGEST_CAP_TO_FOLLOW) * share_of_the_cap
     return max(bending, _LEAST_LARGE_LOGITS)
+
+
+def root_mean_square(array: Array) -> Float[Array, ""]:
+    """Of the finite numbers alone, since an unused slot may hold NaN."""
+    array = array.astype(jnp.float32)
+    return jnp.sqrt(jnp.mean(jnp.square(array), where=jnp.isfinite(array)))
 
 
 class Attended(NamedTuple):

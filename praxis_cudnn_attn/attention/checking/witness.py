@@ -7,14 +7,12 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.checking import trial
 from praxis_cudnn_attn.attention.common.log import logger
+from praxis_cudnn_attn.attention.common.reporting import reporting
 from praxis_cudnn_attn.attention.selection import Caller, Choice
 from praxis_cudnn_attn.attention.self_check import store
 from praxis_cudnn_attn.attention.target import current_target
@@ -55,11 +53,9 @@ class Witness:
         self.choices: list[Choice] = []
         self._ran: set[str] = set()
         self._ran_in_steps: set[str] = set()
-        self._require_gpu, self._job_seq_len, self._target = (
-            require_gpu,
-            job_seq_len,
-            current_target(),
-        )
+        self.job_seq_len = job_seq_len
+        self._require_gpu = require_gpu
+        self._target = current_target()
         if require_gpu and (self._target.platform != "cuda" or self._target.surroundings):
             raise AssertionError(
                 f"Expected a real NVIDIA GPU, since require_gpu is set, got {self._target}. Run "
@@ -102,7 +98,7 @@ class Witness:
         return checked
 
     def _as_in_the_job(self, problem: Problem) -> Problem:
-        length = self._job_seq_len
+        length = self.job_seq_len
         if length is None:
             return problem
         if problem.is_decoding:
@@ -129,19 +125,3 @@ def noted(out: Array, problem: Problem, shares: Callable[[], Mapping[str, Any]])
     if witness is None:
         return out
     return reporting(out, functools.partial(witness._note, problem), shares())
-
-
-def reporting(array: Array, listener: Callable[[Any], None], report: Any) -> Array:
-    """The same array. A program that computes it also gives `report` to `listener`.
-
-    `jax.debug.callback` would be simpler, but Flax's `scan` refuses one that reads its carry.
-    """
-
-    def listen(report: Any) -> np.bool_:
-        listener(report)
-        return np.True_
-
-    answer = jax.ShapeDtypeStruct((), bool)
-    report = jax.lax.stop_gradient(report)
-    was_heard = jax.pure_callback(listen, answer, report, vmap_method="sequential")
-    return jnp.where(was_heard, array, jnp.nan)

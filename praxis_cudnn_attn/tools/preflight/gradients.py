@@ -29,7 +29,7 @@ class Model:
         self._specs = jax.eval_shape(lambda batch: batch, batch)
         self._weights = self._task.model.abstract_init_with_metadata(self._specs)
         self._precision = precision
-        self.survey = Survey(measures=is_reference and precision == "highest")
+        self.survey = Survey()
         self._rules = as_reference if is_reference else contextlib.nullcontext
         self.loss_and_gradients = jax.jit(self._loss_and_gradients)
 

@@ -88,9 +88,8 @@ def verify(
                 models.fused.trace()
         say("Restoring the weights" if saved else "Making new weights")
         weights = _weights(comparisons[0], saved, mesh, data[0])
-        runs = [
-            measure.compare(models, one, data, say) for one in weights for models in comparisons
-        ]
+        versions = [models.map(lambda model: model.loss_and_gradients) for models in comparisons]
+        runs = [measure.compare(each, one, data, say) for one in weights for each in versions]
     losses = runs[0].losses
     results = measure.worst_of([run.results for run in runs])
     attempts = max(run.attempts for run in runs)

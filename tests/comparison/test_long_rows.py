@@ -1,0 +1,52 @@
+"""A parity check sees a window in a layer's own mask function, though its rows are shorter."""
+
+import pytest
+from praxis import base_layer
+
+from praxis_cudnn_attn import CudnnDotProductAttention, testing
+from praxis_cudnn_attn.attention.arguments import as_functions
+from tests.support import samples
+from tests.support.backends import only
+
+LENGTHS = {"seq_len": 40, "job_seq_len": 256}
+
+
+class LooksBack(CudnnDotProductAttention):
+    def setup(self):
+        super().setup()
+        reach = base_layer.WeightHParams([self.num_heads], base_layer.WeightInit.Constant(150))
+        self.create_variable("reach", reach)
+
+    def make_mask_mod(self, inputs, segment_pos):
+        is_sink = self.for_all_keys("is_sink", segment_pos < 2)
+        return lambda b, h, q, kv: is_sink[b, kv] | (q - kv < self.theta.reach[h])
+
+
+class LooksAhead(CudnnDotProductAttention):
+    def make_mask_mod(self, inputs, segment_pos):
+        return lambda b, h, q, kv: kv - q < 100
+
+
+def scanned(cls, *, causal):
+    template = samples.attention(cls, num_heads=1).set(name=None)
+    return samples.stack("repeated", atten=template, num_heads=1, mask_self_attention=causal)
+
+
+@pytest.mark.long
+@only("blockwise", "triton")
+def test_a_sound_kernel_passes(backend):
+    config = scanned(LooksBack, causal=True)
+    checked = testing.assert_matches_stock(config, backend=backend.name, **LENGTHS)
+    assert checked.backends == {backend.name}
+
+
+@pytest.mark.long(but=["back"])
+@pytest.mark.parametrize(
+    "config",
+    [samples.attention(LooksBack, decode_cache=False), scanned(LooksAhead, causal=False)],
+    ids=["back", "ahead"],
+)
+def test_a_kernel_that_drops_the_window_fails(config, monkeypatch):
+    monkeypatch.setattr(as_functions, "for_mask", lambda *_: (None, ()))
+    with pytest.raises(AssertionError, match="mask function on a row of 256 tokens: The output"):
+        testing.assert_matches_stock(config, backend="blockwise", **LENGTHS)
