@@ -71,8 +71,8 @@ def test_classes_in_a_pipeline(backend, atten):
     pair.check(backend, (), np.concatenate([PACKED, SEGMENTS["left padded"]]))
 
 
-@only("auto", "mosaic")
-@pytest.mark.long(but=["mosaic"])
+@only("auto", "triton")
+@pytest.mark.long(but=["auto"])
 def test_encoder_decoder(backend):
     pair = Pair(samples.encoder_decoder(), samples.call_encoder_decoder)
     target = samples.ids([(1, 4), (2, 9), (3, 3), (0, 5)], [(1, 11), (2, 10)])

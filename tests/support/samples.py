@@ -131,13 +131,20 @@ def call_language_model(apply, _, segment_ids, follows=None):
 
 def encoder_decoder(kind="plain", **fields):
     sizes = {"model_dims": fields.get("model_dims", WIDTH)}
+    # Unscaled, the tokens would be drowned by what all positions share. On such keys the gradient
+    # of any flash attention rounds several times as much in 16 bits as stock's does.
+    embedding = pax_fiddle.Config(
+        layers.SharedEmbeddingSoftmax, num_classes=VOCAB, scale_sqrt_depth=True
+    )
     return pax_fiddle.Config(
         layers.TransformerEncoderDecoder,
         name="seq2seq",
         packed_input=True,
         encoder_stacked_transformer_tpl=stack(kind, **fields),
-        decoder_stacked_transformer_tpl=stack(kind, mask_self_attention=True, **fields),
-        softmax_tpl=pax_fiddle.Config(layers.SharedEmbeddingSoftmax, num_classes=VOCAB),
+        decoder_stacked_transformer_tpl=stack(
+            kind, mask_self_attention=True, use_cross_attention=True, **fields
+        ),
+        softmax_tpl=embedding,
         **sizes,
     )
 
