@@ -86,7 +86,7 @@ def assert_matches_reference(
 def emulated_cudnn(gpu: str = "h100") -> Iterator[None]:
     """Chooses backends as on `gpu` ("a100", "h100" or "b200"), and runs them on the CPU.
 
-    Only the kernels are replaced, so all that this package, JAX and tokamax do around them is real.
+    Only the kernels are replaced, so all that this package and JAX do around them is real.
     This checks results, and says nothing about speed.
     """
     if gpu not in chips.GPUS:

@@ -2,7 +2,7 @@
 
 That host has x86-64 Linux, Python 3.12 with pip, JAX for CUDA, Flax, Optax, Triton 3.6, a C++
 compiler and the usual scientific packages. With no TensorFlow there, the bundle serves the layers,
-not the trainer. It holds no tokamax, so Mosaic is not tested. With PyTorch, FlexAttention is timed.
+not the trainer. With PyTorch, FlexAttention is timed.
 Installing the wheels counts against the GPU run's deadline.
 """
 
@@ -18,8 +18,7 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 BUNDLE = CHECKOUT / "offline-bundle"
 LIMIT_MIB = 64
 
-# What is imported, which is far less than what Praxis declares. The host's JAX is too old for a
-# tokamax that is safe to train on, so there is none.
+# What is imported, which is far less than what Praxis declares.
 PACKAGES = {
     "Praxis": "praxis paxml lingvo clu ml-collections jax-bitempered-loss optax-shampoo",
     "Under Praxis": "typeguard wrapt six tqdm immutabledict termcolor",

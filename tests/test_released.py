@@ -1,6 +1,7 @@
 """What users wrote or stored against an earlier release still works."""
 
 import inspect
+import json
 import pickle
 import pkgutil
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import praxis_cudnn_attn
+from praxis_cudnn_attn.attention.tuning import file as tuning_file
 from praxis_cudnn_attn.tools.bench.report import Report
 from praxis_cudnn_attn.tools.bench.row import Row
 
@@ -60,3 +62,18 @@ def test_the_benchmark_s_file_keeps_its_keys():
     what = "memory ÷ cudnn-causal's"
     goal = {"workload": "layer-web-32k", "what": what, "limit": 1.15, "value": 1.2}
     assert goal in results["goals"]
+
+
+def test_a_tuning_file_that_names_a_removed_backend_opens_without_it(tmp_path):
+    order = {"when": {}, "backends": ["mosaic", "triton", "cudnn"], "source": "Timed."}
+    stored = {"version": 1, "chip": "NVIDIA H100", "capabilities": ["9.0"], "orders": [order]}
+    path = tmp_path / "tuning.json"
+    path.write_text(json.dumps(stored))
+    (entry,) = tuning_file.read(path).orders
+    assert entry.value == ("triton", "cudnn")
+
+
+def test_a_removed_backend_s_error_names_what_to_use():
+    rows = np.zeros((1, 4, 1, 8), np.float32)
+    with pytest.raises(ValueError, match=r"'mosaic' has been removed. Use backend='auto'.*triton"):
+        praxis_cudnn_attn.dot_product_attention(rows, rows, rows, backend="mosaic")

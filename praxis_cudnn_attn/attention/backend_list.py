@@ -3,10 +3,12 @@
 # The module in `backends/` that holds each one's `BACKEND`.
 MODULES = {
     "cudnn": "cudnn.backend",
-    "mosaic": "mosaic",
     "triton": "triton.backend",
     "splash": "splash",
     "blockwise": "blockwise",
     "stock": "stock",
 }
 NAMES = tuple(MODULES)
+
+# Users may have stored these names. Each has the backends that now take its calls.
+REMOVED = {"mosaic": ("cudnn", "triton")}

@@ -35,6 +35,11 @@ class Options:
     max_segments: int | None = None
 
     def __post_init__(self) -> None:
+        if successors := backend_list.REMOVED.get(str(self.backend)):
+            raise ValueError(
+                f"The backend {self.backend!r} has been removed. Use backend='auto', which gives "
+                f"the same results on {' or '.join(successors)}."
+            )
         if self.backend not in (choices := ("auto", *backend_list.NAMES)):
             raise ValueError(
                 f"Unknown backend {self.backend!r}. Choose one of: {', '.join(choices)}."

@@ -25,11 +25,6 @@ _SIMULATING = "while a GPU is emulated or compiled for"
 _EMULATING = "while a GPU is emulated"
 
 CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
-MOSAIC_KERNELS = tuple(
-    f"tokamax._src.ops.attention.pallas_mosaic_gpu{part}_kernel_{chip}.flash_attention{part}_kernel"
-    for part in ("", "_vjp")
-    for chip in ("sm80", "sm90", "sm100")
-)
 
 CHANGES = (
     Change(
@@ -119,12 +114,11 @@ CHANGES = (
     ),
     Change(
         _SIMULATING,
-        "Answers the questions that JAX, Mosaic and tokamax put to the GPU.",
+        "Answers the questions that JAX puts to the GPU.",
         (
             f"{CUDNN}.check_cudnn_version",
             f"{CUDNN}.check_compute_capability",
             f"{CUDNN}.is_cuda_compute_capability_equal",
-            "jax.extend.backend.get_default_device",
         ),
     ),
     Change(
@@ -137,7 +131,6 @@ CHANGES = (
         "Gives cuDNN's two primitives a lowering for the CPU, where they have none.",
         (f"{CUDNN}._dot_product_attention_fwd_p", f"{CUDNN}._dot_product_attention_bwd_p"),
     ),
-    Change(_EMULATING, "Runs dense stand-ins in the place of tokamax's kernels.", MOSAIC_KERNELS),
     Change(_EMULATING, "Sends Triton programs to its interpreter.", ("jax_triton.triton_call",)),
     Change(
         "while an emulated Triton program runs",

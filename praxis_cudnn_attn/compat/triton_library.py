@@ -14,7 +14,7 @@ _CACHE = "TRITON_CACHE_DIR"
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """Wrap this around any import of jax-triton, or of tokamax, which imports it.
+    """Wrap this around any import of jax-triton.
 
     jax-triton empties or deletes the variable that names Triton's cache. It has no need to, and
     Triton's other users, such as PyTorch, then lose the user's folder or cannot compile at all.

@@ -22,9 +22,8 @@ def compile_target(chip: str, devices: int = 1) -> Iterator[list[Any]]:
     With arguments placed on these devices, `jit(f).lower(...).compile()` gives the chip's real
     program and its memory, cuDNN's workspace included, on a machine that lacks the chip. Lower
     and compile inside the block, and run no attention there. With no GPU at all, set
-    JAX_PLATFORMS=cpu, or JAX does not load its CUDA plugin. jaxlib compiles Mosaic kernels for only
-    one kind of GPU in a process: the first. It raises while another thread simulates a GPU in
-    another way.
+    JAX_PLATFORMS=cpu, or JAX does not load its CUDA plugin. It raises while another thread
+    simulates a GPU in another way.
 
     Args:
       chip: "a100", "h100" or "b200", which need a CUDA extra; or "v6e", which needs `tpu`.

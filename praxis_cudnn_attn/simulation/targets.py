@@ -16,7 +16,7 @@ from praxis_cudnn_attn.attention.target import Target
 from praxis_cudnn_attn.compat import changes, triton_library
 from praxis_cudnn_attn.compat.changes import CUDNN
 from praxis_cudnn_attn.compat.private import Private
-from praxis_cudnn_attn.simulation import chips, cudnn, cudnn_graph, ffi, mosaic, triton
+from praxis_cudnn_attn.simulation import chips, cudnn, cudnn_graph, ffi, triton
 
 type Mode = Literal["emulated", "compiled"]
 
@@ -61,24 +61,11 @@ class _AbsentTpu:
 
 @dataclasses.dataclass(frozen=True)
 class _AbsentGpu:
-    """A simulated GPU. tokamax and Mosaic also read it as a `jax.Device`, to pick instructions."""
+    """A simulated GPU. While it is in force, JAX is told that it is there."""
 
     label: Mode
     data: chips.Gpu
     cudnn_version: int
-    platform = "gpu"
-
-    @property
-    def device_kind(self) -> str:
-        return self.data.product
-
-    @property
-    def compute_capability(self) -> str:
-        return "{}.{}".format(*self.data.capability)
-
-    @property
-    def core_count(self) -> int:
-        return self.data.multiprocessors
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
@@ -115,7 +102,7 @@ class _AbsentGpu:
         if self.label == "emulated":
             cudnn.register()
             cudnn_graph.register()
-            return replacements | mosaic.STAND_INS | {"jax_triton.triton_call": triton.triton_call}
+            return replacements | {"jax_triton.triton_call": triton.triton_call}
         if jax.default_backend() != "gpu":  # XLA compiles only calls that have a handler
             ffi.register(handler.TARGET, lambda _: None, "CUDA")
         if jax.__version_info__ >= (0, 12) and _CALL_NAME.exists():
@@ -133,7 +120,6 @@ class _AbsentGpu:
             f"{CUDNN}.check_cudnn_version": lambda: self.cudnn_version,
             f"{CUDNN}.check_compute_capability": lambda text: capability >= parse(text),
             f"{CUDNN}.is_cuda_compute_capability_equal": lambda text: capability == parse(text),
-            "jax.extend.backend.get_default_device": lambda: self,
         }
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax.stages import Compiled
 
 KERNEL = re.compile(
-    r'custom_call_target="(__cudnn\$fmha\w+|praxis_cudnn_attention_graph|mosaic_gpu\w*'
+    r'custom_call_target="(__cudnn\$fmha\w+|praxis_cudnn_attention_graph'
     r"|tpu_custom_call|triton(?=_kernel_call))"
 )
 _COLLECTIVE = re.compile(

@@ -18,7 +18,6 @@ from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.tuning import Tuned
 from praxis_cudnn_attn.simulation import chips, targets
 from tests.support import samples
-from tests.support.backends import needs_mosaic
 from tests.support.parity import noise
 
 DROPOUT = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
@@ -90,7 +89,7 @@ def test_auto(chip, case, chosen, reason):
             {"backend": "cudnn", "logit_cap": 50, "bias": True},
             "logit_cap=None .this changes the model",
         ),
-        ("h100", {"backend": "mosaic", **DROPOUT}, "pass dropout_rate=0"),
+        ("h100", {"backend": "cudnn", **DROPOUT}, "pass dropout_rate=0"),
         ("h100", {"backend": "splash"}, "needs a TPU, and the device is h100"),
     ],
 )
@@ -112,7 +111,7 @@ def test_a_named_backend_gives_the_reason_and_the_remedy(chip, case, message):
 def test_a_reason_fits_the_call_and_advises_nothing_that_is_done_already(case, said, unsaid):
     line = str(choose("h100", **case))
     assert said in line
-    assert unsaid not in line.replace("race in its backward pass", "")  # of an old tokamax
+    assert unsaid not in line
     assert "backend='auto'" not in line
 
 
@@ -149,8 +148,6 @@ def test_without_triton_the_older_paths_serve_with_a_warning(monkeypatch, log, c
     ids=str,
 )
 def test_a_private_name_that_moved_turns_off_its_backend(monkeypatch, owner, name):
-    if owner == "mosaic" and jax.__version_info__ < (0, 12):
-        pytest.skip("Mosaic needs JAX 0.12")
     monkeypatch.delattr(str(name))
     chip = {"cuda": "h100", "tpu": "v6e"}[backends.get(owner).platform]
     with pytest.raises(selection.BackendError, match=f"{name} cannot be imported; install"):
@@ -169,21 +166,12 @@ def test_every_refusal_is_given_at_once_in_the_caller_s_terms():
         call_layer(backend="cudnn", atten_dropout_prob=0.1)
 
 
-@needs_mosaic
-def test_mosaic_is_tried_only_by_name_or_from_a_tuning_file():
+def test_a_tuning_file_s_order_outranks_published_timings():
     by_default = choose("a100", logit_cap=50)
-    assert "mosaic" not in str(by_default)
-    assert choose("a100", logit_cap=50, backend="mosaic").backend == "mosaic"
+    assert by_default.backend == "triton"
+    tuned = Tuned(by_default.route.tuned.tilings, order=("cudnn",))
     with by_default.problem.target.in_force():
-        for first in ("mosaic", "cudnn"):
-            tuned = Tuned(by_default.route.tuned.tilings, order=(first,))
-            assert selection.choose(by_default.problem, selection.Caller(), tuned).backend == first
-
-
-def test_a_tokamax_with_a_race_is_never_used(monkeypatch):
-    monkeypatch.setattr("tokamax.__version__", "0.0.17")
-    with pytest.raises(selection.BackendError, match=r"0.0.17 has a race.*install tokamax 0.0.18"):
-        choose("h100", backend="mosaic")
+        assert selection.choose(by_default.problem, selection.Caller(), tuned).backend == "cudnn"
 
 
 def test_blackwell_gets_no_kernel_that_is_known_to_fail_there(monkeypatch):

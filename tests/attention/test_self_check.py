@@ -18,9 +18,8 @@ from praxis_cudnn_attn.attention import selection, self_check, target
 from praxis_cudnn_attn.attention.backends import blockwise, splash
 from praxis_cudnn_attn.attention.dispatch import cudnn as cudnn_forms
 from praxis_cudnn_attn.attention.self_check import hard_case
-from praxis_cudnn_attn.simulation import cudnn, cudnn_graph, mosaic, triton
+from praxis_cudnn_attn.simulation import cudnn, cudnn_graph, triton
 from tests.support import meshes
-from tests.support.backends import needs_mosaic
 
 IDS = jnp.ones((2, 2048), jnp.int32)
 
@@ -142,15 +141,6 @@ def test_a_faulty_kernel_is_passed_over_or_raises_if_named(plant, monkeypatch, l
     assert symptom in line
     assert f"jax {jax.__version__}" in line
     assert not list(tmp_path.iterdir())  # an emulator's verdict says nothing about a real chip
-
-
-@needs_mosaic
-def test_a_faulty_mosaic_raises(monkeypatch):
-    for name in mosaic.STAND_INS:
-        if "_vjp" in name:
-            spoil(monkeypatch, mosaic.STAND_INS, name, lambda g: (g[0] / 2, *g[1:]))
-    with testing.emulated_cudnn(), pytest.raises(selection.BackendError, match="off by 5e-01"):
-        chosen(backend="mosaic", logit_cap=50)
 
 
 def test_a_faulty_handler_costs_only_the_forms_that_need_it(monkeypatch):

@@ -20,17 +20,12 @@ from tests.support.samples import PACKED
 STOCK = transformers.compute_attention_masks_for_fprop.__wrapped__
 
 
-def test_the_plain_function_changes_only_what_the_docs_name(tmp_path):
+def test_the_plain_function_changes_no_setting_and_no_function(tmp_path):
     root = Path(__file__).parents[2]
-    environment = {name: value for name, value in os.environ.items() if "MOSAIC" not in name}
-    environment["TRITON_CACHE_DIR"] = str(tmp_path)
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.compat.guest"]
     changed = json.loads(subprocess.check_output(command, cwd=root, env=environment))
-    assert changed["on a CPU"] == changed["with a compilation cache"] == changed["loaded"] == []
-    assert all(name.startswith("os.environ.MOSAIC_GPU_") for name in changed["on a GPU"])
-    manual = (root / "docs/reference.md").read_text()
-    for name in changed["on a GPU"]:
-        assert f"`{name.rpartition('.')[2]}`" in manual
+    assert changed == {"on a CPU": [], "on a GPU": [], "with a compilation cache": [], "loaded": []}
 
 
 def test_a_change_that_is_not_listed_is_refused():

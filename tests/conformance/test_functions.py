@@ -345,7 +345,7 @@ def test_bad_functions(options, error, message):
         dot_product_attention(*plain.operands(1, 8, 1, 8), **options)
 
 
-@only("cudnn", "mosaic", "splash")
+@only("cudnn", "splash")
 def test_the_libraries_decline(backend):
     x = [one.astype(jnp.bfloat16) for one in plain.operands(1, 128, 1, 64)]
     for options in ({"score_mod": lambda s, *_: s}, {"mask": Mask(mask_mod=banded)}):

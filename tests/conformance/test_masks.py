@@ -93,7 +93,7 @@ def test_rows_of_several_tiles(backend):
     pair().check(backend, samples.sequences(640), samples.packed_mask(segment_ids))
 
 
-@only("cudnn", "mosaic", "triton")
+@only("cudnn", "triton")
 @pytest.mark.long
 def test_float16_masks_are_honoured(backend):
     """Stock Praxis ignores them, so the reference gets the same mask in float32."""

@@ -49,9 +49,7 @@ def test_extra_logit_with_scaled_logits(backend):
     check(backend, samples.attention_pair(attention_extra_logit=1.5, use_bias=True, **scaling))
 
 
-@pytest.mark.long(
-    but=["triton-bfloat16", "mosaic-bfloat16-h100", "blockwise-float32", "stock-float32"]
-)
+@pytest.mark.long(but=["triton-bfloat16", "blockwise-float32", "stock-float32"])
 @each("logit_cap", also=["auto", "triton-bfloat16-h100"])
 def test_logit_cap(backend):
     check(backend, samples.attention_pair(atten_logit_cap=2.0))

@@ -33,9 +33,9 @@ def test_documents_and_the_future_have_no_effect_at_all(backend):
 
 
 @pytest.mark.long(
-    but=["cudnn-bfloat16-h100-causal and padding", "mosaic-bfloat16-h100-causal and dense"]
+    but=["cudnn-bfloat16-h100-causal and padding", "triton-float32-h100-causal and dense"]
 )
-@only("cudnn", "mosaic")
+@only("cudnn", "triton")
 @pytest.mark.parametrize(
     "mask",
     [
@@ -50,7 +50,7 @@ def test_every_part_of_a_mask_applies(backend, mask):
     plain.check_backend(backend, plain.operands(2, LENGTH, 2, 16), mask)
 
 
-@only("mosaic", "splash", "blockwise", "stock")
+@only("splash", "blockwise", "stock")
 @pytest.mark.parametrize("window", [(3, 2), (3, None), (None, 2)], ids=str)
 def test_a_window_with_a_right_side(backend, window):
     plain.check_backend(backend, plain.operands(2, LENGTH, 2, 16), Mask(window=window))
@@ -61,7 +61,6 @@ def test_a_window_with_a_right_side(backend, window):
 @pytest.mark.long(
     but=[
         "cudnn-bfloat16-h100-(1, 1)",
-        "mosaic-bfloat16-h100-(1, 4)",
         "blockwise-float32-(8, 1)",
         "stock-float32-(8, 4)",
     ]
@@ -88,8 +87,8 @@ def test_a_boolean_mask_costs_no_bias_gradient(backend):
     assert "variadic_args=(True, True)" not in program
 
 
-@pytest.mark.long(but=["mosaic-bfloat16-h100"])
-@only("cudnn", "mosaic")
+@pytest.mark.long(but=["cudnn-bfloat16-h100"])
+@only("cudnn", "triton")
 def test_a_left_padded_prompt_equals_the_prompt_alone(backend):
     x, pads = plain.operands(1, LENGTH, 2, 16), 13
     mask = Mask(causal=True, segment_ids=SEGMENTS["left padded"][:1])
@@ -178,7 +177,7 @@ def test_a_huge_key_does_not_leak_through_a_float16_bias(backend, hidden_from):
     plain.assert_matches(out, reference, stock)
 
 
-@only("mosaic", "blockwise")
+@only("blockwise")
 @pytest.mark.parametrize(
     ("window", "offset"),
     [((None, 2**31 - 1), 5), ((2**40, 3), -9), ((4, None), 2**31 - 1), ((None, 2), 2**31 - 9)],
@@ -217,9 +216,3 @@ def test_a_very_negative_bias_does_not_reveal_hidden_keys(backend):
     )
     changed = x[2] + 3 * (np.arange(LENGTH) < 30)[:, None, None].astype(backend.dtype)
     np.testing.assert_array_equal(attend(x[2])[1, 30:], attend(changed)[1, 30:])
-
-
-@only("mosaic", "mosaic-bfloat16-b200")
-def test_gradients_are_written_where_the_causal_flag_skips(backend):
-    x = plain.operands(1, 128, 2, 16, kv_len=384, bias=(1, 2, 128, 384))
-    plain.check_backend(backend, x, Mask(causal=True), logit_cap=5.0)

@@ -115,7 +115,7 @@ def test_the_mixin_converts_after_a_subclass_has_replaced_the_template():
 
 
 @pytest.mark.long
-def test_tokamax_and_triton_load_after_tensorflow():
+def test_triton_loads_after_tensorflow():
     script = """
 import tensorflow
 from praxis_cudnn_attn import testing

@@ -5,9 +5,7 @@ import functools
 import importlib.metadata
 import itertools
 import math
-import multiprocessing
 import re
-from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +20,6 @@ from praxis.layers import attentions, checkpoint_policy, multi_query_attention
 from praxis_cudnn_attn import (
     DistanceBias,
     Mask,
-    compat,
     compile_target,
     dot_product_attention,
     fuse_attention,
@@ -32,7 +29,7 @@ from praxis_cudnn_attn.tools.bench import jobs
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from scripts.profile_triton import counts, machine_code
 from tests.support import launches, meshes, samples, subclasses
-from tests.support.backends import needs_mosaic, needs_triton_on_b200
+from tests.support.backends import needs_triton_on_b200
 from tests.support.parity import Pair
 
 Policy = layers.AutodiffCheckpointType
@@ -240,37 +237,8 @@ def saving(policy):
     return functools.partial(jax.checkpoint, policy=policy)
 
 
-def mosaic_kernels(chip):
-    around = saving(checkpoint_policy.custom_policy(Policy.SAVE_CONTEXT))
-    options = {"logit_cap": 50, "backend": "mosaic", "around": around, "mesh": {"data": 2}}
-    compiled = program_for(chip, (2, 2048, 4, 128), **options)
-    assert hlo.kernels(compiled)["triton"] == 3  # its forward kernel is not run again either
-    return sum(n for name, n in hlo.kernels(compiled).items() if name.startswith("mosaic"))
-
-
-@needs_mosaic
-@pytest.mark.long
-def test_mosaic_compiles_with_a_cap():
-    # Forward, then one for the queries' gradient and one for the keys'.
-    assert mosaic_kernels("h100") == 3
-
-
-@needs_mosaic
-@pytest.mark.long
-@pytest.mark.parametrize("chip", ["a100", "b200"])
-def test_mosaic_compiles_for_other_gpus(chip):
-    """In a process of its own, since jaxlib keeps the first architecture that it compiles for."""
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), compat.make_pax_importable
-    ) as fresh:
-        assert fresh.submit(mosaic_kernels, chip).result() == 3
-
-
-@pytest.mark.parametrize(
-    "chip",
-    [pytest.param("h100", marks=needs_mosaic), pytest.param("v6e", marks=pytest.mark.libtpu)],
-)
-def test_pallas_kernels_lower_inside_a_callers_shard_map(chip):
+@pytest.mark.libtpu
+def test_splash_lowers_inside_a_callers_shard_map():
     rows = PartitionSpec("data")
 
     def around(attend):
@@ -278,11 +246,11 @@ def test_pallas_kernels_lower_inside_a_callers_shard_map(chip):
         return jax.shard_map(attend, mesh=mesh, in_specs=rows, out_specs=rows)
 
     shape, mesh = (2, 256, 2, 128), {"data": 2}
-    options = {"logit_cap": 50, "backend": {"h100": "mosaic", "v6e": "splash"}[chip]}
+    options = {"logit_cap": 50, "backend": "splash"}
     program = program_for(
-        chip, shape, compiled=False, around=around, stated=False, mesh=mesh, **options
+        "v6e", shape, compiled=False, around=around, stated=False, mesh=mesh, **options
     )
-    assert re.search("@(mosaic_gpu|tpu_custom_call)", program.as_text())
+    assert "@tpu_custom_call" in program.as_text()
 
 
 @pytest.mark.libtpu

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import importlib.metadata
 
-import jax
 import jax.numpy as jnp
 import pytest
 
@@ -19,8 +18,6 @@ from praxis_cudnn_attn.attention import backends as registry
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import Problem
 from praxis_cudnn_attn.simulation import targets
-
-needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Mosaic needs JAX 0.12")
 
 needs_triton_on_b200 = pytest.mark.skipif(
     importlib.metadata.version("triton").startswith("3.6"), reason="it has a race on Blackwell"
@@ -43,9 +40,7 @@ class Backend:
         )
 
     def absent(self):
-        """The two reasons for which a backend is skipped. Any other refusal fails the test."""
-        if self.name == "mosaic" and jax.__version_info__ < (0, 12):
-            return "the tokamax that runs on this JAX has a race"
+        """Why it is skipped, which is only for a lack of its device. Other refusals fail."""
         if self.chip or self.name == "auto":
             return None
         problem = Problem(current_target(), 1, 128, 128, 1, 1, 64, jnp.dtype(self.dtype), Mask())
@@ -75,11 +70,7 @@ def variants():
     return [*named, too_old_to_pack, Backend("auto", jnp.bfloat16, "h100")]
 
 
-ON_REQUEST = [
-    Backend("mosaic", jnp.bfloat16, "b200"),
-    Backend("mosaic", jnp.bfloat16, "a100"),
-    Backend("cudnn", jnp.bfloat16, "a100"),
-]
+ON_REQUEST = [Backend("cudnn", jnp.bfloat16, "a100")]
 
 
 def select(names, *, real):

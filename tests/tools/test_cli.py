@@ -113,12 +113,15 @@ def test_bench_checks_and_times_and_survives_a_lack_of_memory(monkeypatch, tmp_p
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 TiB")
 
-    monkeypatch.setattr(peers._Tokamax, "_attend", exhausted)
+    monkeypatch.setattr(peers._CudnnDense, "_attend", exhausted)
     status, rows = bench(
-        monkeypatch, tmp_path, "layer-bias-1k", "--target=cpu", "--peers=tokamax,stock,fused"
+        monkeypatch, tmp_path, "layer-bias-1k", "--target=cpu", "--peers=cudnn-dense,stock,fused"
     )
     assert status == 0
-    assert (rows["tokamax"]["problem"], rows["tokamax"]["seconds"]) == ("out of memory", None)
+    assert (rows["cudnn-dense"]["problem"], rows["cudnn-dense"]["seconds"]) == (
+        "out of memory",
+        None,
+    )
     for peer in ("stock", "fused"):
         assert 0 < rows[peer]["error"] < 0.02
         assert rows[peer]["seconds"] > 0
@@ -142,10 +145,13 @@ def test_bench_does_not_time_a_step_that_drops_its_mask(monkeypatch, tmp_path):
     def only_causal(layer, query, key, value, *_):
         return jax.nn.dot_product_attention(query, key, value, scale=1.0, is_causal=True)
 
-    monkeypatch.setattr(peers._Tokamax, "_attend", only_causal)
-    flags = "--target=cpu", "--peers=tokamax,stock"
+    monkeypatch.setattr(peers._CudnnDense, "_attend", only_causal)
+    flags = "--target=cpu", "--peers=cudnn-dense,stock"
     _, rows = bench(monkeypatch, tmp_path, "step-packed-1k", *flags, layers=2, vocab=64)
-    assert (rows["tokamax"]["problem"], rows["tokamax"]["seconds"]) == ("wrong result", None)
+    assert (rows["cudnn-dense"]["problem"], rows["cudnn-dense"]["seconds"]) == (
+        "wrong result",
+        None,
+    )
     assert rows["stock"]["problem"] is None
 
 

@@ -38,7 +38,7 @@ def card(monkeypatch):
     """In the place of trials, a card whose best tiles take half the steps of the built-in ones."""
 
     class Card:
-        times = {"auto": 4, "cudnn": 4, "mosaic": 9, "triton": 5, "blockwise": 20, "stock": 30}
+        times = {"auto": 4, "cudnn": 4, "triton": 5, "blockwise": 20, "stock": 30}
         on_trial = staticmethod(lambda program, tiling: None)
 
         def __init__(self, given):
@@ -224,7 +224,6 @@ def test_a_later_run_adds_to_the_file_and_a_short_one_loses_nothing(card, tmp_pa
         ({}, f"Set {tuning.SETTING}=a.json. The attention that was timed then takes 2.5 ms, down"),
         ({"triton": 10}, "Change nothing"),
         ({"stock": 1}, "Put `CUDNN_ATTENTION_BACKEND = 'stock'` in the experiment, if it has"),
-        ({"mosaic": 1}, "Put `CUDNN_ATTENTION_BACKEND = 'mosaic'`"),  # `auto` passes over it
     ],
 )
 def test_the_recommendation(card, times, expected):
@@ -232,8 +231,6 @@ def test_the_recommendation(card, times, expected):
     with testing.emulated_cudnn("h100"):
         found = findings.grouped([calls.of_workload(WORKLOADS["kernel-web-8k"])])
         list(tuner.Tuner(math.inf).run(found))
-        if not times.keys() <= found[0].milliseconds().keys():
-            pytest.skip("this JAX has no Mosaic kernel")
         assert advice.after_timing(found, "a.json").startswith(expected)
 
 

@@ -18,7 +18,7 @@ from praxis_cudnn_attn.attention.self_check import store
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import Problem
 
-_GPU_KERNELS = frozenset({"cudnn", "triton", "mosaic"})
+_GPU_KERNELS = frozenset({"cudnn", "triton"})
 # With this many rows a cache is large, so a step of decoding gets its kernel, and is compared.
 _ROWS_OF_A_SERVER = 2**16
 

@@ -6,7 +6,7 @@ import hashlib
 import importlib.metadata
 from pathlib import Path
 
-_LIBRARIES = ("jax", "jaxlib", "triton", "jax-triton", "tokamax", "nvidia-cudnn-frontend", "libtpu")
+_LIBRARIES = ("jax", "jaxlib", "triton", "jax-triton", "nvidia-cudnn-frontend", "libtpu")
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """The table of forms. Within a backend, a call's data takes the first row that it fits."""
 
-from praxis_cudnn_attn.attention.dispatch import cudnn, general, mosaic, splash
+from praxis_cudnn_attn.attention.dispatch import cudnn, general, splash
 from praxis_cudnn_attn.attention.dispatch.form import Form
 
 FORMS: tuple[Form, ...] = (
@@ -15,9 +15,6 @@ FORMS: tuple[Form, ...] = (
     cudnn.CopiedToRows(),
     cudnn.CopiedToRows(as_bidirectional=True),
     cudnn.MaskAsBias(),
-    mosaic.WholeRows(),
-    mosaic.CausalRanges(),
-    mosaic.Ranges(),
     general.Triton(),
     splash.Segments(),
     splash.Recognised(causal=True),
@@ -26,7 +23,7 @@ FORMS: tuple[Form, ...] = (
     general.Stock(),
 )
 
-# A tuning file may put others first. Mosaic is tried only then, since cuDNN takes its calls.
+# A tuning file may put others first.
 AUTO_ORDER = "cudnn", "triton", "splash", "blockwise", "stock"
 
 # For the data that none of a backend's own forms fits: the first of these that can run.

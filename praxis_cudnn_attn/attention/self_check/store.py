@@ -28,7 +28,7 @@ _DRIVER = Path("/proc/driver/nvidia/version")
 _CUDA_FOLDER = Private("jax._src.lib", "cuda_path")
 # The variables that can change a kernel's machine code.
 _SETTINGS = re.compile(
-    r"XLA_FLAGS|LIBTPU_INIT_ARGS|NVIDIA_TF32|CUDNN_|MOSAIC_GPU_|(JAX_)?TRITON_(?!CACHE|HOME)"
+    r"XLA_FLAGS|LIBTPU_INIT_ARGS|NVIDIA_TF32|CUDNN_|(JAX_)?TRITON_(?!CACHE|HOME)"
 )
 
 _one_report_at_a_time = threading.Lock()

@@ -147,9 +147,11 @@ def _tilings(entry: Any, place: str) -> Tilings:
 
 
 def _order(names: Any, place: str) -> Order:
-    for name in _typed(names, list, place):
+    """A backend that has been removed since the file was written is left out."""
+    kept = [name for name in _typed(names, list, place) if str(name) not in backend_list.REMOVED]
+    for name in kept:
         _one_of(name, backend_list.NAMES, f"each of {place}")
-    return tuple(names)
+    return tuple(kept)
 
 
 def _check_fields(

@@ -4,19 +4,16 @@ from praxis_cudnn_attn import make_pax_importable
 
 make_pax_importable()
 
-import importlib
 from collections.abc import Collection
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from praxis import layers, pax_fiddle
 
 from praxis_cudnn_attn.attention.checking import reference
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.target import current_target
-from praxis_cudnn_attn.compat import triton_library
 from praxis_cudnn_attn.layers.dot_product import CudnnDotProductAttention
 from praxis_cudnn_attn.tools.bench import flex
 from praxis_cudnn_attn.tools.bench.workloads import Workload
@@ -30,7 +27,6 @@ PEERS = {
     "cudnn-packed": "this package, with backend='cudnn'",
     "cudnn-dense": "JAX's cuDNN call with a T×S mask",
     "cudnn-causal": "JAX's cuDNN call with the causal flag alone, whatever the mask: the floor",
-    "tokamax": "its public function: Mosaic on a GPU, xla_chunked on a CPU",
     flex.NAME: "PyTorch's FlexAttention, where it is installed",
     "jax.nn": "JAX's own function, for decoding",
     "copy": "a copy that moves as many bytes as a full cache holds: the floor, for decoding",
@@ -59,7 +55,7 @@ def usual_peers(workload: Workload) -> list[str]:
     if workload.scope in ("step", "longest", "generate") or workload.devices > 1:
         return ["stock", "fused"]
     if current_target().platform != "cuda":
-        return ["stock", *OURS, "tokamax"]
+        return ["stock", *OURS]
     left_out = _FOR_DECODING if flex.takes(workload) else (*_FOR_DECODING, flex.NAME)
     return [peer for peer in PEERS if peer not in left_out]
 
@@ -95,7 +91,6 @@ def template(peer: str, workload: Workload) -> Any:
         "drop-in": pax_fiddle.Config(CudnnDotProductAttention),
         "cudnn-dense": pax_fiddle.Config(_CudnnDense),
         "cudnn-causal": pax_fiddle.Config(_CudnnCausal),
-        "tokamax": pax_fiddle.Config(_Tokamax, only_causal=workload.only_causal),
         REFERENCE: pax_fiddle.Config(_Reference),
     }[peer]
     if workload.pattern == "bias":
@@ -135,21 +130,3 @@ class _CudnnCausal(_Peer):
         return jax.nn.dot_product_attention(
             query, key, value, scale=1.0, is_causal=True, implementation="cudnn"
         )
-
-
-class _Tokamax(_Peer):
-    only_causal: bool = False
-
-    def _attend(self, query: Array, key: Array, value: Array, bias: Any, allowed: Any) -> Array:
-        on_cpu = current_target().platform == "cpu"
-        with triton_library.importing():
-            tokamax = importlib.import_module("tokamax")
-        out = tokamax.dot_product_attention(
-            query, key, value, bias,
-            mask=None if self.only_causal else allowed,
-            is_causal=self.only_causal,
-            scale=1.0,
-            logits_soft_cap=self.atten_logit_cap or None,
-            implementation="xla_chunked" if on_cpu else "mosaic",
-        )  # fmt: skip
-        return jnp.asarray(out, query.dtype)

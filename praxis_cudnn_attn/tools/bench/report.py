@@ -14,7 +14,7 @@ from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS, short
 from praxis_cudnn_attn.tools.hlo import GIB
 
 _PACKAGES = (
-    "praxis-cudnn-attn", "jax", "praxis", "tokamax", "triton", "jax-triton", "torch",
+    "praxis-cudnn-attn", "jax", "praxis", "triton", "jax-triton", "torch",
     "nvidia-cudnn-cu12", "nvidia-cudnn-cu13",
 )  # fmt: skip
 

@@ -8,23 +8,19 @@ import sys
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 import triton
 import triton.language as tl
 from jax.interpreters import partial_eval
 
-from praxis_cudnn_attn import Mask, compile_target, dot_product_attention, testing
-from praxis_cudnn_attn.attention import backends, selection
-from praxis_cudnn_attn.attention.backends import mosaic
+from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
+from praxis_cudnn_attn.attention import backends
 from praxis_cudnn_attn.attention.backends.cudnn import public_call
 from praxis_cudnn_attn.attention.backends.triton import launch
 from praxis_cudnn_attn.attention.types import Problem
 from praxis_cudnn_attn.compat import changes, private
 from praxis_cudnn_attn.simulation import targets
 from tests.attention.test_selection import choose
-from tests.support import plain
-from tests.support.backends import Backend, needs_mosaic
 
 needs_new_jax_triton = pytest.mark.skipif(
     not launch.takes_compiler_options(), reason="it concerns jax-triton 0.4"
@@ -99,12 +95,11 @@ def test_triton_refuses_a_chip_that_it_does_not_know(capability):
     assert "one of the compute capabilities 8.0, " in refusals("triton", capability)
 
 
-@pytest.mark.parametrize("name", ["triton", "mosaic"])
-def test_no_library_is_imported_for_a_chip_that_it_does_not_serve(name, monkeypatch):
+def test_triton_is_not_imported_for_a_chip_that_it_does_not_serve(monkeypatch):
     """That import would go unguarded, and so lose the user's Triton cache."""
     imported = []
     monkeypatch.setattr(private.Private, "get", lambda one: imported.append(one.module))
-    assert "and the device is" in refusals(name, (7, 5))
+    assert "and the device is" in refusals("triton", (7, 5))
     assert not imported
 
 
@@ -125,26 +120,3 @@ def test_under_the_determinism_flags_cudnn_runs_only_if_named(monkeypatch):
     by_auto, named = choose("h100"), choose("h100", backend="cudnn")
     assert (by_auto.backend, named.backend) == ("triton", "cudnn")
     assert all("XLA fails on two like backward calls" in str(one) for one in (by_auto, named))
-
-
-@needs_mosaic
-def test_mosaic_gets_no_more_rows_than_a_grid_holds(monkeypatch, fresh_traces):
-    rows, forward = [], mosaic._Call.forward
-
-    def counted(call, operands):
-        rows.append(len(operands.query))
-        return forward(call, operands)
-
-    def attend(x):
-        return dot_product_attention(x, x, x, backend="mosaic")
-
-    monkeypatch.setattr(mosaic._Call, "forward", counted)
-    with testing.emulated_cudnn(), selection.recording():
-        jax.eval_shape(jax.vmap(attend), jax.ShapeDtypeStruct((7, 10**4, 128, 1, 64), ROWS.dtype))
-        assert rows[-2:] == [65_535, 70_000 - 65_535]
-        monkeypatch.setattr(mosaic, "_GRID_LIMIT", 2)
-        x = plain.operands(3, 40, 2, 16, bias=(1, 2, 40, 40))
-        mask = Mask(causal=True, segment_ids=np.arange(40) // np.array([[7], [13], [29]]))
-        plain.check_backend(Backend("mosaic", jnp.bfloat16), x, mask)
-        assert rows[-2:] == [2, 1]
-    assert "its rows hold at most" in refusals("mosaic", length=2**21)
