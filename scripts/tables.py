@@ -118,8 +118,8 @@ packed causal batch in bfloat16, with {_TOKENS:,} tokens and 16 heads of 128.
 
 ## How the mask reaches the kernel
 
-On H100 and v6e, for a backend that is asked for by name. Under `auto`, `triton` also gets the
-batches that would take cuDNN several calls. `blockwise` takes every mask, and skips empty tiles.
+On H100 and v6e, for a backend that is asked for by name. `blockwise` takes every mask, and skips
+empty tiles.
 
 {_table(["Mask", *native], forms)}
 

@@ -225,8 +225,6 @@ def _needed(
     for form in offered[1:]:
         if kept[-1].takes_any_data(problem):
             break
-        if any(type(one) is form.stands_in_for for one in kept):
-            continue
         refusal = handler_fault if form.needs_the_handler(problem) else None
         refusal = refusal or next(iter(form.refusals(problem)), None)
         if refusal := refusal or (form.why_auto_skips(problem, contest) if contest else None):
@@ -243,6 +241,12 @@ def _worth_telling(route: Route, left_out: dict[Form, Refusal]) -> _Declined:
             return [(form.backend, refusal)]
         if refusal.about != "choice" and _may_be_packed(route.problem):
             return [(str(form), refusal)]
+    if Choice(route).expected_backend != route.first.name:
+        slots = route.forms[-2].most_documents(route.problem)
+        reason = (
+            f"a call has slots for {slots} documents a row, and rows this long usually hold more"
+        )
+        return [(route.first.name, Refusal(reason, "set max_segments", about="choice"))]
     return []
 
 

@@ -130,13 +130,14 @@ def packed_form(chip="h100", q_len=4096, **options):
     return str(choose(chip, q_len=q_len, mask=packed(q_len), backend="cudnn", **options))
 
 
-def test_without_triton_the_older_paths_serve_with_a_warning(monkeypatch, log, caplog):
+def test_without_triton_blockwise_is_the_fallback_with_a_warning(monkeypatch, log, caplog):
     monkeypatch.setitem(sys.modules, "jax_triton", None)
     x = jax.ShapeDtypeStruct((1, 2**15, 2, 128), jnp.bfloat16)
     with testing.emulated_cudnn():
         jax.eval_shape(lambda x: dot_product_attention(x, x, x, mask=packed(2**15)), x)
     (line,) = log()
-    assert "(causal packed, up to 64 documents; more calls for more documents; blockwise" in line
+    assert line.startswith("Attention backend: blockwise")
+    assert "cudnn if rows have up to 64 documents" in line
     assert "Not triton: jax-triton does not load" in line
     assert caplog.records[-1].levelname == "WARNING"
     assert choose("h100", dtype=jnp.float32).backend == "blockwise"

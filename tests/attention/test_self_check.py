@@ -149,7 +149,7 @@ def test_a_faulty_handler_costs_only_the_forms_that_need_it(monkeypatch):
         mask = Mask(causal=True, segment_ids=IDS)
         by_auto, named = chosen(mask), chosen(mask, backend="cudnn")
     assert (by_auto.backend, by_auto.expected_backend) == ("cudnn", "triton")
-    assert "in calls of one document for each row" in named.form
+    assert named.expected_backend == "triton"
     assert all("failed its self-check" in str(choice) for choice in (by_auto, named))
 
 

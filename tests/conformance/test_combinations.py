@@ -18,7 +18,6 @@ from tests.support.backends import Backend
 from tests.support.combined import Call
 
 FORMS = ["triton", "triton serving", "blockwise serving", *features.CUDNN_FORMS]
-ONLY_BY_NAME = "Prefix", "PackedInTurns", "CopiedToRows", "MaskAsBias"
 
 
 @pytest.fixture
@@ -33,13 +32,11 @@ def check(request, monkeypatch, tmp_path_factory):
 
     def run(form, case):
         name = "cudnn" if form in features.CUDNN_FORMS else form.split()[0]
-        too_old_to_pack = 91900 if form == "CopiedToRows" else None
-        backend = Backend(name, None, None if is_real else "h100", too_old_to_pack)
-        slots = 1 if form == "PackedInTurns" else None
+        backend = Backend(name, None, None if is_real else "h100")
         if name == "cudnn" and case["unused slots"] == "finite":  # else the fallback may take it
             monkeypatch.setattr(triton_emulator, "interpret", None)
         with backend.in_force(), selection.recording() as choices:
-            Call(case, backend=name, max_segments=slots).check()
+            Call(case, backend=name).check()
         held = {type(one).__name__ for one in choices["dot_product_attention"].route.forms}
         assert is_real or name != "cudnn" or form in held
 
@@ -47,11 +44,8 @@ def check(request, monkeypatch, tmp_path_factory):
 
 
 def pairs_for(form):
-    """Of a form that `auto` never takes, `make test` runs only the first few cases."""
-    for number, case in enumerate(features.cases(form, 2)):
-        is_long = form in ONLY_BY_NAME and number >= 2
-        marks = [pytest.mark.long] if is_long else []
-        yield pytest.param(form, case, id=f"{form}: {features.name_of(case)}", marks=marks)
+    for case in features.cases(form, 2):
+        yield pytest.param(form, case, id=f"{form}: {features.name_of(case)}")
 
 
 @pytest.mark.parametrize(("form", "case"), [pair for form in FORMS for pair in pairs_for(form)])

@@ -61,7 +61,7 @@ def test_key_padding(backend, subtests):
             pair().check(backend, samples.sequences(LENGTH + 3, LENGTH), mask)
 
 
-@each(also=["cudnn-bfloat16-a100-91900"])
+@each(also=["cudnn-bfloat16-a100"])
 @pytest.mark.long(but=["triton-float32", "blockwise-float32"])
 def test_cross_attention_at_odd_sizes(backend, subtests):
     target = samples.ids([(1, 4), (2, 9), (4, 3), (0, 5)], [(2, 11), (1, 10)])

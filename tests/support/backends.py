@@ -65,9 +65,8 @@ def _variants(name):
 
 @functools.cache
 def variants():
-    too_old_to_pack = Backend("cudnn", jnp.bfloat16, "a100", cudnn_version=91900)
     named = (variant for name in backend_list.NAMES for variant in _variants(name))
-    return [*named, too_old_to_pack, Backend("auto", jnp.bfloat16, "h100")]
+    return [*named, Backend("auto", jnp.bfloat16, "h100")]
 
 
 ON_REQUEST = [Backend("cudnn", jnp.bfloat16, "a100")]

@@ -78,9 +78,6 @@ _ANY_MASK |= {"window": [None, "both ways"], "offset": [None, "traced"]}
 CUDNN_FORMS = {
     "Rows": _BY_FLAGS | {"lengths": FEATURES["lengths"]},
     "Packed": _DOCUMENTS,
-    "PackedInTurns": _DOCUMENTS,
-    "CopiedToRows": _DOCUMENTS | {"cap": [False]},
-    "Prefix": _BY_FLAGS | {"causal": [True], "prefix": [True], "window": [None]},
     "AfterACache": _BY_FLAGS
     | {"causal": [True], "queries": ["fewer"], "offset": ["known"], "window": [None]}
     | {"mesh": [None, "rows and heads"], "lengths": [None, "keys"]},

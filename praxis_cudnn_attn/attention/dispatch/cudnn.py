@@ -185,34 +185,18 @@ class _ByFlags(_Cudnn):
     def is_for(self, problem: Problem) -> bool:
         return not Bias().is_for(problem)
 
+    def most_documents(self, problem: Problem) -> int | None:
+        return 0 if _needs_a_prefix_flag(problem) else self._most_documents(problem)
 
-class Prefix(_ByFlags):
-    def is_for(self, problem: Problem) -> bool:
-        mask = problem.mask
-        return mask.prefix is not None and mask.dense is None and super().is_for(problem)
-
-    def describe(self, problem: Problem) -> str:
-        return "a prefix, and the other keys, in a call each"
-
-    def fits(self, share: Share) -> bool:
-        return share.mask.prefix is not None
-
-    def build(self, share: Share) -> Kernel:
-        halves = masks.split_prefix(share.mask)
-        return MergeKeySets(*(share.prepare(half, share.operands) for half in halves))
+    def _most_documents(self, problem: Problem) -> int:
+        return 1
 
     def _drawback(self, problem: Problem, contest: Contest) -> str | None:
-        return "a prefix would take two of its calls"
-
-    def _needs_statistics_for(self, problem: Problem) -> str | None:
-        return super()._needs_statistics_for(problem) or "a prefix"
+        return "it has no flag for a prefix" if _needs_a_prefix_flag(problem) else None
 
 
 class Rows(_ByFlags):
     """Each row is at most one document, which starts at position 0."""
-
-    def most_documents(self, problem: Problem) -> int | None:
-        return 1
 
     def takes_any_data(self, problem: Problem) -> bool:
         return masks.arrays(problem.mask).keys() <= {"q_offset"}
@@ -250,7 +234,7 @@ class Rows(_ByFlags):
         has_both = _has_only_lengths(problem.mask) and problem.mask.q_padding is not None
         if has_both and not contest.is_measured:
             return "with lengths for the queries too, it takes more memory than JAX's own call"
-        return None
+        return super()._drawback(problem, contest)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -292,7 +276,7 @@ class Packed(_Documents):
     def refusals(self, problem: Problem) -> Iterator[Refusal]:
         return cudnn_slots.refusals(problem)
 
-    def most_documents(self, problem: Problem) -> int | None:
+    def _most_documents(self, problem: Problem) -> int:
         return cudnn_slots.for_each_row(problem)
 
     def temporary_bytes(self, problem: Problem) -> int:
@@ -307,7 +291,7 @@ class Packed(_Documents):
         return super().fits(share) & (total > 0) & (total <= self._slots(share))
 
     def ahead(self, share: Share) -> Kernel | None:
-        sides = Slots.fill(self._documents(share), 0, self._slots(share))
+        sides = Slots.fill(self._documents(share), self._slots(share))
         return packed_rows.packed(share.problem, share.operands, self._causal(share), *sides)
 
     def build(self, share: Share) -> Kernel:
@@ -319,49 +303,6 @@ class Packed(_Documents):
 
     def _slots(self, share: Share) -> int:
         return cudnn_slots.for_rows(share.problem, len(share.operands.query))
-
-
-class PackedInTurns(Packed):
-    """As many packed calls as the batch's documents need. With none, there is no call."""
-
-    def most_documents(self, problem: Problem) -> int | None:
-        return None
-
-    def describe(self, problem: Problem) -> str:
-        return "more calls for more documents"
-
-    def fits(self, share: Share) -> Array:
-        return _Documents.fits(self, share)
-
-    def ahead(self, share: Share) -> None:
-        return None
-
-    def build(self, share: Share) -> Kernel:
-        causal, found, slots = self._causal(share), self._documents(share), self._slots(share)
-        return packed_rows.InTurns(packed_rows.packed, share.problem, causal, found, slots)
-
-    def _drawback(self, problem: Problem, contest: Contest) -> str | None:
-        return (
-            f"a call has slots for {cudnn_slots.for_each_row(problem)} documents a row, and more "
-            "slots, or more calls, may be slower than a kernel that needs none"
-        )
-
-
-class CopiedToRows(_Documents):
-    """Each call takes one document for each row, copied to the row's start."""
-
-    stands_in_for = PackedInTurns
-
-    def describe(self, problem: Problem) -> str:
-        words = _with_flags(problem, "padded, in calls of one document for each row")
-        return self._with_caveats(problem, words)
-
-    def build(self, share: Share) -> Kernel:
-        causal, found, batch = self._causal(share), self._documents(share), share.operands.extent[0]
-        return packed_rows.InTurns(packed_rows.copied_to_rows, share.problem, causal, found, batch)
-
-    def _drawback(self, problem: Problem, contest: Contest) -> str | None:
-        return "packed rows would take several of its calls"
 
 
 class MaskAsBias(Bias):
@@ -377,6 +318,10 @@ class MaskAsBias(Bias):
 
 def _documents(share: Share, causal: bool) -> Documents:
     return analysis.documents(share.mask, share.operands.extent, causal=causal)
+
+
+def _needs_a_prefix_flag(problem: Problem) -> bool:
+    return problem.mask.prefix is not None and problem.mask.dense is None
 
 
 def _reads_as_causal(mask: Mask) -> bool:

@@ -47,13 +47,11 @@ class Form(abc.ABC):
       backend: The backend whose kernel it builds. That says which calls it can be given at all.
       label: Tells it from its backend's other forms, in reports.
       skips_hidden_tiles: Whether a mask that hides everything costs it next to nothing.
-      stands_in_for: An earlier form that fits the same data. This one is needed only without it.
     """
 
     backend: ClassVar[str]
     label: ClassVar[str] = ""
     skips_hidden_tiles: ClassVar[bool] = True
-    stands_in_for: ClassVar["type[Form] | None"] = None
 
     def __str__(self) -> str:
         return f"{self.backend} {self.label}".rstrip()

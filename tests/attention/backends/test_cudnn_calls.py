@@ -90,15 +90,11 @@ def test_slots_are_pooled_over_the_batch(calls_of, gpu):
     assert calls_of(attend, mask, gpu=gpu) == {"packed causal": [[9, 1, 26, 12, 30, 18]]}
 
 
-def test_more_documents_than_slots_take_more_calls(calls_of):
-    attend, mask = packed_attention(max_segments=2), Mask(causal=True, segment_ids=PACKED)
-    assert calls_of(attend, mask) == {"packed causal": [[9, 1, 26, 12], [30, 18, 0, 0]]}
-
-
-def test_auto_keeps_cudnn_only_while_one_call_takes_the_batch(calls_of):
+@pytest.mark.parametrize("asked_for", ["auto", "cudnn"])
+def test_cudnn_runs_only_while_one_call_takes_the_batch(calls_of, asked_for):
     mask = Mask(causal=True, segment_ids=PACKED)
-    assert list(calls_of(packed_attention("auto", max_segments=3), mask)) == ["packed causal"]
-    attend = packed_attention("auto", max_segments=2)
+    assert list(calls_of(packed_attention(asked_for, max_segments=3), mask)) == ["packed causal"]
+    attend = packed_attention(asked_for, max_segments=2)
     assert calls_of(attend, mask) == {}
     assert list(calls_of(attend, Mask(causal=True, segment_ids=PACKED * 0))) == ["causal"]
 
@@ -125,10 +121,12 @@ def test_slots_are_pooled_over_many_rows(calls_of):
         plain.check(attend(x, mask), x, mask, dtype=jnp.bfloat16, logit_cap=3)
 
 
-def test_a_cudnn_too_old_to_pack_gets_no_empty_sequence(calls_of):
-    ids = samples.ids([(1, 9), (2, 1), (3, 26), (0, 12)], [(1, 48)])
-    calls = calls_of(packed_attention(), Mask(causal=True, segment_ids=ids), version=92400)
-    assert calls == {"padding_causal": [[9, 1], [26, 12], [48, 1]]}
+def test_a_cudnn_too_old_to_pack_leaves_packed_rows_to_the_fallback(calls_of, log):
+    mask = Mask(causal=True, segment_ids=PACKED)
+    assert calls_of(packed_attention(), mask, version=91700) == {}
+    (line,) = log()
+    assert line.startswith("Attention backend: triton")
+    assert "Not cudnn: packing needs cuDNN" in line
 
 
 @pytest.mark.parametrize("ids", [None, PACKED], ids=["padded", "packed"])

@@ -154,7 +154,7 @@ def test_a_host_that_has_it_follows_one_that_does_not(monkeypatch):
 
 
 @pytest.mark.parametrize("absent", ["compiler", "frontend"])
-def test_without_it_auto_takes_triton_and_cudnn_still_packs(absent, compiler, monkeypatch, log):
+def test_without_it_triton_takes_a_cap_and_packed_rows(absent, compiler, monkeypatch, log):
     if absent == "compiler":
         monkeypatch.setenv("CXX", "no-such-compiler")
     else:
@@ -171,5 +171,5 @@ def test_without_it_auto_takes_triton_and_cudnn_still_packs(absent, compiler, mo
     with testing.emulated_cudnn():
         x, mask = plain.operands(*PACKED.shape, 2, 16), Mask(causal=True, segment_ids=PACKED)
         plain.check_backend(Backend("cudnn", jnp.bfloat16), x, mask)
-    assert "in calls of one document for each row" in log()[-1]
+    assert log()[-1].startswith("Attention backend: triton")
     assert remedy in log()[-1]

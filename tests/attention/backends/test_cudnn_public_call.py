@@ -97,12 +97,11 @@ def test_an_unexpected_pullback_leaves_cudnn_in_use(opaque_pullback, log, mask):
     assert "the backward pass repeats the forward kernel" in line
 
 
-@pytest.mark.parametrize("feature", ["the extra logit", "a ring of devices", "a prefix"])
+@pytest.mark.parametrize("feature", ["the extra logit", "a ring of devices"])
 def test_only_what_needs_the_statistics_goes_elsewhere(opaque_pullback, feature):
     options = {
         "the extra logit": {"extra_logit": 0.0},
         "a ring of devices": {"sharding": meshes.rows_on(seq=4)},
-        "a prefix": {"mask": Mask(causal=True, prefix=PACKED == 1)},
     }[feature]
     x = [rows.astype(jnp.bfloat16) for rows in plain.operands(2, LENGTH, 2, 16)]
     with pytest.raises(selection.BackendError, match=f"statistics, which {feature} needs"):

@@ -3,7 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int32, Shaped
+from jaxtyping import Array, Int32, Shaped
 
 from praxis_cudnn_attn.attention.kernels import pad_to
 from praxis_cudnn_attn.attention.masks.documents import Documents, Spans, over_rows
@@ -20,9 +20,9 @@ class Slots:
     owner: Int32[Array, "B L"]  # each position's slot, or -1
 
     @classmethod
-    def fill(cls, documents: Documents, first: Array | int, count: int) -> "tuple[Slots, Slots]":
-        """Queries and keys, for `count` documents from number `first` of the whole batch."""
-        before, number = documents.before, first + jnp.arange(count, dtype=jnp.int32)
+    def fill(cls, documents: Documents, count: int) -> "tuple[Slots, Slots]":
+        """Queries and keys, for the first `count` documents of the whole batch."""
+        before, number = documents.before, jnp.arange(count, dtype=jnp.int32)
         has_begun = before[:, None] <= number[None]  # for each row and slot
         row = over_rows(jnp.add, has_begun.astype(jnp.int32)) - 1
         place = number - over_rows(jnp.maximum, jnp.where(has_begun, before[:, None], 0))
@@ -33,15 +33,11 @@ class Slots:
                 jnp.where(is_used, values.at[row, place].get(mode="clip"), 0)
                 for values in (spans.start, spans.length)
             )
-            slot = spans.owner + before[:, None] - first
-            is_held = (spans.owner >= 0) & (slot >= 0) & (slot < count)
+            slot = spans.owner + before[:, None]
+            is_held = (spans.owner >= 0) & (slot < count)
             return cls(row, start, length, jnp.where(is_held, slot, -1))
 
         return side(documents.queries), side(documents.keys)
-
-    @property
-    def holds(self) -> Bool[Array, "B L"]:
-        return self.owner >= 0
 
     def first_tokens(self, rows: int, size: int) -> Int32[Array, " slots_and_end"]:
         """Where each slot starts, counted through all rows. Spare slots, and one more, end them."""
