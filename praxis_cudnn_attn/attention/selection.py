@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from praxis_cudnn_attn.attention import backends, masks, self_check, tuning
 from praxis_cudnn_attn.attention.backends.base import Backend
 from praxis_cudnn_attn.attention.common.log import log_once
-from praxis_cudnn_attn.attention.dispatch import stock_memory, table
+from praxis_cudnn_attn.attention.dispatch import table
 from praxis_cudnn_attn.attention.dispatch.form import Contest, Form
 from praxis_cudnn_attn.attention.dispatch.route import Route
 from praxis_cudnn_attn.attention.masks import Mask
@@ -199,7 +199,7 @@ def _tried(backend: Backend, asked: Problem, tuned: Tuned) -> tuple[Route | None
             if fallback is None:
                 return declined(Refusal("no other kernel here can take the masks that it cannot"))
             forms.append(fallback)
-        if is_auto and stock_memory.exceeds_stock(problem, forms):
+        if is_auto and _has_short_rows(backend, problem):
             too_much = "on rows this short it could need more memory than stock"
             return declined(lead.passed_over(too_much))
         route = Route(problem, tuple(forms), tuned)
@@ -209,6 +209,21 @@ def _tried(backend: Backend, asked: Problem, tuned: Tuned) -> tuple[Route | None
         if lead.needs_the_handler(problem) or not any(f.needs_the_handler(problem) for f in forms):
             return declined(fault)
         handler_fault = fault
+
+
+def _has_short_rows(backend: Backend, problem: Problem) -> bool:
+    """Whether the backend's copies of the inputs could outweigh stock's logits."""
+    if backend.platform != "cuda" or problem.on_ring or problem.has_cache:
+        return False
+    if backend.name == "cudnn":
+        head_sizes = 16 if problem.has_bias else 4
+    else:
+        is_tf32 = not problem.target.multiplies_full_float32(problem.precision)
+        head_sizes = 2 if problem.dtype == "float32" and is_tf32 else 0
+    q_len, kv_len = problem.lengths
+    numbers = problem.batch * problem.heads * (q_len + kv_len) * problem.head_dim
+    length = 2 * q_len * kv_len / (q_len + kv_len)
+    return numbers > 2**19 and length < head_sizes * problem.head_dim
 
 
 def _why_unsuited(backend: Backend, problem: Problem) -> Refusal | None:

@@ -85,7 +85,7 @@ def long(*calls):
 CALLS = [
     Call(64, "packed"),  # cuDNN's copies
     Call(16, "causal", cap=50, backward=False),
-    # Rows that only just reach a backend, where the counts have least to spare.
+    # Rows on either side of each limit of the rule for short rows.
     *long(
         Call(256, "packed", head_dim=64),
         Call(256, "dense", head_dim=64),

@@ -17,7 +17,7 @@ from praxis_cudnn_attn.attention.backends.cudnn import (
     workspace,
 )
 from praxis_cudnn_attn.attention.backends.cudnn.slots import Slots
-from praxis_cudnn_attn.attention.dispatch import cudnn_memory, cudnn_slots
+from praxis_cudnn_attn.attention.dispatch import cudnn_slots
 from praxis_cudnn_attn.attention.dispatch.form import Contest, Form, Share
 from praxis_cudnn_attn.attention.kernels import (
     Block,
@@ -72,9 +72,6 @@ class _Cudnn(Form):
 
     def takes_any_data(self, problem: Problem) -> bool:
         return False
-
-    def temporary_bytes(self, problem: Problem) -> int:
-        return cudnn_memory.for_rows(problem)
 
     def _drawback(self, problem: Problem, contest: Contest) -> str | None:
         """Why the contest's rival would do better."""
@@ -160,9 +157,6 @@ class Bias(_Cudnn):
 
     def takes_any_data(self, problem: Problem) -> bool:
         return not problem.has_bias and problem.dtype != jnp.float16
-
-    def temporary_bytes(self, problem: Problem) -> int:
-        return cudnn_memory.for_a_bias(problem)
 
     def describe(self, problem: Problem) -> str:
         return self._with_caveats(problem, "dense bias")
@@ -278,9 +272,6 @@ class Packed(_Documents):
 
     def _most_documents(self, problem: Problem) -> int:
         return cudnn_slots.for_each_row(problem)
-
-    def temporary_bytes(self, problem: Problem) -> int:
-        return cudnn_memory.for_packed_rows(problem, cudnn_slots.for_rows(problem, problem.batch))
 
     def describe(self, problem: Problem) -> str:
         slots = cudnn_slots.for_rows(problem, problem.batch)

@@ -7,8 +7,7 @@ So there are no more than ordinary text needs.
 from collections.abc import Iterator
 
 from praxis_cudnn_attn.attention.backends import base
-from praxis_cudnn_attn.attention.backends.cudnn import graph_call, handler, workspace
-from praxis_cudnn_attn.attention.dispatch import cudnn_memory
+from praxis_cudnn_attn.attention.backends.cudnn import graph_call, handler, rows, workspace
 from praxis_cudnn_attn.attention.types import Problem, Refusal
 
 # Spare slots have length 0, which cuDNN supports from 9.25. That also clears the older limits:
@@ -33,13 +32,20 @@ def refusals(problem: Problem) -> Iterator[Refusal]:
         yield refusal
 
 
-def for_rows(problem: Problem, rows: int) -> int:
-    return min(rows * for_each_row(problem), GRID_LIMIT)
+def for_rows(problem: Problem, batch: int) -> int:
+    return min(batch * for_each_row(problem), GRID_LIMIT)
 
 
 def for_each_row(problem: Problem) -> int:
     if problem.options.max_segments is not None:
         return min(int(problem.options.max_segments), problem.q_len)
     wanted = min(max(problem.q_len // _TOKENS_A_SLOT, _FEWEST_A_ROW), _MOST_A_ROW, problem.q_len)
-    none, one = (cudnn_memory.packed_workspace(problem, slots) for slots in (0, problem.batch))
+    none, one = (_workspace(problem, slots) for slots in (0, problem.batch))
     return min(wanted, _WORKSPACE_BUDGET // (one - none))
+
+
+def _workspace(problem: Problem, slots: int) -> int:
+    q_len, kv_len, size = rows.aligned(*problem.lengths, problem.head_dim, packed=True)
+    sizes = graph_call.Sizes(problem.batch, q_len, kv_len, problem.heads, problem.kv_heads, size)
+    graph = graph_call.packed_graph(problem, problem.mask.causal, slots, sizes)
+    return workspace.of_graph(graph, backward=True)

@@ -84,10 +84,6 @@ class Form(abc.ABC):
         """For each row, on average, if there is a limit."""
         return None
 
-    def temporary_bytes(self, problem: Problem) -> int:
-        """The most that both passes take on a GPU, beside their inputs and results."""
-        return 0
-
     @abc.abstractmethod
     def describe(self, problem: Problem) -> str:
         """How the mask reaches the kernel, in a few words for the log."""

@@ -10,7 +10,6 @@ from jax.export import is_symbolic_dim
 from praxis_cudnn_attn.attention.backends import blockwise
 from praxis_cudnn_attn.attention.backends.row_by_row import RowByRow
 from praxis_cudnn_attn.attention.backends.triton import backend as triton
-from praxis_cudnn_attn.attention.dispatch import stock_memory
 from praxis_cudnn_attn.attention.dispatch.form import Contest, Form, Share
 from praxis_cudnn_attn.attention.kernels import Kernel
 from praxis_cudnn_attn.attention.types import Problem, Refusal
@@ -35,18 +34,6 @@ class Triton(Form):
         if problem.batch * problem.kv_len * slot > _SMALL_CACHE_BYTES:
             return None
         return self.passed_over("XLA is reported to be faster on a cache this small")
-
-    def temporary_bytes(self, problem: Problem) -> int:
-        """It reads its inputs where they are, unless they are first rounded to TF32."""
-        if (
-            problem.is_served
-            or problem.dtype != "float32"
-            or problem.target.multiplies_full_float32(problem.precision)
-        ):
-            return 0
-        queries, keys = problem.q_len * problem.heads, problem.kv_len * problem.kv_heads
-        each = max(problem.head_dim, problem.value_size) * problem.dtype.itemsize
-        return 2 * problem.batch * (queries + keys) * each
 
     def describe(self, problem: Problem) -> str:
         if problem.is_decoding:
@@ -82,12 +69,6 @@ class Blockwise(Form):
         return Refusal(
             "rows this short are not worth its loop", "use backend='blockwise' to save memory"
         )
-
-    def temporary_bytes(self, problem: Problem) -> int:
-        """Four float32 tiles of the smallest size, and copies of its inputs and gradients."""
-        tile = math.prod(min(length, blockwise.SMALLEST_SIDE) for length in problem.lengths)
-        copy = stock_memory.one_copy(problem, problem.q_len, problem.kv_len, problem.head_dim)
-        return 16 * problem.batch * problem.heads * tile + 4 * copy
 
     def describe(self, problem: Problem) -> str:
         return "tiles, skipping the empty ones"
