@@ -19,8 +19,8 @@ import jax
 from absl import flags, logging
 from praxis import pax_fiddle
 
+from praxis_cudnn_attn.attention import preferences as general
 from praxis_cudnn_attn.attention import selection
-from praxis_cudnn_attn.attention.dispatch import general
 from praxis_cudnn_attn.layers import conversion
 
 MODULES = (

@@ -12,8 +12,8 @@ from praxis_cudnn_attn.attention.backends.base import Backend
 from praxis_cudnn_attn.attention.common.log import log_once
 from praxis_cudnn_attn.attention.dispatch import table
 from praxis_cudnn_attn.attention.dispatch.form import Contest, Form
-from praxis_cudnn_attn.attention.dispatch.route import Route
 from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.tuning import Tuned
 from praxis_cudnn_attn.attention.types import Problem, Refusal, Topic
 

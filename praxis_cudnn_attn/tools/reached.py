@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from praxis_cudnn_attn.attention.dispatch.route import Route
 from praxis_cudnn_attn.attention.kernels import Launch
 from praxis_cudnn_attn.attention.kv_cache import Cache
 from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Operands
 
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from praxis_cudnn_attn import DistanceBias, Mask, dot_product_attention
 from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention.backends.cudnn import packed as cudnn_slots
 from praxis_cudnn_attn.attention.checking import reference
-from praxis_cudnn_attn.attention.dispatch import cudnn_slots
 from praxis_cudnn_attn.tools import reached
 from scripts.gpu_run import card, messages
 from scripts.gpu_run.cases import CASES, Case

@@ -16,11 +16,11 @@ from jax import Array
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import stock
 from praxis_cudnn_attn.attention.checking import reference
-from praxis_cudnn_attn.attention.dispatch.route import Route
 from praxis_cudnn_attn.attention.functions.pairwise import Pairwise
 from praxis_cudnn_attn.attention.kernels import pad_to
 from praxis_cudnn_attn.attention.kv_cache import Cache
 from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem
 
 type Results = dict[str, Any]  # "out", and the gradients by the fields of `Sample`

@@ -16,8 +16,8 @@ from praxis_cudnn_attn.attention.backends.cudnn import (
     rows,
     workspace,
 )
+from praxis_cudnn_attn.attention.backends.cudnn import packed as cudnn_slots
 from praxis_cudnn_attn.attention.backends.cudnn.slots import Slots
-from praxis_cudnn_attn.attention.dispatch import cudnn_slots
 from praxis_cudnn_attn.attention.dispatch.form import Contest, Form, Share
 from praxis_cudnn_attn.attention.kernels import (
     Block,

@@ -1,6 +1,7 @@
 """The table of forms. Within a backend, a call's data takes the first row that it fits."""
 
-from praxis_cudnn_attn.attention.dispatch import cudnn, general, splash
+from praxis_cudnn_attn.attention import preferences as general
+from praxis_cudnn_attn.attention.dispatch import cudnn, splash
 from praxis_cudnn_attn.attention.dispatch.form import Form
 
 FORMS: tuple[Form, ...] = (

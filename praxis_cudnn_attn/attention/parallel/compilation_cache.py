@@ -14,8 +14,8 @@ import numpy as np
 
 from praxis_cudnn_attn.attention.common import installation
 from praxis_cudnn_attn.attention.common.log import log_once
-from praxis_cudnn_attn.attention.dispatch.route import Route
 from praxis_cudnn_attn.attention.parallel.per_device import PassInputs
+from praxis_cudnn_attn.attention.route import Route
 
 type Fingerprint = tuple[np.uint32, ...]
 

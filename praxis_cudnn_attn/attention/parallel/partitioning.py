@@ -14,13 +14,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.common.log import log_once
 from praxis_cudnn_attn.attention.common.variance import unmarked, vary, varying_axes
-from praxis_cudnn_attn.attention.dispatch.route import Route
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.parallel import compilation_cache, per_device
 from praxis_cudnn_attn.attention.parallel.compilation_cache import Fingerprint
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
 from praxis_cudnn_attn.attention.parallel.sharding_plan import Layout, ShardingPlan
 from praxis_cudnn_attn.attention.parallel.vmap import folded_into_batch
+from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Grads, LogSumExp, Operands, Result
 
 

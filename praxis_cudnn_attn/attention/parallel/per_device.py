@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
-from praxis_cudnn_attn.attention.dispatch.route import Route
 from praxis_cudnn_attn.attention.kernels import Kernel, Launch
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.parallel import zigzag
 from praxis_cudnn_attn.attention.parallel.ring import Ring
+from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
 
 

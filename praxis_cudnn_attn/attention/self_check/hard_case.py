@@ -15,11 +15,11 @@ import numpy as np
 from praxis_cudnn_attn.attention.checking import trial
 from praxis_cudnn_attn.attention.checking.trial import Results, Sample
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
-from praxis_cudnn_attn.attention.dispatch.route import Route
 from praxis_cudnn_attn.attention.functions.pairwise import Pairwise
 from praxis_cudnn_attn.attention.kernels import round_up
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.options import Options
+from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Formula, Problem
 
 # Longer than any tile, and not a multiple of any tile size.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from praxis_cudnn_attn.attention.checking import trial
-from praxis_cudnn_attn.attention.dispatch.route import Route
+from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.selection import Choice
 
 _RUNS = 5

@@ -12,8 +12,8 @@ from jax import Array
 
 from praxis_cudnn_attn.attention.checking import reference, trial
 from praxis_cudnn_attn.attention.checking.trial import Results, Sample
-from praxis_cudnn_attn.attention.dispatch.route import Route
 from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, LogSumExp, Problem, Result, Saved
 from praxis_cudnn_attn.tools import timing
 from praxis_cudnn_attn.tools.tune.calls import Calls

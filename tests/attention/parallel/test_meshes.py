@@ -13,7 +13,7 @@ from praxis.layers import multi_query_attention
 
 from praxis_cudnn_attn import Mask, dot_product_attention
 from praxis_cudnn_attn.attention import backends, selection
-from praxis_cudnn_attn.attention.dispatch import general
+from praxis_cudnn_attn.attention import preferences as general
 from praxis_cudnn_attn.attention.kernels import Nothing
 from praxis_cudnn_attn.attention.parallel.ring import Ring
 from praxis_cudnn_attn.attention.parallel.zigzag import Zigzag
