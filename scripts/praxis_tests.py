@@ -19,8 +19,7 @@ import jax
 from absl import flags, logging
 from praxis import pax_fiddle
 
-from praxis_cudnn_attn.attention import preferences as general
-from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention import preferences, selection
 from praxis_cudnn_attn.layers import conversion
 
 MODULES = (
@@ -47,7 +46,7 @@ def swapped(module: ModuleType) -> Iterator[None]:
     owner, name = (module, "instantiate") if helper else (pax_fiddle.Config, "Instantiate")
     with (
         mock.patch.object(owner, name, instantiate),
-        mock.patch.object(general, "_SHORT_ON_CPU", 0),
+        mock.patch.object(preferences, "_SHORT_ON_CPU", 0),
     ):
         yield
 

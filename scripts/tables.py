@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 
 from praxis_cudnn_attn.attention import backend_list, backends, selection
-from praxis_cudnn_attn.attention.dispatch import table
 from praxis_cudnn_attn.attention.functions import pairwise
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.options import Options
@@ -88,9 +87,7 @@ def support() -> str:
 
     def refusals(name: str, **case: Any) -> list[Refusal]:
         backend = backends.get(name)
-        problem = backend.as_received(at_home(name, **case))
-        lead = next(form for form in table.of(name) if form.is_for(problem))
-        return [*backend.refusals(problem), *lead.refusals(problem)]
+        return backend.refusals(backend.as_received(at_home(name, **case)))
 
     declined = (
         [backend, name, one.reason, one.remedy or "", "yes" if one.changes_maths else "no"]

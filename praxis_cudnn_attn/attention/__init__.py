@@ -1,6 +1,6 @@
 """Attention in plain JAX. Nothing here imports Praxis, Flax or Pax.
 
-A call passes through `api`, `plan`, `selection`, `vjp`, `parallel` and `dispatch` to one of the
+A call passes through `api`, `plan`, `selection`, `vjp`, `parallel` and `route` to one of the
 `backends`. docs/design.md follows it there, and explains the terms.
 """
 

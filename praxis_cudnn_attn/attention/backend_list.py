@@ -1,6 +1,6 @@
 """The backends' names. Options and tuning files are checked against them, with no kernel loaded."""
 
-# The module in `backends/` that holds each one's `BACKEND`.
+# The module in `backends/` that holds each one's `BACKEND`. `auto` tries them in this order.
 MODULES = {
     "cudnn": "cudnn.backend",
     "triton": "triton.backend",

@@ -25,13 +25,13 @@ from praxis_cudnn_attn.attention.types import (
 
 
 class Launch(NamedTuple):
-    """A form, as reports name it."""
+    """A branch, as reports name it."""
 
     backend: str = ""
-    form: str = ""
+    label: str = ""
 
     def __str__(self) -> str:
-        return f"{self.backend} {self.form}".rstrip()
+        return f"{self.backend} {self.label}".rstrip()
 
 
 type Launches = dict[Launch, Array | int]
@@ -61,8 +61,12 @@ class Kernel(abc.ABC):
         """Each gradient has the shape and dtype of its operand."""
 
     def launches(self, name: Launch) -> Launches:
-        """How often a pass calls each form, on this data. `name` is the form that built this."""
+        """How often a pass takes each branch, on this data. `name` is the one that built this."""
         return {name: 1}
+
+    def visited_logits(self, operands: Operands) -> dict[str, Array]:
+        """How many logits each of its sweeps computes for one head. Empty if that is not known."""
+        return {}
 
 
 type Prepare = Callable[[Mask, Operands], Kernel]
@@ -87,7 +91,7 @@ class MergeKeySets(Kernel):
 
     def launches(self, name: Launch) -> Launches:
         a, b = self.first.launches(name), self.second.launches(name)
-        return {form: a.get(form, 0) + b.get(form, 0) for form in a | b}
+        return {one: a.get(one, 0) + b.get(one, 0) for one in a | b}
 
 
 class Block(Kernel):

@@ -1,4 +1,4 @@
-"""The forms that a call's program holds, and the one switch between them."""
+"""The branches that a call's program holds, and the one switch between them."""
 
 import dataclasses
 import functools
@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from praxis_cudnn_attn.attention import backends, masks
-from praxis_cudnn_attn.attention.backends.base import Backend
-from praxis_cudnn_attn.attention.dispatch.form import Form, Share
+from praxis_cudnn_attn.attention.backends.base import Backend, Branch, Share
 from praxis_cudnn_attn.attention.kernels import Kernel, Launch, Launches, Nothing
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.tuning import Tuned
@@ -19,21 +18,23 @@ from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, 
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """At each step and on each device, the first of `forms` that fits the data runs.
+    """At each step and on each device, the first of `branches` that fits the data runs.
 
     Attributes:
-      problem: As the first form's backend gets it.
-      forms: Those of one backend, and then perhaps a *fallback* of another. The last fits any data.
+      problem: As the first branch's backend gets it.
+      branches: Those of one backend, and then perhaps a *fallback* of another. The last fits any
+        data.
       tuned: What the tuning files set for this call.
     """
 
     problem: Problem
-    forms: tuple[Form, ...]
+    branches: tuple[Branch, ...]
     tuned: Tuned
 
     @property
     def backends(self) -> tuple[Backend, ...]:
-        return tuple(map(backends.get, dict.fromkeys(form.backend for form in self.forms)))
+        names = dict.fromkeys(branch.backend for branch in self.branches)
+        return tuple(backends.get(name) for name in names)
 
     @property
     def first(self) -> Backend:
@@ -48,83 +49,90 @@ class Route:
         return self.problem.cache_dtypes is not None
 
     def with_problem(self, problem: Problem) -> "Route":
-        """The same forms, for a problem of another size."""
+        """The same branches, for a problem of another size."""
         return dataclasses.replace(self, problem=problem)
 
     def with_idle_steps(self) -> "Route":
-        """A step of a ring may have nothing to see, and some forms would visit its tiles anyway."""
-        if all(form.skips_hidden_tiles for form in self.forms):
+        """Lets a step of a ring that has nothing to see skip a kernel that would run anyway."""
+        if all(backend.skips_hidden_tiles for backend in self.backends):
             return self
-        return dataclasses.replace(self, forms=(_Idle(), *self.forms))
+        idle = Branch(self.first.name, kernel=lambda _: Nothing(), fits=_hides_everything)
+        return dataclasses.replace(self, branches=(idle, *self.branches))
 
     def share(self, mask: Mask, operands: Operands) -> Share:
-        is_a_branch = len(self.forms) > 1
-        if is_a_branch and masks.arrays(mask):  # once, for all the forms that ask about it
+        is_one_of_several = len(self.branches) > 1
+        if is_one_of_several and masks.arrays(mask):  # once, for all the branches that ask about it
             mask = analysis.analysed(mask, operands.extent)
-        return Share(self.problem, self.tuned, mask, operands, self.prepare, is_a_branch)
+        return Share(self.problem, self.tuned, mask, operands, self.prepare, is_one_of_several)
 
     def prepare(self, mask: Mask, operands: Operands) -> Kernel:
         """The kernel for one device's share of the call."""
-        share, cases = self.share(mask, operands), []
-        for form in self.forms:
-            if (fits := form.fits(share)) is not False:
-                cases.append(_Case(form, fits, share._replace(ahead=form.ahead(share))))
+        share = self.share(mask, operands)
+        cases = []
+        for branch in self.branches:
+            fits = True if branch.fits is None else branch.fits(share)
+            if fits is False:
+                continue
+            build = functools.partial(branch.kernel, share)
+            kernel = build() if branch.is_built_early else _BuiltLate(build)
+            cases.append(_Case(Launch(branch.backend, branch.label), fits, kernel))
             if fits is True:
                 return _Switch(cases)
-        raise AssertionError(f"The last of {self.forms} should fit any data.")
+        raise AssertionError(f"The last of {self.branches} should fit any data.")
 
 
 class _Case(NamedTuple):
-    form: Form
+    name: Launch
     fits: Array | bool
-    share: Share
+    kernel: Kernel
 
 
 @dataclasses.dataclass
 class _Switch(Kernel):
-    """A GPU's host waits at every conditional, so however many forms there are, this is one."""
+    """Runs the first case that fits. A GPU's host may wait at each conditional, so there is one."""
 
     cases: Sequence[_Case]
 
     def forward(self, operands: Operands) -> Result:
-        return self._run(lambda kernel: kernel.forward(operands))
+        passes = [functools.partial(case.kernel.forward, operands) for case in self.cases]
+        return passes[0]() if len(passes) == 1 else lax.switch(self._index(), passes)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        return self._run(lambda kernel: kernel.backward(operands, saved))
+        passes = [functools.partial(case.kernel.backward, operands, saved) for case in self.cases]
+        return passes[0]() if len(passes) == 1 else lax.switch(self._index(), passes)
 
     def launches(self, name: Launch) -> Launches:
         total: Launches = {}
-        for place, (form, _, share) in enumerate(self.cases):
-            own = form.build(share).launches(Launch(form.backend, form.label))
-            for launch, calls in own.items():
-                total[launch] = total.get(launch, 0) + jnp.where(self._index() == place, calls, 0)
+        for place, case in enumerate(self.cases):
+            is_taken = self._index() == place
+            for launch, calls in case.kernel.launches(case.name).items():
+                total[launch] = total.get(launch, 0) + jnp.where(is_taken, calls, 0)
         return total
 
     def _index(self) -> Array:
         index = jnp.int32(len(self.cases) - 1)
-        for place, case in reversed(list(enumerate(self.cases[:-1]))):
-            index = jnp.where(case.fits, jnp.int32(place), index)
+        for place in reversed(range(len(self.cases) - 1)):
+            index = jnp.where(self.cases[place].fits, jnp.int32(place), index)
         return index
 
-    def _run[T](self, run: Callable[[Kernel], T]) -> T:
-        def branch(case: _Case) -> T:
-            return run(case.form.build(case.share))
 
-        branches = [functools.partial(branch, case) for case in self.cases]
-        outcome: T = branches[0]() if len(branches) == 1 else lax.switch(self._index(), branches)
-        return outcome
+@dataclasses.dataclass
+class _BuiltLate(Kernel):
+    """Builds a kernel inside its branch, so that a batch that takes another pays nothing for it."""
+
+    build: Callable[[], Kernel]
+
+    def forward(self, operands: Operands) -> Result:
+        return self.build().forward(operands)
+
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        return self.build().backward(operands, saved)
+
+    def launches(self, name: Launch) -> Launches:
+        return self.build().launches(name)
 
 
-class _Idle(Form):
-    backend = ""
-
-    def describe(self, problem: Problem) -> str:
-        return "no kernel"
-
-    def fits(self, share: Share) -> Array | bool:
-        if not masks.arrays(share.mask):
-            return False
-        return ~jnp.any(analysis.key_ranges(share.mask, share.operands.extent).live)
-
-    def build(self, share: Share) -> Kernel:
-        return Nothing()
+def _hides_everything(share: Share) -> Array | bool:
+    if not masks.arrays(share.mask):
+        return False
+    return ~jnp.any(analysis.key_ranges(share.mask, share.operands.extent).live)

@@ -1,17 +1,14 @@
-"""The one place that picks a backend. `choose` filters the table of forms in `dispatch`."""
+"""The one place that picks a route, and that tells the user which and why."""
 
 import contextlib
 import contextvars
 import dataclasses
-import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from praxis_cudnn_attn.attention import backends, masks, self_check, tuning
-from praxis_cudnn_attn.attention.backends.base import Backend
+from praxis_cudnn_attn.attention import backend_list, backends, preferences, self_check, tuning
+from praxis_cudnn_attn.attention.backends.base import Backend, Branch
 from praxis_cudnn_attn.attention.common.log import log_once
-from praxis_cudnn_attn.attention.dispatch import table
-from praxis_cudnn_attn.attention.dispatch.form import Contest, Form
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.tuning import Tuned
@@ -80,38 +77,24 @@ class Choice:
     @property
     def expected_backend(self) -> str:
         """The one that ordinary packed rows will reach, which the log and the reports name."""
-        return self._expected_forms[0].backend
+        return _branch_for_ordinary_rows(self.route).backend
 
     @property
     def form(self) -> str:
         """How the mask reaches the expected backend's kernel, and where other data goes."""
-        words = [
-            form.describe(self.problem)
-            if form.backend == self.expected_backend
-            else f"{form.backend} for any other batch"
-            for form in self._expected_forms
-        ]
-        if self.expected_backend != self.backend:
-            most = self.route.forms[-2].most_documents(self.problem)
+        branches = self.route.branches
+        expected = _branch_for_ordinary_rows(self.route)
+        words: list[str] = []
+        for branch in branches[branches.index(expected) :]:
+            if branch.backend == expected.backend:
+                words += branch.words
+            else:
+                words.append(f"{branch.backend} for any other batch")
+        if expected.backend != self.backend:
+            most = branches[-2].most_documents
             few = "each row is one document" if most == 1 else f"rows have up to {most} documents"
             words.append(f"{self.backend} if {few}")
-        return "; ".join(dict.fromkeys("; ".join(words).split("; ")))
-
-    @property
-    def _expected_forms(self) -> tuple[Form, ...]:
-        """The expected backend's forms for ordinary rows, and those after them."""
-        problem, forms = self.problem, self.route.forms
-        if not _may_be_packed(problem):
-            return forms
-        usual = problem.options.max_segments or problem.q_len // _USUAL_DOCUMENT + 1
-        limits = {form: form.most_documents(problem) for form in forms}
-        enough = max(min(usual, problem.q_len), 2)
-        reached = next(form for form, most in limits.items() if most is None or most >= enough)
-        return tuple(
-            itertools.dropwhile(
-                lambda form: form.backend != reached.backend or limits[form] == 1, forms
-            )
-        )
+        return "; ".join(dict.fromkeys(words))
 
     def __str__(self) -> str:
         form = "; ".join(filter(None, (self.form, self.across_devices)))
@@ -129,11 +112,11 @@ def choose(problem: Problem, caller: Caller, tuned: Tuned | None = None) -> Choi
     if problem.options.backend != "auto":
         return _named(backends.get(problem.options.backend), problem, caller, tuned)
     if caller.needs_stock:
-        route = Route(problem, tuple(table.of("stock")), tuned)
+        route = Route(problem, tuple(backends.get("stock").branches(problem)), tuned)
         return Choice(route, tuple(("fused", refusal) for refusal in caller.needs_stock))
     declined: _Declined = []
     for backend in _candidates(problem, tuned):
-        route_or_none, reasons = _tried(backend, problem, tuned)
+        route_or_none, reasons = _route_from(backend, problem, tuned)
         declined += [(name, caller.reworded(refusal)) for name, refusal in reasons]
         if route_or_none:
             return Choice(route_or_none, tuple(declined))
@@ -143,7 +126,7 @@ def choose(problem: Problem, caller: Caller, tuned: Tuned | None = None) -> Choi
 def _named(backend: Backend, problem: Problem, caller: Caller, tuned: Tuned) -> Choice:
     refusals = caller.needs_stock if backend.is_fused else ()
     if not refusals:
-        route, declined = _tried(backend, problem, tuned)
+        route, declined = _route_from(backend, problem, tuned)
         if route:
             return Choice(route, tuple(declined))
         refusals = [refusal for _, refusal in declined]
@@ -157,131 +140,109 @@ def _named(backend: Backend, problem: Problem, caller: Caller, tuned: Tuned) -> 
 def _candidates(problem: Problem, tuned: Tuned) -> list[Backend]:
     """The backends for this device. If none is made for it, the first too, to say why not."""
     here = problem.target.platform
-    in_order = [backends.get(name) for name in dict.fromkeys([*tuned.order, *table.AUTO_ORDER])]
+    in_order = [backends.get(name) for name in dict.fromkeys([*tuned.order, *backend_list.NAMES])]
     usable = [backend for backend in in_order if backend.platform in (here, None)]
     if any(backend.platform == here for backend in usable):
         return usable
-    return [backends.get(table.AUTO_ORDER[0]), *usable]
+    return [backends.get(backend_list.NAMES[0]), *usable]
 
 
-def _tried(backend: Backend, asked: Problem, tuned: Tuned) -> tuple[Route | None, _Declined]:
-    """The route that starts with this backend, if there is one, and what it had to leave out."""
+def _route_from(backend: Backend, asked: Problem, tuned: Tuned) -> tuple[Route | None, _Declined]:
+    """The route that starts with this backend, if it has one, and what the user should be told."""
+    is_auto = asked.options.backend == "auto"
+    is_measured = backend.name in tuned.order  # which outranks the rules of thumb
 
-    def declined(*refusals: Refusal) -> tuple[None, _Declined]:
+    def decline(*refusals: Refusal) -> tuple[None, _Declined]:
         return None, [(backend.name, refusal) for refusal in refusals]
 
-    is_auto, is_measured = asked.options.backend == "auto", backend.name in tuned.order
-    # A tuning file's order was measured, and so outranks the rules of thumb.
-    if is_auto and not is_measured and (unsuited := _why_unsuited(backend, asked)):
-        return declined(unsuited)
+    if (
+        is_auto
+        and not is_measured
+        and (why := preferences.objection_while_decoding(backend, asked))
+    ):
+        return decline(why)
     problem = backend.as_received(asked)
-    refusals = backend.refusals(problem)
-    if any(one.about in ("device", "installation", "export") for one in refusals):
-        return declined(*refusals)
-    offered = [form for form in table.of(backend.name) if form.is_for(problem)]
-    lead = offered[0]
-    if refusals := refusals + list(lead.refusals(problem)):
-        return declined(*refusals)
+    if refusals := backend.refusals(problem):
+        return decline(*refusals)
 
-    needs_no_fallback = lead in table.FALLBACKS or not backend.is_fused
-    fallback, missed = (None, []) if needs_no_fallback else _fallback(problem, tuned)
-    rival = fallback.backend if fallback and backends.get(fallback.backend).platform else None
-    contest = Contest(rival, is_measured) if is_auto else None
-    if contest and rival and asked.has_compact_bias and problem.has_bias:
-        return declined(lead.passed_over("it would need the bias as a T×S array"))
-    if contest and (drawback := lead.why_auto_skips(problem, contest)):
-        return declined(drawback)
-
-    handler_fault = None
-    while True:
-        forms, left_out = _needed(offered, problem, contest, handler_fault)
-        if not forms[-1].takes_any_data(problem):
-            if fallback is None:
-                return declined(Refusal("no other kernel here can take the masks that it cannot"))
-            forms.append(fallback)
-        if is_auto and _has_short_rows(backend, problem):
-            too_much = "on rows this short it could need more memory than stock"
-            return declined(lead.passed_over(too_much))
-        route = Route(problem, tuple(forms), tuned)
-        # This runs the kernels, so it comes after every other question.
-        if not (fault := backend.is_fused and self_check.refusal(route)):
-            return route, _worth_telling(route, left_out) + missed
-        if lead.needs_the_handler(problem) or not any(f.needs_the_handler(problem) for f in forms):
-            return declined(fault)
-        handler_fault = fault
-
-
-def _has_short_rows(backend: Backend, problem: Problem) -> bool:
-    """Whether the backend's copies of the inputs could outweigh stock's logits."""
-    if backend.platform != "cuda" or problem.on_ring or problem.has_cache:
-        return False
-    if backend.name == "cudnn":
-        head_sizes = 16 if problem.has_bias else 4
-    else:
-        is_tf32 = not problem.target.multiplies_full_float32(problem.precision)
-        head_sizes = 2 if problem.dtype == "float32" and is_tf32 else 0
-    q_len, kv_len = problem.lengths
-    numbers = problem.batch * problem.heads * (q_len + kv_len) * problem.head_dim
-    length = 2 * q_len * kv_len / (q_len + kv_len)
-    return numbers > 2**19 and length < head_sizes * problem.head_dim
-
-
-def _why_unsuited(backend: Backend, problem: Problem) -> Refusal | None:
-    if problem.has_cache and "cache" not in backend.features:
-        return Refusal("it is not made for decoding", about="decoding")
-    return table.of(backend.name)[0].why_unsuited(problem)
-
-
-def _needed(
-    offered: list[Form], problem: Problem, contest: Contest | None, handler_fault: Refusal | None
-) -> tuple[list[Form], dict[Form, Refusal]]:
-    """The leading form, the later ones that some data needs, and why any others are left out."""
-    kept, left_out = offered[:1], {}
-    for form in offered[1:]:
-        if kept[-1].takes_any_data(problem):
-            break
-        refusal = handler_fault if form.needs_the_handler(problem) else None
-        refusal = refusal or next(iter(form.refusals(problem)), None)
-        if refusal := refusal or (form.why_auto_skips(problem, contest) if contest else None):
-            left_out[form] = refusal
+    offered = list(backend.branches(problem))
+    fallback, failed_fallbacks = _fallback(backend, offered, problem, tuned)
+    has_triton = fallback is not None and fallback.backend == "triton"
+    kept, left_out = [], []
+    for branch in offered:
+        why = branch.refusal
+        if is_auto and why is None:
+            why = preferences.objection(
+                branch, asked, has_triton=has_triton, is_measured=is_measured
+            )
+        if why is None:
+            kept.append(branch)
+        elif is_auto and not kept:
+            return decline(why)
         else:
-            kept.append(form)
-    return kept, left_out
+            left_out.append((branch, why))
+
+    if not kept or kept[-1].fits is not None:
+        if fallback is None:
+            return decline(Refusal("no other kernel here can take the masks that it cannot"))
+        kept.append(fallback)
+    route = Route(problem, tuple(kept), tuned)
+    # This runs the kernels, so it comes after every other question.
+    if backend.is_fused and (fault := self_check.refusal(route)):
+        return decline(fault)
+    return route, _worth_telling(backend, route, left_out) + failed_fallbacks
 
 
-def _worth_telling(route: Route, left_out: dict[Form, Refusal]) -> _Declined:
-    """Why packed rows leave the first backend, or else why they miss its best form."""
-    for form, refusal in left_out.items():
-        if Choice(route).expected_backend != form.backend:
-            return [(form.backend, refusal)]
-        if refusal.about != "choice" and _may_be_packed(route.problem):
-            return [(str(form), refusal)]
-    if Choice(route).expected_backend != route.first.name:
-        slots = route.forms[-2].most_documents(route.problem)
-        reason = (
-            f"a call has slots for {slots} documents a row, and rows this long usually hold more"
-        )
-        return [(route.first.name, Refusal(reason, "set max_segments", about="choice"))]
-    return []
-
-
-def _fallback(problem: Problem, tuned: Tuned) -> tuple[Form | None, _Declined]:
-    """The first sound form that takes any data, and the better ones that should have run."""
-    passed_over: _Declined = []
-    may_run = masks.arrays(problem.mask) or problem.has_bias
-    for form in table.FALLBACKS:
-        refusals = backends.get(form.backend).refusals(problem)
-        if (
-            may_run
-            and not refusals
-            and (fault := self_check.refusal(Route(problem, (form,), tuned)))
-        ):
-            refusals = [fault]
+def _fallback(
+    backend: Backend, offered: list[Branch], problem: Problem, tuned: Tuned
+) -> tuple[Branch | None, _Declined]:
+    """The first sound kernel after `backend` that takes any data, and why better ones cannot."""
+    may_run = any(branch.fits is not None for branch in offered)
+    failed: _Declined = []
+    for name in backend_list.NAMES[backend_list.NAMES.index(backend.name) + 1 :]:
+        other = backends.get(name)
+        if not other.is_fused or other.platform not in (problem.target.platform, None):
+            continue
+        refusals = other.refusals(problem)
         if not refusals:
-            return form, passed_over
+            branch, *_ = other.branches(problem)
+            if branch.fits is not None:
+                continue
+            fault = self_check.refusal(Route(problem, (branch,), tuned)) if may_run else None
+            if fault is None:
+                return branch, failed
+            refusals = [fault]
         if may_run and all(one.about in ("installation", "self-check") for one in refusals):
-            passed_over.append((form.backend, refusals[0]))
-    return None, passed_over
+            failed.append((name, refusals[0]))
+    return None, failed
+
+
+def _worth_telling(
+    backend: Backend, route: Route, left_out: list[tuple[Branch, Refusal]]
+) -> _Declined:
+    """Says why ordinary rows do not reach this backend, or else why they miss its best branch."""
+    if _branch_for_ordinary_rows(route).backend == backend.name:
+        forced = [(str(branch), why) for branch, why in left_out if why.about != "choice"]
+        return forced[:1] if _may_be_packed(route.problem) else []
+    if left_out and left_out[0][0].most_documents is not None:
+        return [(backend.name, left_out[0][1])]
+    slots = route.branches[-2].most_documents
+    reason = f"a call has slots for {slots} documents a row, and rows this long usually hold more"
+    return [(backend.name, Refusal(reason, "set max_segments", about="choice"))]
+
+
+def _branch_for_ordinary_rows(route: Route) -> Branch:
+    """The one that web text would take, if the mask can pack documents."""
+    problem = route.problem
+    if not _may_be_packed(problem):
+        return route.branches[0]
+    usual = problem.options.max_segments or problem.q_len // _USUAL_DOCUMENT + 1
+    documents = max(min(usual, problem.q_len), 2)
+    return next(
+        branch
+        for branch in route.branches
+        if branch.most_documents is None or branch.most_documents >= documents
+    )
 
 
 def _may_be_packed(problem: Problem) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +30,7 @@ def count(route: Route, mask: Mask) -> Reached:
     launches = {launch: int(calls) for launch, calls in launches.items() if calls}
     ran = (launch.backend for launch in launches)
     is_known = needed and not (problem.formula.mask_function or problem.serving.is_mixed)
-    sweeps = computed[next(ran, route.first.name)] if is_known else {}
+    sweeps = computed.get(next(ran, route.first.name), {}) if is_known else {}
     by_name = {str(launch): calls for launch, calls in launches.items()}
     return Reached(by_name, {name: float(logits / needed) for name, logits in sweeps.items()})
 
@@ -45,8 +46,12 @@ def _count(route: Route, mask: Mask) -> tuple[Any, Any, Any]:
     operands = Operands(query, key, key, bias)
     if problem.serving.is_latent:
         operands = Operands(query, key, None, bias, cache=Cache(value_size=problem.value_size))  # type: ignore[arg-type]
-    launches = route.prepare(mask, operands).launches(Launch()) if route.is_fused else {}
-    share = route.share(mask, operands)
-    computed = {form.backend: form.logits_computed(share) for form in route.forms}
+    launches, computed = {}, {"stock": {"both passes": jnp.float32(math.prod(operands.extent))}}
+    if route.is_fused:
+        launches = route.prepare(mask, operands).launches(Launch())
+        share = route.share(mask, operands)
+        # Of a backend's kernels, only one that takes any data has tiles that are known.
+        last = route.branches[-1]
+        computed = {last.backend: last.kernel(share).visited_logits(operands)}
     ranges = analysis.key_ranges(mask, operands.extent)
     return launches, computed, jnp.sum(ranges.end - ranges.start, dtype=jnp.float32)

@@ -12,11 +12,12 @@ from praxis.layers import base_ops, conformers
 
 from praxis_cudnn_attn import CudnnDotProductAttention, Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import backend_list, backends, selection
-from praxis_cudnn_attn.attention.dispatch import table
+from praxis_cudnn_attn.attention.checking import trial
 from praxis_cudnn_attn.attention.self_check import hard_case
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.tuning import Tuned
 from praxis_cudnn_attn.simulation import chips, targets
+from praxis_cudnn_attn.tools import reached
 from tests.support import samples
 from tests.support.parity import noise
 
@@ -123,7 +124,6 @@ def test_the_first_backend_stays_first_when_packed_rows_are_expected_to_leave_it
 
 def test_each_backend_knows_its_name_in_the_table():
     assert tuple(backend.name for backend in backends.every().values()) == backend_list.NAMES
-    assert tuple(dict.fromkeys(form.backend for form in table.FORMS)) == backend_list.NAMES
 
 
 def packed_form(chip="h100", q_len=4096, **options):
@@ -195,6 +195,13 @@ def test_packing_needs_a_cudnn_that_takes_empty_sequences(monkeypatch, version, 
     assert ("causal packed" if packs else "packing needs cuDNN 9.25") in packed_form()
 
 
+def test_a_named_cudnn_leaves_a_prefix_to_the_fallback_and_says_so():
+    mask = Mask(causal=True, prefix=np.ones((1, 4096), bool))
+    line = str(choose("h100", mask=mask, backend="cudnn"))
+    assert line.startswith("Attention backend: triton")
+    assert "Not cudnn: it has no flag for a prefix" in line
+
+
 def test_slots_follow_the_tokens():
     assert "up to 16 documents" in packed_form(q_len=1024)
     assert "up to 32 documents" in packed_form(q_len=2**13)
@@ -213,7 +220,8 @@ def test_slots_are_few_where_each_takes_a_row_s_workspace(monkeypatch):
 
 def test_the_self_check_s_short_rows_still_take_the_packed_call():
     (case,) = hard_case.like(choose("h100", mask=packed(4096)).route)
-    assert "packed, up to 32 documents" in selection.Choice(case).form
+    mask = dict(trial.masks_for(case.problem))["packed rows"]
+    assert reached.count(case, mask).launches == {"cudnn packed": 1}
 
 
 def test_a_fallback_is_logged_once(log, caplog):

@@ -16,7 +16,7 @@ import pytest
 from praxis_cudnn_attn import DistanceBias, Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import selection, self_check, target
 from praxis_cudnn_attn.attention.backends import blockwise, splash
-from praxis_cudnn_attn.attention.dispatch import cudnn as cudnn_forms
+from praxis_cudnn_attn.attention.backends.cudnn import rows as cudnn_rows
 from praxis_cudnn_attn.attention.self_check import hard_case
 from praxis_cudnn_attn.simulation import cudnn, cudnn_graph, triton
 from tests.support import meshes
@@ -89,7 +89,7 @@ def cudnn_mishandles_an_empty_slot(patch):
 
 
 def cudnn_is_given_nan_in_the_padding(patch):
-    patch.setattr(cudnn_forms, "_has_harmless_padding", lambda _: True)
+    patch.setattr(cudnn_rows, "has_harmless_padding", lambda _: True)
     options = {"mask": Mask(segment_ids=IDS, kv_padding=IDS == 0), "logit_cap": 50}
     return testing.emulated_cudnn(), options, "cudnn", "triton", "and NaN in the padding, the"
 
@@ -143,14 +143,12 @@ def test_a_faulty_kernel_is_passed_over_or_raises_if_named(plant, monkeypatch, l
     assert not list(tmp_path.iterdir())  # an emulator's verdict says nothing about a real chip
 
 
-def test_a_faulty_handler_costs_only_the_forms_that_need_it(monkeypatch):
+def test_a_faulty_handler_costs_only_the_calls_that_need_it(monkeypatch):
     monkeypatch.setattr(cudnn_graph, "run", lambda *_: 1 / 0)
     with testing.emulated_cudnn():
-        mask = Mask(causal=True, segment_ids=IDS)
-        by_auto, named = chosen(mask), chosen(mask, backend="cudnn")
-    assert (by_auto.backend, by_auto.expected_backend) == ("cudnn", "triton")
-    assert named.expected_backend == "triton"
-    assert all("failed its self-check" in str(choice) for choice in (by_auto, named))
+        packed, causal = chosen(Mask(causal=True, segment_ids=IDS)), chosen(Mask(causal=True))
+    assert (packed.backend, causal.backend) == ("triton", "cudnn")
+    assert "failed its self-check" in str(packed)
 
 
 @pytest.mark.parametrize(

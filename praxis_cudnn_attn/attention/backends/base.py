@@ -1,13 +1,19 @@
-"""What a backend is, and the refusals that follow from what it declares."""
+"""What a backend is. It answers two questions about a problem: why not, and which branches."""
 
+import abc
 import dataclasses
-from collections.abc import Iterable, Iterator
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import ClassVar, NamedTuple
 
 import jax
+from jax import Array
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.types import Problem, Refusal
+from praxis_cudnn_attn.attention.kernels import Kernel, Prepare
+from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks.documents import Documents
+from praxis_cudnn_attn.attention.tuning import Tuned
+from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
 from praxis_cudnn_attn.compat.private import SUPPORTED_VERSIONS, Private, first_missing
 
 # Taken as the package's function loads, since a user may then put that function in its place.
@@ -20,7 +26,57 @@ DOCUMENTS = frozenset({"segment_ids", "kv_segment_ids", "q_padding", "kv_padding
 _PLATFORMS = {"cuda": "an NVIDIA GPU", "tpu": "a TPU"}
 
 
-class Backend:
+class Share(NamedTuple):
+    """What one kernel is built for: a device's share of a call, or a part of that share.
+
+    Read sizes from `operands`, and the mask's parts from `mask`. Under `vmap`, on a ring, and where
+    the compiler divides the work, they are not those of `problem`.
+    """
+
+    problem: Problem
+    tuned: Tuned
+    mask: Mask
+    operands: Operands
+    prepare: Prepare  # switches again, for a kernel that cuts its share into parts
+    is_one_of_several: bool  # whether the program holds other branches too
+
+    def documents(self, causal: bool) -> Documents:
+        return analysis.documents(self.mask, self.operands.extent, causal=causal)
+
+
+@dataclasses.dataclass(frozen=True)
+class Branch:
+    """One way to run a call on a backend, such as cuDNN on packed rows.
+
+    A branch is part of `jit`'s cache key, so its functions must be made once, as a module's are.
+
+    Attributes:
+      backend: The name of the backend whose kernel it builds.
+      kernel: Builds that kernel, once for each pass.
+      fits: Whether the kernel is exact on this data. A plain bool settles that while tracing.
+        None if it takes any data.
+      label: Tells it from its backend's other branches, in reports.
+      words: Phrases that tell the log how the mask reaches the kernel.
+      most_documents: For each row, on average, if there is a limit.
+      refusal: Why it must be left out, although its backend takes the problem.
+      is_built_early: Whether `kernel` runs before the switch, and not inside the branch.
+    """
+
+    backend: str
+    kernel: Callable[[Share], Kernel] = dataclasses.field(repr=False)
+    fits: Callable[[Share], Array | bool] | None = dataclasses.field(default=None, repr=False)
+    label: str = ""
+    # These follow from the problem, so they need be no part of any cache's key.
+    words: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
+    most_documents: int | None = dataclasses.field(default=None, compare=False, repr=False)
+    refusal: Refusal | None = dataclasses.field(default=None, compare=False, repr=False)
+    is_built_early: bool = dataclasses.field(default=False, repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.backend} {self.label}".rstrip()
+
+
+class Backend(abc.ABC):
     """One library's attention. Whatever it does not declare, it is never given.
 
     A fused one is two passes around a log-sum-exp, and builds no T×S array of logits. Gradients,
@@ -28,7 +84,7 @@ class Backend:
     query of its key head sees may hold anything: see `masks.unused`.
 
     Attributes:
-      name: Its key in the table of backends.
+      name: Its key in the list of backends.
       platform: JAX's name for the devices that it runs on, or None for any.
       dtypes: The dtypes of queries that it takes, the usual one first; or None for any.
       features: What it takes, of these. The extra logit needs nothing from a backend.
@@ -42,6 +98,7 @@ class Backend:
         may declare, means that it calls `to_dense` on the whole mask, and so follows any field.
         `mask_mod` is never listed: it arrives as `Formula.mask_function`, and needs "functions".
       private_imports: It declines if one of these has moved.
+      skips_hidden_tiles: Whether a mask that hides everything costs it next to nothing.
     """
 
     name: ClassVar[str]
@@ -50,6 +107,7 @@ class Backend:
     features: ClassVar[frozenset[str]] = frozenset()
     mask_parts: ClassVar[frozenset[str] | None] = frozenset()
     private_imports: ClassVar[tuple[Private, ...]] = ()
+    skips_hidden_tiles: ClassVar[bool] = True
     is_fused: ClassVar[bool] = True
 
     def __str__(self) -> str:
@@ -87,6 +145,10 @@ class Backend:
     def limits(self, problem: Problem) -> Iterable[Refusal]:
         """The refusals that the attributes above cannot express."""
         return ()
+
+    @abc.abstractmethod
+    def branches(self, problem: Problem) -> Iterable[Branch]:
+        """The ways to run a problem that it does not refuse. The first that fits the data runs."""
 
     def _undeclared(self, problem: Problem) -> Iterator[Refusal]:
         formula = problem.formula

@@ -14,6 +14,7 @@ from jaxtyping import Bool
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base
+from praxis_cudnn_attn.attention.backends.row_by_row import RowByRow
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
     Nothing,
@@ -68,13 +69,23 @@ class Blockwise(base.Backend):
             reason = "it accumulates in float32, and the inputs are float64"
             yield Refusal(reason, "cast the inputs to float32", changes_maths=True)
 
+    def branches(self, problem: Problem) -> list[base.Branch]:
+        return [base.Branch(self.name, _kernel, words=("tiles, skipping the empty ones",))]
+
 
 BACKEND = Blockwise()
 
 
-def kernel(problem: Problem, mask: Mask, operands: Operands, *, is_a_branch: bool) -> "Tiles":
+def _kernel(share: base.Share) -> Kernel:
+    tiles = functools.partial(_tiles, share.problem, is_a_fallback=share.is_one_of_several)
+    if share.operands.cache.query_starts is not None:
+        return RowByRow(tiles, share.mask)
+    return tiles(share.mask, share.operands)
+
+
+def _tiles(problem: Problem, mask: Mask, operands: Operands, *, is_a_fallback: bool) -> "Tiles":
     budget = _CPU_TILE if problem.target.platform == "cpu" else _ACCELERATOR_TILE
-    if is_a_branch:  # its buffers are reserved even if it never runs
+    if is_a_fallback:  # its buffers are reserved even if it never runs
         budget = min(_ACCELERATOR_TILE, operands.query.size // 16)
     batch, _, heads, _ = operands.query.shape
     batch = 1 if jax.export.is_symbolic_dim(batch) else batch
@@ -193,6 +204,10 @@ class Tiles(Kernel):
         if one_sweep:
             return grads
         return grads._replace(query=self._sweep_queries(operands, live, tile_grads))
+
+    def visited_logits(self, operands: Operands) -> dict[str, Array]:
+        logits_a_tile = len(operands.query) * self.queries.tile * self.keys.tile
+        return {"both passes": self.live(operands).sum(dtype=jnp.float32) * logits_a_tile}
 
     def live(self, operands: Operands) -> Bool[Array, "query_tiles key_tiles"]:
         """False for the tiles in which no row of the batch sees anything."""

@@ -11,10 +11,12 @@ from jax import Array
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base
+from praxis_cudnn_attn.attention.backends.base import Branch, Share
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
     MergeKeySets,
     PadToTiles,
+    on_zeroed_keys,
     pad_to,
     per_row,
     round_up,
@@ -48,13 +50,58 @@ class Splash(base.Backend):
     features = frozenset({"logit_cap"})
     mask_parts = base.POSITIONS | base.DOCUMENTS | {"dense"}
     private_imports = (_BACKWARD, _MASK_VALUE, CHECK_VARIANCE)
+    skips_hidden_tiles = False
 
     def limits(self, problem: Problem) -> Iterator[Refusal]:
         yield from base.no_query_offset(problem)
         yield from base.head_limit(problem, 256)
 
+    def branches(self, problem: Problem) -> list[Branch]:
+        mask = problem.mask
+        if mask.dense is not None:
+            return [_CAUSAL_DOCUMENTS, _BIDIRECTIONAL_DOCUMENTS]
+        words = "full"
+        if mask.window:
+            words = "window"
+        elif mask.causal:
+            words = "causal"
+        if masks.arrays(mask):
+            words += " with segments"
+        return [Branch(self.name, _by_fields, words=(words,))]
+
 
 BACKEND = Splash()
+
+
+def _by_fields(share: Share) -> Kernel:
+    kernel = _kernel(share.problem, share.mask, share.operands)
+    return on_zeroed_keys(kernel, share.mask, share.operands)
+
+
+def _as_documents(*, causal: bool) -> Branch:
+    """The branch for a dense mask that is made of documents, which become segment ids."""
+
+    def fits(share: Share) -> Array:
+        documents = share.documents(causal)
+        return jnp.all(documents.exact & documents.on_diagonal if causal else documents.exact)
+
+    def kernel(share: Share) -> Kernel:
+        documents = share.documents(causal)
+        by_ids = Mask(
+            causal=causal,
+            window=share.mask.window,
+            segment_ids=documents.queries.owner,
+            kv_segment_ids=documents.keys.owner,
+            kv_padding=documents.keys.owner < 0,
+        )
+        on_ids = _kernel(share.problem, by_ids, share.operands)
+        return on_zeroed_keys(on_ids, share.mask, share.operands)
+
+    return Branch("splash", kernel, fits, words=("segments if the mask is recognised",))
+
+
+_CAUSAL_DOCUMENTS = _as_documents(causal=True)
+_BIDIRECTIONAL_DOCUMENTS = _as_documents(causal=False)
 
 
 def _library() -> Any:
@@ -62,10 +109,10 @@ def _library() -> Any:
     return importlib.import_module("jax.experimental.pallas.ops.tpu.splash_attention")
 
 
-def kernel(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+def _kernel(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     """For a mask with no dense part."""
     if mask.prefix is not None:
-        return MergeKeySets(*(kernel(problem, part, operands) for part in masks.split_prefix(mask)))
+        return MergeKeySets(*(_kernel(problem, one, operands) for one in masks.split_prefix(mask)))
     q_len, kv_len = operands.lengths
     sizes = round_up(q_len, _LANES), round_up(kv_len, _LANES), operands.query.shape[3]
     ids = None

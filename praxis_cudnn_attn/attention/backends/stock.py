@@ -6,13 +6,14 @@ mask or score function.
 
 import functools
 from collections.abc import Sequence
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.backends.base import Backend
+from praxis_cudnn_attn.attention.backends.base import Backend, Branch, Share
 from praxis_cudnn_attn.attention.functions.pairwise import Term
 from praxis_cudnn_attn.attention.kernels import scaled
 from praxis_cudnn_attn.attention.kv_cache import Cache, Tokens
@@ -28,8 +29,15 @@ class Stock(Backend):
     mask_parts = None
     is_fused = False
 
+    def branches(self, problem: Problem) -> list[Branch]:
+        return [Branch(self.name, _no_kernel, words=("dense T×S logits",))]
+
 
 BACKEND = Stock()
+
+
+def _no_kernel(share: Share) -> NoReturn:
+    raise TypeError("The stock backend has no kernel. Call `stock.attend`.")
 
 
 def allowed(formula: Formula, mask: Mask, lengths: tuple[int, int], terms: Sequence[Term]) -> Array:

@@ -77,6 +77,9 @@ class OutsideVarianceChecks(Kernel):
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         return self._unchecked(lambda kernel, *rest: kernel.backward(*rest), operands, saved)
 
+    def visited_logits(self, operands: Operands) -> dict[str, jax.Array]:
+        return self.build(self.arrays).visited_logits(operands)
+
     def _unchecked[T](self, run: Callable[..., T], *arguments: Any) -> T:
         axes = varying_axes((self.arrays, arguments))
         if not axes:

@@ -86,7 +86,7 @@ class Ring(Kernel):
             return self._step(self.like, (self.like.key, self.like.value), hop)[0].launches(name)
 
         first, later = of_step(None), jax.vmap(of_step)(jnp.arange(1, self._size, dtype=jnp.int32))
-        return {form: first.get(form, 0) + jnp.sum(later.get(form, 0)) for form in first | later}
+        return {one: first.get(one, 0) + jnp.sum(later.get(one, 0)) for one in first | later}
 
     @property
     def _size(self) -> int:

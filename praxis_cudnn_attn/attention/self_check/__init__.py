@@ -44,8 +44,9 @@ def refusal(route: Route) -> Refusal | None:
 
 
 def _names(route: Route) -> str:
-    """The forms that were checked together, but for a fallback, which has passed its own check."""
-    return " or ".join(dict.fromkeys(str(f) for f in route.forms if f.backend == route.first.name))
+    """The branches that were checked together. A fallback has passed a check of its own."""
+    names = (str(branch) for branch in route.branches if branch.backend == route.first.name)
+    return " or ".join(dict.fromkeys(names))
 
 
 def forget() -> None:

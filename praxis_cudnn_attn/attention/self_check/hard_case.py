@@ -84,7 +84,7 @@ def _if_small(function: Pairwise | None) -> Pairwise | None:
 def describe(case: Route) -> str:
     """The same on every host of a job."""
     facts = {name: value for name, value in vars(case.problem).items() if name != "target"}
-    return f"{case.forms} {case.tuned} {facts}"
+    return f"{case.branches} {case.tuned} {facts}"
 
 
 def run(case: Route) -> str:

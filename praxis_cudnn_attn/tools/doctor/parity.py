@@ -10,7 +10,6 @@ import numpy as np
 
 from praxis_cudnn_attn.attention import backends
 from praxis_cudnn_attn.attention.checking import call_check, reference
-from praxis_cudnn_attn.attention.dispatch.table import AUTO_ORDER
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import Problem, Refusal
@@ -61,7 +60,7 @@ def of_layer() -> tuple[str, float]:
             functools.partial(attend, attentions.DotProductAttention, {}), inputs
         )
     # At this length, `auto` may prefer stock, which would check nothing.
-    backend = next(name for name in AUTO_ORDER if not backends.get(name).refusals(_problem()))
+    backend = next(name for name, one in backends.every().items() if not one.refusals(_problem()))
     settings = {"backend": backend, "fprop_dtype": jnp.bfloat16}
     actual = _both_passes(functools.partial(attend, CudnnDotProductAttention, settings), inputs)
     return backend, float(reference.error(actual, expected))

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from praxis_cudnn_attn import Mask, dot_product_attention, testing
-from praxis_cudnn_attn.attention.backends.cudnn import graph_call, handler
+from praxis_cudnn_attn.attention.backends.cudnn import handler, packed
 from scripts.cudnn_forms import GraphCall, Sizes, collect
 from tests.support.cudnn_stand_in import StandIn
 
@@ -151,5 +151,5 @@ def test_the_real_cudnn_builds_a_capped_packed_call_within_our_workspace():
 
 def test_offsets_pass_32_bits():
     tokens = np.int32([0, 7, 2**20, 2**31 - 1])
-    words = np.asarray(graph_call.as_int64_words(jnp.asarray(tokens), 128 * 256))
+    words = np.asarray(packed.as_int64_words(jnp.asarray(tokens), 128 * 256))
     np.testing.assert_array_equal(words.view(np.int64), tokens.astype(np.int64) * 128 * 256)

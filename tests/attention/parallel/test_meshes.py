@@ -13,7 +13,6 @@ from praxis.layers import multi_query_attention
 
 from praxis_cudnn_attn import Mask, dot_product_attention
 from praxis_cudnn_attn.attention import backends, selection
-from praxis_cudnn_attn.attention import preferences as general
 from praxis_cudnn_attn.attention.kernels import Nothing
 from praxis_cudnn_attn.attention.parallel.ring import Ring
 from praxis_cudnn_attn.attention.parallel.zigzag import Zigzag
@@ -226,9 +225,12 @@ def test_the_busiest_device_of_a_causal_ring_does_little_more_than_the_mean(back
     length, mask = 2**12, Mask(causal=True)
     problem = Problem(current_target(), 1, length, length, 1, 1, 128, jnp.dtype("bfloat16"), mask)
     route = selection.choose(problem, selection.Caller()).route
+    (triton,) = backends.get("triton").branches(problem)
 
     def counting(mask, operands):
-        return Counting(general.Triton().logits_computed(route.share(mask, operands))["forward"])
+        return Counting(
+            triton.kernel(route.share(mask, operands)).visited_logits(operands)["forward"]
+        )
 
     def on_each_device(kind):
         def count():

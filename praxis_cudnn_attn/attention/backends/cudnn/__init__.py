@@ -1,4 +1,5 @@
-"""cuDNN's kernels. `rows`, `packed_rows` and `bias` fit a mask to one of two calls.
+"""cuDNN's kernels. `backend` lists the branches. `rows`, `packed` and `bias` each test the data for
+one, and fit its mask to one of two calls.
 
 `public_call`: every call that `jax.nn.dot_product_attention(implementation="cudnn")` can make goes
 through it, in both passes. That function rounds the log-sum-exp that it returns, and takes none.

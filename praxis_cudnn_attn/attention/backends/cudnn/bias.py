@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32
 
 from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.backends.base import Share
 from praxis_cudnn_attn.attention.backends.cudnn.public_call import PublicCall
 from praxis_cudnn_attn.attention.backends.cudnn.rows import aligned
 from praxis_cudnn_attn.attention.kernels import (
@@ -18,7 +19,6 @@ from praxis_cudnn_attn.attention.kernels import (
     ZeroUnused,
     sum_like,
 )
-from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
 
 type _Allowed = Bool[Array, "#B #N T S"]
@@ -30,7 +30,8 @@ _HIDDEN = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}
 _LARGEST_BIAS = 2.0**13
 
 
-def biased(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
+def kernel(share: Share) -> Kernel:
+    problem, mask, operands = share.problem, share.mask, share.operands
     q_len, kv_len = operands.lengths
     sizes = aligned(q_len, kv_len, operands.query.shape[3], whole_tiles=True)
     causal = mask.causal and mask.prefix is None and mask.q_offset is None
@@ -39,8 +40,9 @@ def biased(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
     return ZeroUnused(call, allowed[..., :q_len, :kv_len].any(axis=-1))
 
 
-def is_exact(problem: Problem, mask: Mask, operands: Operands) -> Array | bool:
+def fits(share: Share) -> Array | bool:
     """Whether 16 bits can hold this bias, and hide these logits."""
+    problem, mask, operands = share.problem, share.mask, share.operands
     allowed = mask.to_dense(*operands.lengths)
     is_exact = True if operands.bias is None else _has_room_for_the_sum(operands.bias, allowed)
     if operands.query.dtype == jnp.float16:

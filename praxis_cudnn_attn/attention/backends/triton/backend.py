@@ -1,6 +1,5 @@
 """What the Triton kernel takes: every mask and option, on GPUs from Ampere to Blackwell."""
 
-import functools
 import importlib
 from collections.abc import Iterator
 
@@ -13,8 +12,7 @@ from praxis_cudnn_attn.attention.backends.triton.scalars import UnsupportedError
 from praxis_cudnn_attn.attention.kernels import Kernel
 from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.parallel.meshes import CHECK_VARIANCE, OutsideVarianceChecks
-from praxis_cudnn_attn.attention.tuning import Tuned
-from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
+from praxis_cudnn_attn.attention.types import Problem, Refusal
 from praxis_cudnn_attn.compat.private import LOAD_ERRORS
 
 # Older ones leave out barriers before the tensor cores' instructions.
@@ -64,15 +62,21 @@ class Triton(base.Backend):
             reason = f"with this jax-triton, Triton {version} may write a PTX that JAX cannot read"
             yield base.not_installed(reason, "install jax-triton 0.4.1")
 
+    def branches(self, problem: Problem) -> list[base.Branch]:
+        words = "only the tiles that the mask leaves alive"
+        if problem.is_decoding:
+            words = "decoding: only the live keys, split among programs"
+        return [base.Branch(self.name, _kernel, words=(words,))]
+
 
 BACKEND = Triton()
 
 
-def kernel(problem: Problem, tuned: Tuned, mask: Mask, operands: Operands) -> Kernel:
-    mask = analysis.analysed(mask, operands.extent)
-    return OutsideVarianceChecks(functools.partial(programs, problem, tuned), mask)
+def _kernel(share: base.Share) -> Kernel:
+    tilings, origin = share.tuned.tilings, share.tuned.origin
+    assert tilings, "The file for any GPU covers every call that the kernel takes."
 
+    def build(mask: Mask) -> Kernel:
+        return TritonKernel(share.problem, mask, tilings, origin)
 
-def programs(problem: Problem, tuned: Tuned, mask: Mask) -> TritonKernel:
-    assert tuned.tilings, "The file for any GPU covers every call that the kernel takes."
-    return TritonKernel(problem, mask, tuned.tilings, tuned.origin)
+    return OutsideVarianceChecks(build, analysis.analysed(share.mask, share.operands.extent))
