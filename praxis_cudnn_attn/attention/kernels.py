@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Shaped
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import (
     EMPTY_ROW_LSE,
     ByAxes,
@@ -240,9 +240,8 @@ class _ZeroedKeys(Kernel):
         return self.inner.backward(operands.without_keys(self.unused), saved)
 
 
-def on_zeroed_keys(kernel: Kernel, mask: Mask, operands: Operands) -> Kernel:
+def on_zeroed_keys(kernel: Kernel, unused: Bool[Array, "#B #N S"] | None) -> Kernel:
     """For a library whose tiles take in unused keys, where a NaN would spread. It costs a copy."""
-    unused = analysis.unused_keys(mask, operands.extent)
     return kernel if unused is None else _ZeroedKeys(kernel, unused)
 
 

@@ -22,9 +22,11 @@ from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.functions.pairwise import Term
 from praxis_cudnn_attn.attention.kernels import pad_to
 from praxis_cudnn_attn.attention.kv_cache import Tokens
-from praxis_cudnn_attn.attention.masks import Mask, analysis, ranges
+from praxis_cudnn_attn.attention.masks import Mask, ranges
+from praxis_cudnn_attn.attention.masks.analysis import Analysis, analyse
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.parallel import partitioning
+from praxis_cudnn_attn.attention.parallel.per_device import PassInputs
 from praxis_cudnn_attn.attention.parallel.sharding_plan import ShardingPlan
 from praxis_cudnn_attn.attention.selection import Caller, Choice
 from praxis_cudnn_attn.attention.target import current_target
@@ -46,6 +48,7 @@ class AttentionPlan:
 
     inputs: Inputs
     mask: Mask
+    analysis: Analysis | None  # of the mask, if the caller has made it
     score_terms: tuple[Term, ...]
     mask_terms: tuple[Term, ...]
     choice: Choice = dataclasses.field(metadata={"static": True})
@@ -62,10 +65,12 @@ class AttentionPlan:
         sharding: NamedSharding | None,
         caller: Caller,
         score_mod: Callable[..., Any] | None = None,
+        analysis: Analysis | None = None,
     ) -> "AttentionPlan":
         """Checks the arguments, chooses the backend and logs the choice. Nothing is computed.
 
-        `sharding` is that of the queries, if the caller knows it.
+        `sharding` is that of the queries, if the caller knows it. `analysis` is that of `mask`, but
+        for its window and its function.
         """
         inputs = checked(inputs)
         batch, heads, q_len, kv_len = shape = inputs.shape
@@ -73,8 +78,9 @@ class AttentionPlan:
         given, bias, value_dim = mask, inputs.bias, inputs.value_size
         if (offset := _known_offset(given)) == 0:
             given = dataclasses.replace(given, q_offset=None)
-        fields = dataclasses.replace(masks.canonical(given, *shape), mask_mod=None)
-        mask = analysis.inherited(fields, mask)
+        mask = dataclasses.replace(masks.canonical(given, *shape), mask_mod=None)
+        if analysis is not None and _outline(mask) != _outline(given):
+            analysis = None  # as when a window that ends at the query has made the mask causal
         if (
             isinstance(bias, DistanceBias)
             and bias.q_positions is None
@@ -98,7 +104,7 @@ class AttentionPlan:
         )
         problem = Problem(
             current_target(), batch, q_len, kv_len, heads, kv_heads, head_dim, dtype,
-            mask=jax.tree.map(_shape_of, analysis.forgotten(mask)),
+            mask=jax.tree.map(_shape_of, mask),
             has_bias=bias is not None and not as_functions.is_compact(bias, shape),
             has_compact_bias=score_mod is None and as_functions.is_compact(bias, shape),
             formula=formula,
@@ -125,9 +131,9 @@ class AttentionPlan:
         selection.report(choice, caller, mask)
         score_terms: tuple[Term, ...] = ()
         if function := choice.problem.formula.score_function:
-            seen = functools.partial(stock.allowed, formula, fields, (q_len, kv_len), mask_terms)
+            seen = functools.partial(stock.allowed, formula, mask, (q_len, kv_len), mask_terms)
             score_terms = function.terms(closed_over, shape, None if choice.is_fused else seen)
-        return cls(inputs, mask, score_terms, mask_terms, choice, sharding_plan)
+        return cls(inputs, mask, analysis, score_terms, mask_terms, choice, sharding_plan)
 
     @property
     def has_dropout(self) -> bool:
@@ -172,10 +178,11 @@ class AttentionPlan:
         additions = Additions(*floats, unused_queries)
 
         if route.is_fused:
-            result = vjp.attend(route, self.sharding_plan, operands, self.mask, additions, key)
+            inputs = PassInputs(operands, self.mask, self.analysis)
+            result = vjp.attend(route, self.sharding_plan, inputs, additions, key)
             result = result._replace(out=witness.noted(result.out, problem, self.shares))
         else:
-            result = stock.attend(problem, analysis.forgotten(self.mask), operands, extra, key)
+            result = stock.attend(problem, self.mask, operands, extra, key)
             result = vjp.filled(result, additions)
         if is_filled and given is None:
             mean = self._mean_of_a_cache(operands, vjp.gives_nothing(result.lse, extra))
@@ -222,7 +229,8 @@ class AttentionPlan:
         cache = dataclasses.replace(operands.cache, query_starts=None)
         plain = Operands(query, jax.lax.stop_gradient(operands.key), operands.value, cache=cache)
         route = route.with_problem(problem)
-        return _finite(vjp.attend(route, self.sharding_plan, plain, mask, Additions(), None).out)
+        result = vjp.attend(route, self.sharding_plan, PassInputs(plain, mask), Additions(), None)
+        return _finite(result.out)
 
     def _rows_with_an_empty_query(self, is_empty: Array, operands: Operands) -> Bool[Array, " B"]:
         """The mask is asked if it can tell, since on a mesh asking every head is an all-reduce."""
@@ -238,26 +246,28 @@ class AttentionPlan:
         window_may_be_in_a_hole = mask.window and not masks.parts(mask) <= ranges.WITHOUT_HOLES
         if has_more or differs_by_head or window_may_be_in_a_hole:
             return is_empty.any(axis=(1, 2))
-        return ~analysis.key_ranges(mask, operands.extent).live.all(axis=1)
+        return ~self._analysis().key_ranges(mask).live.all(axis=1)
 
     def shares(self) -> dict[str, Array]:
         """The share of this call that each backend runs, on this data, over all devices."""
         if not self.choice.is_fused:
             return {self.choice.backend: jnp.float32(1)}
         operands = jax.lax.stop_gradient(self._operands())
-        return partitioning.shares(self.choice.route, self.sharding_plan, operands, self.mask)
+        inputs = PassInputs(operands, self.mask, self.analysis)
+        return partitioning.shares(self.choice.route, self.sharding_plan, inputs)
 
     def documents_a_row(self) -> Array:
         """The mean. A run of padding that sees itself is a document too."""
-        batch, _, q_len, kv_len = self.inputs.shape
-        extent = batch, q_len, kv_len
         if not masks.arrays(self.mask):
             return jnp.float32(1)
         # Read as causal, the queries of a document need only start at the same key.
-        documents = analysis.documents(
-            self.mask, extent, causal=self.mask.causal or self.mask.dense is not None
-        )
+        causal = self.mask.causal or self.mask.dense is not None
+        documents = self._analysis().as_documents(self.mask, causal=causal)
         return documents.count.astype(jnp.float32).mean()
+
+    def _analysis(self) -> Analysis:
+        batch, _, q_len, kv_len = self.inputs.shape
+        return self.analysis or analyse(self.mask, (batch, q_len, kv_len))
 
     def _operands(self) -> Operands:
         """In the dtype, head size and kind of bias that the chosen backend takes."""
@@ -288,6 +298,11 @@ def _finite(mean: Array) -> Array:
 
 def _shape_of(array: Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def _outline(mask: Mask) -> Any:
+    """All that is static about the parts that an analysis covers."""
+    return jax.tree.map(_shape_of, dataclasses.replace(mask, window=None, mask_mod=None))
 
 
 def _known_offset(mask: Mask) -> int | None:

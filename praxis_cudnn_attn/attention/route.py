@@ -11,7 +11,8 @@ from jax import Array, lax
 from praxis_cudnn_attn.attention import backends, masks
 from praxis_cudnn_attn.attention.backends.base import Backend, Branch, Share
 from praxis_cudnn_attn.attention.kernels import Kernel, Launch, Launches, Nothing
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks.analysis import Analysis, analyse
 from praxis_cudnn_attn.attention.tuning import Tuned
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
 
@@ -59,15 +60,18 @@ class Route:
         idle = Branch(self.first.name, kernel=lambda _: Nothing(), fits=_hides_everything)
         return dataclasses.replace(self, branches=(idle, *self.branches))
 
-    def share(self, mask: Mask, operands: Operands) -> Share:
+    def share(self, mask: Mask, operands: Operands, analysis: Analysis | None = None) -> Share:
+        """Analyses the mask, once for all the branches, unless the caller has done so."""
+        if analysis is None:
+            analysis = analyse(mask, operands.extent)
         is_one_of_several = len(self.branches) > 1
-        if is_one_of_several and masks.arrays(mask):  # once, for all the branches that ask about it
-            mask = analysis.analysed(mask, operands.extent)
-        return Share(self.problem, self.tuned, mask, operands, self.prepare, is_one_of_several)
+        return Share(
+            self.problem, self.tuned, mask, analysis, operands, self.prepare, is_one_of_several
+        )
 
-    def prepare(self, mask: Mask, operands: Operands) -> Kernel:
+    def prepare(self, mask: Mask, operands: Operands, analysis: Analysis | None = None) -> Kernel:
         """The kernel for one device's share of the call."""
-        share = self.share(mask, operands)
+        share = self.share(mask, operands, analysis)
         cases = []
         for branch in self.branches:
             fits = True if branch.fits is None else branch.fits(share)
@@ -135,4 +139,4 @@ class _BuiltLate(Kernel):
 def _hides_everything(share: Share) -> Array | bool:
     if not masks.arrays(share.mask):
         return False
-    return ~jnp.any(analysis.key_ranges(share.mask, share.operands.extent).live)
+    return ~jnp.any(share.analysis.key_ranges(share.mask).live)

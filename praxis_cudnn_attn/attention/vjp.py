@@ -37,16 +37,26 @@ class Additions(NamedTuple):
     if_empty: Float[Array, "#B #T N V"] | None = None  # for a query that sees nothing, or else 0
     unused_queries: Bool[Array, "B T"] | None = None  # they give 0, and take no gradient
 
+    def padded(self, batch: int, heads: int) -> "Additions":
+        """For a call to which a mesh has added rows and heads."""
+        extra, if_empty, unused = self
+        if extra is not None:
+            extra = pad_to(extra, {0: heads})
+        if if_empty is not None:
+            if_empty = pad_to(if_empty, {0: 1 if if_empty.shape[0] == 1 else batch, 2: heads})
+        if unused is not None:
+            unused = pad_to(unused, {0: batch})
+        return Additions(extra, if_empty, unused)
 
-type _Residuals = tuple[Operands, Mask, Additions, Result]
+
+type _Residuals = tuple[PassInputs, Additions, Result]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def attend(
     route: Route,
     sharding_plan: ShardingPlan | None,
-    operands: Operands,
-    mask: Mask,
+    inputs: PassInputs,
     additions: Additions,
     dropout_key: Array | None,
 ) -> Result:
@@ -54,47 +64,42 @@ def attend(
 
     The log-sum-exp is that of the keys, without the extra logit. Only its `rest` has a gradient.
     """
+    batch, _, heads, _ = inputs.operands.query.shape
     if dropout_key is not None:
-        batch, _, heads, _ = operands.query.shape
         each = (1, 1) if route.problem.formula.shares_dropout else (batch, heads)
         seeds = jax.random.bits(dropout_key, (*each, 2), jnp.uint32)
-        operands = operands._replace(seeds=jnp.broadcast_to(seeds, (batch, heads, 2)))
+        seeds = jnp.broadcast_to(seeds, (batch, heads, 2))
+        inputs = inputs._replace(operands=inputs.operands._replace(seeds=seeds))
     # Inside a caller's `shard_map`, this lets JAX sum the gradient of whatever the devices share.
-    arrays = operands, mask, additions
-    operands, mask, additions = vary(arrays, varying_axes(arrays))
+    inputs, additions = vary((inputs, additions), varying_axes((inputs, additions)))
+    if sharding_plan is None:
+        return _differentiable(route, None, inputs, additions)
 
-    def differentiable(layout: Layout | None, operands: Operands, mask: Mask) -> Result:
-        # A mesh may have added rows and heads.
-        (batch, _, heads, _), (extra, if_empty, unused) = operands.query.shape, additions
-        if extra is not None:
-            extra = pad_to(extra, {0: heads})
-        if if_empty is not None:
-            if_empty = pad_to(if_empty, {0: 1 if if_empty.shape[0] == 1 else batch, 2: heads})
-        if unused is not None:
-            unused = pad_to(unused, {0: batch})
-        return _differentiable(route, layout, operands, mask, Additions(extra, if_empty, unused))
-
-    return partitioning.arranged(differentiable, sharding_plan, operands, mask)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _differentiable(
-    route: Route, layout: Layout | None, operands: Operands, mask: Mask, additions: Additions
-) -> Result:
-    return _forward(route, layout, operands, mask, additions)[0]
+    inputs = partitioning.arranged(sharding_plan, inputs)
+    grown_batch, _, grown_heads, _ = inputs.operands.query.shape
+    additions = additions.padded(grown_batch, grown_heads)
+    result = _differentiable(route, sharding_plan.for_kernel, inputs, additions)
+    return partitioning.restored(sharding_plan, result, batch, heads)
 
 
 @usual_promotion()
 def _forward(
-    route: Route, layout: Layout | None, operands: Operands, mask: Mask, additions: Additions
-) -> tuple[Result, _Residuals]:
-    result: Result = _run_pass(route, layout, PassInputs(operands, mask))
+    route: Route, layout: Layout | None, inputs: PassInputs, additions: Additions
+) -> Result:
+    result: Result = _run_pass(route, layout, inputs)
     if (extra := additions.extra_logit) is not None:
         result = result._replace(out=_with_extra(result, extra).out.astype(result.out.dtype))
     result = filled(result, additions)
     # The backward pass needs all of it. With only the output named, remat would repeat the kernel.
-    result = checkpoint_name(result, "context")
-    return result, (operands, mask, additions, result)
+    named: Result = checkpoint_name(result, "context")
+    return named
+
+
+def _forward_with_residuals(
+    route: Route, layout: Layout | None, inputs: PassInputs, additions: Additions
+) -> tuple[Result, _Residuals]:
+    result = _forward(route, layout, inputs, additions)
+    return result, (inputs, additions, result)
 
 
 def filled(result: Result, additions: Additions) -> Result:
@@ -124,16 +129,17 @@ def _with_extra(result: Result, extra: Array) -> Result:
 @usual_promotion()
 def _backward(
     route: Route, layout: Layout | None, residuals: _Residuals, cotangent: Result
-) -> tuple[Operands, None, Additions]:
-    operands, mask, (extra, if_empty, unused), result = residuals
+) -> tuple[PassInputs, Additions]:
+    inputs, (extra, if_empty, unused), result = residuals
+    operands, mask = inputs.operands, inputs.mask
     d_out = _zeroed(cotangent.out, unused)
     lse = result.lse if extra is None else _with_extra(result, extra).lse
     saved = Saved(result.out, lse, d_out)
     if _may_have_an_empty_row(operands, mask, route.problem.formula):
         saved = Result(result.out, lse).saved(d_out)
-    grads: Grads = _run_pass(route, layout, PassInputs(operands, mask, saved))
+    grads: Grads = _run_pass(route, layout, inputs._replace(saved=saved))
     if route.problem.formula.returns_lse:
-        by_lse = _lse_grads(route, layout, operands, mask, result.lse, cotangent.lse.rest)
+        by_lse = _lse_grads(route, layout, inputs, result.lse, cotangent.lse.rest)
         grads = jax.tree.map(jnp.add, grads, by_lse)
     grads = grads._replace(mask_terms=(None,) * len(operands.mask_terms))  # type: ignore[arg-type]
     d_extra = d_if_empty = None
@@ -145,10 +151,11 @@ def _backward(
         d_if_empty = sum_like(
             jnp.where(per_row(gives_nothing(result.lse, extra)), d_out, 0), if_empty
         )
-    return grads, None, Additions(d_extra, d_if_empty)
+    return PassInputs(grads, mask=None), Additions(d_extra, d_if_empty)  # type: ignore[arg-type]
 
 
-_differentiable.defvjp(_forward, _backward)
+_differentiable = jax.custom_vjp(_forward, nondiff_argnums=(0, 1))
+_differentiable.defvjp(_forward_with_residuals, _backward)
 
 
 def _may_have_an_empty_row(operands: Operands, mask: Mask, formula: Formula) -> bool:
@@ -160,8 +167,7 @@ def _may_have_an_empty_row(operands: Operands, mask: Mask, formula: Formula) -> 
 def _lse_grads(
     route: Route,
     layout: Layout | None,
-    operands: Operands,
-    mask: Mask,
+    inputs: PassInputs,
     lse: LogSumExp,
     d_lse: Array,
 ) -> Grads:
@@ -175,6 +181,7 @@ def _lse_grads(
     `out` carries the sign. Lowering the log-sum-exp by log(share) multiplies the probabilities by
     the share, in float32. The gradients are multiplied by `largest` afterwards.
     """
+    operands = inputs.operands
     size, dtype = operands.value.shape[3], operands.query.dtype
     largest = jnp.max(jnp.abs(d_lse))
     share = jnp.abs(d_lse) / jnp.where(largest > 0, largest, 1)
@@ -183,14 +190,12 @@ def _lse_grads(
     out = (-per_row(jnp.sign(d_lse)) * (jnp.arange(size) == 0)).astype(dtype)
     no_values = operands._replace(value=jnp.zeros_like(operands.value))
     saved = Saved(out, lse, d_out=jnp.ones_like(out))
-    grads: Grads = _run_pass(route, layout, PassInputs(no_values, mask, saved))
+    grads: Grads = _run_pass(route, layout, inputs._replace(operands=no_values, saved=saved))
     grads = jax.tree.map(lambda grad: (grad * largest).astype(grad.dtype), grads)
     return grads._replace(value=no_values.value)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _run_pass(route: Route, layout: Layout | None, inputs: PassInputs) -> Any:
-    return partitioning.run_pass(route, layout, inputs)
+_run_pass: Any = jax.custom_jvp(partitioning.run_pass, nondiff_argnums=(0, 1))
 
 
 @_run_pass.defjvp

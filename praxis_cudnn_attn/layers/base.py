@@ -1,7 +1,7 @@
 """What all fused layers share: their options, and the bridge to the plain function."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -10,15 +10,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 from praxis import base_layer, pax_fiddle
 from praxis.layers import base_ops, stochastics
 
-from praxis_cudnn_attn.attention import options
+from praxis_cudnn_attn.attention import masks, options
 from praxis_cudnn_attn.attention.arguments.inputs import Inputs
 from praxis_cudnn_attn.attention.distance import DistanceBias
-from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks import Window
 from praxis_cudnn_attn.attention.parallel import meshes
 from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import Caller
 from praxis_cudnn_attn.attention.types import Formula, Refusal, Topic
-from praxis_cudnn_attn.layers import functions, linearity, overrides, probabilities, relative_bias
+from praxis_cudnn_attn.layers import functions, linearity, overrides, relative_bias
+from praxis_cudnn_attn.layers.praxis_masks import LayerMask
 from praxis_cudnn_attn.layers.replay import Replay
 
 # A mixin that was itself a Praxis layer would reset the sharding fields of the other base.
@@ -77,8 +78,9 @@ class FusedAttention(_OptionFields, LayerMixin):
     def _plan(
         self,
         inputs: Inputs,
-        mask: Mask,
+        given: LayerMask,
         *,
+        window: Window | None = None,
         scale: float,
         dropout_rate: float,
         placement: NamedSharding | None,
@@ -93,41 +95,18 @@ class FusedAttention(_OptionFields, LayerMixin):
         own = functions.taken(self, needs_stock)
         plan = AttentionPlan.create(
             inputs._replace(extra_logit=self._stock_field("attention_extra_logit", None)),
-            own.within(mask),
+            own.within(masks.within(given.mask, window)),
             Formula.of(scale, self._kernel_cap(), dropout_rate),
             self._kernel_options(),
             placement,
             self._as_caller(needs_stock),
             own.score_mod,
+            given.analysis,
         )
         self._summarise(plan)
         for reason in self._why_not_linear(plan, inputs.bias) if plan.choice.is_fused else ():
             linearity.report(reason)
         return plan
-
-    def _outcome(
-        self,
-        plan: AttentionPlan,
-        shared: Replay,
-        atten_mask: Any,
-        *,
-        fused: Callable[[], Array],
-        stock: Callable[[], tuple[Array, Array]],
-        probabilities_alone: Callable[[], Array] | None = None,
-    ) -> tuple[Array, Array | None]:
-        """The output, and Praxis's probabilities if a user's class could read them.
-
-        `stock` is Praxis's own method. The steps that are recorded in `shared` do not run again.
-        """
-        if self._leaves_to_praxis(plan):
-            with shared.replaying():
-                return stock()
-        encoded = fused()
-        if not probabilities.may_be_read(self, atten_mask):
-            return encoded, None
-        with shared.replaying():
-            probs = probabilities_alone() if probabilities_alone else stock()[1]
-        return encoded, linearity.marked(probs, "attention_probabilities")
 
     def _leaves_to_praxis(self, *plans: AttentionPlan) -> bool:
         """The base class stands for the stock backend, unless it would drop a function."""

@@ -15,7 +15,7 @@ from praxis_cudnn_attn.attention.arguments.inputs import Inputs
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.masks import Mask, Window
 from praxis_cudnn_attn.attention.types import Refusal
-from praxis_cudnn_attn.layers import praxis_masks
+from praxis_cudnn_attn.layers import praxis_masks, probabilities
 from praxis_cudnn_attn.layers import relative_bias as biases
 from praxis_cudnn_attn.layers.one_step import FusedSteps
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
@@ -39,7 +39,7 @@ class CudnnDotProductAttention(FusedSteps, attentions.DotProductAttention):
         atten_mask: praxis_masks.AttenMask,
         relative_bias: biases.Bias = None,
     ) -> tuple[Array, Any]:
-        mask = masks.within(praxis_masks.from_praxis(atten_mask, query, key), self._window())
+        given = praxis_masks.from_praxis(atten_mask, query, key)
         scale = self._logit_scale(query.shape[-1])
         needs_stock = list(self._needs_stock(relative_bias))
         bias = biases.for_kernel(relative_bias)
@@ -52,7 +52,8 @@ class CudnnDotProductAttention(FusedSteps, attentions.DotProductAttention):
         blnh = self.activation_split_dims_mapping.blnh if self.mesh_axis_names else None
         plan = self._plan(
             Inputs(shared.record(self, "_scale_query", sharded[0]), sharded[1], sharded[2], bias),
-            mask,
+            given,
+            window=self._window(),
             scale=scale,
             dropout_rate=self._dropout_rate(),
             placement=self._placement(blnh),
@@ -60,33 +61,31 @@ class CudnnDotProductAttention(FusedSteps, attentions.DotProductAttention):
         )
         stock = super()._dot_atten
 
-        def on_stock(key: Array = key, value: Array = value) -> Any:
-            dense = praxis_masks.to_praxis(atten_mask, query, key)
-            return stock(query, key, value, dense, biases.for_praxis(relative_bias, query, key))
+        def by_praxis(key: Array, value: Array) -> Any:
+            with shared.replaying():
+                dense = praxis_masks.to_praxis(atten_mask, query, key)
+                return stock(query, key, value, dense, biases.for_praxis(relative_bias, query, key))
 
-        def on_kernel() -> Any:
-            encoded = plan.run(
-                self._dropout_key(plan, shared),
-                zero_fully_masked=self.zero_fully_masked,
-                fully_masked_value=self._fully_masked_value(query, value),
-            )
-            return self._shard_blnh(encoded)
+        if self._leaves_to_praxis(plan):
+            encoded, probs = by_praxis(key, value)
+            return encoded, probs
+        encoded = plan.run(
+            self._dropout_key(plan, shared),
+            zero_fully_masked=self.zero_fully_masked,
+            fully_masked_value=self._fully_masked_value(query, value),
+        )
+        encoded = self._shard_blnh(encoded)
 
-        def stock_probabilities() -> Any:
-            if query.shape[2:] == key.shape[2:] == value.shape[2:]:
-                return on_stock()[1]
-            # Only a kernel takes fewer key heads, or values of another size.
-            for_all_heads = jnp.repeat(key, query.shape[2] // key.shape[2], axis=2)
-            return on_stock(for_all_heads, for_all_heads)[1]
-
-        encoded, probs = self._outcome(
-            plan, shared, atten_mask,
-            fused=on_kernel, stock=on_stock, probabilities_alone=stock_probabilities,
-        )  # fmt: skip
-        if probs is None:
-            self._add_stock_summaries(mask if self._window() else atten_mask, query, key)
+        if not probabilities.may_be_read(self, atten_mask):
+            window = self._window()
+            hidden_by = masks.within(given.mask, window) if window else atten_mask
+            self._add_stock_summaries(hidden_by, query, key)
             return encoded, UnavailableProbabilities()
-        return encoded, probs
+        if not query.shape[2:] == key.shape[2:] == value.shape[2:]:
+            # Only a kernel takes fewer key heads, or values of another size.
+            key = value = jnp.repeat(key, query.shape[2] // key.shape[2], axis=2)
+        _, probs = by_praxis(key, value)
+        return encoded, probabilities.marked(probs)
 
     @nn.nowrap
     def _add_stock_summaries(self, mask: praxis_masks.AttenMask, query: Array, key: Array) -> None:

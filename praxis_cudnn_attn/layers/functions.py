@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from praxis_cudnn_attn.attention.functions import overrun
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import caches
 
@@ -39,7 +39,7 @@ class Functions(NamedTuple):
     def within(self, mask: Mask) -> Mask:
         if self.mask_mod is None:
             return mask
-        return analysis.inherited(mask & Mask(mask_mod=self.mask_mod, q_offset=mask.q_offset), mask)
+        return mask & Mask(mask_mod=self.mask_mod, q_offset=mask.q_offset)
 
 
 @dataclasses.dataclass

@@ -10,8 +10,9 @@ from praxis.layers import grouped_query_attention, sharding
 from praxis_cudnn_attn.attention.arguments.inputs import Inputs
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Refusal
-from praxis_cudnn_attn.layers import functions, praxis_masks, steps
+from praxis_cudnn_attn.layers import functions, praxis_masks, probabilities, steps
 from praxis_cudnn_attn.layers.base import FusedAttention
+from praxis_cudnn_attn.layers.praxis_masks import LayerMask
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
 from praxis_cudnn_attn.layers.replay import Replay, shadowed
 
@@ -35,13 +36,13 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
         key = shared.record(self, "_maybe_rope", key, key_segment_pos)
 
         # In this layer, any mask value but 0 hides a key.
-        mask = praxis_masks.known_mask(atten_mask) or Mask(dense=atten_mask == 0)
+        given = praxis_masks.known_mask(atten_mask) or LayerMask(Mask(dense=atten_mask == 0))
         annotations = self.activation_split_dims_mapping
         is_cross = functions.is_cross_attention(self, query_vec, key_vec)
         with functions.made(self, query_vec, query_segment_pos, None, is_cross):
             plan = self._plan(
                 Inputs(query, key, value),
-                mask,
+                given,
                 scale=self.dim_per_head**-0.5 / self.atten_temp,
                 dropout_rate=0.0 if self.do_eval else self.atten_dropout_prob,
                 placement=self._placement(annotations.btnh),
@@ -52,24 +53,23 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
             is_array = not isinstance(atten_mask, Mask | praxis_masks.CarriedMask)
             return atten_mask if is_array else praxis_masks.to_praxis(atten_mask, query, key)
 
-        def on_kernel() -> Any:
-            for name, state in (("key_state", key), ("value_state", value)):
-                self.update_decode_state(name, state)
-            dropout_key = shared.record(self, "next_prng_key") if plan.has_dropout else None
-            encoded = plan.run(dropout_key, zero_fully_masked=False)
-            encoded = self.post(sharding.shard(encoded, annotations.btnh))
-            return checkpoint_name(sharding.shard(encoded, annotations.btd), "out_proj")
+        if self._leaves_to_praxis(plan):
+            positions = query_segment_pos, key_segment_pos
+            with shared.replaying():
+                encoded, probs = super().__call__(*vectors, stock_mask(), *positions)
+            return encoded, probs
+        self.update_decode_state("key_state", key)
+        self.update_decode_state("value_state", value)
+        dropout_key = shared.record(self, "next_prng_key") if plan.has_dropout else None
+        encoded = plan.run(dropout_key, zero_fully_masked=False)
+        encoded = self.post(sharding.shard(encoded, annotations.btnh))
+        encoded = checkpoint_name(sharding.shard(encoded, annotations.btd), "out_proj")
 
-        stock = super().__call__
-        encoded, probs = self._outcome(
-            plan,
-            shared,
-            atten_mask,
-            fused=on_kernel,
-            stock=lambda: stock(*vectors, stock_mask(), query_segment_pos, key_segment_pos),
-            probabilities_alone=lambda: self._atten_context(query, key, value, stock_mask())[1],
-        )
-        return encoded, UnavailableProbabilities() if probs is None else probs
+        if not probabilities.may_be_read(self, atten_mask):
+            return encoded, UnavailableProbabilities()
+        with shared.replaying():
+            _, probs = self._atten_context(query, key, value, stock_mask())
+        return encoded, probabilities.marked(probs)
 
     def _atten_context(self, *args: Any, **kwargs: Any) -> Any:
         if functions.are_supplied_by(type(self)):

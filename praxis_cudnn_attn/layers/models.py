@@ -30,8 +30,10 @@ class FusedTransformerLm(TransformerLm):
             ids = _segment_ids(call["segment_ids"], call["paddings"])
             mask = _with_int32_ids(Mask(causal=causal, segment_ids=ids, prefix=prefix))
             # The stacks leave this mask unchanged, so analyse it once, here.
-            mask = stack_masks.with_analysis(mask, ids.shape[0], ids.shape[1], ids.shape[1])
-            call["segment_mask"] = CarriedMask.of(mask, self.fprop_dtype)
+            length = ids.shape[1]
+            call["segment_mask"] = stack_masks.analysed(
+                mask, self.fprop_dtype, length, length, is_final=False
+            )
         return _call_with_masks(super().__call__, call, self.transformer)
 
 

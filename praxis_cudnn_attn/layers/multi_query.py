@@ -64,13 +64,15 @@ class CudnnMultiQueryDotProductAttention(
         relative_bias: biases.Bias = None,
     ) -> tuple[Array, Array | None]:
         """With several key heads, Praxis maps this over them, and it sees one group."""
-        mask, shared = praxis_masks.from_praxis(atten_mask, query, key), Replay()
+        given, shared = praxis_masks.from_praxis(atten_mask, query, key), Replay()
         scaled_query = shared.record(self, "_scale_query", query)
         bias = biases.for_kernel(relative_bias)
         group = Inputs(scaled_query, key[:, :, None], value[:, :, None], bias)
         # If all groups share a mask, one kernel call takes them all, and can be sharded by heads.
         call, group_count = _running.get(), self.num_kv_heads
-        shares_mask = call and (not masks.arrays(mask) or _is_same(atten_mask, call.atten_mask))
+        shares_mask = call and (
+            not masks.arrays(given.mask) or _is_same(atten_mask, call.atten_mask)
+        )
         joins = group_count > 1 and shares_mask and not isinstance(bias, DistanceBias)
         if group_count > 1 and not joins and functions.are_supplied_by(type(self)):
             raise ValueError(
@@ -80,7 +82,8 @@ class CudnnMultiQueryDotProductAttention(
             )
         plan = self._plan(
             _all_groups(checked(group), group_count) if joins else group,
-            masks.within(mask, self._stock_field("local_window_size", None)),
+            given,
+            window=self._stock_field("local_window_size", None),
             scale=1.0,
             dropout_rate=self._dropout_rate(),
             placement=call.placement if call and (joins or group_count == 1) else None,
@@ -88,18 +91,23 @@ class CudnnMultiQueryDotProductAttention(
         )
         stock = super()._dot_atten
 
-        def on_stock() -> Any:
-            dense = praxis_masks.to_praxis(atten_mask, query, key)
-            return stock(query, key, value, dense, biases.for_praxis(relative_bias, query, key))
+        def by_praxis() -> Any:
+            with shared.replaying():
+                dense = praxis_masks.to_praxis(atten_mask, query, key)
+                return stock(query, key, value, dense, biases.for_praxis(relative_bias, query, key))
 
-        def on_kernel() -> Any:
-            # This field is newer than Praxis 1.4.0, as is `local_window_size`.
-            zero = self._stock_field("zero_fully_masked", False)
-            encoded = plan.run(self._dropout_key(plan, shared), zero_fully_masked=zero)
-            return _own_group(encoded, group) if joins else self._shard_blnh(encoded)
+        if self._leaves_to_praxis(plan):
+            encoded, probs = by_praxis()
+            return encoded, probs
+        # This field is newer than Praxis 1.4.0, as is `local_window_size`.
+        gives_zero = self._stock_field("zero_fully_masked", False)
+        encoded = plan.run(self._dropout_key(plan, shared), zero_fully_masked=gives_zero)
+        encoded = _own_group(encoded, group) if joins else self._shard_blnh(encoded)
 
-        # Missing probabilities stay None, since Praxis's `__call__` would reshape a placeholder.
-        return self._outcome(plan, shared, atten_mask, fused=on_kernel, stock=on_stock)
+        if not probabilities.may_be_read(self, atten_mask):
+            return encoded, None  # Praxis's `__call__` would reshape a placeholder
+        _, probs = by_praxis()
+        return encoded, probabilities.marked(probs)
 
     @nn.nowrap
     def _scaled_for_step(self, query: Array, shared: Replay) -> Array:

@@ -1,7 +1,7 @@
 """Translates between `Mask` and the arrays that Praxis passes for one."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from praxis import py_utils
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks.analysis import Analysis
 from praxis_cudnn_attn.layers import linearity, origins
 
 type AttenMask = Array | Mask | CarriedMask
@@ -23,21 +24,26 @@ class CarriedMask:
     # Each array is `[B,1,1,L]`, so that the pipeline can shard and cut it as it would the T×S one.
     lifted: Mask
     dtype: Any = dataclasses.field(metadata={"static": True})
+    lifted_analysis: Analysis | None = None
     # Whether it already holds the padding and causality that the stack would add.
     is_final: bool = dataclasses.field(default=False, metadata={"static": True})
     ndim = 4  # the pipeline reads this and `shape`, to shard its arguments
 
     @classmethod
-    def of(cls, mask: Mask, dtype: Any, *, is_final: bool = False) -> "CarriedMask":
+    def of(
+        cls, mask: Mask, dtype: Any, analysis: Analysis | None = None, *, is_final: bool = False
+    ) -> "CarriedMask":
         """`mask` must have an array, and each of them must be `[B,L]`."""
-        return cls(
-            jax.tree.map(lambda array: array[:, None, None], mask), jnp.dtype(dtype), is_final
-        )
+        mask, analysis = jax.tree.map(lambda array: array[:, None, None], (mask, analysis))
+        return cls(mask, jnp.dtype(dtype), analysis, is_final)
 
     @property
     def mask(self) -> Mask:
-        found: Mask = jax.tree.map(lambda array: array[:, 0, 0], self.lifted)
-        return found
+        return _unlifted(self.lifted)
+
+    @property
+    def analysis(self) -> Analysis | None:
+        return _unlifted(self.lifted_analysis)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,28 +64,40 @@ class CarriedMask:
         return origins.record(array, self)
 
 
+def _unlifted[T](arrays: T) -> T:
+    found: T = jax.tree.map(lambda array: array[:, 0, 0], arrays)
+    return found
+
+
 def structure_of(mask: Any) -> CarriedMask | None:
     """The mask itself if it is carried, or the one from which this very array was built."""
     found = mask if isinstance(mask, CarriedMask) else origins.structure_of(mask)
     return found if isinstance(found, CarriedMask) else None
 
 
-def known_mask(mask: AttenMask) -> Mask | None:
-    """A layer's `atten_mask` as a `Mask`, unless only the values of an array can tell."""
+class LayerMask(NamedTuple):
+    """A layer's `atten_mask`, with its analysis if the model has made one."""
+
+    mask: Mask
+    analysis: Analysis | None = None
+
+
+def known_mask(mask: AttenMask) -> LayerMask | None:
+    """Reads a layer's `atten_mask`, unless only the values of an array can tell what it is."""
     if isinstance(mask, Mask):
-        return masks.with_arrays(mask)
-    if isinstance(mask, CarriedMask):
-        return mask.mask
-    # An array with one row for all queries is small, and fits any number of them.
+        return LayerMask(masks.with_arrays(mask))
     structure = structure_of(mask)
-    return structure.mask if structure is not None and mask.shape[2] > 1 else None
+    # An array with one row for all queries is small, and fits any number of them.
+    if structure is None or (structure is not mask and mask.shape[2] == 1):
+        return None
+    return LayerMask(structure.mask, structure.analysis)
 
 
-def from_praxis(mask: AttenMask, query: Array, key: Array) -> Mask:
+def from_praxis(mask: AttenMask, query: Array, key: Array) -> LayerMask:
     """Reads an attention layer's `atten_mask`, in which a large negative number hides a key."""
     if (known := known_mask(mask)) is not None:
         return known
-    return _from_array(mask, query.shape[0], query.shape[1], key.shape[1])
+    return LayerMask(_from_array(mask, query.shape[0], query.shape[1], key.shape[1]))
 
 
 def _from_array(mask: Any, batch: int, q_len: int, kv_len: int) -> Mask:
@@ -141,7 +159,7 @@ def to_praxis(mask: Any, query: Array, key: Array) -> Array:
     """The `atten_mask` for a stock layer."""
     if (known := known_mask(mask)) is None:
         return widened(mask)
-    return to_array(known, (query.shape[0], query.shape[2], query.shape[1], key.shape[1]))
+    return to_array(known.mask, (query.shape[0], query.shape[2], query.shape[1], key.shape[1]))
 
 
 def to_array(mask: Mask, shape: tuple[int, int, int, int]) -> Array:

@@ -11,7 +11,7 @@ import jax
 from flax import linen as nn
 
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.layers import functions, overrides
+from praxis_cudnn_attn.layers import functions, linearity, overrides
 from praxis_cudnn_attn.layers.praxis_masks import CarriedMask
 
 _MESSAGE = (
@@ -36,6 +36,11 @@ def may_be_read(layer: Any, atten_mask: Any) -> bool:
             return bool(layer.path)
         layer = layer.parent
     return True
+
+
+def marked(probabilities: jax.Array) -> jax.Array:
+    """Lets `explain` see whether the program builds them."""
+    return linearity.marked(probabilities, "attention_probabilities")
 
 
 class ProbabilitiesError(RuntimeError):

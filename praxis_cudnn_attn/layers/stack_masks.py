@@ -14,7 +14,8 @@ from jaxtyping import Array
 from praxis.layers import transformers
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks.analysis import analyse
 from praxis_cudnn_attn.compat import changes
 from praxis_cudnn_attn.layers import linearity
 from praxis_cudnn_attn.layers.praxis_masks import CarriedMask, structure_of
@@ -65,51 +66,55 @@ def _combined(given: dict[str, Any], call_stock: _Combine) -> tuple[Any, Any]:
     self_mask, cross_mask = call_stock(**dict.fromkeys(withheld))
     if (structure := structure_of(own)) is not None:
         paddings = None if given.get("fold_padding_with_segment_mask") else given["paddings"]
-        mask = for_self_attention(structure, paddings, causal=bool(given.get("causal_attention")))
-        self_mask = _in_the_form_of(own, mask, self_mask)
+        final = for_self_attention(structure, paddings, causal=bool(given.get("causal_attention")))
+        self_mask = _in_the_form_of(own, final, self_mask)
     if (structure := structure_of(cross)) is not None and cross_mask is not None:
-        mask = for_cross_attention(structure, given["cross_paddings"])
-        cross_mask = _in_the_form_of(cross, mask, cross_mask)
+        final = for_cross_attention(structure, given["cross_paddings"])
+        cross_mask = _in_the_form_of(cross, final, cross_mask)
     return self_mask, cross_mask
 
 
-def _in_the_form_of(given: Any, mask: Mask, from_stock: Array) -> CarriedMask | Array:
-    carried = CarriedMask.of(mask, jnp.result_type(given.dtype, from_stock.dtype))
+def _in_the_form_of(given: Any, final: CarriedMask, from_stock: Array) -> CarriedMask | Array:
+    dtype = jnp.result_type(given.dtype, from_stock.dtype)
+    # A user's block may hand it to a stack of its own, which then adds its own padding.
+    carried = dataclasses.replace(final, dtype=dtype, is_final=False)
     return carried if isinstance(given, CarriedMask) else carried.recorded_for(from_stock)
 
 
-def for_self_attention(given: CarriedMask, paddings: Array | None, *, causal: bool) -> Mask:
+def for_self_attention(given: CarriedMask, paddings: Array | None, *, causal: bool) -> CarriedMask:
     """Adds what a stack adds to `segment_mask`."""
-    original = mask = given.mask
     if given.is_final:
-        return mask
+        return given
+    mask = given.mask
+    is_causal_already = mask.causal and mask.prefix is None
+    adds_nothing = paddings is None and (is_causal_already or not causal)
+    if adds_nothing and given.lifted_analysis is not None:
+        return dataclasses.replace(given, is_final=True)
+
     if causal:
         mask = dataclasses.replace(mask, causal=True, prefix=None)
     if paddings is not None:
+        mask = masks.hide_keys(mask, paddings > 0.5)
         # Merged with a T×S mask, Praxis's padding hides the padded queries too.
-        padding, merged = paddings > 0.5, mask.causal or given.shape[2] > 1
-        mask = masks.hide_keys(mask, padding)
-        if merged:
-            mask = masks.hide_queries(mask, padding)
-    batch, length = _batch_size(mask), given.shape[3]
-    return with_analysis(analysis.inherited(mask, original), batch, length, length)
+        if mask.causal or given.shape[2] > 1:
+            mask = masks.hide_queries(mask, paddings > 0.5)
+    length = given.shape[3]
+    return analysed(mask, given.dtype, length, length, is_final=True)
 
 
-def for_cross_attention(given: CarriedMask, paddings: Array) -> Mask:
+def for_cross_attention(given: CarriedMask, paddings: Array) -> CarriedMask:
     if given.is_final:
-        return given.mask
+        return given
     mask = masks.hide_keys(given.mask, paddings > 0.5)
-    return with_analysis(mask, _batch_size(mask), *given.shape[2:])
+    q_len, kv_len = given.shape[2:]
+    return analysed(mask, given.dtype, q_len, kv_len, is_final=True)
 
 
-def _batch_size(mask: Mask) -> int:
-    return jnp.broadcast_shapes(*(array.shape[:1] for array in masks.arrays(mask).values()))[0]
-
-
-def with_analysis(mask: Mask, batch: int, q_len: int, kv_len: int) -> Mask:
+def analysed(mask: Mask, dtype: Any, q_len: int, kv_len: int, *, is_final: bool) -> CarriedMask:
     """Analyses a mask here, so that no layer below has to."""
-    canonical = analysis.inherited(masks.canonical(mask, batch, 1, q_len, kv_len), mask)
-    return analysis.analysed(canonical, (batch, q_len, kv_len))
+    (batch,) = jnp.broadcast_shapes(*(array.shape[:1] for array in masks.arrays(mask).values()))
+    mask = masks.canonical(mask, batch, 1, q_len, kv_len)
+    return CarriedMask.of(mask, dtype, analyse(mask, (batch, q_len, kv_len)), is_final=is_final)
 
 
 changes.put(

@@ -75,11 +75,9 @@ def _structures(stack: Any, given: dict[str, Any]) -> dict[str, CarriedMask]:
             own = CarriedMask.of(hides_nothing, given["inputs"].dtype)
         if own is not None:
             added = None if block.fold_padding_with_segment_mask else paddings
-            mask = stack_masks.for_self_attention(own, added, causal=block.mask_self_attention)
-            own = CarriedMask.of(mask, own.dtype, is_final=True)
+            own = stack_masks.for_self_attention(own, added, causal=block.mask_self_attention)
         if cross is not None and cross_paddings is not None:
-            mask = stack_masks.for_cross_attention(cross, cross_paddings)
-            cross = CarriedMask.of(mask, cross.dtype, is_final=True)
+            cross = stack_masks.for_cross_attention(cross, cross_paddings)
     found = {"segment_mask": own, "cross_segment_mask": cross}
     return {name: structure for name, structure in found.items() if structure is not None}
 

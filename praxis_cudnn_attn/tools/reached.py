@@ -10,7 +10,8 @@ import jax.numpy as jnp
 
 from praxis_cudnn_attn.attention.kernels import Launch
 from praxis_cudnn_attn.attention.kv_cache import Cache
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks.analysis import analyse
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Operands
 
@@ -46,12 +47,13 @@ def _count(route: Route, mask: Mask) -> tuple[Any, Any, Any]:
     operands = Operands(query, key, key, bias)
     if problem.serving.is_latent:
         operands = Operands(query, key, None, bias, cache=Cache(value_size=problem.value_size))  # type: ignore[arg-type]
+    analysis = analyse(mask, operands.extent)
     launches, computed = {}, {"stock": {"both passes": jnp.float32(math.prod(operands.extent))}}
     if route.is_fused:
-        launches = route.prepare(mask, operands).launches(Launch())
-        share = route.share(mask, operands)
+        launches = route.prepare(mask, operands, analysis).launches(Launch())
+        share = route.share(mask, operands, analysis)
         # Of a backend's kernels, only one that takes any data has tiles that are known.
         last = route.branches[-1]
         computed = {last.backend: last.kernel(share).visited_logits(operands)}
-    ranges = analysis.key_ranges(mask, operands.extent)
+    ranges = analysis.key_ranges(mask)
     return launches, computed, jnp.sum(ranges.end - ranges.start, dtype=jnp.float32)

@@ -14,7 +14,7 @@ from praxis_cudnn_attn.attention.backends.triton.call import Call
 from praxis_cudnn_attn.attention.backends.triton.kernel import TritonKernel
 from praxis_cudnn_attn.attention.backends.triton.schedule import Cells
 from praxis_cudnn_attn.attention.kernels import cutting
-from praxis_cudnn_attn.attention.masks import analysis
+from praxis_cudnn_attn.attention.masks.analysis import analyse
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import Caller
@@ -45,7 +45,7 @@ def count(case: Case, shape: Shape, *, interpreted: bool) -> dict[str, Count]:
     counts = {}
     for name in Tilings._fields:
         spec = kernel.main_spec(call, name)
-        visited = np.asarray(schedule.visited(kernel.mask, spec, cells))[0, 0]
+        visited = np.asarray(schedule.visited(kernel.mask, kernel.analysis, spec, cells))[0, 0]
         visited = visited.T if spec.by_keys else visited
         needed = _needed(case, shape, spec.q_tile // spec.stacked, spec.kv_tile)
         mistakes = (visited & ~needed).sum(), (needed & ~visited).sum()
@@ -66,8 +66,8 @@ def _kernel(case: Case, shape: Shape) -> tuple[TritonKernel, Operands]:
         Operands(query, key, key, None, plan.score_terms, plan.mask_terms),
     )
     assert route.tuned.tilings is not None
-    mask = analysis.analysed(plan.mask, operands.extent)
-    return TritonKernel(route.problem, mask, route.tuned.tilings), operands
+    analysis = analyse(plan.mask, operands.extent)
+    return TritonKernel(route.problem, plan.mask, analysis, route.tuned.tilings), operands
 
 
 def _cells_by_xla(call: Call) -> Cells:

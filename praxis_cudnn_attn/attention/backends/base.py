@@ -10,7 +10,8 @@ from jax import Array
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.kernels import Kernel, Prepare
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks.analysis import Analysis
 from praxis_cudnn_attn.attention.masks.documents import Documents
 from praxis_cudnn_attn.attention.tuning import Tuned
 from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
@@ -36,12 +37,16 @@ class Share(NamedTuple):
     problem: Problem
     tuned: Tuned
     mask: Mask
+    analysis: Analysis
     operands: Operands
     prepare: Prepare  # switches again, for a kernel that cuts its share into parts
     is_one_of_several: bool  # whether the program holds other branches too
 
     def documents(self, causal: bool) -> Documents:
-        return analysis.documents(self.mask, self.operands.extent, causal=causal)
+        return self.analysis.as_documents(self.mask, causal=causal)
+
+    def unused_keys(self) -> Array | None:
+        return self.analysis.unused_keys(self.mask)
 
 
 @dataclasses.dataclass(frozen=True)

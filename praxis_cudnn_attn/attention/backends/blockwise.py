@@ -27,7 +27,8 @@ from praxis_cudnn_attn.attention.kernels import (
     sum_like,
 )
 from praxis_cudnn_attn.attention.kv_cache import Cache
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks.analysis import Analysis, analyse
 from praxis_cudnn_attn.attention.types import (
     Grads,
     LogSumExp,
@@ -77,15 +78,19 @@ BACKEND = Blockwise()
 
 
 def _kernel(share: base.Share) -> Kernel:
-    tiles = functools.partial(_tiles, share.problem, is_a_fallback=share.is_one_of_several)
+    def for_a_piece(mask: Mask, operands: Operands) -> Kernel:
+        analysis = analyse(mask, operands.extent)
+        return _tiles(share._replace(mask=mask, analysis=analysis, operands=operands))
+
     if share.operands.cache.query_starts is not None:
-        return RowByRow(tiles, share.mask)
-    return tiles(share.mask, share.operands)
+        return RowByRow(for_a_piece, share.mask)
+    return _tiles(share)
 
 
-def _tiles(problem: Problem, mask: Mask, operands: Operands, *, is_a_fallback: bool) -> "Tiles":
+def _tiles(share: base.Share) -> "Tiles":
+    problem, operands = share.problem, share.operands
     budget = _CPU_TILE if problem.target.platform == "cpu" else _ACCELERATOR_TILE
-    if is_a_fallback:  # its buffers are reserved even if it never runs
+    if share.is_one_of_several:  # its buffers are reserved even if it never runs
         budget = min(_ACCELERATOR_TILE, operands.query.size // 16)
     batch, _, heads, _ = operands.query.shape
     batch = 1 if jax.export.is_symbolic_dim(batch) else batch
@@ -95,7 +100,8 @@ def _tiles(problem: Problem, mask: Mask, operands: Operands, *, is_a_fallback: b
     is_one_short_row = problem.serving.is_mixed and q_len < side  # its tiles would be tiny
     return Tiles(
         problem,
-        mask,
+        share.mask,
+        share.analysis,
         _Side.of(q_len, side),
         _Side.of(kv_len, side * (4 if is_one_short_row else 1)),
     )
@@ -159,6 +165,7 @@ class Tiles(Kernel):
 
     problem: Problem
     mask: Mask
+    analysis: Analysis
     queries: _Side
     keys: _Side
 
@@ -214,7 +221,7 @@ class Tiles(Kernel):
         (q_tiles, q_tile), (kv_tiles, kv_tile) = (
             (s.tiles, s.tile) for s in (self.queries, self.keys)
         )
-        ranges, far = analysis.key_ranges(self.mask, operands.extent), self.keys.length
+        ranges, far = self.analysis.key_ranges(self.mask), self.keys.length
         start = jnp.where(ranges.live, ranges.start, far).min(axis=0)
         start = pad_to(start, {0: q_tiles * q_tile}, far).reshape(-1, q_tile).min(axis=1)
         end = pad_to(ranges.end.max(axis=0), {0: q_tiles * q_tile}).reshape(-1, q_tile).max(axis=1)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.kernels import Kernel, Nothing, Prepare
 from praxis_cudnn_attn.attention.kv_cache import Cache
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Operands, Result, Saved
 
 # A row's tokens go in pieces of these sizes: for a prompt, for drafts, and for a single token.
@@ -57,7 +57,7 @@ class RowByRow(Kernel):
             axis = letters.find("t")
             return array if axis < 0 else jnp.take(array, place, axis, mode="clip")
 
-        mask = masks.map_arrays(masks.with_key_ids(analysis.forgotten(self.mask)), cut)
+        mask = masks.map_arrays(masks.with_key_ids(self.mask), cut)
         mask = masks.hide_queries(masks.shifted(mask, done), is_beyond[None])
         # To read a row of an ordinary cache where it lies, take it for one page.
         table = operands.cache.page_table

@@ -75,7 +75,7 @@ BACKEND = Splash()
 
 def _by_fields(share: Share) -> Kernel:
     kernel = _kernel(share.problem, share.mask, share.operands)
-    return on_zeroed_keys(kernel, share.mask, share.operands)
+    return on_zeroed_keys(kernel, share.unused_keys())
 
 
 def _as_documents(*, causal: bool) -> Branch:
@@ -95,7 +95,7 @@ def _as_documents(*, causal: bool) -> Branch:
             kv_padding=documents.keys.owner < 0,
         )
         on_ids = _kernel(share.problem, by_ids, share.operands)
-        return on_zeroed_keys(on_ids, share.mask, share.operands)
+        return on_zeroed_keys(on_ids, share.unused_keys())
 
     return Branch("splash", kernel, fits, words=("segments if the mask is recognised",))
 

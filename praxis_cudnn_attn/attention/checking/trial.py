@@ -20,6 +20,7 @@ from praxis_cudnn_attn.attention.functions.pairwise import Pairwise
 from praxis_cudnn_attn.attention.kernels import pad_to
 from praxis_cudnn_attn.attention.kv_cache import Cache
 from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks.analysis import Analysis
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem
 
@@ -121,12 +122,17 @@ def _end_to_end(rows: Array, lengths: list[int]) -> Array:
 
 
 def both_passes(
-    route: Route, sample: Sample, mask: Mask, denominator_gradient: float = 1.0
+    route: Route,
+    sample: Sample,
+    mask: Mask,
+    analysis: Analysis | None = None,
+    *,
+    denominator_gradient: float = 1.0,
 ) -> Results:
     """`denominator_gradient` is as in `reference.attend`, and only for a fused backend."""
     problem = route.problem
     if problem.is_served:  # it has no backward pass
-        return forward_pass(route, sample, mask)
+        return forward_pass(route, sample, mask, analysis)
 
     def operands_of(floats: Results) -> tuple[Grads, Operands]:
         operands = sample.with_floats(floats).operands(problem)
@@ -141,18 +147,20 @@ def both_passes(
         return {"out": out, **pull_back(sample.d_out)[0]}
     _, pull_back, operands = jax.vjp(operands_of, sample.floats, has_aux=True)
     with problem.target.in_force():
-        kernel = route.prepare(mask, operands)
+        kernel = route.prepare(mask, operands, analysis)
         result = kernel.forward(operands)
         saved = result._replace(out=result.out * denominator_gradient).saved(sample.d_out)
         return {"out": result.out, **pull_back(kernel.backward(operands, saved))[0]}
 
 
-def forward_pass(route: Route, sample: Sample, mask: Mask) -> Results:
+def forward_pass(
+    route: Route, sample: Sample, mask: Mask, analysis: Analysis | None = None
+) -> Results:
     operands = sample.operands(route.problem)
     if not route.is_fused:
         return {"out": stock.attend(route.problem, mask, operands, None, None).out}
     with route.problem.target.in_force():
-        return {"out": route.prepare(mask, operands).forward(operands).out}
+        return {"out": route.prepare(mask, operands, analysis).forward(operands).out}
 
 
 def expected(problem: Problem, **options: Any) -> Callable[[Sample, Mask, Array | None], Results]:

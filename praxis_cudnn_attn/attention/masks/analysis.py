@@ -1,7 +1,7 @@
-"""What kernels read from a mask's data, worked out once and carried with the mask.
+"""What kernels read from a mask's data.
 
-A model calls `analysed` before its first layer. A backend asks the questions at the end of
-this module, and need not know whether that was done.
+A fused model makes the analysis once, before its first layer, and hands it on beside the mask. For
+any other call, each device makes that of its own share.
 """
 
 import dataclasses
@@ -11,33 +11,77 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Int32
 
 from praxis_cudnn_attn.attention.masks import documents as document_lists
-from praxis_cudnn_attn.attention.masks import labelling, ranges, unused
+from praxis_cudnn_attn.attention.masks import ranges, unused
 from praxis_cudnn_attn.attention.masks.documents import Documents, Spans
-from praxis_cudnn_attn.attention.masks.labelling import Labels
-from praxis_cudnn_attn.attention.masks.mask import Mask, arrays, map_arrays, parts
+from praxis_cudnn_attn.attention.masks.mask import PADDED_KEY, Mask, labels, parts
 from praxis_cudnn_attn.attention.masks.ranges import Ranges
 
 type Extent = tuple[int, int, int]  # B, T and S
 
+LABEL_GROUP = 16  # positions, which no tile has fewer of
+_FAR = jnp.iinfo(jnp.int32).max
 
-class _Findings(NamedTuple):
-    """They leave out the window, which may differ from layer to layer.
+
+class Labels(NamedTuple):
+    """Ids that also carry the padding, for a kernel that tests them logit by logit.
+
+    The bounds of each group of positions let it pass over another document's tiles.
+    """
+
+    each: Int32[Array, "*B L"]
+    lowest: Int32[Array, "*B groups"]  # padding has labels below any id, and is left out
+    highest: Int32[Array, "*B groups"]
+
+
+class Analysis(NamedTuple):
+    """It leaves out the window, which may differ from layer to layer. So methods take the mask.
 
     Each array has a batch axis and one other, so Pax's pipeline can cut it as it cuts the ids.
     """
 
     queries: Ranges
     keys: Ranges
-    documents: Documents
+    documents: Documents  # causal ones, if the mask is causal
     labels: tuple[Labels, Labels] | None  # if ids or padding can leave holes in a range
-    unused_keys: Array | None  # if ids hide them, which takes a sort to find, or a dense mask
-    dense_bits: Array | None  # the exception, which only a lone layer's mask has
+    unused: Array | None  # the keys that no query sees, if finding them takes work
+    dense_bits: Array | None  # the exception to that shape, which only a lone layer's mask has
+
+    @property
+    def extent(self) -> Extent:
+        batch, q_len = self.queries.start.shape
+        return batch, q_len, self.keys.start.shape[1]
+
+    def key_ranges(self, mask: Mask) -> Ranges:
+        """For each query, the keys that it sees."""
+        return ranges.queries_in_window(self.queries, mask)
+
+    def query_ranges(self, mask: Mask) -> Ranges:
+        """For each key, the queries that see it."""
+        return ranges.keys_in_window(self.keys, mask)
+
+    def unused_keys(self, mask: Mask) -> Array | None:
+        """As `unused.keys`."""
+        if self.unused is not None and mask.window is None:
+            return self.unused[:, None]
+        return unused.keys(mask, *self.extent)
+
+    def as_documents(self, mask: Mask, *, causal: bool) -> Documents:
+        """The mask without its window, as documents that are all causal or all bidirectional."""
+        if causal == mask.causal:
+            return self.documents
+        return document_lists.read(self.queries, self.extent[2], causal=causal)
+
+    def map(self, function: Callable[[Array, str], Any]) -> "Analysis":
+        """Replaces each array by `function(array, its axis letters)`."""
+        absent = {name: None for name, part in self._asdict().items() if part is None}
+        mapped: Analysis = jax.tree.map(function, self, _AXES._replace(**absent))
+        return mapped
 
 
-_AXES: Any = _Findings(
+_AXES: Any = Analysis(
     Ranges._make(["bt"] * 3),
     Ranges._make(["bs"] * 3),
     Documents._make([Spans._make(["bt"] * 3), Spans._make(["bt", "bt", "bs"]), *["bw"] * 3]),
@@ -47,115 +91,37 @@ _AXES: Any = _Findings(
 )
 
 
-@jax.tree_util.register_pytree_node_class
-class _Analysed(Mask):
-    """The findings are not a field, so `dataclasses.replace` does not copy them."""
-
-    findings: _Findings | None = None
-
-    def tree_flatten(self) -> tuple[tuple[Mask, _Findings | None], None]:
-        return (forgotten(self), self.findings), None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[Mask, _Findings | None]) -> Mask:
-        return _attached(*children)
-
-
-def _fields(mask: Mask) -> dict[str, Any]:
-    return {field.name: getattr(mask, field.name) for field in dataclasses.fields(mask)}
-
-
-def _attached(mask: Mask, findings: _Findings | None) -> Mask:
-    result = _Analysed(**_fields(mask))
-    object.__setattr__(result, "findings", findings)
-    return result
-
-
-def _findings(mask: Mask) -> _Findings | None:
-    return mask.findings if isinstance(mask, _Analysed) else None
-
-
-def forgotten(mask: Mask) -> Mask:
-    """The mask without its analysis."""
-    return Mask(**_fields(mask)) if isinstance(mask, _Analysed) else mask
-
-
-def analysed(mask: Mask, extent: Extent) -> Mask:
-    """The mask, with its analysis. It must be canonical, and have no part but `Mask`'s own."""
-    return mask if _findings(mask) else _attached(mask, _analyse(forgotten(mask), extent))
-
-
 @functools.partial(jax.jit, static_argnums=1)
-def _analyse(mask: Mask, extent: Extent) -> _Findings:
-    queries, kv_len = ranges.of_queries(mask, *extent), extent[2]
-    listed = document_lists.read(queries, kv_len, causal=mask.causal)
-    bits = None if mask.dense is None else ranges.as_bits(mask, *extent[1:])
-    labelled = None if parts(mask) <= ranges.WITHOUT_HOLES else labelling.of(mask, *extent)
-    keys, unseen = ranges.of_keys(mask, queries, kv_len), None
-    everywhere = dataclasses.replace(mask, window=None)
-    by_ids = mask.segment_ids is not None and not unused.only_padding(everywhere, *extent[1:])
-    if bits is None:
-        if by_ids and (found := unused.keys(everywhere, *extent)) is not None:
-            unseen = found[:, 0]
-    elif bits.shape[1] == 1:  # from the bits, so that XLA need not keep the mask as a whole array
-        used = jnp.unpackbits(jax.lax.reduce_or(bits[:, 0], [1]), axis=1, bitorder="little")
-        unseen = jnp.broadcast_to(used[:, :kv_len] == 0, (extent[0], kv_len))
-    return _Findings(queries, keys, listed, labelled, unseen, bits)
+def analyse(mask: Mask, extent: Extent) -> Analysis:
+    """Reads a mask that is canonical, and has no part but `Mask`'s own."""
+    mask = dataclasses.replace(mask, window=None)
+    batch, q_len, kv_len = extent
+    queries = ranges.of_queries(mask, *extent)
+
+    labelled = None
+    if not parts(mask) <= ranges.WITHOUT_HOLES:
+        q_labels, kv_labels = labels(mask, *extent)
+        labelled = _with_bounds(q_labels), _with_bounds(kv_labels)
+
+    unseen = None
+    has_ids_or_an_array = mask.segment_ids is not None or mask.dense is not None
+    if has_ids_or_an_array and not unused.only_padding(mask, q_len, kv_len):
+        by_head = unused.keys(mask, *extent)
+        if by_head is not None and by_head.shape[1] == 1:
+            unseen = jnp.broadcast_to(by_head[:, 0], (batch, kv_len))
+
+    return Analysis(
+        queries=queries,
+        keys=ranges.of_keys(mask, queries, kv_len),
+        documents=document_lists.read(queries, kv_len, causal=mask.causal),
+        labels=labelled,
+        unused=unseen,
+        dense_bits=None if mask.dense is None else ranges.as_bits(mask, q_len, kv_len),
+    )
 
 
-def inherited(edited: Mask, original: Mask) -> Mask:
-    """`edited`, with the analysis of `original` if no part but the window has changed."""
-    findings, before, after = _findings(original), arrays(original), arrays(edited)
-    same_arrays = before.keys() == after.keys() and all(before[n] is after[n] for n in before)
-    if findings and same_arrays and edited.causal == original.causal:
-        return _attached(edited, findings)
-    return forgotten(edited)
-
-
-def map_leaves(mask: Mask, function: Callable[[Array, str], Any]) -> Mask:
-    """As `map_arrays`, but over the analysis too, so that the result is the same pytree."""
-    mapped, findings = map_arrays(mask, function), _findings(mask)
-    if findings is None:
-        return mapped
-    axes = _AXES._replace(**{name: None for name, one in findings._asdict().items() if one is None})
-    return _attached(mapped, jax.tree.map(function, findings, axes))
-
-
-def _known(mask: Mask, extent: Extent) -> _Findings:
-    return _findings(mask) or _analyse(forgotten(mask), extent)
-
-
-def key_ranges(mask: Mask, extent: Extent) -> Ranges:
-    """For each query, the keys that it sees."""
-    return ranges.queries_in_window(_known(mask, extent).queries, mask)
-
-
-def query_ranges(mask: Mask, extent: Extent) -> Ranges:
-    """For each key, the queries that see it."""
-    return ranges.keys_in_window(_known(mask, extent).keys, mask)
-
-
-def labels(mask: Mask, extent: Extent) -> tuple[Labels, Labels] | None:
-    """Of the queries and of the keys. None if the ranges say all."""
-    return _known(mask, extent).labels
-
-
-def unused_keys(mask: Mask, extent: Extent) -> Array | None:
-    """As `unused.keys`."""
-    findings = _findings(mask)
-    if findings and findings.unused_keys is not None and mask.window is None:
-        return findings.unused_keys[:, None]
-    return unused.keys(forgotten(mask), *extent)
-
-
-def dense_bits(mask: Mask, extent: Extent) -> Array | None:
-    """`ranges.as_bits`, if the mask has a dense part."""
-    return _known(mask, extent).dense_bits
-
-
-def documents(mask: Mask, extent: Extent, *, causal: bool) -> Documents:
-    """The mask without its window, as documents that are all causal or all bidirectional."""
-    known = _known(mask, extent)
-    if causal == mask.causal:
-        return known.documents
-    return document_lists.read(known.queries, extent[2], causal=causal)
+def _with_bounds(each: Int32[Array, "B L"]) -> Labels:
+    whole = jnp.pad(each, ((0, 0), (0, -each.shape[1] % LABEL_GROUP)), mode="edge")
+    groups = whole.reshape(each.shape[0], whole.shape[1] // LABEL_GROUP, LABEL_GROUP)
+    lowest = jnp.min(groups, axis=2, where=groups > PADDED_KEY, initial=_FAR)
+    return Labels(each, lowest, jnp.max(groups, axis=2, initial=-_FAR))

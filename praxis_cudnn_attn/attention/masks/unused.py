@@ -29,7 +29,10 @@ def keys(mask: Mask, batch: int, q_len: int, kv_len: int) -> Bool[Array, "#B #N 
     if only_padding(mask, q_len, kv_len):
         return None if padding is None else padding[:, None]
     if mask.dense is not None or (mask.segment_ids is not None and q_len <= ranges.FEW_QUERIES):
-        return ~mask.to_dense(q_len, kv_len).any(axis=2)
+        # From the bits, so that XLA need not keep the mask as a whole array.
+        bits = jnp.packbits(mask.to_dense(q_len, kv_len), axis=-1, bitorder="little")
+        is_seen = jnp.unpackbits(lax.reduce_or(bits, [2]), axis=-1, bitorder="little")
+        return is_seen[..., :kv_len] == 0
     reach = ranges.by_position(mask, batch, q_len, kv_len)
     if mask.segment_ids is not None:
         is_used = _has_its_label_within(reach, *labels(mask, batch, q_len, kv_len))

@@ -14,7 +14,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.common.log import log_once
 from praxis_cudnn_attn.attention.common.variance import unmarked, vary, varying_axes
-from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.parallel import compilation_cache, per_device
 from praxis_cudnn_attn.attention.parallel.compilation_cache import Fingerprint
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
@@ -24,29 +23,31 @@ from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Grads, LogSumExp, Operands, Result
 
 
-def arranged(
-    attend: Callable[[Layout | None, Operands, Mask], Result],
-    plan: ShardingPlan | None,
-    operands: Operands,
-    mask: Mask,
-) -> Result:
-    """Calls `attend` on the arrays as the plan wants them, and undoes that for its results.
+def arranged(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
+    """The arrays as the plan wants them. JAX differentiates this, and `restored`, by itself."""
+    inputs = _grown(plan, inputs)
+    if plan.for_kernel == plan.given:
+        return inputs
+    operands = inputs.operands.map_rows(lambda rows: _exchange(rows, plan.given))
+    return inputs._replace(operands=operands)
 
-    JAX differentiates these steps by itself.
-    """
-    if plan is None:
-        return attend(None, operands, mask)
-    batch, _, heads, _ = operands.query.shape
-    operands, mask = plan.grown(operands, mask)
-    exchanges = plan.for_kernel != plan.given
-    if exchanges:
-        operands = operands.map_rows(lambda rows: _exchange(rows, plan.given))
-    if plan.for_kernel.sequence:
-        mask = _for_ring(mask, operands)
-    out, lse = attend(plan.for_kernel, operands, mask)
-    if exchanges:
+
+def restored(plan: ShardingPlan, result: Result, batch: int, heads: int) -> Result:
+    """Undoes `arranged` for the result of a call that has so many rows and heads."""
+    out, lse = result
+    if plan.for_kernel != plan.given:
         out = _exchange(out, plan.given, back=True)
     return Result(out[:batch, :, :heads], LogSumExp(*(part[:batch, :heads] for part in lse)))
+
+
+def _grown(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
+    """With the sizes that the mesh divides, and for a ring, a mask that its steps can cut."""
+    operands, mask = plan.grown(inputs.operands, inputs.mask)
+    if plan.for_kernel.sequence:
+        mask = masks.with_key_ids(masks.lengths_as_padding(mask, operands.lengths[1]))
+        return PassInputs(operands, mask)
+    has_the_same_rows = operands.extent == inputs.operands.extent
+    return PassInputs(operands, mask, inputs.analysis if has_the_same_rows else None)
 
 
 def run_pass(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome:
@@ -69,14 +70,11 @@ def run_pass(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def shares(
-    route: Route, plan: ShardingPlan | None, operands: Operands, mask: Mask
-) -> dict[str, Array]:
+def shares(route: Route, plan: ShardingPlan | None, inputs: PassInputs) -> dict[str, Array]:
     """Each device asks its kernel which branch it would take. No plan means a single device."""
     if plan is None:
-        return per_device.shares(route, (), PassInputs(operands, mask))
-    layout, (operands, mask) = plan.for_kernel, plan.grown(operands, mask)
-    inputs = PassInputs(operands, _for_ring(mask, operands) if layout.sequence else mask)
+        return per_device.shares(route, (), inputs)
+    layout, inputs = plan.for_kernel, _grown(plan, inputs)
 
     def on_device(inputs: PassInputs) -> dict[str, Array]:
         axes = layout.batch + layout.sequence + layout.heads
@@ -86,12 +84,6 @@ def shares(
     specs = _specs(layout, inputs)[:1], PartitionSpec()
     found: dict[str, Array] = _shard_map(on_device, layout, *specs, check_vma=False)(inputs)
     return found
-
-
-def _for_ring(mask: Mask, operands: Operands) -> Mask:
-    """Each step has a mask of its own, which is cut from this one."""
-    plain = masks.lengths_as_padding(analysis.forgotten(mask), operands.lengths[1])
-    return masks.with_key_ids(plain)
 
 
 def _exchange(rows: Array, layout: Layout, *, back: bool = False) -> Array:
@@ -145,7 +137,8 @@ def _by_axes(
     def of(array: Any, letters: str) -> Any:
         return function(letters, array.shape)
 
-    operands, mask = inputs.operands.map(of), analysis.map_leaves(inputs.mask, of)
+    analysis = None if inputs.analysis is None else inputs.analysis.map(of)
+    arguments = PassInputs(inputs.operands.map(of), masks.map_arrays(inputs.mask, of), analysis)
     if inputs.saved is None:
         batch, q_len, heads, _ = inputs.operands.query.shape
         sizes = {"b": batch, "t": q_len, "n": heads, "v": inputs.operands.value_size}
@@ -154,8 +147,8 @@ def _by_axes(
         shaped = result.map(
             lambda _, letters: function(letters, tuple(sizes[one] for one in letters))
         )
-        return PassInputs(operands, mask), shaped
-    return PassInputs(operands, mask, inputs.saved.map(of)), inputs.operands.differentiable.map(of)
+        return arguments, shaped
+    return arguments._replace(saved=inputs.saved.map(of)), inputs.operands.differentiable.map(of)
 
 
 def _specs(layout: Layout, inputs: PassInputs) -> tuple[Any, Any]:

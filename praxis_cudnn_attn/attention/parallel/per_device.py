@@ -12,6 +12,7 @@ from jax import Array
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.kernels import Kernel, Launch
 from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks.analysis import Analysis
 from praxis_cudnn_attn.attention.parallel import zigzag
 from praxis_cudnn_attn.attention.parallel.ring import Ring
 from praxis_cudnn_attn.attention.route import Route
@@ -23,6 +24,7 @@ class PassInputs(NamedTuple):
 
     operands: Operands
     mask: Mask
+    analysis: Analysis | None = None  # of the mask, if the caller has made it
     saved: Saved | None = None
 
 
@@ -31,7 +33,7 @@ type Outcome = Result | Grads
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def run(route: Route, ring_axes: tuple[str, ...], inputs: PassInputs) -> Outcome:
-    operands, _, saved = inputs
+    operands, saved = inputs.operands, inputs.saved
     with _as_when_chosen(route.problem):
         kernel = _kernel(route, ring_axes, inputs)
         return kernel.forward(operands) if saved is None else kernel.backward(operands, saved)
@@ -48,9 +50,9 @@ def shares(route: Route, ring_axes: tuple[str, ...], inputs: PassInputs) -> dict
 
 
 def _kernel(route: Route, ring_axes: tuple[str, ...], inputs: PassInputs) -> Kernel:
-    operands, mask, _ = inputs
+    operands, mask, analysis, _ = inputs
     if not ring_axes:
-        return route.prepare(mask, operands)
+        return route.prepare(mask, operands, analysis)
     kind = zigzag.Zigzag if zigzag.suits(mask, operands) else Ring
     return kind(ring_axes, mask, route.with_idle_steps().prepare, operands)
 

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.kernels import pad_to
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.parallel import ring
 from praxis_cudnn_attn.attention.types import Operands, Problem
 
@@ -172,4 +172,4 @@ class ShardingPlan:
             return jnp.repeat(array, repeats, axis=2) if is_by_head else array
 
         grown = operands.map(repeated).map(grow)
-        return grown, analysis.inherited(masks.map_arrays(mask, grow), mask)
+        return grown, masks.map_arrays(mask, grow)

@@ -86,7 +86,8 @@ def _may_be_shared(inputs: PassInputs) -> PassInputs:
         name: getattr(inputs.operands, name) for name in ("bias", "score_terms", "mask_terms")
     }
     operands = none.operands._replace(**jax.tree.map(lambda _: True, squares))
-    return none._replace(operands=operands, mask=jax.tree.map(lambda x: x.ndim == 4, inputs.mask))
+    mask, analysis = jax.tree.map(lambda array: array.ndim == 4, (inputs.mask, inputs.analysis))
+    return none._replace(operands=operands, mask=mask, analysis=analysis)
 
 
 def _without_pages(inputs: Any) -> Any:

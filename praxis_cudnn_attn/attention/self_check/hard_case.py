@@ -17,7 +17,7 @@ from praxis_cudnn_attn.attention.checking.trial import Results, Sample
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.functions.pairwise import Pairwise
 from praxis_cudnn_attn.attention.kernels import round_up
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask, unused
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Formula, Problem
@@ -96,7 +96,7 @@ def run(case: Route) -> str:
 
     @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
     def over_dirt(results: Any, sample: Sample, mask: Mask) -> Results:
-        return trial.both_passes(case, sample, mask, denominator_gradient)
+        return trial.both_passes(case, sample, mask, denominator_gradient=denominator_gradient)
 
     def attend(sample: Sample, mask: Mask) -> Results:
         """The results are written over NaN, and the other buffers are made where NaN just was."""
@@ -159,8 +159,8 @@ def _with_and_without_nan(
     sample: Sample, mask: Mask, problem: Problem
 ) -> Iterator[tuple[str, Sample]]:
     yield "", sample
-    unused = analysis.unused_keys(mask, (problem.batch, *problem.lengths))
-    if unused is not None and (slots := np.asarray(unused).all(axis=1)[..., None, None]).any():
+    unseen = unused.keys(mask, problem.batch, *problem.lengths)
+    if unseen is not None and (slots := np.asarray(unseen).all(axis=1)[..., None, None]).any():
 
         def spoilt(rows: Any) -> Any:
             is_by_slot = rows.shape[:2] == sample.key.shape[:2] and rows.dtype != np.int8

@@ -11,7 +11,7 @@ import numpy as np
 from praxis import base_layer, pax_fiddle
 
 from praxis_cudnn_attn.attention import selection
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.tools.preflight.job import Job
 from praxis_cudnn_attn.tools.tune.calls import Calls, cropped
@@ -47,7 +47,7 @@ def of(job: Job, task: Any, batches: Sequence[Any]) -> list[Calls]:
 
     def watch(path: str, _: Choice, mask: Mask) -> None:
         if path in leaders:
-            share = cropped(analysis.forgotten(mask), leaders[path].choice.problem)
+            share = cropped(mask, leaders[path].choice.problem)
             jax.debug.callback(functools.partial(keep, path), share)
 
     jax.clear_caches()

@@ -12,7 +12,8 @@ from jax import Array
 
 from praxis_cudnn_attn.attention.checking import reference, trial
 from praxis_cudnn_attn.attention.checking.trial import Results, Sample
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks.analysis import Analysis, analyse
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, LogSumExp, Problem, Result, Saved
 from praxis_cudnn_attn.tools import timing
@@ -20,7 +21,8 @@ from praxis_cudnn_attn.tools.tune.calls import Calls
 
 _SECONDS_A_TIMING = 0.2  # over all batches
 
-type _Function = Callable[[Route, Sample, Mask, Any], Results]
+type _Batch = tuple[Mask, Analysis]
+type _Function = Callable[[Route, Sample, _Batch, Any], Results]
 
 
 class Trial:
@@ -31,12 +33,13 @@ class Trial:
         self._sample: Sample = jax.device_put(trial.sample_for(problem))
         # A model analyses its mask once for all of its layers, so that is not timed.
         extent = problem.batch, *problem.lengths
-        self._masks = [analysis.analysed(jax.device_put(mask), extent) for mask in calls.masks]
-        self._wanted = list(_references(problem, self._sample, self._masks))
+        masks = [jax.device_put(mask) for mask in calls.masks]
+        self._batches = [(mask, analyse(mask, extent)) for mask in masks]
+        self._wanted = list(_references(problem, self._sample, masks))
 
     def backend_seconds(self, route: Route) -> float:
         """Of both passes, or of a step of decoding. It is the mean over the batches."""
-        return self._seconds(_passes, route, [None] * len(self._masks))
+        return self._seconds(_passes, route, [None] * len(self._batches))
 
     def program_seconds(self, route: Route, program: str) -> float:
         """Of one of the programs that `Tilings` names. JAX drops the others, as they are unused."""
@@ -48,42 +51,46 @@ class Trial:
         route = _without_dropout(self.calls.on("triton").route)
 
         @jax.jit
-        def forward(sample: Sample, mask: Mask) -> Saved:
-            return Result(**_forward(route, sample, mask, None)).saved(sample.d_out)
+        def forward(sample: Sample, batch: _Batch) -> Saved:
+            return Result(**_forward(route, sample, batch, None)).saved(sample.d_out)
 
-        return [forward(self._sample._replace(seeds=None), mask) for mask in self._masks]
+        return [forward(self._sample._replace(seeds=None), batch) for batch in self._batches]
 
     def _seconds(self, function: _Function, route: Route, inputs: list[Any]) -> float:
         """Reading the dropout of long rows would take too long, so the check is made without it."""
         run, checked = jax.jit(function, static_argnums=0), _without_dropout(route)
-        batches = list(zip(self._masks, inputs, strict=True))
-        for (mask, given), wanted in zip(batches, self._wanted, strict=True):
-            got = run(checked, self._sample._replace(seeds=None), mask, given)
+        runs = list(zip(self._batches, inputs, strict=True))
+        for (batch, given), wanted in zip(runs, self._wanted, strict=True):
+            got = run(checked, self._sample._replace(seeds=None), batch, given)
             if fault := _fault(got, wanted, given):
                 raise ValueError(f"wrong result: {fault}")
-        compiled = run.lower(route, self._sample, *batches[0]).compile()
+        compiled = run.lower(route, self._sample, *runs[0]).compile()
         return statistics.mean(
             timing.median_seconds(
-                functools.partial(compiled, self._sample, *batch),
-                budget_seconds=_SECONDS_A_TIMING / len(batches),
+                functools.partial(compiled, self._sample, *arguments),
+                budget_seconds=_SECONDS_A_TIMING / len(runs),
             )
-            for batch in batches
+            for arguments in runs
         )
 
 
-def _passes(route: Route, sample: Sample, mask: Mask, _: None) -> Results:
+def _passes(route: Route, sample: Sample, batch: _Batch, _: None) -> Results:
     run = trial.forward_pass if route.problem.is_decoding else trial.both_passes
-    return run(route, sample, mask)
+    return run(route, sample, *batch)
 
 
-def _forward(route: Route, sample: Sample, mask: Mask, _: Saved | None) -> Results:
+def _forward(route: Route, sample: Sample, batch: _Batch, _: Saved | None) -> Results:
+    mask, analysis = batch
     operands = sample.operands(route.problem)
-    return route.prepare(mask, operands).forward(operands)._asdict()
+    return route.prepare(mask, operands, analysis).forward(operands)._asdict()
 
 
-def _gradients(names: list[str], route: Route, sample: Sample, mask: Mask, saved: Saved) -> Results:
+def _gradients(
+    names: list[str], route: Route, sample: Sample, batch: _Batch, saved: Saved
+) -> Results:
+    mask, analysis = batch
     operands = sample.operands(route.problem)
-    grads = route.prepare(mask, operands).backward(operands, saved)
+    grads = route.prepare(mask, operands, analysis).backward(operands, saved)
     return {name: getattr(grads, name) for name in names}
 
 
@@ -105,7 +112,7 @@ def _references(problem: Problem, sample: Sample, masks: list[Mask]) -> Iterator
     expected = trial.expected(problem, heads=slice(problem.heads - group, None))
     checked_heads = {"out": group, "query": group, "key": 1, "value": 1}
     for mask in masks:
-        wanted = expected(sample, analysis.forgotten(mask), None)
+        wanted = expected(sample, mask, None)
         yield {
             name: wanted[name][:, :, -count:]
             for name, count in checked_heads.items()

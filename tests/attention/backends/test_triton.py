@@ -12,6 +12,7 @@ from praxis_cudnn_attn import Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import tuning
 from praxis_cudnn_attn.attention.backends.triton import call, kernel
 from praxis_cudnn_attn.attention.backends.triton.spec import Spec
+from praxis_cudnn_attn.attention.masks.analysis import analyse
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.tuning.file import Tilings
 from praxis_cudnn_attn.attention.tuning.tiling import Tiling
@@ -98,7 +99,8 @@ def kernel_for(mask, length, tilings=None, heads=1, kv_heads=1):
     sizes = 1, length, length, heads, kv_heads, 128
     problem = Problem(current_target(), *sizes, jnp.dtype("bfloat16"), mask)
     query, keys = (np.zeros((1, length, count, 1)) for count in (heads, kv_heads))
-    attend = kernel.TritonKernel(problem, mask, tilings or tuning.for_problem(problem).tilings)
+    tilings = tilings or tuning.for_problem(problem).tilings
+    attend = kernel.TritonKernel(problem, mask, analyse(mask, sizes[:3]), tilings)
     return attend, Operands(query, keys, keys)
 
 

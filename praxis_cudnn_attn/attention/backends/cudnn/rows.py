@@ -20,7 +20,7 @@ from praxis_cudnn_attn.attention.kernels import (
     on_zeroed_keys,
     round_up,
 )
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.masks.documents import in_all_rows
 from praxis_cudnn_attn.attention.types import Grads, LogSumExp, Operands, Problem, Result, Saved
 
@@ -51,7 +51,7 @@ def kernel(share: Share) -> Kernel:
     problem, mask, operands = share.problem, share.mask, share.operands
     causal = reads_as_causal(mask)
     if not masks.arrays(mask):
-        return on_zeroed_keys(_whole(problem, operands, causal), mask, operands)
+        return on_zeroed_keys(_whole(problem, operands, causal), share.unused_keys())
     if not masks.parts(mask) & _PADDINGS:
         return _whole(problem, operands, causal)
     documents = share.documents(causal)
@@ -82,7 +82,7 @@ def reads_as_causal(mask: Mask) -> bool:
 
 def has_harmless_padding(share: Share) -> Array | bool:
     """cuDNN may multiply unused keys by 0. Reading them takes no memory, as zeroing them would."""
-    unused = analysis.unused_keys(share.mask, share.operands.extent)
+    unused = share.unused_keys()
     if unused is None:
         return True
 

@@ -10,7 +10,8 @@ from praxis_cudnn_attn.attention.backends.triton import launch, translate
 from praxis_cudnn_attn.attention.backends.triton.kernel import TritonKernel
 from praxis_cudnn_attn.attention.backends.triton.scalars import UnsupportedError
 from praxis_cudnn_attn.attention.kernels import Kernel
-from praxis_cudnn_attn.attention.masks import Mask, analysis
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks.analysis import Analysis
 from praxis_cudnn_attn.attention.parallel.meshes import CHECK_VARIANCE, OutsideVarianceChecks
 from praxis_cudnn_attn.attention.types import Problem, Refusal
 from praxis_cudnn_attn.compat.private import LOAD_ERRORS
@@ -76,7 +77,7 @@ def _kernel(share: base.Share) -> Kernel:
     tilings, origin = share.tuned.tilings, share.tuned.origin
     assert tilings, "The file for any GPU covers every call that the kernel takes."
 
-    def build(mask: Mask) -> Kernel:
-        return TritonKernel(share.problem, mask, tilings, origin)
+    def build(arrays: tuple[Mask, Analysis]) -> Kernel:
+        return TritonKernel(share.problem, *arrays, tilings, origin)
 
-    return OutsideVarianceChecks(build, analysis.analysed(share.mask, share.operands.extent))
+    return OutsideVarianceChecks(build, (share.mask, share.analysis))

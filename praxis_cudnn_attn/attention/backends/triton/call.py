@@ -24,7 +24,8 @@ from praxis_cudnn_attn.attention.backends.triton.spec import (
 )
 from praxis_cudnn_attn.attention.functions.pairwise import Term
 from praxis_cudnn_attn.attention.kernels import pad_to, round_up
-from praxis_cudnn_attn.attention.masks import Mask, analysis, ranges, unused
+from praxis_cudnn_attn.attention.masks import Mask, ranges, unused
+from praxis_cudnn_attn.attention.masks.analysis import Analysis
 from praxis_cudnn_attn.attention.tuning.tiling import Tiling
 from praxis_cudnn_attn.attention.types import Operands, Problem, Saved, by_key_head
 
@@ -38,6 +39,7 @@ _FEW_KINDS, _NUMBERS_A_KIND = 2**25, 8
 class Call:
     problem: Problem
     mask: Mask
+    analysis: Analysis
     operands: Operands
     saved: Saved | None  # in the backward pass
     smallest_tile: tuple[int, int]  # the fewest queries, and keys, in a tile of any of its programs
@@ -60,7 +62,7 @@ class Call:
         """None if the ranges alone tell the kind of each tile."""
         if self.problem.formula.mask_function:
             return self._classified()
-        bits = analysis.dense_bits(self.mask, self.operands.extent)
+        bits = self.analysis.dense_bits
         return None if bits is None else Cells.of_dense(bits)
 
     @property
@@ -116,7 +118,7 @@ class Call:
         value_scale = cache.key_scale if cache.value_size else cache.value_scale
         stacked = heads // kv_heads if stacks_heads else 1
         own_len, other_len = (kv_len, q_len * stacked) if by_keys else (q_len * stacked, kv_len)
-        squares = operands.bias, analysis.dense_bits(self.mask, operands.extent)
+        squares = operands.bias, self.analysis.dense_bits
         bias, dense = ((0, 0) if array is None else array.shape for array in squares)
         of_score, of_mask = (
             translate.translated(function) if function else None
@@ -179,23 +181,23 @@ class Call:
 
     def _mask_inputs(self, spec: Spec) -> dict[str, Any]:
         """The keys of this dict, and of `_inputs`, are fields of `addressing.Arrays`."""
-        mask, extent = self.mask, self.operands.extent
-        own = (analysis.query_ranges if spec.by_keys else analysis.key_ranges)(mask, extent)
+        mask, analysis = self.mask, self.analysis
+        own = analysis.query_ranges(mask) if spec.by_keys else analysis.key_ranges(mask)
         given: dict[str, Any] = own._asdict()
-        if labels := analysis.labels(mask, extent):
+        if labels := analysis.labels:
             own_labels, other = labels[::-1] if spec.by_keys else labels
             given |= {"own_labels": own_labels.each, "other_labels": other.each}
             given |= {"lowest_labels": other.lowest, "highest_labels": other.highest}
         if (starts := self.operands.cache.query_starts) is not None:
             given |= {"query_starts": starts, "places": schedule.places(starts, spec)}
         if spec.unused_from == "flags":
-            flags = analysis.unused_keys(mask, extent)
+            flags = analysis.unused_keys(mask)
             assert flags is not None
             shape = spec.batch, spec.unused_heads, spec.kv_len
             given["unused"] = jnp.broadcast_to(by_key_head(flags, spec.kv_heads), shape)
         if spec.has_prefix and not spec.by_keys:
-            given["first_query"] = analysis.query_ranges(mask, extent).start
-        if (bits := analysis.dense_bits(mask, extent)) is not None:
+            given["first_query"] = analysis.query_ranges(mask).start
+        if (bits := analysis.dense_bits) is not None:
             given["dense"] = pad_to(bits, {3: round_up(bits.shape[3], 4)})  # it is read as int32
         return given | {"terms": tuple(map(_loadable, self.operands.mask_terms))}
 

@@ -19,6 +19,7 @@ from praxis_cudnn_attn.attention.functions.pairwise import Term
 from praxis_cudnn_attn.attention.kernels import Kernel, merge, per_row, sum_like
 from praxis_cudnn_attn.attention.kv_cache import Tokens
 from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks.analysis import Analysis
 from praxis_cudnn_attn.attention.tuning.file import Tilings
 from praxis_cudnn_attn.attention.tuning.tiling import Tiling
 from praxis_cudnn_attn.attention.types import (
@@ -42,6 +43,7 @@ _ENTRIES_A_POSITION = 4
 class TritonKernel(Kernel):
     problem: Problem
     mask: Mask
+    analysis: Analysis
     tilings: Tilings
     origin: str = ""  # of the tilings, unless they are built in, and so may shrink to fit the chip
 
@@ -65,7 +67,7 @@ class TritonKernel(Kernel):
         call = self.call(operands)
 
         def count(spec: Spec) -> Array:
-            tiles = schedule.visited(self.mask, spec, call.cells)
+            tiles = schedule.visited(self.mask, self.analysis, spec, call.cells)
             a_stack = tiles.sum(axis=(0, 2, 3), dtype=jnp.float32).mean()
             return a_stack * min(spec.own / spec.stacked, spec.q_len) * spec.step
 
@@ -92,7 +94,8 @@ class TritonKernel(Kernel):
         group = operands.query.shape[2] // operands.key.shape[2]
         fewest_queries = min(forward.own, by_queries.own, by_keys.step) // group
         fewest_keys = min(forward.step, by_queries.step, by_keys.own, _small(by_queries).step)
-        return Call(self.problem, self.mask, operands, saved, (fewest_queries, fewest_keys))
+        smallest_tile = fewest_queries, fewest_keys
+        return Call(self.problem, self.mask, self.analysis, operands, saved, smallest_tile)
 
     def _main[T](self, call: Call, name: str, run: Callable[[Call, Spec], T]) -> T:
         def with_tiling(tiling: Tiling) -> T:

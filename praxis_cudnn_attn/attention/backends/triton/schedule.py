@@ -12,8 +12,8 @@ from jaxtyping import Array, Bool, Int8, Int32, Shaped, UInt8
 
 from praxis_cudnn_attn.attention.backends.triton.spec import EDGE, EMPTY, Spec
 from praxis_cudnn_attn.attention.kernels import pad_to
-from praxis_cudnn_attn.attention.masks import Mask, analysis, labelling
-from praxis_cudnn_attn.attention.masks.labelling import Labels
+from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks.analysis import LABEL_GROUP, Analysis, Labels
 from praxis_cudnn_attn.attention.masks.mask import PADDED_KEY
 
 _FAR = jnp.iinfo(jnp.int32).max
@@ -62,10 +62,10 @@ def places(starts: Array, spec: Spec) -> Int32[Array, "places 2"]:
 
 
 def visited(
-    mask: Mask, spec: Spec, cells: Cells | None
+    mask: Mask, analysis: Analysis, spec: Spec, cells: Cells | None
 ) -> Bool[Array, "#B #stacks own_tiles other_tiles"]:
     """The tiles that the sweeps will visit, counted without running them."""
-    own = (analysis.query_ranges if spec.by_keys else analysis.key_ranges)(mask, spec.extent)
+    own = analysis.query_ranges(mask) if spec.by_keys else analysis.key_ranges(mask)
     start, end = (_tiled(edge, spec, keys=spec.by_keys) for edge in (own.start, own.end))
     each = spec.stacked if spec.by_keys else 1  # a key's range counts positions, not heads
     first = jnp.min(start * each // spec.step, axis=2, where=end > start, initial=_FAR)
@@ -74,14 +74,14 @@ def visited(
     tiles = (first[..., None] <= other) & (other < after_last[..., None])
     if cells is not None:
         return tiles[:, None] & (kinds(cells, spec) != EMPTY)
-    if labels := analysis.labels(mask, spec.extent):
+    if labels := analysis.labels:
         tiles &= _share_a_label(labels[spec.by_keys], labels[not spec.by_keys], spec)
     return tiles[:, None]
 
 
 def _share_a_label(own: Labels, other: Labels, spec: Spec) -> Array:
     def of_other_tiles(bounds: Array) -> Array:
-        by_position = jnp.repeat(bounds, labelling.GROUP, axis=1)[:, : spec.other_len]
+        by_position = jnp.repeat(bounds, LABEL_GROUP, axis=1)[:, : spec.other_len]
         return _tiled(by_position, spec, keys=not spec.by_keys)[:, None]
 
     held = _tiled(own.each, spec, keys=spec.by_keys)

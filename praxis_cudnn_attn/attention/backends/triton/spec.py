@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from praxis_cudnn_attn.attention.masks import labelling
+from praxis_cudnn_attn.attention.masks.analysis import LABEL_GROUP
 
 LOG2_E = math.log2(math.e)
 
@@ -88,10 +88,6 @@ class Spec:
     heads_a_kind: int = 1  # only for `passes.classify`: how many heads share each of its results
 
     @property
-    def extent(self) -> tuple[int, int, int]:
-        return self.batch, self.q_len, self.kv_len
-
-    @property
     def own_len(self) -> int:
         return self.kv_len if self.by_keys else self.q_len
 
@@ -130,13 +126,13 @@ class Spec:
 
     @property
     def label_groups(self) -> int:
-        return -(-self.other_len // labelling.GROUP)
+        return -(-self.other_len // LABEL_GROUP)
 
     @property
     def label_groups_a_tile(self) -> int:
         """A power of two that covers those of any tile of the other side."""
         may_straddle = self.step % self.other_stacked > 0
-        count = -(-self.step // (self.other_stacked * labelling.GROUP)) + may_straddle
+        count = -(-self.step // (self.other_stacked * LABEL_GROUP)) + may_straddle
         return 1 << (count - 1).bit_length()
 
     @property

@@ -23,12 +23,12 @@ from praxis_cudnn_attn.attention.backends.triton.addressing import (
 from praxis_cudnn_attn.attention.backends.triton.cache import load_keys
 from praxis_cudnn_attn.attention.backends.triton.logits import own_facts, tile_scores, visible
 from praxis_cudnn_attn.attention.backends.triton.operations import uniform
-from praxis_cudnn_attn.attention.masks import labelling
+from praxis_cudnn_attn.attention.masks.analysis import LABEL_GROUP
 from praxis_cudnn_attn.attention.masks.mask import PADDED_KEY
 
 _EMPTY, _EDGE = tl.constexpr(constants.EMPTY), tl.constexpr(constants.EDGE)
 _FULL, _FAR = tl.constexpr(constants.FULL), tl.constexpr(2**31 - 1)
-_PADDED_KEY, _LABEL_GROUP = tl.constexpr(PADDED_KEY), tl.constexpr(labelling.GROUP)
+_PADDED_KEY, _LABEL_GROUP = tl.constexpr(PADDED_KEY), tl.constexpr(LABEL_GROUP)
 
 
 class Place(NamedTuple):
