@@ -8,8 +8,9 @@ from typing import Any
 import jax
 
 from praxis_cudnn_attn.attention import self_check
-from praxis_cudnn_attn.attention.checking import call_check
-from praxis_cudnn_attn.attention.checking.witness import Checked, Witness
+from praxis_cudnn_attn.comparison import call_check
+from praxis_cudnn_attn.comparison.witness import Checked, Witness
+from praxis_cudnn_attn.compat import make_pax_importable
 from praxis_cudnn_attn.simulation import chips, targets
 
 __all__ = ["assert_matches_reference", "assert_matches_stock", "emulated_cudnn", "emulated_tpu"]
@@ -50,6 +51,7 @@ def assert_matches_stock(
     """
     witness = Witness(require_gpu, job_seq_len)
     # Loaded late, so that the rest of this module needs no Praxis.
+    make_pax_importable()
     checks = importlib.import_module("praxis_cudnn_attn.comparison.configs")
     checked: Checked = checks.assert_matches_stock(config, backend, batch_size, seq_len, witness)
     return checked

@@ -15,7 +15,6 @@ from praxis_cudnn_attn.attention import masks, selection, vjp
 from praxis_cudnn_attn.attention.arguments import as_functions
 from praxis_cudnn_attn.attention.arguments.inputs import Inputs, checked
 from praxis_cudnn_attn.attention.backends import stock
-from praxis_cudnn_attn.attention.checking import witness
 from praxis_cudnn_attn.attention.common import reverse_mode
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.distance import DistanceBias
@@ -123,17 +122,17 @@ class AttentionPlan:
         sharding_plan = None
         if options.backend != "stock" and not caller.needs_stock:
             sharding_plan = ShardingPlan.create(sharding, problem)
-        choice = witness.choose(
-            sharding_plan.on_one_device(problem) if sharding_plan else problem, caller
-        )
+        on_one_device = sharding_plan.on_one_device(problem) if sharding_plan else problem
+        choice = selection.choose(on_one_device, caller)
         if sharding_plan and choice.is_fused:
             choice = dataclasses.replace(choice, across_devices=sharding_plan.route)
-        selection.report(choice, caller, mask)
         score_terms: tuple[Term, ...] = ()
         if function := choice.problem.formula.score_function:
             seen = functools.partial(stock.allowed, formula, mask, (q_len, kv_len), mask_terms)
             score_terms = function.terms(closed_over, shape, None if choice.is_fused else seen)
-        return cls(inputs, mask, analysis, score_terms, mask_terms, choice, sharding_plan)
+        plan = cls(inputs, mask, analysis, score_terms, mask_terms, choice, sharding_plan)
+        selection.report(caller, plan)
+        return plan
 
     @property
     def has_dropout(self) -> bool:
@@ -180,7 +179,6 @@ class AttentionPlan:
         if route.is_fused:
             inputs = PassInputs(operands, self.mask, self.analysis)
             result = vjp.attend(route, self.sharding_plan, inputs, additions, key)
-            result = result._replace(out=witness.noted(result.out, problem, self.shares))
         else:
             result = stock.attend(problem, self.mask, operands, extra, key)
             result = vjp.filled(result, additions)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Float32, Real, UInt32
 
 from praxis_cudnn_attn.attention.functions.pairwise import Pairwise, Term
 from praxis_cudnn_attn.attention.kv_cache import Cache, Serving
-from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.masks import Mask, map_arrays
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.target import Target
 
@@ -295,6 +295,17 @@ class Problem:
     @property
     def value_size(self) -> int:
         return self.value_dim or self.head_dim
+
+    def resized(self, **sizes: int) -> "Problem":
+        """The problem with other sizes, in its mask too."""
+        problem = dataclasses.replace(self, **sizes)  # type: ignore[arg-type]
+        by_letter = {"b": problem.batch, "t": problem.q_len, "s": problem.kv_len}
+
+        def shape(array: Any, axes: str) -> jax.ShapeDtypeStruct:
+            heads = problem.heads if axes == "bnts" and array.shape[1] > 1 else 1
+            return jax.ShapeDtypeStruct([by_letter.get(axis, heads) for axis in axes], array.dtype)
+
+        return dataclasses.replace(problem, mask=map_arrays(problem.mask, shape))
 
 
 # What a refusal is about. With "choice" the backend would be exact, and `auto` prefers another.

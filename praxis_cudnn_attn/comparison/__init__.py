@@ -1,5 +1,1 @@
-"""The one comparison of a fused model with stock, for `verify` and `assert_matches_stock`."""
-
-from praxis_cudnn_attn import make_pax_importable
-
-make_pax_importable()
+"""The parity checks: of a fused model with stock, and of a plain call with the reference."""

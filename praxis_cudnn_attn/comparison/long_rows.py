@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 from praxis import base_layer
 
-from praxis_cudnn_attn.attention.checking import call_check
-from praxis_cudnn_attn.attention.checking.witness import Witness
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.comparison import calls
+from praxis_cudnn_attn.comparison import call_check, calls
 from praxis_cudnn_attn.comparison.survey import Layer
+from praxis_cudnn_attn.comparison.witness import Witness
 from praxis_cudnn_attn.layers import functions
 
 

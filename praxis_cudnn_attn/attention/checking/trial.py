@@ -226,18 +226,6 @@ def fault(got: Results, wanted: Results, tolerance: float = reference.TOLERANCE)
     return ""
 
 
-def resized(problem: Problem, **sizes: int) -> Problem:
-    """The problem with other sizes, in its mask too."""
-    problem = dataclasses.replace(problem, **sizes)  # type: ignore[arg-type]
-    by_letter = {"b": problem.batch, "t": problem.q_len, "s": problem.kv_len}
-
-    def shape(array: Any, axes: str) -> jax.ShapeDtypeStruct:
-        heads = problem.heads if axes == "bnts" and array.shape[1] > 1 else 1
-        return jax.ShapeDtypeStruct([by_letter.get(axis, heads) for axis in axes], array.dtype)
-
-    return dataclasses.replace(problem, mask=masks.map_arrays(problem.mask, shape))
-
-
 def sample_for(problem: Problem) -> Sample:
     """In NumPy. The logits have a standard deviation of 1.5."""
     random, p = np.random.default_rng(0), problem
@@ -342,6 +330,6 @@ def _mask(
     }
     given: dict[str, Any] = {
         name: np.broadcast_to(data[name](), like.shape).copy()
-        for name, like in masks.arrays(resized(problem).mask).items()
+        for name, like in masks.arrays(problem.resized().mask).items()
     }
     return dataclasses.replace(problem.mask, **given)

@@ -41,8 +41,7 @@ def like(route: Route) -> Iterator[Route]:
     elif problem.serving.is_mixed:
         kv_len = _CACHE
     page_size = min(problem.page_size, _LARGEST_PAGE)
-    small = trial.resized(
-        problem,
+    small = problem.resized(
         batch=2,
         q_len=q_len,
         kv_len=round_up(kv_len, page_size or 1),

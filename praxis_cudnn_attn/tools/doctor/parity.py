@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from praxis_cudnn_attn.attention import backends
-from praxis_cudnn_attn.attention.checking import call_check, reference
+from praxis_cudnn_attn.attention.checking import reference
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import Problem, Refusal
+from praxis_cudnn_attn.comparison import call_check
 
 _BATCH, _LENGTH, _HEADS, _HEAD_DIM = 2, 256, 2, 64
 _SEGMENT_IDS = np.repeat([[1, 2, 2, 3], [1, 1, 1, 0]], _LENGTH // 4, axis=1)

@@ -55,7 +55,7 @@ def _long(route: Route) -> Route:
         tokens = _TOKENS_ON_A_CPU
     kv_heads = min(problem.kv_heads, 16)
     sizes = {"heads": kv_heads * problem.heads // problem.kv_heads, "kv_heads": kv_heads}
-    problem = trial.resized(problem, batch=1, q_len=tokens, kv_len=tokens, **sizes)
+    problem = problem.resized(batch=1, q_len=tokens, kv_len=tokens, **sizes)
     return route.with_problem(problem)
 
 

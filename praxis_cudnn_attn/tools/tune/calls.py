@@ -8,7 +8,6 @@ import jax.numpy as jnp
 
 from praxis_cudnn_attn.attention import masks, selection
 from praxis_cudnn_attn.attention.api import dot_product_attention
-from praxis_cudnn_attn.attention.checking import trial
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.attention.tuning import Tuned
@@ -70,8 +69,7 @@ def of_workload(workload: Workload) -> Calls:
 def shrunk(calls: Calls) -> Calls:
     """The start of the first row, with one key head: as much as the emulator runs in a second."""
     whole = calls.choice.problem
-    problem = trial.resized(
-        whole,
+    problem = whole.resized(
         batch=1,
         q_len=min(whole.q_len, EMULATED_TOKENS),
         kv_len=min(whole.kv_len, EMULATED_TOKENS),

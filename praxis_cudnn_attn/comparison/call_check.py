@@ -14,14 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.api import dot_product_attention
 from praxis_cudnn_attn.attention.checking import reference, trial
 from praxis_cudnn_attn.attention.checking.trial import Results
-from praxis_cudnn_attn.attention.checking.witness import Checked, Witness
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.kv_cache import Cache
 from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.selection import Choice
+from praxis_cudnn_attn.comparison.witness import Checked, Witness
 
 _FOR_MINUS_INFINITY = -2.0  # far from the 0 of unwritten memory, and not so far as to hide errors
 _WITHOUT_GRADIENTS = [field.name for field in dataclasses.fields(Cache)]
@@ -39,13 +41,29 @@ def failures(arguments: _Arguments, witness: Witness) -> list[str]:
     """What is wrong with `dot_product_attention(**arguments)`, for each size of logits."""
     found = []
     for where, given in _with_trained_logits_too(arguments):
-        with witness.watching():
+        with selection.recording():
             got = fused_results(given)
-        is_in_16_bits = witness.choices[-1].problem.dtype.itemsize < 4
+        choice, shares = _what_runs(given)
+        witness.note_choice(choice)
+        witness.listener(choice)(shares)
+        is_in_16_bits = choice.problem.dtype.itemsize < 4
         tolerance = reference.TOLERANCE if is_in_16_bits else reference.IN_FLOAT32
         if fault := trial.fault(got, plain_results(given), tolerance):
             found.append(f"{fault.capitalize()}{where}.")
     return found
+
+
+def _what_runs(arguments: _Arguments) -> tuple[Choice, dict[str, Array]]:
+    """The call's choice, and each backend's share of it on these arrays. No kernel runs."""
+    planned: list[selection.Planned] = []
+
+    def shares(floats: Results) -> dict[str, Array]:
+        with selection.watching(lambda _, plan: planned.append(plan)):
+            dot_product_attention(**_with_floats(arguments, floats))
+        return planned[0].shares()
+
+    found = jax.jit(shares)(_floats(arguments))
+    return planned[0].choice, found
 
 
 def _with_trained_logits_too(arguments: _Arguments) -> Iterator[tuple[str, _Arguments]]:
@@ -101,11 +119,16 @@ def _floats(arguments: _Arguments) -> Results:
     return found
 
 
+def _with_floats(arguments: _Arguments, floats: Results) -> _Arguments:
+    """The inverse of `_floats`."""
+    if isinstance(parts := floats.get("bias"), dict):
+        floats = floats | {"bias": dataclasses.replace(arguments["bias"], **parts)}
+    return arguments | floats
+
+
 def _both_passes(attend: Callable[..., Results], arguments: _Arguments, floats: Results) -> Results:
     def run(floats: Results) -> Results:
-        if isinstance(parts := floats.get("bias"), dict):
-            floats = floats | {"bias": dataclasses.replace(arguments["bias"], **parts)}
-        results = attend(**arguments | floats).items()
+        results = attend(**_with_floats(arguments, floats)).items()
         found = {name: x.astype(jnp.float32) for name, x in results}
         # No error can be measured at minus infinity, which a query that sees nothing has.
         for name in found.keys() - {"out"}:

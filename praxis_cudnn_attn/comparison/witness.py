@@ -1,28 +1,20 @@
 """Watches a parity check: which kernels really run in it, and on what."""
 
-import contextlib
-import contextvars
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from praxis_cudnn_attn.attention import selection
-from praxis_cudnn_attn.attention.checking import trial
 from praxis_cudnn_attn.attention.common.log import logger
-from praxis_cudnn_attn.attention.common.reporting import reporting
-from praxis_cudnn_attn.attention.selection import Caller, Choice
+from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.attention.self_check import store
 from praxis_cudnn_attn.attention.target import current_target
-from praxis_cudnn_attn.attention.types import Problem
 
 _GPU_KERNELS = frozenset({"cudnn", "triton"})
-# With this many rows a cache is large, so a step of decoding gets its kernel, and is compared.
-_ROWS_OF_A_SERVER = 2**16
-
-_current: contextvars.ContextVar["Witness | None"] = contextvars.ContextVar("witness", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +37,13 @@ class Checked:
 
 
 class Witness:
-    """With `job_seq_len`, short rows get the forms and tiles that rows of that length would."""
+    """Is told of each call in a check, and gives the verdict. `job_seq_len` is the user's."""
 
     def __init__(self, require_gpu: bool, job_seq_len: int | None = None) -> None:
         if job_seq_len is not None and not (isinstance(job_seq_len, int) and job_seq_len > 0):
             raise ValueError(f"Expected job_seq_len to be a positive integer, got {job_seq_len!r}.")
         self.choices: list[Choice] = []
+        self._followed: set[Choice] = set()
         self._ran: set[str] = set()
         self._ran_in_steps: set[str] = set()
         self.job_seq_len = job_seq_len
@@ -62,21 +55,23 @@ class Witness:
                 "this where `praxis-cudnn-attn doctor` finds one, and outside any emulation."
             )
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """The attention that is traced inside reports to this witness whenever it runs."""
-        token = _current.set(self)
-        try:
-            with selection.watching(lambda _, choice, __: self.choices.append(choice)):
-                yield
-        finally:
-            _current.reset(token)
+    def note_choice(self, choice: Choice) -> None:
+        self.choices.append(choice)
+
+    def listener(self, choice: Choice) -> Callable[[Mapping[str, Any]], None]:
+        """Takes each backend's share of a call. That depends on the data, so only a run can say."""
+        self._followed.add(choice)
+
+        def note(shares: Mapping[str, Any]) -> None:
+            self._note(choice, [name for name, share in shares.items() if share > 0])
+
+        return note
 
     def verdict(self, failures: list[str], reference: str) -> Checked:
         """Raises `AssertionError` if there are failures, or if the GPU's kernel did not run."""
         for choice in self.choices:
-            if not choice.is_fused:
-                self._note(choice.problem, {choice.backend: 1})
+            if choice not in self._followed:  # as a step of decoding, which has no switch
+                self._note(choice, [choice.expected_backend])
         ran = frozenset(self._ran or self._ran_in_steps)
         checked = Checked(ran, str(self._target), store.versions(self._target))
         if failures:
@@ -97,31 +92,22 @@ class Witness:
         logger().info(f"Matches {reference}: {checked} ({forms}).")
         return checked
 
-    def _as_in_the_job(self, problem: Problem) -> Problem:
-        length = self.job_seq_len
-        if length is None:
-            return problem
-        if problem.is_decoding:
-            length = max(length, problem.kv_len)
-            return trial.resized(problem, batch=_ROWS_OF_A_SERVER, kv_len=length)
-        return trial.resized(problem, q_len=length, kv_len=length)
-
-    def _note(self, problem: Problem, shares: Mapping[str, Any]) -> None:
-        names = self._ran_in_steps if problem.is_decoding else self._ran
-        names.update(name for name, share in shares.items() if share > 0)
+    def _note(self, choice: Choice, backends: list[str]) -> None:
+        names = self._ran_in_steps if choice.problem.is_decoding else self._ran
+        names.update(backends)
 
 
-def choose(problem: Problem, caller: Caller) -> Choice:
-    """As `selection.choose`, unless a witness asks for the choice of a longer job."""
-    witness = _current.get()
-    choice = selection.choose(witness._as_in_the_job(problem) if witness else problem, caller)
-    route = choice.route.with_problem(choice.route.first.as_received(problem))
-    return dataclasses.replace(choice, route=route)
+def reporting(array: Array, listener: Callable[[Any], None], report: Any) -> Array:
+    """The same array. A program that computes it also gives `report` to `listener`.
 
+    `jax.debug.callback` would be simpler, but Flax's `scan` refuses one that reads its carry.
+    """
 
-def noted(out: Array, problem: Problem, shares: Callable[[], Mapping[str, Any]]) -> Array:
-    """The same output. Which backend runs may depend on the data, so the program has to say."""
-    witness = _current.get()
-    if witness is None:
-        return out
-    return reporting(out, functools.partial(witness._note, problem), shares())
+    def listen(report: Any) -> np.bool_:
+        listener(report)
+        return np.True_
+
+    answer = jax.ShapeDtypeStruct((), bool)
+    report = jax.lax.stop_gradient(report)
+    was_heard = jax.pure_callback(listen, answer, report, vmap_method="sequential")
+    return jnp.where(was_heard, array, jnp.nan)
