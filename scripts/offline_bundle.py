@@ -24,6 +24,7 @@ PACKAGES = {
     "Under Praxis": "typeguard wrapt six tqdm immutabledict termcolor",
     "This package": "jaxtyping wadler-lindig jax-triton nvidia-cudnn-frontend",
     "Fiddle": "fiddle graphviz libcst",
+    "The tests": "covertable",
     # The host has these, but perhaps in versions too old for the rest.
     "pytest": "pytest pytest-xdist execnet iniconfig packaging pluggy pygments",
     "shared": "protobuf typing-extensions",
