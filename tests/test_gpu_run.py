@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import pytest
 
 from praxis_cudnn_attn import testing
-from praxis_cudnn_attn.tools.bench.row import Row
+from praxis_cudnn_attn.tools.bench.measure import Row
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from praxis_cudnn_attn.tools.cli import arguments
+from scripts import goals
 from scripts.gpu_run import __main__ as gpu_run
-from scripts.gpu_run import check_kernel, stages, summary
+from scripts.gpu_run import check_kernel, stages, summary, time_workload
 from scripts.gpu_run.archive import Archive
 from scripts.gpu_run.cases import Case
 from scripts.gpu_run.processes import Supervisor, Task
@@ -136,8 +137,10 @@ def test_every_stage_can_be_rehearsed(tmp_path):
     assert read(path, "tuning/kernel-causal-8k.json")
 
 
-def test_the_stages_name_workloads_and_flags_that_exist(tmp_path):
-    assert set(stages.timed_peers()) <= set(WORKLOADS)
+def test_the_stages_name_workloads_and_flags_that_exist(tmp_path, monkeypatch):
+    monkeypatch.setattr(time_workload, "WORKLOADS", dict(WORKLOADS))
+    time_workload.add_the_goals_workloads()
+    assert set(stages.timed_peers()) <= set(time_workload.WORKLOADS)
     setting = stages.Setting("h100", None, tmp_path, lambda _: True)
     tasks = stages.STAGES["tuning"].tasks(setting, 400)
     assert {arguments.parse(list(task.arguments[2:])).workload for task in tasks} <= set(WORKLOADS)
@@ -150,7 +153,16 @@ def test_only_a_real_card_meets_or_misses_a_goal(emulated, words):
     seconds = {"fused": 1.02, "triton": 1.4, "cudnn-causal": 1.0}
     rows = [Row("kernel-causal-8k", peer, 8192, seconds=one) for peer, one in seconds.items()]
     results = {"emulated": emulated, "timings": [{"facts": vars(row)} for row in rows]}
-    assert [goal["word"] for goal in summary.verdicts(results)] == words
+    assert [verdict.word for verdict in summary.verdicts(results)] == words
+
+
+def test_a_goal_says_when_its_two_sides_ran_the_same_kernel():
+    rows = [
+        vars(Row("kernel-web-32k", peer, 2**15, launches={"triton": 1}, seconds=1.0))
+        for peer in ("fused", "triton")
+    ]
+    lines = [str(verdict) for verdict in goals.verdicts(rows)]
+    assert "met: kernel-web-32k, time ÷ triton's, though both ran triton: 1, at most 1" in lines
 
 
 def one_wrong_query(fused, arrays, **options):

@@ -10,8 +10,8 @@ import pytest
 
 import praxis_cudnn_attn
 from praxis_cudnn_attn.attention.tuning import file as tuning_file
+from praxis_cudnn_attn.tools.bench.measure import Row
 from praxis_cudnn_attn.tools.bench.report import Report
-from praxis_cudnn_attn.tools.bench.row import Row
 
 # The names under which saved Fiddle configs and pickles refer to this package.
 STORED = {
@@ -57,11 +57,8 @@ def test_the_benchmark_s_file_keeps_its_keys():
         "total_bytes workspace_bytes kernels collectives spilled_bytes shared_bytes "
         "compile_seconds error seconds"
     )
-    assert {"versions", "method", "rows", "goals"} <= set(results)
+    assert {"versions", "method", "rows"} <= set(results)
     assert set(keys.split()) <= set(results["rows"][0])
-    what = "memory ÷ cudnn-causal's"
-    goal = {"workload": "layer-web-32k", "what": what, "limit": 1.15, "value": 1.2}
-    assert goal in results["goals"]
 
 
 def test_a_tuning_file_that_names_a_removed_backend_opens_without_it(tmp_path):

@@ -21,7 +21,7 @@ Before you compare two hosts, read which of cuDNN's calls each timing made. Pack
 cuDNN, and on an older one only the checks named `fullslots` make that call. `--cudnn=91900` makes a
 rehearsal choose as on cuDNN 9.19.
 
-To check another kernel, add to `cases.CASES`; to time another workload, to the benchmark's `GOALS`;
+To check another kernel, add to `cases.CASES`; to time another workload, to `scripts.goals.GOALS`;
 and for another kind of work, to `stages.STAGES`.
 
 The supervisor (`__main__`, `stages`, `processes`, `archive`) never imports JAX, so nothing that a

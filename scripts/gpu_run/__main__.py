@@ -106,7 +106,7 @@ def main(arguments: list[str]) -> int:
             run(options, names, setting, archive)
         except KeyboardInterrupt:
             was_stopped = True
-        results["goals"] = summary.verdicts(results)
+        results["goals"] = [str(verdict) for verdict in summary.verdicts(results)]
         archive.say("\n".join([*summary.lines(results), f"All of it is in {archive.path}."]))
     rows = (row for name in ("card", *names) for row in results.get(name, ()))
     return int(was_stopped or any(row["failed"] for row in rows))

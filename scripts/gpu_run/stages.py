@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from praxis_cudnn_attn.tools.bench.goals import GOALS
+from scripts.goals import GOALS
 from scripts.gpu_run.cases import CASES
 from scripts.gpu_run.processes import Task
 

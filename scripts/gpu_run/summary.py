@@ -1,32 +1,28 @@
 """The run's last lines, for a host that returns only the end of a command's output."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from praxis_cudnn_attn.tools.bench import goals
-from praxis_cudnn_attn.tools.bench.row import Row
+from scripts import goals
 from scripts.gpu_run.stages import STAGES
 
 _FAILURES_NAMED = 8
 
 
-def verdicts(results: dict[str, Any]) -> list[dict[str, Any]]:
-    """The benchmark's goals. An emulated time meets none, and misses none."""
-    rows = [Row(**row["facts"]) for row in results.get("timings", ()) if row["facts"]]
+def verdicts(results: dict[str, Any]) -> list[goals.Verdict]:
+    """Judges the timings by the goals. An emulated time meets none, and misses none."""
+    rows = [row["facts"] for row in results.get("timings", ()) if row["facts"]]
     if results["emulated"]:
-        rows = [dataclasses.replace(row, seconds=None) for row in rows]
-    return [dataclasses.asdict(one) | {"word": one.word} for one in goals.verdicts(rows)]
+        rows = [row | {"seconds": None} for row in rows]
+    return list(goals.verdicts(rows))
 
 
 def lines(results: dict[str, Any]) -> Iterator[str]:
     yield f"== summary, {results['method']}"
     yield from (row["text"] for row in results["card"])
-    for goal in results["goals"]:
-        if goal["value"] is not None:
-            figures = f"{goal['value']:.3g}, at most {goal['limit']:.3g}"
-            yield f"{goal['word']}: {goal['workload']}, {goal['what']}: {figures}"
-    if unmeasured := sum(goal["value"] is None for goal in results["goals"]):
+    judged = verdicts(results)
+    yield from (str(one) for one in judged if one.value is not None)
+    if unmeasured := sum(one.value is None for one in judged):
         yield f"Goals not measured: {unmeasured}"
     for stage in filter(results.__contains__, STAGES):
         failed = [row for row in results[stage] if row["failed"]]

@@ -6,10 +6,16 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from praxis_cudnn_attn.tools.bench import flex, report
-from praxis_cudnn_attn.tools.bench.measure import Bench
-from praxis_cudnn_attn.tools.bench.row import Row
+from praxis_cudnn_attn.tools.bench.measure import Bench, Row
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS, Workload
 from scripts.gpu_run import card, messages
+
+
+def add_the_goals_workloads() -> None:
+    """Lets the benchmark run those that only a goal needs: rows of chat or code, with Pax's cap."""
+    for rows in ("chat-8k", "code-8k", "code-32k"):
+        name = f"kernel-capped{rows}"
+        WORKLOADS[name] = dataclasses.replace(WORKLOADS[f"kernel-{rows}"], name=name, logit_cap=50)
 
 
 def _rehearsed(bench: Bench, workload: Workload, peers: Sequence[str]) -> Iterator[Row]:
@@ -23,6 +29,7 @@ def _rehearsed(bench: Bench, workload: Workload, peers: Sequence[str]) -> Iterat
 
 
 def main() -> None:
+    add_the_goals_workloads()
     with card.from_command_line() as options:
         workload, peers = WORKLOADS[options.names[0]], options.names[1:]
         bench = Bench(jax.devices(), runs=True, say=print, wait_for_device=messages.wait_for_card)

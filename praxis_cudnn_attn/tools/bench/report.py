@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from praxis_cudnn_attn.tools.bench import goals, peers
-from praxis_cudnn_attn.tools.bench.row import Row
+from praxis_cudnn_attn.tools.bench import peers
+from praxis_cudnn_attn.tools.bench.measure import Row
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS, short
 from praxis_cudnn_attn.tools.hlo import GIB
 
@@ -27,14 +27,7 @@ class Report:
     def as_json(self) -> dict[str, Any]:
         installed = {one.name: one.version for one in importlib.metadata.distributions()}
         versions = {name: installed[name] for name in _PACKAGES if name in installed}
-        verdicts = [dataclasses.asdict(verdict) for verdict in goals.verdicts(self.rows)]
-        return {"versions": versions, **dataclasses.asdict(self), "goals": verdicts}
-
-    def goal_table(self) -> tuple[list[str], list[list[str]]]:
-        return ["workload", "goal", "at most", "found", ""], [
-            [one.workload, one.what, _figure(one.limit), _figure(one.value), one.word]
-            for one in goals.verdicts(self.rows)
-        ]
+        return {"versions": versions, **dataclasses.asdict(self)}
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """The columns that some row fills, and the rows."""
@@ -44,8 +37,7 @@ class Report:
         return columns, [[row[name] for name in columns] for row in cells]
 
     def write(self, folder: Path) -> None:
-        tables = [_markdown(*table) for table in (self.table(), self.goal_table()) if table[1]]
-        markdown = "\n\n".join([f"Every figure was {self.method}.", *tables]) + "\n"
+        markdown = f"Every figure was {self.method}.\n\n{_markdown(*self.table())}\n"
         text = json.dumps(self.as_json(), indent=1) + "\n"
         _replace(folder / "results.json", lambda path: path.write_text(text))
         _replace(folder / "results.md", lambda path: path.write_text(markdown, encoding="utf-8"))

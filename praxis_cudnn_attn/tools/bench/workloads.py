@@ -28,8 +28,6 @@ PATTERNS = {
     "chat": "the same, 150 tokens on average",
     "code": "the same, 2,700 tokens on average",
     "cappedweb": "web, with Pax's logit cap of 50",
-    "cappedchat": "chat, with that cap",
-    "cappedcode": "code, with that cap",
     "float32": "web, in float32",
     "packed": "causal documents of nearly equal lengths, about 1k tokens: tidier than real rows",
     "bias": "web, with a learned relative bias",
@@ -196,9 +194,6 @@ def _catalogue() -> Iterator[Workload]:
 WORKLOADS = {workload.name: workload for workload in _catalogue()}
 SETS = {
     "default": "kernel-*-8k,layer-web-8k,layer-web-32k,step-web-2k,step-web-8k",
-    "targets": "kernel-causal-8k,kernel-capped-8k,kernel-*chat-8k,kernel-*web-8k,kernel-*code-8k,"
-    "kernel-*web-32k,kernel-*code-32k,kernel-float32-2k,step-web-2k,step-web-8k,layer-web-32k,"
-    "step-web-8k-x8,decode-full-32k",
     "lengths": "layer-web-*k",
     "long": "layer-web-32k*,longest-web-*,step-web-*-x64",
     "decoding": "decode-*-32k",

@@ -58,8 +58,6 @@ def run(options: argparse.Namespace) -> int:
         display.print_json(report.as_json())
     else:
         display.table(f"Every figure was {report.method}.", *report.table())
-        if (goals := report.goal_table())[1]:
-            display.table("Goals", *goals)
         print(f"Wrote results.json, results.md and results.png to {options.out}.")
     ours = [row for row in report.rows if row.peer in peers.OURS]
     return int(any(row.problem not in (None, "out of memory") for row in ours))

@@ -1,13 +1,17 @@
-"""The figures that this package aims for, and how a run's rows compare with them.
+"""The figures that this package aims for. `python -m scripts.goals RESULTS.json` judges a `bench`.
 
 Those for speed are for an H100, with all peers timed in one run, and in training cover both passes.
 It imports no JAX, since the GPU run's supervisor reads it.
 """
 
 import dataclasses
+import json
+import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
-from praxis_cudnn_attn.tools.bench.row import Row
+type Row = dict[str, Any]  # the fields of the benchmark's `Row`
 
 # The rows on which FlexAttention is the peer to beat.
 _PACKED = ("chat-8k", "web-8k", "code-8k", "web-32k", "code-32k")
@@ -46,6 +50,8 @@ GOALS = (
     Goal("kernel-float32-2k", "seconds", "stock", 1 / 2),
     Goal("step-web-2k", "seconds", "stock", 1 / 1.3),
     Goal("step-web-8k", "seconds", "stock", 1 / 2),
+    Goal("step-cappedweb-2k", "seconds", "cudnn-causal", 1),
+    Goal("step-cappedweb-8k", "seconds", "cudnn-causal", 1),
     Goal("decode-full-32k", "seconds", "copy", 1 / 0.8),
     *(Goal(f"decode-{cache}-32k", "seconds", "stock", 1) for cache in _CACHES),
     Goal("decode-fp8-32k", "seconds", "16-bit", 1 / 1.6),
@@ -72,31 +78,50 @@ class Verdict:
             return "not measured"
         return "met" if self.value <= self.limit else "MISSED"
 
+    def __str__(self) -> str:
+        found = "" if self.value is None else f"{self.value:.3g}, "
+        return f"{self.word}: {self.workload}, {self.what}: {found}at most {self.limit:.3g}"
+
 
 def verdicts(rows: Sequence[Row]) -> Iterator[Verdict]:
-    """For each goal that concerns a workload of these rows."""
-    by_name = {(row.workload, row.peer): row for row in rows}
+    """Judges each goal that concerns a workload of these rows."""
+    by_name = {(row["workload"], row["peer"]): row for row in rows}
     for goal in GOALS:
-        if (goal.workload, goal.peer) in by_name:
-            ours, theirs = (
-                getattr(by_name.get((goal.workload, peer)), goal.figure, None)
-                for peer in (goal.peer, goal.other)
-            )
-            whose = "" if goal.peer == "fused" else f"{goal.peer}'s "
-            what = f"{whose}{_WORDS[goal.figure]} ÷ {goal.other}'s"
-            yield Verdict(
-                goal.workload, what, goal.limit, ours / theirs if ours and theirs else None
-            )
+        if ours := by_name.get((goal.workload, goal.peer)):
+            yield _compared(goal, ours, by_name.get((goal.workload, goal.other), {}))
     for row in rows:
-        if row.peer == "triton" and row.workload in ("kernel-web-8k", "kernel-web-32k"):
-            yield Verdict(row.workload, "Triton's spilled bytes", 0, row.spilled_bytes)
-        if row.peer == "fused" and row.workload.startswith("decode-"):
-            mib = row.temporary_bytes and row.temporary_bytes / 2**20
-            yield Verdict(row.workload, "temporary MiB", 32, mib)
-            if row.backend != "stock" and row.logits_over_need:
-                read = max(row.logits_over_need.values(), default=None)
-                yield Verdict(row.workload, "keys read ÷ live keys", 1.1, read)
-        if (row.workload, row.peer) == ("cpu-decode-short-32k", "fused"):
-            full = getattr(by_name.get(("cpu-decode-full-32k", "fused")), "seconds", None)
-            ratio = row.seconds / full if row.seconds and full else None
-            yield Verdict(row.workload, "time ÷ a full cache's", 0.1, ratio)
+        yield from _of_one_row(row)
+    if short := by_name.get(("cpu-decode-short-32k", "fused")):
+        full = by_name.get(("cpu-decode-full-32k", "fused"), {})
+        ratio = _ratio(short["seconds"], full.get("seconds"))
+        yield Verdict(short["workload"], "time ÷ a full cache's", 0.1, ratio)
+
+
+def _compared(goal: Goal, ours: Row, theirs: Row) -> Verdict:
+    whose = "" if goal.peer == "fused" else f"{goal.peer}'s "
+    what = f"{whose}{_WORDS[goal.figure]} ÷ {goal.other}'s"
+    if ours["launches"] and ours["launches"] == theirs.get("launches"):
+        what += f", though both ran {' and '.join(ours['launches'])}"
+    ratio = _ratio(ours[goal.figure], theirs.get(goal.figure))
+    return Verdict(goal.workload, what, goal.limit, ratio)
+
+
+def _of_one_row(row: Row) -> Iterator[Verdict]:
+    workload = row["workload"]
+    if row["peer"] == "triton" and workload in ("kernel-web-8k", "kernel-web-32k"):
+        yield Verdict(workload, "Triton's spilled bytes", 0, row["spilled_bytes"])
+    if row["peer"] == "fused" and workload.startswith("decode-"):
+        yield Verdict(workload, "temporary MiB", 32, _ratio(row["temporary_bytes"], 2**20))
+        if row["backend"] != "stock" and row["logits_over_need"]:
+            keys_read = max(row["logits_over_need"].values())
+            yield Verdict(workload, "keys read ÷ live keys", 1.1, keys_read)
+
+
+def _ratio(ours: float | None, theirs: float | None) -> float | None:
+    return None if ours is None or not theirs else ours / theirs
+
+
+if __name__ == "__main__":
+    (results,) = sys.argv[1:]
+    for verdict in verdicts(json.loads(Path(results).read_bytes())["rows"]):
+        print(verdict)
