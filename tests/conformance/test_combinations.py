@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import jax
 import jax.numpy as jnp
 import pytest
 from covertable.evaluate import evaluate
@@ -12,6 +13,8 @@ from praxis_cudnn_attn.attention.backends.triton import call as triton_call
 from praxis_cudnn_attn.attention.functions import guard
 from praxis_cudnn_attn.attention.tuning import file
 from praxis_cudnn_attn.attention.tuning.tiling import Tiling
+from praxis_cudnn_attn.simulation import cudnn as cudnn_emulator
+from praxis_cudnn_attn.simulation import cudnn_graph
 from praxis_cudnn_attn.simulation import triton as triton_emulator
 from tests.support import features
 from tests.support.backends import Backend
@@ -20,8 +23,41 @@ from tests.support.combined import Call
 FORMS = ["triton", "triton serving", "blockwise serving", *features.CUDNN_FORMS]
 
 
+@pytest.fixture(scope="module")
+def kernels_run():
+    """The emulated kernels that have really run, as opposed to those that a program holds."""
+    names = set()
+    run_graph, interpret = cudnn_graph.run, triton_emulator.interpret
+    forward = cudnn_emulator._forward
+
+    def noting_a_graph(graph, buffers):
+        is_packed = any("offsets" in tensor for tensor in graph["tensors"])
+        names.add("packed" if is_packed else "rows")
+        run_graph(graph, buffers)
+
+    def noting_triton(*arguments):
+        names.add("triton")
+        return interpret(*arguments)
+
+    def noting_jax_s_call(query, *rest, **settings):
+        def note(query):
+            names.add("bias" if settings["variadic_args"][0] else "rows")
+            return query
+
+        return forward(jax.pure_callback(note, query, query), *rest, **settings)
+
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cudnn_graph, "run", noting_a_graph)
+        patch.setattr(triton_emulator, "interpret", noting_triton)
+        patch.setattr(cudnn_emulator, "_forward", noting_jax_s_call)
+        yield names
+    cudnn_emulator.register()
+    jax.clear_caches()
+
+
 @pytest.fixture
-def check(request, monkeypatch, tmp_path_factory):
+def check(request, monkeypatch, tmp_path_factory, kernels_run):
     is_real = request.config.getoption("gpu")
     if not is_real:  # so that short rows have several tiles
         tilings = file.Tilings(Tiling(32, 16, 4, 1), *[Tiling(32, 32, 4, 1)] * 2)
@@ -33,12 +69,15 @@ def check(request, monkeypatch, tmp_path_factory):
     def run(form, case):
         name = "cudnn" if form in features.CUDNN_FORMS else form.split()[0]
         backend = Backend(name, None, None if is_real else "h100")
-        if name == "cudnn" and case["unused slots"] == "finite":  # else the fallback may take it
-            monkeypatch.setattr(triton_emulator, "interpret", None)
-        with backend.in_force(), selection.recording() as choices:
+        kernels_run.clear()
+        with backend.in_force(), selection.recording():
             Call(case, backend=name).check()
-        held = {type(one).__name__ for one in choices["dot_product_attention"].route.forms}
-        assert is_real or name != "cudnn" or form in held
+        if name == "cudnn" and not is_real:  # only the emulators can be watched
+            # A step of a ring may find a single document in its share of a row, or none at all.
+            others = {"rows", "triton"} if case["mesh"] == "ring" else set()
+            wanted = features.CUDNN_KERNELS[form]
+            assert wanted in kernels_run
+            assert kernels_run <= {wanted, *others}
 
     return run
 

@@ -64,7 +64,6 @@ _ANY_FORM = {
     "group": [1, 3],
     "sinks": OFF_OR_ON,
     "results": ["output", "residual"],
-    "unused slots": ["finite", "NaN"],
     "transform": [None, "remat", "vmap"],
     "mesh": [None, "rows and heads", "ring"],
 }
@@ -75,14 +74,30 @@ _ANY_MASK = _ANY_FORM | {
     name: FEATURES[name][:2] for name in ("causal", "ids", "lengths", "prefix")
 }
 _ANY_MASK |= {"window": [None, "both ways"], "offset": [None, "traced"]}
+_OR_NAN = {"unused slots": ["finite", "NaN"]}
 CUDNN_FORMS = {
     "Rows": _BY_FLAGS | {"lengths": FEATURES["lengths"]},
     "Packed": _DOCUMENTS,
     "AfterACache": _BY_FLAGS
     | {"causal": [True], "queries": ["fewer"], "offset": ["known"], "window": [None]}
     | {"mesh": [None, "rows and heads"], "lengths": [None, "keys"]},
-    "Bias": _ANY_MASK | {"bias": ["array", "by key", "table"], "dense": [None, "by head"]},
-    "MaskAsBias": _ANY_FORM | {"causal": OFF_OR_ON, "dense": ["shared"]},
+    "Bias": _ANY_MASK
+    | _OR_NAN
+    | {"bias": ["array", "by key", "table"], "dense": [None, "by head"]},
+    "MaskAsBias": _ANY_FORM | _OR_NAN | {"causal": OFF_OR_ON, "dense": ["shared"]},
+    # Without a bias, cuDNN leaves a batch that has NaN in its padding to the fallback.
+    "Fallback": _DOCUMENTS
+    | {"kv_padding": [True], "unused slots": ["NaN"], "window": [None], "mesh": [None]}
+    | {"ids": [None, "shared"], "transform": [None, "vmap"]},
+}
+# The kernel that must run in each case of a form.
+CUDNN_KERNELS = {
+    "Rows": "rows",
+    "Packed": "packed",
+    "AfterACache": "rows",
+    "Bias": "bias",
+    "MaskAsBias": "bias",
+    "Fallback": "triton",
 }
 _A_WINDOW_AS_A_FLAG = [
     only_if("window", ["back"], "causal", [True]),
