@@ -1,5 +1,6 @@
 """The GPU run brings back what it learns, whatever its workers do."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -9,10 +10,10 @@ import time
 import zipfile
 from pathlib import Path
 
-import jax.numpy as jnp
 import pytest
 
 from praxis_cudnn_attn import testing
+from praxis_cudnn_attn.simulation import cudnn_graph
 from praxis_cudnn_attn.tools.bench.measure import Row
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from praxis_cudnn_attn.tools.cli import arguments
@@ -20,7 +21,7 @@ from scripts import goals
 from scripts.gpu_run import __main__ as gpu_run
 from scripts.gpu_run import check_kernel, stages, summary, time_workload
 from scripts.gpu_run.archive import Archive
-from scripts.gpu_run.cases import Case
+from scripts.gpu_run.cases import CASES
 from scripts.gpu_run.processes import Supervisor, Task
 
 ROOT = Path(__file__).parent.parent
@@ -121,7 +122,7 @@ def test_a_killed_rehearsal_leaves_all_that_it_printed(tmp_path, monkeypatch):
     assert results["card"][0]["facts"]["card"] == "h100 (emulated)"
     (row,) = results["kernels"]
     assert (row["text"], row["failed"]) == (line.strip(), False)
-    assert row["facts"]["launches"] == {"cudnn packed": 1}
+    assert row["facts"]["ran"]["packed rows"] == "cudnn packed"
 
 
 @pytest.mark.long
@@ -165,24 +166,18 @@ def test_a_goal_says_when_its_two_sides_ran_the_same_kernel():
     assert "met: kernel-web-32k, time ÷ triton's, though both ran triton: 1, at most 1" in lines
 
 
-def one_wrong_query(fused, arrays, **options):
-    return fused(**arrays, **options).at[0, 77, 1].multiply(1.2)
+def test_the_check_of_a_kernel_finds_a_fault_at_the_end_of_the_buffer(monkeypatch, fresh_traces):
+    write = cudnn_graph._Tensors.write
 
+    def forgetting_a_last_token(tensors, name, sequence, length, rows):
+        is_last = sequence == list(tensors.sequences())[-1]
+        if not (name == "out" and length == 1 and is_last):
+            write(tensors, name, sequence, length, rows)
 
-def another_rate(fused, arrays, **options):
-    return fused(**arrays, **options | {"dropout_rate": 0.1}) * jnp.bfloat16(0.9 / 0.75)
-
-
-@pytest.mark.parametrize(
-    ("fault", "finding"), [(one_wrong_query, "wrong out"), (another_rate, "drops 0.")]
-)
-def test_the_check_of_a_kernel_finds_a_planted_fault(monkeypatch, fault, finding):
-    fused = check_kernel.dot_product_attention
-
-    def faulty(query, key, value, **options):
-        return fault(fused, {"query": query, "key": key, "value": value}, **options)
-
-    monkeypatch.setattr(check_kernel, "dot_product_attention", faulty)
+    case = dataclasses.replace(CASES["auto-bf16-64-capped"].shrunk(), length=64)
     with testing.emulated_cudnn():
-        case = Case("blockwise", head_dim=64, dropout_rate=0.25).shrunk()
-        assert finding in str(check_kernel.check(case))
+        sound = check_kernel.check(case)
+        monkeypatch.setattr(cudnn_graph._Tensors, "write", forgetting_a_last_token)
+        faulty = check_kernel.check(case)
+    assert str(sound) == "right; ran cudnn, cudnn packed, triton"
+    assert faulty.fault.startswith("with documents of one token, the output")

@@ -1,6 +1,6 @@
 """All that a GPU is needed for, under one deadline: `python -m scripts.gpu_run`.
 
-    kernels   checks each kernel's output and gradients, row by row, against float32 attention
+    kernels   runs the self-check on each kernel, with longer rows than in a job
     timings   checks and times the peers of each goal for speed; all else is suspended meanwhile
     tuning    runs `tune` on a few workloads
     tests     runs the cases in which every two features meet, and leaves their record
@@ -17,9 +17,9 @@ The archive is valid whenever the run is killed, and the last lines of the outpu
     tuning/*.json    what `tune` wrote
     tests/*.json     the record of the tests, which belongs in docs/hardware/
 
-Before you compare two hosts, read which of cuDNN's calls each timing made. Packing needs a recent
-cuDNN, and on an older one only the checks named `fullslots` make that call. `--cudnn=91900` makes a
-rehearsal choose as on cuDNN 9.19.
+Before you compare two hosts, read which of cuDNN's calls each timing made. Users get packing only
+from cuDNN 9.25. The checks and timings pack from 9.19, to learn if that limit could be lowered.
+`--cudnn=91900` makes a rehearsal choose as on cuDNN 9.19.
 
 To check another kernel, add to `cases.CASES`; to time another workload, to `scripts.goals.GOALS`;
 and for another kind of work, to `stages.STAGES`.

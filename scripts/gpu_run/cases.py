@@ -10,23 +10,23 @@ class Case:
 
     Attributes:
       dtype: float32 is multiplied as TF32, which is a GPU's default.
-      mask: "causal", "ids" for causal documents, "dense" for an array with holes in its tiles,
-        "function" for a window and sinks, or "cache" for the last tokens of part-full rows.
+      mask: "causal", "ids" for causal documents, "padded" for those with padding, "dense" for an
+        array, "function" for a window and sinks, or "cache" for the last tokens of part-full rows.
+      window: How many earlier keys a query sees, with one of the first three masks.
       bias: None, "square" for a T×S array, "by key", which becomes a score function, or "table"
         for a `DistanceBias`.
       page_size: If the keys and values are in pages, and so only the output is checked.
       queries: If there are fewer than keys, as in a step of decoding.
       length: Several tiles, with a document that is long enough to fill some of them.
-      fills_slots: Whether cuDNN gets one slot for each document of a single row. It then takes the
-        packed call even if it is too old for empty slots.
-      self_check: Whether the package's own check goes first, as it does in a job. Without it, a
-        faulty kernel shows which of its results is wrong.
+      self_check: Whether the package's own check goes first, as it does in a job. It would
+        have `auto` pass over a faulty kernel.
     """
 
     backend: str = "triton"
     dtype: str = "bfloat16"
     head_dim: int = 128
     mask: str = "ids"
+    window: int | None = None
     bias: str | None = None
     page_size: int = 0
     queries: int | None = None
@@ -36,7 +36,6 @@ class Case:
     length: int = 1024
     heads: int = 4
     kv_heads: int = 4
-    fills_slots: bool = False
     self_check: bool = False
 
     @property
@@ -50,6 +49,7 @@ class Case:
         return dataclasses.replace(self, batch=1, **sizes)  # type: ignore[arg-type]
 
 
+_JOB = Case("auto", mask="padded", logit_cap=2.0)  # a cap that is low enough to bend the logits
 _FEATURES = {
     "ids": Case(),
     "dense": Case(mask="dense"),
@@ -59,11 +59,19 @@ _FEATURES = {
 _DTYPES = {"bf16": "bfloat16", "tf32": "float32"}
 
 CASES = {
-    # First, since they compile cuDNN's handler, which later stages need too.
+    # First, since they are what a Pax job runs, and compile the handler that later stages need.
+    "auto-bf16-128-capped": _JOB,
+    "auto-bf16-128-cappedwindow": dataclasses.replace(_JOB, window=100),
+    "auto-bf16-128-cappedgrouped": dataclasses.replace(_JOB, kv_heads=2),
+    "auto-bf16-128-cappedragged": dataclasses.replace(_JOB, length=1100),
+    "auto-bf16-128-cappeddense": dataclasses.replace(_JOB, mask="dense"),
+    "auto-bf16-64-capped": dataclasses.replace(_JOB, head_dim=64),
+    "auto-bf16-256-capped": dataclasses.replace(_JOB, head_dim=256),
+    "auto-fp16-128-capped": dataclasses.replace(_JOB, dtype="float16"),
+    "auto-bf16-128-uncapped": dataclasses.replace(_JOB, logit_cap=None),
+    "auto-bf16-128-window": dataclasses.replace(_JOB, logit_cap=None, window=100),
     "cudnn-bf16-128-cappedcausal": Case("cudnn", mask="causal", logit_cap=2.0),
     "cudnn-bf16-128-cappedids": Case("cudnn", logit_cap=2.0),
-    "cudnn-bf16-128-fullslots": Case("cudnn", logit_cap=2.0, kv_heads=2, batch=1, fills_slots=True),
-    "cudnn-bf16-64-fullslots": Case("cudnn", head_dim=64, batch=1, fills_slots=True),
     **{
         f"triton-{short}-{head_dim}-{feature}": dataclasses.replace(
             _FEATURES[feature], dtype=_DTYPES[short], head_dim=head_dim
@@ -74,7 +82,6 @@ CASES = {
     # https://github.com/triton-lang/triton/issues/10573
     "triton-bf16-32-ids": Case(head_dim=32),
     "triton-fp16-128-ids": Case(dtype="float16"),
-    "cudnn-fp16-128-cappedids": Case("cudnn", "float16", logit_cap=2.0),
     "triton-bf16-128-table": Case(bias="table"),
     "triton-bf16-128-groupof7": Case(heads=7, kv_heads=1),
     "triton-bf16-64-dropoutgroupedbias": Case(
@@ -82,7 +89,7 @@ CASES = {
     ),
     "triton-bf16-128-pages": Case(mask="cache", queries=17, page_size=16, kv_heads=1),
     "triton-bf16-128-causal": Case(mask="causal"),
-    "triton-bf16-128-capped": Case(logit_cap=2.0),  # low enough to bend these logits
+    "triton-bf16-128-capped": Case(logit_cap=2.0),
     "triton-bf16-128-grouped": Case(kv_heads=2),
     "triton-bf16-128-multiquery": Case(kv_heads=1),
     "triton-bf16-128-ragged": Case(length=1100),

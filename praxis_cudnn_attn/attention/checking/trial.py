@@ -293,6 +293,10 @@ def masks_for(problem: Problem) -> Iterator[tuple[str, Mask]]:
         yield "packed rows", _mask(problem, two_rows)
         yield "ids that recur", _mask(problem, ([0.2, 0.5, 0.8], [0.35, 0.7]), recurs=True)
     if problem.mask.segment_ids is not None or problem.mask.dense is not None:
+        # At each end of the buffers, where a kernel could read or write past them.
+        token = 1 / problem.kv_len
+        lone_ends = [token / 2, 0.5, 0.5 + token, 1 - 1.5 * token]
+        yield "documents of one token", _mask(problem, (lone_ends, lone_ends), pads=2)
         yield "many documents", _mask(problem, (crowded, crowded))
     if problem.mask.dense is not None:
         yield "bidirectional documents", _mask(problem, two_rows, looks_ahead=True)
@@ -303,14 +307,18 @@ def _mask(
     edges: tuple[list[float], ...],
     recurs: bool = False,
     looks_ahead: bool = False,
+    pads: int | None = None,
 ) -> Mask:
+    """`edges` are where documents end, as shares of a row. The id `pads` marks padding."""
+
     def ids(size: int) -> Any:
         place = np.arange(size) / size
         rows = [np.searchsorted(edges[row % 2], place, "right") for row in range(problem.batch)]
         return np.array(rows, np.int32) % (2 if recurs else size)
 
     q_ids, kv_ids, rows = ids(problem.q_len), ids(problem.kv_len), np.arange(problem.batch)
-    last = len(edges[0]) or -1  # the first row's last document is its padding
+    if pads is None:
+        pads = len(edges[0]) or -1  # the first row's last document
     offsets = rows * 29 + 11
     if problem.is_decoding:  # the queries stand two thirds of the way along the cache
         offsets = rows * 29 % max(problem.kv_len // 6, 1) + problem.kv_len * 2 // 3
@@ -318,8 +326,8 @@ def _mask(
     data = {
         "segment_ids": lambda: q_ids,
         "kv_segment_ids": lambda: kv_ids,
-        "q_padding": lambda: q_ids == last,
-        "kv_padding": lambda: kv_ids == (1 if recurs else last),
+        "q_padding": lambda: q_ids == pads,
+        "kv_padding": lambda: kv_ids == (1 if recurs else pads),
         "prefix": lambda: np.arange(problem.kv_len) + 0 * kv_ids < problem.kv_len // 3,
         "q_offset": lambda: np.int32(problem.known_offset or offsets),
         "kv_lengths": lambda: np.int32(problem.kv_len * (0.9 - rows % 2 * 0.3) + 1),
