@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from praxis_cudnn_attn.attention import self_check
+from praxis_cudnn_attn.attention.checks import self_check
 from praxis_cudnn_attn.comparison import call_check
 from praxis_cudnn_attn.comparison.witness import Checked, Witness
 from praxis_cudnn_attn.compat import make_pax_importable

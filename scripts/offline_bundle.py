@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from praxis_cudnn_attn.tools.cli import install_pax
+from praxis_cudnn_attn.tools.doctor.checks import PAX_PACKAGES
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 BUNDLE = CHECKOUT / "offline-bundle"
@@ -70,7 +70,7 @@ exec "$@"
 
 
 def pins() -> list[str]:
-    known = [*install_pax.PACKAGES.values()]
+    known = [*PAX_PACKAGES.values()]
     for file in sorted((CHECKOUT / "requirements").glob("*.txt")):
         known += file.read_text().split()
     known += (CHECKOUT / "requirements" / "old-jax.txt").read_text().split()  # the host's JAX

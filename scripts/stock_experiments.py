@@ -15,7 +15,7 @@ from praxis_cudnn_attn.attention.types import Problem
 from praxis_cudnn_attn.pax import fuse_attention
 from praxis_cudnn_attn.simulation import targets
 from praxis_cudnn_attn.simulation.compile_only import compile_target
-from praxis_cudnn_attn.tools.preflight import census, input_specs, job
+from praxis_cudnn_attn.tools.preflight import batches, census, job
 
 TOKENS = 8192
 _MODULES = ("lm_cloud", "c4", "nvidia")
@@ -64,7 +64,7 @@ def read(experiment: type, **settings: Any) -> job.Job:
 
 def survey(config: job.Job) -> Survey:
     """Traces the stock and the fused model for the experiment's own mesh of H100s."""
-    specs = input_specs.of(config, seq_len=TOKENS)
+    specs = batches.specs(config, seq_len=TOKENS)
 
     def variables(task: Any) -> Any:
         weights = pax_fiddle.instantiate(task).model.abstract_init_with_metadata(specs)

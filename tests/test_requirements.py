@@ -5,7 +5,7 @@ import tomllib
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from praxis_cudnn_attn.tools.doctor import tested_set
+from praxis_cudnn_attn.tools.doctor import checks
 from scripts import pins
 from tests.support.manual import ROOT
 
@@ -23,9 +23,9 @@ def test_only_those_who_take_the_pax_extra_are_held_back():
 
 
 def test_the_bounds_admit_the_tested_versions():
-    tested = tested_set.tested_versions()
+    tested = checks.tested_versions()
     assert [one for one in PAX if tested[canonicalize_name(one.name)] not in one.specifier] == []
 
 
 def test_the_constraints_are_the_pins_that_the_tests_run_on():
-    assert tested_set.CONSTRAINTS.read_text() == pins.constraints(), "Run `make pins`."
+    assert checks.CONSTRAINTS.read_text() == pins.constraints(), "Run `make pins`."

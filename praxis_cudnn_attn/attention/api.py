@@ -11,14 +11,18 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.arguments import cache_checks, scaling
-from praxis_cudnn_attn.attention.arguments.inputs import Inputs, checked
+from praxis_cudnn_attn.attention.common import meshes
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.distance import DistanceBias
+from praxis_cudnn_attn.attention.inputs import (
+    Inputs,
+    cache_from_arguments,
+    checked,
+    with_constant_scale,
+)
 from praxis_cudnn_attn.attention.kv_cache import Cache, Tokens
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.options import Options, shown_in_signature
-from praxis_cudnn_attn.attention.parallel import meshes
 from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import Caller
 from praxis_cudnn_attn.attention.types import Formula, LogSumExp
@@ -133,13 +137,13 @@ def dot_product_attention(
         "query_starts": query_starts,
         "value_size": value_size,
     }
-    cache = cache_checks.from_arguments(rows[0], rows[1], value, serving)
+    cache = cache_from_arguments(rows[0], rows[1], value, serving)
     served_by = [name for name, one in serving.items() if one is not None]
     if dropout_rate and (query_starts is not None or value_size):
         raise ValueError(f"Expected no dropout with {served_by[-1]}, which is only for serving.")
     given = Inputs(*rows)._replace(bias=bias, extra_logit=extra_logit, cache=cache)
     inputs, has_batch, out_dtype = _inputs(given, settings)
-    inputs, scale = scaling.with_constant_scale(inputs, scale, settings)
+    inputs, scale = with_constant_scale(inputs, scale, settings)
     batch, _, q_len, _ = inputs.shape
 
     structure = _structure(mask, is_causal, local_window_size)

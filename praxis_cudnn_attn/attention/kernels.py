@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Shaped
 
 from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.common.meshes import CHECK_VARIANCE, unmarked, vary, varying_axes
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import (
     EMPTY_ROW_LSE,
@@ -297,3 +298,32 @@ def round_up(size: int, multiple: int) -> int:
 
 def _crop(array: Array, like: Array) -> Array:
     return array[tuple(slice(size) for size in like.shape)]
+
+
+@dataclasses.dataclass
+class OutsideVarianceChecks(Kernel):
+    """Lets a Pallas kernel, which cannot follow how arrays vary, run in a caller's `shard_map`.
+
+    A backend that uses this lists `CHECK_VARIANCE` among its private imports.
+    """
+
+    build: Callable[[Any], Kernel]
+    arrays: Any  # every array that `build` needs
+
+    def forward(self, operands: Operands) -> Result:
+        return self._unchecked(lambda kernel, *rest: kernel.forward(*rest), operands)
+
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        return self._unchecked(lambda kernel, *rest: kernel.backward(*rest), operands, saved)
+
+    def visited_logits(self, operands: Operands) -> dict[str, Array]:
+        return self.build(self.arrays).visited_logits(operands)
+
+    def _unchecked[T](self, run: Callable[..., T], *arguments: Any) -> T:
+        axes = varying_axes((self.arrays, arguments))
+        if not axes:
+            return run(self.build(self.arrays), *arguments)
+        with CHECK_VARIANCE.get()(False):
+            own, arguments = unmarked((self.arrays, arguments))
+            results = run(self.build(own), *arguments)
+        return vary(results, axes)

@@ -11,14 +11,12 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Bool, Float
 
-from praxis_cudnn_attn.attention import masks, selection, vjp
-from praxis_cudnn_attn.attention.arguments import as_functions
-from praxis_cudnn_attn.attention.arguments.inputs import Inputs, checked
+from praxis_cudnn_attn.attention import as_functions, masks, selection, vjp
 from praxis_cudnn_attn.attention.backends import stock
-from praxis_cudnn_attn.attention.common import reverse_mode
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.functions.pairwise import Term
+from praxis_cudnn_attn.attention.inputs import Inputs, checked
 from praxis_cudnn_attn.attention.kernels import pad_to
 from praxis_cudnn_attn.attention.kv_cache import Tokens
 from praxis_cudnn_attn.attention.masks import Mask, ranges
@@ -173,7 +171,7 @@ class AttentionPlan:
         floats = extra, self._for_each_head(given) if is_filled else None
         if route.is_fused:
             floats = jax.tree.map(lambda array: array.astype(jnp.float32), floats)
-            operands, floats = jax.tree.map(reverse_mode.only, (operands, floats))
+            operands, floats = jax.tree.map(vjp.for_reverse_mode_only, (operands, floats))
         additions = Additions(*floats, unused_queries)
 
         if route.is_fused:

@@ -9,8 +9,9 @@ from typing import Protocol
 
 from jax import Array
 
-from praxis_cudnn_attn.attention import backend_list, backends, preferences, self_check, tuning
+from praxis_cudnn_attn.attention import backend_list, backends, preferences, tuning
 from praxis_cudnn_attn.attention.backends.base import Backend, Branch
+from praxis_cudnn_attn.attention.checks import self_check
 from praxis_cudnn_attn.attention.common.log import log_once
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.route import Route

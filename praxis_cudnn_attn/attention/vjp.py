@@ -6,11 +6,13 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Bool, Float
 
 from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.common.meshes import vary, varying_axes
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
-from praxis_cudnn_attn.attention.common.variance import vary, varying_axes
 from praxis_cudnn_attn.attention.kernels import merge, pad_to, per_row, sum_like
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.parallel import partitioning
@@ -203,3 +205,32 @@ def _refuse_a_second_derivative(route: Route, *_: Any) -> NoReturn:
     raise NotImplementedError(
         f"Fused attention ({route.first}) has no second derivative. Use backend='stock' for one."
     )
+
+
+def _refuse_forward_mode(*_: Any) -> NoReturn:
+    raise TypeError(
+        "Expected reverse-mode differentiation, such as jax.grad or jax.vjp, got forward mode, "
+        "such as jax.jvp or jax.jacfwd, which fused attention lacks. Use backend='stock' for it."
+    )
+
+
+_tangent = Primitive("attention_tangent")
+_tangent.def_abstract_eval(lambda tangent: tangent)
+_tangent.def_impl(_refuse_forward_mode)
+mlir.register_lowering(_tangent, _refuse_forward_mode)
+ad.deflinear2(_tangent, lambda cotangent, _: [cotangent])
+batching.defvectorized(_tangent)
+
+
+@jax.custom_jvp
+def for_reverse_mode_only(array: Array) -> Array:
+    """Returns the same array, through which forward-mode differentiation gets a clear error.
+
+    JAX takes a gradient by transposing a forward-mode derivative, so the two start alike. They
+    differ in that only forward mode ever evaluates the tangents. So each tangent passes through an
+    identity that can be transposed, and raises when it is evaluated.
+    """
+    return array
+
+
+for_reverse_mode_only.defjvps(lambda tangent, *_: _tangent.bind(tangent))

@@ -16,8 +16,8 @@ from jax import Array
 
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.api import dot_product_attention
-from praxis_cudnn_attn.attention.checking import reference, trial
-from praxis_cudnn_attn.attention.checking.trial import Results
+from praxis_cudnn_attn.attention.checks import reference, trial
+from praxis_cudnn_attn.attention.checks.trial import Results
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.kv_cache import Cache

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from praxis import base_layer
 
-from praxis_cudnn_attn.attention.checking import reference
+from praxis_cudnn_attn.attention.checks import reference
 from praxis_cudnn_attn.comparison.survey import Layer, Path, Survey
 
 # Takes a layer, the name of one of its parameters, and that parameter. Returns the new one.

@@ -16,7 +16,7 @@ from praxis import base_layer, layers
 from praxis.layers.grouped_query_attention import GroupedQueryAttention
 from praxis.layers.transformer_models import LanguageModelType
 
-from praxis_cudnn_attn.attention.checking.reference import root_mean_square
+from praxis_cudnn_attn.attention.checks.reference import root_mean_square
 from praxis_cudnn_attn.comparison.variants import by_name
 from praxis_cudnn_attn.comparison.witness import reporting
 from praxis_cudnn_attn.layers import conversion, functions, overrides

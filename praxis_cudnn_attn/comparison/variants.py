@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from praxis_cudnn_attn.attention.checking.reference import RATE_THAT_DROPS_NOTHING
+from praxis_cudnn_attn.attention.checks.reference import RATE_THAT_DROPS_NOTHING
 from praxis_cudnn_attn.layers import conversion, overrides, praxis_masks
 from praxis_cudnn_attn.layers.base import FusedAttention
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from praxis_cudnn_attn.attention.checks import store
 from praxis_cudnn_attn.attention.common.log import logger
 from praxis_cudnn_attn.attention.selection import Choice
-from praxis_cudnn_attn.attention.self_check import store
 from praxis_cudnn_attn.attention.target import current_target
 
 _GPU_KERNELS = frozenset({"cudnn", "triton"})

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 
-from praxis_cudnn_attn.compat import lingvo_ops, praxis_code, removed_names, triton_library
+from praxis_cudnn_attn.compat import pax_fixes, triton_library
 
 
 @functools.cache
@@ -24,6 +24,6 @@ def make_pax_importable() -> None:
     # The start-up hook answers this import by calling this function, so no step may be under way.
     importlib.import_module("praxis")
     triton_library.load()
-    removed_names.restore()
-    lingvo_ops.defer()
-    praxis_code.mend()
+    pax_fixes.restore_removed_names()
+    pax_fixes.defer_lingvo_ops()
+    pax_fixes.mend_praxis()

@@ -5,8 +5,7 @@ docs/design.md.
 
     models.py         Describes the model's mask
     stacks.py         Chooses the form as each of Praxis's stacks is entered, from the classes
-                      inside it
-    stack_masks.py    Adds the stack's padding and causality to either form
+                      inside it, and adds the stack's padding and causality to either form
     relative_bias.py  Gives a relative bias the same two forms
     probabilities.py  Decides whether a user's class could receive the probabilities. If so,
                       Praxis's attention is traced beside the kernel, for that result alone

@@ -11,10 +11,10 @@ from praxis import base_layer, pax_fiddle
 from praxis.layers import base_ops, stochastics
 
 from praxis_cudnn_attn.attention import masks, options
-from praxis_cudnn_attn.attention.arguments.inputs import Inputs
+from praxis_cudnn_attn.attention.common import meshes
 from praxis_cudnn_attn.attention.distance import DistanceBias
+from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.masks import Window
-from praxis_cudnn_attn.attention.parallel import meshes
 from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import Caller
 from praxis_cudnn_attn.attention.types import Formula, Refusal, Topic

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from praxis import base_layer
 from praxis.layers.multi_query_attention import MultiQueryDotProductAttention
 
-from praxis_cudnn_attn.attention.parallel import meshes
+from praxis_cudnn_attn.attention.common import meshes
 from praxis_cudnn_attn.attention.parallel.sharding_plan import Layout
 from praxis_cudnn_attn.attention.types import Refusal
 

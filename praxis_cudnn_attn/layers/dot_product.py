@@ -11,16 +11,15 @@ from praxis import base_layer
 from praxis.layers import attentions, conformers
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.arguments.inputs import Inputs
 from praxis_cudnn_attn.attention.distance import DistanceBias
+from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.masks import Mask, Window
 from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import praxis_masks, probabilities
 from praxis_cudnn_attn.layers import relative_bias as biases
-from praxis_cudnn_attn.layers.one_step import FusedSteps
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
 from praxis_cudnn_attn.layers.replay import Replay
-from praxis_cudnn_attn.layers.steps import Step
+from praxis_cudnn_attn.layers.steps import FusedSteps, Step
 
 _LOGIT_SUMMARY_VERBOSITY = 4
 

@@ -7,7 +7,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from praxis.layers import grouped_query_attention, sharding
 
-from praxis_cudnn_attn.attention.arguments.inputs import Inputs
+from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import functions, praxis_masks, probabilities, steps

@@ -15,7 +15,7 @@ from praxis.layers.transformer_models import (
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.layers import overrides, stack_masks, stacks
+from praxis_cudnn_attn.layers import overrides, stacks
 from praxis_cudnn_attn.layers.base import LayerMixin
 from praxis_cudnn_attn.layers.praxis_masks import CarriedMask
 
@@ -31,7 +31,7 @@ class FusedTransformerLm(TransformerLm):
             mask = _with_int32_ids(Mask(causal=causal, segment_ids=ids, prefix=prefix))
             # The stacks leave this mask unchanged, so analyse it once, here.
             length = ids.shape[1]
-            call["segment_mask"] = stack_masks.analysed(
+            call["segment_mask"] = stacks.analysed(
                 mask, self.fprop_dtype, length, length, is_final=False
             )
         return _call_with_masks(super().__call__, call, self.transformer)

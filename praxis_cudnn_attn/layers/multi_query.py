@@ -14,15 +14,14 @@ from jax.sharding import NamedSharding
 from praxis.layers import multi_query_attention
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.arguments.inputs import Inputs, checked
 from praxis_cudnn_attn.attention.distance import DistanceBias
+from praxis_cudnn_attn.attention.inputs import Inputs, checked
 from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import functions, overrides, praxis_masks, probabilities
 from praxis_cudnn_attn.layers import relative_bias as biases
-from praxis_cudnn_attn.layers.one_step import FusedSteps
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
 from praxis_cudnn_attn.layers.replay import Replay
-from praxis_cudnn_attn.layers.steps import Step
+from praxis_cudnn_attn.layers.steps import FusedSteps, Step
 
 
 class _Call(NamedTuple):

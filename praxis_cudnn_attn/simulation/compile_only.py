@@ -8,11 +8,15 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from praxis_cudnn_attn.compat.private import Private
 from praxis_cudnn_attn.simulation import targets
 from praxis_cudnn_attn.simulation.chips import CUDNN_VERSION, GPUS, Gpu
 
 _GPUS_PER_HOST = 8
 _TPU_SLICES = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+
+# JAX's public questions start its backends, which can no longer be chosen then.
+_HAS_GPU = Private("jax._src.hardware_utils", "has_visible_nvidia_gpu")
 
 
 @contextlib.contextmanager
@@ -103,3 +107,8 @@ def _tpu_devices(chip: str, count: int) -> list[Any]:
         for name in added:
             del os.environ[name]
     return list(topology.devices)
+
+
+def may_have_gpu() -> bool:
+    """Whether there may be a GPU. It can be asked before JAX has started."""
+    return not _HAS_GPU.exists() or bool(_HAS_GPU.get()())

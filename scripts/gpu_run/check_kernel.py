@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from praxis_cudnn_attn import DistanceBias, Mask, dot_product_attention
-from praxis_cudnn_attn.attention import selection, self_check
-from praxis_cudnn_attn.attention.checking import trial
+from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn.attention.checks import hard_case, self_check, trial
 from praxis_cudnn_attn.attention.route import Route
-from praxis_cudnn_attn.attention.self_check import hard_case
 from praxis_cudnn_attn.tools import reached
 from scripts.gpu_run import card, messages
 from scripts.gpu_run.cases import CASES, Case

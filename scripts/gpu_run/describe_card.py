@@ -6,7 +6,7 @@ import platform
 
 import jax
 
-from praxis_cudnn_attn.attention.self_check import store
+from praxis_cudnn_attn.attention.checks import store
 from praxis_cudnn_attn.attention.target import current_target
 from scripts.gpu_run import card, messages
 

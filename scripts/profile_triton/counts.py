@@ -14,11 +14,11 @@ from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
 from praxis_cudnn_attn.attention import tuning
 from praxis_cudnn_attn.attention.backends.triton import launch
 from praxis_cudnn_attn.attention.target import current_target
-from praxis_cudnn_attn.attention.tuning.tiling import Tiling
+from praxis_cudnn_attn.attention.tuning.file import Tiling
 from praxis_cudnn_attn.attention.types import Formula, Problem
 from praxis_cudnn_attn.simulation.chips import GPUS
-from praxis_cudnn_attn.tools import triton_programs
-from praxis_cudnn_attn.tools.triton_programs import Program
+from praxis_cudnn_attn.tools import hlo
+from praxis_cudnn_attn.tools.hlo import TritonProgram
 from scripts.profile_triton import machine_code
 from scripts.profile_triton.machine_code import WARP, Turn
 
@@ -47,7 +47,7 @@ class Cost(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    program: Program
+    program: TritonProgram
     tiling: Tiling
     fitting: int  # how many programs a multiprocessor has room for
     full: Cost
@@ -69,7 +69,7 @@ def of_the_kernel(case: Case) -> Iterator[Profile]:
         shapes = [(1, _LENGTH, heads, case.head_dim) for heads in (_HEADS, kv_heads, kv_heads)]
         rows = [placed(shape, dtype, device) for shape in shapes]
         ids: Any = placed((1, _LENGTH), jnp.int32, device)
-        programs = triton_programs.programs(jax.jit(both_passes).lower(rows, ids))
+        programs = hlo.triton_programs(jax.jit(both_passes).lower(rows, ids))
         sizes = 1, _LENGTH, _LENGTH, _HEADS, kv_heads, case.head_dim
         mask, formula = Mask(causal=True, segment_ids=ids), Formula(logit_cap=cap)
         problem = Problem(current_target(), *sizes, dtype, mask, formula=formula)
@@ -101,7 +101,7 @@ def of_the_bare_loop(case: Case, name: str, tiling: Tiling) -> Cost:
                 capability=GPUS[case.chip].capability,
             )
 
-        (program,) = triton_programs.programs(jax.jit(run).lower(*[rows] * 4, numbers, numbers))
+        (program,) = hlo.triton_programs(jax.jit(run).lower(*[rows] * 4, numbers, numbers))
     return _cost(machine_code.tile_loops(program)[0], tiling, case)
 
 
@@ -120,7 +120,7 @@ def _cost(turn: Turn, tiling: Tiling, case: Case) -> Cost:
     )
 
 
-def _fitting(program: Program, chip: str) -> int:
+def _fitting(program: TritonProgram, chip: str) -> int:
     # Registers are handed out 8 to a thread at a time, and CUDA keeps 1 KiB for each program.
     registers = -(-program.registers // 8) * 8 * WARP * program.warps
     by_shared_memory = GPUS[chip].shared_kib * 1024 // (program.shared_bytes + 1024)

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from praxis_cudnn_attn.tools.triton_programs import Program
+from praxis_cudnn_attn.tools.hlo import TritonProgram
 
 WARP = 32  # threads
 
@@ -37,7 +37,7 @@ class Turn:
     logits: int  # by the exponentials, unless a function or a cap has its own
 
 
-def tile_loops(program: Program) -> list[Turn]:
+def tile_loops(program: TritonProgram) -> list[Turn]:
     """In the order of the code. A loop over tiles is an innermost one that takes exponentials."""
     code, labels = _disassembled(program)
     products = list(_multiply_adds(code, program.warps))
@@ -59,7 +59,7 @@ def tile_loops(program: Program) -> list[Turn]:
     ]
 
 
-def _disassembled(program: Program) -> tuple[list[Instruction], dict[str, int]]:
+def _disassembled(program: TritonProgram) -> tuple[list[Instruction], dict[str, int]]:
     """The instructions, and the index of the one at each label."""
     disassembler = importlib.import_module("triton").knobs.nvidia.nvdisasm.path
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from praxis_cudnn_attn import DistanceBias, Mask, compile_target, dot_product_attention
-from praxis_cudnn_attn.tools import triton_programs
+from praxis_cudnn_attn.tools import hlo
 from scripts.profile_triton import counts, machine_code
 
 # The size of each table, and of its list of buckets.
@@ -45,7 +45,7 @@ def of_a_table(case: counts.Case, table: str) -> Iterator[Count]:
         rows = counts.placed((1, _LENGTH, _HEADS, case.head_dim), case.dtype, device)
         weights = counts.placed((_HEADS, size), jnp.float32, device)
         ids = counts.placed((1, _LENGTH), jnp.int32, device)
-        programs = triton_programs.programs(jax.jit(both_passes).lower(rows, weights, ids))
+        programs = hlo.triton_programs(jax.jit(both_passes).lower(rows, weights, ids))
     for program in programs:
         if not (loops := machine_code.tile_loops(program)):  # of a lookup that has no gradient
             continue

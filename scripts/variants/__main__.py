@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from praxis_cudnn_attn.tools import hlo, timing, triton_programs
+from praxis_cudnn_attn.tools import hlo, timing
 from scripts.profile_triton import machine_code
 from scripts.variants import passes, peer, pictures, tiles
 from scripts.variants.cases import VARIANTS, Shape, sinks_with_a_window
@@ -37,7 +37,7 @@ def compiled() -> None:
     for variant, backend in [(passes.plain_causal, "auto"), *on_triton]:
         case = variant(shape)
         lowered = passes.lowered_for_h100(case, shape, backend)
-        memory, programs = hlo.memory(lowered.compile()), triton_programs.programs(lowered)
+        memory, programs = hlo.memory(lowered.compile()), hlo.triton_programs(lowered)
         spilling = [
             one.name
             for one in programs

@@ -8,11 +8,11 @@ import numpy as np
 
 from praxis_cudnn_attn import testing
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.arguments.inputs import Inputs
 from praxis_cudnn_attn.attention.backends.triton import schedule
+from praxis_cudnn_attn.attention.backends.triton.backend import TritonKernel
 from praxis_cudnn_attn.attention.backends.triton.call import Call
-from praxis_cudnn_attn.attention.backends.triton.kernel import TritonKernel
 from praxis_cudnn_attn.attention.backends.triton.schedule import Cells
+from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.kernels import cutting
 from praxis_cudnn_attn.attention.masks.analysis import analyse
 from praxis_cudnn_attn.attention.options import Options

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from praxis_cudnn_attn import Mask
-from praxis_cudnn_attn.attention.checking import reference
+from praxis_cudnn_attn.attention.checks import reference
 from tests.support.parity import noise
 
 IDS = np.array([[1, 1, 2, 2, 2, 3], [1, 1, 1, 1, 2, 2]])

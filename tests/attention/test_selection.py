@@ -12,8 +12,7 @@ from praxis.layers import base_ops, conformers
 
 from praxis_cudnn_attn import CudnnDotProductAttention, Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import backend_list, backends, selection
-from praxis_cudnn_attn.attention.checking import trial
-from praxis_cudnn_attn.attention.self_check import hard_case
+from praxis_cudnn_attn.attention.checks import hard_case, trial
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.tuning import Tuned
 from praxis_cudnn_attn.simulation import chips, targets

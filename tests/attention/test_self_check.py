@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from praxis_cudnn_attn import DistanceBias, Mask, dot_product_attention, testing
-from praxis_cudnn_attn.attention import selection, self_check, target
+from praxis_cudnn_attn.attention import selection, target
 from praxis_cudnn_attn.attention.backends import blockwise, splash
 from praxis_cudnn_attn.attention.backends.cudnn import rows as cudnn_rows
-from praxis_cudnn_attn.attention.self_check import hard_case
+from praxis_cudnn_attn.attention.checks import hard_case, self_check
 from praxis_cudnn_attn.simulation import cudnn, cudnn_graph, triton
 from tests.support import meshes
 

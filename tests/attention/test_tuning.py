@@ -14,7 +14,7 @@ from praxis_cudnn_attn.attention import tuning
 from praxis_cudnn_attn.attention.backends.triton import launch
 from praxis_cudnn_attn.attention.target import Target
 from praxis_cudnn_attn.attention.tuning import file
-from praxis_cudnn_attn.attention.tuning.tiling import Tiling
+from praxis_cudnn_attn.attention.tuning.file import Tiling
 from praxis_cudnn_attn.tools.cli import main
 from tests.support import plain, samples
 

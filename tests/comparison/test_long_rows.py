@@ -4,7 +4,7 @@ import pytest
 from praxis import base_layer
 
 from praxis_cudnn_attn import CudnnDotProductAttention, testing
-from praxis_cudnn_attn.attention.arguments import as_functions
+from praxis_cudnn_attn.attention import as_functions
 from tests.support import samples
 from tests.support.backends import only
 

@@ -15,8 +15,9 @@ import numpy as np
 import pytest
 
 from praxis_cudnn_attn import DistanceBias, Mask, dot_product_attention, testing
-from praxis_cudnn_attn.attention import selection, self_check
+from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.backends import blockwise
+from praxis_cudnn_attn.attention.checks import self_check
 from praxis_cudnn_attn.comparison import witness
 from praxis_cudnn_attn.simulation import cudnn
 from tests.support import plain, samples

@@ -14,7 +14,7 @@ from praxis.layers import attentions, transformers
 from praxis_cudnn_attn import Mask
 from praxis_cudnn_attn.compat import changes
 from praxis_cudnn_attn.layers.praxis_masks import CarriedMask
-from praxis_cudnn_attn.layers.stack_masks import accepting_stack_masks
+from praxis_cudnn_attn.layers.stacks import accepting_stack_masks
 from tests.support.samples import PACKED
 
 STOCK = transformers.compute_attention_masks_for_fprop.__wrapped__

@@ -12,7 +12,7 @@ from praxis_cudnn_attn.attention import selection, tuning
 from praxis_cudnn_attn.attention.backends.triton import call as triton_call
 from praxis_cudnn_attn.attention.functions import guard
 from praxis_cudnn_attn.attention.tuning import file
-from praxis_cudnn_attn.attention.tuning.tiling import Tiling
+from praxis_cudnn_attn.attention.tuning.file import Tiling
 from praxis_cudnn_attn.simulation import cudnn as cudnn_emulator
 from praxis_cudnn_attn.simulation import cudnn_graph
 from praxis_cudnn_attn.simulation import triton as triton_emulator

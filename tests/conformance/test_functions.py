@@ -11,8 +11,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from praxis_cudnn_attn import DistanceBias, Mask, dot_product_attention, testing
-from praxis_cudnn_attn.attention import selection, self_check
+from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.backends.triton import translate
+from praxis_cudnn_attn.attention.checks import self_check
 from tests.support import meshes, plain
 from tests.support.backends import each, only
 from tests.support.dense import dense_attention

@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 from praxis_cudnn_attn import Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.backends.triton import call
-from praxis_cudnn_attn.attention.masks import unused
+from praxis_cudnn_attn.attention.masks import analysis
 from tests.support import meshes, plain
 from tests.support.backends import each, only
 from tests.support.dense import dense_attention
@@ -78,7 +78,7 @@ def test_the_unused_keys_of_any_fields(seed):
             if "segment_ids" in fields:
                 fields["kv_segment_ids"] = random.integers(4, size=(2, 20), dtype=np.int32)
             mask = Mask(causal=bool(seed % 2), **fields)
-            found = unused.keys(mask, 2, q_len, 20)
+            found = analysis.find_unused_keys(mask, 2, q_len, 20)
             wanted = ~plain.allowed_by(mask, 2, q_len, 20).any(axis=2)
             assert (wanted == (False if found is None else found)).all(), mask
 
@@ -264,7 +264,7 @@ def test_and_and_or_refuse_a_field_that_they_do_not_know(monkeypatch):
     class WithAStride(Mask):
         stride: int | None = None
 
-    monkeypatch.setattr("praxis_cudnn_attn.attention.masks.logic.Mask", WithAStride)
+    monkeypatch.setattr("praxis_cudnn_attn.attention.masks.mask.Mask", WithAStride)
     for join in (Mask.__and__, Mask.__or__):
         with pytest.raises(TypeError, match="its own stride"):
             join(WithAStride(stride=2), WithAStride())

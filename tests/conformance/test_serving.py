@@ -9,8 +9,9 @@ import pytest
 from praxis import base_layer, decoder_utils, layers, pax_fiddle
 
 from praxis_cudnn_attn import Mask, dot_product_attention, testing
-from praxis_cudnn_attn.attention import selection, self_check
+from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.backends.triton import call
+from praxis_cudnn_attn.attention.checks import self_check
 from tests.support.backends import each, only
 from tests.support.dense import dense_attention
 from tests.support.manual import PAGES, ROOT, blocks

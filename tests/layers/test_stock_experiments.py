@@ -11,7 +11,7 @@ from praxis_cudnn_attn import fuse_attention
 from praxis_cudnn_attn.layers import conversion
 from praxis_cudnn_attn.simulation.compile_only import compile_target
 from praxis_cudnn_attn.tools import hlo
-from praxis_cudnn_attn.tools.preflight import input_specs
+from praxis_cudnn_attn.tools.preflight import batches
 from scripts import stock_experiments, tables
 from tests.support import meshes
 
@@ -46,7 +46,7 @@ def test_all_convert_with_no_dense_mask_left(classes):
 def forward_pass(config):
     """Compiled for the experiment's mesh. The whole step takes minutes; test_explain.py has one."""
     model = base_layer.instantiate(fuse_attention(config.task)).model
-    specs = input_specs.of(config)
+    specs = batches.specs(config)
     with compile_target("h100", config.device_count) as devices:
         mesh = config.arrange(devices) if config.mesh else meshes.mesh(devices, only=1)
         with mesh, base_layer.JaxContext.new_context():

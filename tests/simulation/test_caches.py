@@ -8,7 +8,7 @@ import pytest
 
 from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
 from praxis_cudnn_attn.simulation import chips
-from praxis_cudnn_attn.tools import triton_programs
+from praxis_cudnn_attn.tools import hlo
 from tests.support import meshes
 
 ROWS, ROOM, MIB = 8, 32768, 2**20
@@ -74,7 +74,7 @@ def test_a_mesh_that_divides_rows_and_heads_exchanges_nothing():
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_a_step_fits_in_shared_memory(chip, dtype, head_dim):
     lowering, _ = step(16, pages=16384, head_dim=head_dim, dtype=dtype, chip=chip)
-    found = triton_programs.programs(lowering)
+    found = hlo.triton_programs(lowering)
     assert found
     assert (
         max(program.shared_bytes for program in found) <= (chips.GPUS[chip].shared_kib - 1) * 1024

@@ -24,7 +24,7 @@ from praxis_cudnn_attn import (
     dot_product_attention,
     fuse_attention,
 )
-from praxis_cudnn_attn.tools import hlo, triton_programs
+from praxis_cudnn_attn.tools import hlo
 from praxis_cudnn_attn.tools.bench import jobs
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from scripts.profile_triton import counts, machine_code
@@ -139,7 +139,7 @@ def triton_needs(chip, head_dim, dtype, *, bias=False, table=False, kv_heads=4, 
         x += [jax.ShapeDtypeStruct((1, 16, 8192, 8192), jnp.float32)] * bias
         x += [jax.ShapeDtypeStruct((16, 32), jnp.float32)] * table
         lowered = jax.jit(jax.grad(loss)).lower(x, jax.ShapeDtypeStruct((1, 8192), jnp.int32))
-    programs = triton_programs.programs(lowered)
+    programs = hlo.triton_programs(lowered)
     # A table is read twice. XLA later drops the program for the lookup that has no gradient.
     assert len(programs) == 3 + bias + 2 * table
     assert max(program.shared_bytes for program in programs) <= SHARED_KIB[chip] * 1024

@@ -10,9 +10,9 @@ import pytest
 from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
 from praxis_cudnn_attn.attention import tuning
 from praxis_cudnn_attn.attention.tuning import file
-from praxis_cudnn_attn.attention.tuning.tiling import Tiling
+from praxis_cudnn_attn.attention.tuning.file import Tiling
 from praxis_cudnn_attn.simulation import chips
-from praxis_cudnn_attn.tools import hlo, triton_programs
+from praxis_cudnn_attn.tools import hlo
 from scripts.profile_triton import counts, tables
 
 MIB = 2**20
@@ -77,9 +77,7 @@ def test_a_product_of_two_vectors_takes_a_program_for_each():
         score_mod = lambda s, b, h, q, kv: s + (weights[q] * weights[kv]).sum()  # noqa: E731
         return dot_product_attention(x, x, x, score_mod=score_mod).sum()
 
-    programs = triton_programs.programs(
-        lowered(jax.grad(loss), ("float32", 512, 16), (1, 512, 1, 64))
-    )
+    programs = hlo.triton_programs(lowered(jax.grad(loss), ("float32", 512, 16), (1, 512, 1, 64)))
     assert [one.name for one in programs].count("term_gradient") == 2
 
 
@@ -105,7 +103,7 @@ def test_cudnn_with_lengths_beside_jax_s_own_call(of_queries, most):
 
 def test_a_function_s_last_product_is_fused_with_nothing():
     attend = functools.partial(dot_product_attention, score_mod=lambda s, *_: s * 0.7)
-    (program,) = triton_programs.programs(lowered(attend, *[(1, 512, 1, 64)] * 3))
+    (program,) = hlo.triton_programs(lowered(attend, *[(1, 512, 1, 64)] * 3))
     holders = ["0f3F333333", *re.findall(r"mov\.\w+\s+(%\w+), 0[fx]3F333333", program.ptx)]
     uses = re.findall(rf"^\s*(\S+)\s.*, (?:{'|'.join(holders)})[,;]", program.ptx, re.MULTILINE)
     assert {use[:6] for use in uses if not use.startswith("mov")} == {"mul.rn"}
@@ -132,7 +130,7 @@ def test_built_in_tiles_shrink_to_fit_a_chip_with_99_kib(monkeypatch):
         dot_product_attention, attention_dtype=jnp.bfloat16, backend="triton"
     )
     arrays = (8, 16, 32, 128), *[("float32", 8, 8192, 8, 128)] * 2, ("float32", 8, 32, 16, 8192)
-    programs = triton_programs.programs(lowered(attend, *arrays, chip="a100"))
+    programs = hlo.triton_programs(lowered(attend, *arrays, chip="a100"))
     assert all(".target sm_89" in one.ptx for one in programs)
     assert max(one.shared_bytes for one in programs) <= 99 * 1024
 

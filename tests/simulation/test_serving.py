@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from praxis_cudnn_attn import compile_target
-from praxis_cudnn_attn.tools import hlo, triton_programs
+from praxis_cudnn_attn.tools import hlo
 from praxis_cudnn_attn.tools.bench import jobs
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from scripts.profile_triton import machine_code
@@ -21,7 +21,7 @@ def test_a_step_copies_no_cache_and_reads_only_its_bytes(cache, chip):
         memory = hlo.memory(lowered.compile())
     assert memory.total - memory.temporary >= 512 * 2**20
     assert memory.temporary <= 64 * 2**20
-    loops = machine_code.tile_loops(triton_programs.programs(lowered)[0])
+    loops = machine_code.tile_loops(hlo.triton_programs(lowered)[0])
     assert len(loops) == 2
     if chip == "h100":
         assert not any(one.spill_instructions for one in loops)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from praxis_cudnn_attn import compile_target, dot_product_attention
-from praxis_cudnn_attn.tools import hlo, triton_programs
+from praxis_cudnn_attn.tools import hlo
 from scripts.profile_triton import machine_code
 from scripts.variants import cases, passes, tiles
 from scripts.variants.cases import VARIANTS, Shape
@@ -35,7 +35,7 @@ def test_at_128k_it_takes_at_most_twice_the_memory_of_causal_attention(variant):
 @pytest.mark.long(but=["sinks_with_a_window"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_it_fits_in_shared_memory_and_spills_on_no_full_tile(variant):
-    programs = triton_programs.programs(lowered(variant))
+    programs = hlo.triton_programs(lowered(variant))
     assert max(program.shared_bytes for program in programs) <= 227 * 1024
     sweeps = [program for program in programs if program.name != "classify"]
     assert len(sweeps) >= 3
@@ -56,7 +56,7 @@ def test_the_gradient_of_a_large_table_compiles_to_atomics():
     with compile_target("h100") as devices:
         x = jax.ShapeDtypeStruct((1, 4096, 4, 128), jnp.bfloat16, sharding=meshes.rows_on(devices))
         program = jax.jit(jax.grad(loss)).lower(jax.ShapeDtypeStruct((4, 8192), jnp.float32), x)
-    (gradient,) = (one for one in triton_programs.programs(program) if one.name == "term_gradient")
+    (gradient,) = (one for one in hlo.triton_programs(program) if one.name == "term_gradient")
     assert "atom.global" in gradient.ptx
     assert gradient.spilled_bytes == 0
 
@@ -72,7 +72,7 @@ def test_many_lookups_for_each_logit_fit_in_shared_memory():
     with compile_target("h100") as devices:
         x = jax.ShapeDtypeStruct((1, 512, 4, 128), jnp.bfloat16, sharding=meshes.rows_on(devices))
         program = jax.jit(attend).lower(x, jax.ShapeDtypeStruct((512, 512, 8), jnp.float32))
-    (forward,) = triton_programs.programs(program)
+    (forward,) = hlo.triton_programs(program)
     assert forward.shared_bytes <= 227 * 1024
 
 

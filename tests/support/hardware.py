@@ -26,7 +26,7 @@ class Record:
     def pytest_sessionfinish(self):
         import jax
 
-        from praxis_cudnn_attn.attention.self_check import store
+        from praxis_cudnn_attn.attention.checks import store
         from praxis_cudnn_attn.attention.target import current_target
 
         if not self.outcomes:

@@ -14,9 +14,9 @@ import pytest
 from fiddle.absl_flags import FiddleFlagSerializer
 
 from praxis_cudnn_attn import Mask
+from praxis_cudnn_attn.simulation.compile_only import may_have_gpu
 from praxis_cudnn_attn.tools.bench import peers, workloads
 from praxis_cudnn_attn.tools.cli import install_pax, main
-from praxis_cudnn_attn.tools.cli.devices import may_have_gpu
 from tests.support import experiments
 
 PACKED, MISSPELT = "tests.support.experiments.Packed", "USE_CUDNN_FLASH_ATENTION=False"
@@ -92,7 +92,7 @@ def test_install_pax_adds_only_what_is_missing(monkeypatch, capsys):
         return subprocess.CompletedProcess(command, 0)
 
     monkeypatch.setattr(install_pax.subprocess, "run", record)
-    monkeypatch.setitem(install_pax.PACKAGES, "not_installed", "not-installed==1")
+    monkeypatch.setitem(install_pax.PAX_PACKAGES, "not_installed", "not-installed==1")
     assert main(["install-pax"]) == 0
     assert [command[-2:] for command in commands] == [["--no-deps", "not-installed==1"]]
     assert "left alone: praxis, paxml" in capsys.readouterr().out

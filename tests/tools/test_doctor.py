@@ -11,7 +11,6 @@ import pytest
 from praxis_cudnn_attn import Mask
 from praxis_cudnn_attn.tools.cli import main
 from praxis_cudnn_attn.tools.doctor import checks as doctor
-from praxis_cudnn_attn.tools.doctor import tested_set
 
 
 def checks(text):
@@ -78,13 +77,13 @@ def test_a_failed_import_names_the_package_that_differs_from_the_tested_set(monk
     def fails():
         raise AttributeError("'builtin_function_or_method' object has no attribute '_tf_api_names'")
 
-    versions = tested_set.tested_versions()
+    versions = doctor.tested_versions()
     tested = versions["numpy"]
-    monkeypatch.setattr(tested_set, "installed_version", (versions | {"numpy": "2.6.0"}).get)
+    monkeypatch.setattr(doctor, "installed_version", (versions | {"numpy": "2.6.0"}).get)
     monkeypatch.setattr(doctor, "_praxis", fails)
     monkeypatch.setattr(doctor, "_backends", tuple)  # only to save time
     (check,) = (one for one in doctor.examine() if one.status == "failed")
     assert check.remedy.startswith(
         f"These packages differ from the tested set: numpy 2.6.0 (tested: {tested})."
     )
-    assert f"--constraint {tested_set.CONSTRAINTS}" in check.remedy
+    assert f"--constraint {doctor.CONSTRAINTS}" in check.remedy

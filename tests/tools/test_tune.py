@@ -15,10 +15,10 @@ from praxis_cudnn_attn.attention import selection, tuning
 from praxis_cudnn_attn.attention.backends import blockwise
 from praxis_cudnn_attn.attention.backends.triton import launch
 from praxis_cudnn_attn.attention.tuning import file
-from praxis_cudnn_attn.attention.tuning.tiling import Tiling
+from praxis_cudnn_attn.attention.tuning.file import Tiling
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from praxis_cudnn_attn.tools.cli import main
-from praxis_cudnn_attn.tools.tune import advice, calls, candidates, findings, tuner
+from praxis_cudnn_attn.tools.tune import calls, findings, output, tuner
 from praxis_cudnn_attn.tools.tune.trials import Trial
 from tests.support import plain, samples
 
@@ -155,7 +155,7 @@ def test_a_tiling_is_timed_only_if_it_is_right(monkeypatch, fresh_traces):
 
 def test_a_second_run_starts_from_the_first_one_s_best():
     built_in, earlier = Tiling(64, 64, 4, 2), Tiling(128, 64, 8, 2)
-    first, second = (candidates.tilings(built_in, one) for one in (built_in, earlier))
+    first, second = (tuner.candidate_tilings(built_in, one) for one in (built_in, earlier))
     assert len(set(first)) == len(first) < 10
     assert earlier in first
     assert second[:2] == [built_in, earlier]
@@ -231,7 +231,7 @@ def test_the_recommendation(card, times, expected):
     with testing.emulated_cudnn("h100"):
         found = findings.grouped([calls.of_workload(WORKLOADS["kernel-web-8k"])])
         list(tuner.Tuner(math.inf).run(found))
-        assert advice.after_timing(found, "a.json").startswith(expected)
+        assert output.after_timing(found, "a.json").startswith(expected)
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ class Backend(abc.ABC):
 
     A fused one is two passes around a log-sum-exp, and builds no T×S array of logits. Gradients,
     the extra logit, meshes, `vmap` and remat are all added around those two passes. A slot that no
-    query of its key head sees may hold anything: see `masks.unused`.
+    query of its key head sees may hold anything: see `analysis.find_unused_keys`.
 
     Attributes:
       name: Its key in the list of backends.

@@ -12,9 +12,11 @@ from jax import Array
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.backends.base import Branch, Share
+from praxis_cudnn_attn.attention.common.meshes import CHECK_VARIANCE
 from praxis_cudnn_attn.attention.kernels import (
     Kernel,
     MergeKeySets,
+    OutsideVarianceChecks,
     PadToTiles,
     on_zeroed_keys,
     pad_to,
@@ -23,7 +25,6 @@ from praxis_cudnn_attn.attention.kernels import (
 )
 from praxis_cudnn_attn.attention.masks import Mask, Window
 from praxis_cudnn_attn.attention.masks.mask import PADDED_KEY, PADDED_QUERY
-from praxis_cudnn_attn.attention.parallel.meshes import CHECK_VARIANCE, OutsideVarianceChecks
 from praxis_cudnn_attn.attention.types import (
     Grads,
     LogSumExp,

@@ -8,10 +8,12 @@ cut as a bias is, and JAX carries their gradients on to `gate`.
 A term may have more axes, as a table does that the pairwise function looks up by `q - kv`.
 """
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +23,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import Array, Bool, Float, Int32, Shaped
 
-from praxis_cudnn_attn.attention.functions import guard, linen_variables, retrace, rows_of_tables
+from praxis_cudnn_attn.attention.functions import guard, retrace
 
 # After B and N come T or 1, then S or 1, and then the axes of a table.
 type Term = Shaped[Array, "#B #N _ _ ..."]
@@ -172,7 +174,7 @@ def split(
     whole, closed_over = _traced(function, score_dtype)
     sizes = dict(zip(Indices._fields, shape, strict=True))
     reads = _arguments_read(whole.equations, whole.indices, whole.closed_over)
-    equations = rows_of_tables.looked_up_at_once(
+    equations = retrace.looked_up_at_once(
         whole.equations, lambda value: math.prod(sizes.get(name, 1) for name in reads(value))
     )
     reads = _arguments_read(equations, whole.indices, whole.closed_over)
@@ -233,7 +235,7 @@ def _inputs(equations: Sequence[Any], result: Any) -> list[Any]:
 def call(name: str, function: Callable[..., Any], kind: Any, *arguments: Array) -> Array:
     """Calls a user's function, which must give one number of this kind."""
     try:
-        with jax.numpy_dtype_promotion("standard"), linen_variables.refused_inside(name):
+        with jax.numpy_dtype_promotion("standard"), _refusing_new_variables(name):
             result = function(*arguments)
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
         error.add_note(
@@ -321,3 +323,26 @@ def entry(array: Array, *indices: Array) -> Array:
     return array[
         tuple(0 if size == 1 else at for size, at in zip(array.shape, indices, strict=False))
     ]
+
+
+def _refusing_new_variables(name: str) -> contextlib.AbstractContextManager[None]:
+    """Raises if a Linen module makes parameters inside a user's function, and so keeps tracers.
+
+    If Flax is not loaded, there can be no module.
+    """
+
+    def count(module: Any) -> int:
+        return len(jax.tree.leaves(module.variables.get("params"))) if module.scope else 0
+
+    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        before, result = count(context.module), method(*args, **kwargs)
+        if count(context.module) > before:
+            raise TypeError(
+                f"Expected {name} to use only parameters that exist, got a "
+                f"{type(context.module).__name__} that makes its own inside it. Make the module "
+                f"outside {name}, and call it once there, as on `jnp.zeros(…)`."
+            )
+        return result
+
+    linen = sys.modules.get("flax.linen")
+    return linen.intercept_methods(intercept) if linen else contextlib.nullcontext()

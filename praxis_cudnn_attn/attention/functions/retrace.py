@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from praxis_cudnn_attn.attention.common import variance
+from praxis_cudnn_attn.attention.common import meshes
 
 type Rule = Callable[[Any, Any], Any]
 
@@ -53,7 +53,7 @@ def apply(equation: Any, *inputs: Any) -> list[Any]:
     name, parameters = equation.primitive.name, equation.params
     if name in ("pvary", "reshard"):  # these change only where a value lies
         return list(inputs)
-    inputs = variance.vary(inputs, variance.varying_axes(inputs))
+    inputs = meshes.vary(inputs, meshes.varying_axes(inputs))
     with source_info_util.user_context(equation.source_info.traceback):
         if name == "jit":
             return _run(parameters["jaxpr"], *inputs)
@@ -79,7 +79,7 @@ def _run(traced: Any, *inputs: Any) -> list[Any]:
     variables = *jaxpr.constvars, *jaxpr.invars
     given = dict(zip(variables, (*traced.consts, *inputs), strict=True))
     outputs = evaluated(jaxpr.eqns, given, jaxpr.outvars)
-    return variance.vary(outputs, variance.varying_axes(inputs))
+    return meshes.vary(outputs, meshes.varying_axes(inputs))
 
 
 def _with_custom_jvp(equation: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -120,3 +120,48 @@ def _derivative(rule: Rule, equation: Any, changed: Sequence[Any]) -> Rule:
         return jax.tree.unflatten(jax.tree.structure(shapes), _run(traced, *primals, *changes))
 
     return anywhere
+
+
+def looked_up_at_once(equations: Sequence[Any], copies: Callable[[Any], int]) -> list[Any]:
+    """Rewrites `table[group[q]][kv]` as `table[group[q], kv]`.
+
+    The row depends on the query alone, so it would become a term: a whole row for each query.
+
+    `copies` says how many of a value a term would hold. A row stays if that is no larger.
+    """
+    made_by: dict[int, Any] = {}
+    found = []
+    for equation in equations:
+        for one in _joined(equation, made_by, copies) or [equation]:
+            found.append(one)
+            made_by |= dict.fromkeys(map(id, one.outvars), one)
+    return found
+
+
+def _joined(second: Any, made_by: dict[int, Any], copies: Callable[[Any], int]) -> list[Any]:
+    """JAX writes an index as a slice of length 1, and a squeeze. Empty unless two follow so."""
+    if second.primitive.name != "dynamic_slice":
+        return []
+    squeeze = made_by.get(id(second.invars[0]))
+    if squeeze is None or squeeze.primitive.name != "squeeze":
+        return []
+    first = made_by.get(id(squeeze.invars[0]))
+    if first is None or first.primitive.name != "dynamic_slice":
+        return []
+    (table, *starts), (row, *later_starts) = first.invars, second.invars
+    sizes = list(first.params["slice_sizes"])
+    kept = [axis for axis in range(len(sizes)) if axis not in squeeze.params["dimensions"]]
+    if (
+        copies(row) * row.aval.size <= copies(table) * table.aval.size
+        or any(sizes[axis] != table.aval.shape[axis] for axis in kept)
+        or starts[0].aval.dtype != later_starts[0].aval.dtype
+    ):
+        return []
+    for axis, start, size in zip(kept, later_starts, second.params["slice_sizes"], strict=True):
+        starts[axis], sizes[axis] = start, size
+    entry = core.Var(first.outvars[0].aval.update(shape=tuple(sizes)))
+    parameters = {"slice_sizes": tuple(sizes)}
+    return [
+        second.replace(invars=[table, *starts], outvars=[entry], params=parameters),
+        squeeze.replace(invars=[entry], outvars=second.outvars),
+    ]

@@ -3,22 +3,6 @@
 from praxis_cudnn_attn.attention.masks.checks import (
     canonical,
     local_window,
-    with_arrays,
-    with_int32_ids,
-)
-from praxis_cudnn_attn.attention.masks.edits import (
-    extended,
-    hide_keys,
-    hide_queries,
-    lengths_as_padding,
-    shifted,
-    shortened,
-    split_prefix,
-    tile,
-    with_batch,
-    with_key_ids,
-    within,
-    within_array,
 )
 from praxis_cudnn_attn.attention.masks.mask import (
     Mask,
@@ -27,12 +11,26 @@ from praxis_cudnn_attn.attention.masks.mask import (
     as_pairwise,
     as_users_count,
     axes,
+    extended,
+    hide_keys,
+    hide_queries,
     key_ids,
     labels,
+    lengths_as_padding,
     map_arrays,
     parts,
     positions,
     sees_itself,
+    shifted,
+    shortened,
+    split_prefix,
+    tile,
+    with_arrays,
+    with_batch,
+    with_int32_ids,
+    with_key_ids,
+    within,
+    within_array,
 )
 
 __all__ = [

@@ -1,23 +1,25 @@
 """Checks a caller's mask, and rewrites it in the one form that backends expect."""
 
 import dataclasses
-import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from praxis_cudnn_attn.attention.masks.edits import hide_keys, with_batch
 from praxis_cudnn_attn.attention.masks.mask import (
     Mask,
     Window,
     arrays,
     axes,
+    checked_window,
+    hide_keys,
     joined_in,
     key_ids,
     map_arrays,
     window_sides,
+    with_batch,
+    with_int32_ids,
 )
 
 _LARGEST_ID = 2**31 - 3  # the kernels mark padding with ids beyond it
@@ -45,60 +47,12 @@ def canonical(mask: Mask, batch: int, heads: int, q_len: int, kv_len: int) -> Ma
     return with_batch(mask, batch)
 
 
-def with_arrays(mask: Mask) -> Mask:
-    """Takes lists for arrays, a number for `q_offset`, and any pair of integers for the window."""
-
-    def as_array(given: Any, letters: str) -> Any:
-        if not hasattr(given, "shape"):
-            is_traced = any(isinstance(one, jax.Array) for one in jax.tree.leaves(given))
-            given = jnp.asarray(given) if is_traced else np.asarray(given)
-        return given.reshape(1) if letters == "b" and given.ndim == 0 else given
-
-    window = None if mask.window is None else _checked_window("Mask.window", mask.window)
-    return dataclasses.replace(map_arrays(mask, as_array), window=window)
-
-
 def local_window(size: Any) -> Window | None:
     """The window that `jax.nn`'s `local_window_size` means. One number stands for both sides."""
     if size is None:
         return None
     is_one_number = not isinstance(size, (list, tuple)) and np.ndim(size) == 0
-    return _checked_window("local_window_size", (size, size) if is_one_number else size)
-
-
-def _checked_window(name: str, given: Any) -> Window:
-    if any(isinstance(side, jax.core.Tracer) for side in jax.tree.leaves(given)):
-        raise TypeError(
-            f"Expected {name} to be known when tracing, got a traced value. Pass Python integers, "
-            "as static arguments of `jax.jit`, or write the window as a boolean mask."
-        )
-    message = (
-        f"Expected {name} to be (left, right), each None or an integer of at least 0, got "
-        f"{given!r}. Give the number of keys that a query sees before and after its own position."
-    )
-    try:
-        left, right = (None if side is None else operator.index(side) for side in given)
-    except (TypeError, ValueError):
-        raise ValueError(message) from None
-    if min(left or 0, right or 0) < 0:
-        raise ValueError(message)
-    return left, right
-
-
-def with_int32_ids(mask: Mask) -> Mask:
-    """Turns ids of any numeric dtype into int32 ones, equal exactly where they were equal."""
-    given = {name: ids for name, ids in arrays(mask).items() if name.endswith("segment_ids")}
-    sides = list(given.values())
-    if not all(np.can_cast(ids.dtype, np.int32) for ids in sides):
-        # A cast could merge two ids. Each one's rank among the ids of its row cannot.
-        (batch,) = jnp.broadcast_shapes(*(ids.shape[:1] for ids in sides))
-        rows = jnp.concatenate([jnp.broadcast_to(ids, (batch, ids.shape[1])) for ids in sides], 1)
-        ranks = jax.vmap(lambda row: jnp.searchsorted(jnp.sort(row), row, method="sort"))(rows)
-        sides = jnp.split(ranks, [ids.shape[1] for ids in sides[:-1]], axis=1)
-    changes: dict[str, Any] = {
-        name: jnp.asarray(ids, jnp.int32) for name, ids in zip(given, sides, strict=True)
-    }
-    return dataclasses.replace(mask, **changes)
+    return checked_window("local_window_size", (size, size) if is_one_number else size)
 
 
 def _with_int32_offset(mask: Mask, q_len: int, kv_len: int) -> Mask:
@@ -147,7 +101,7 @@ def _check(mask: Mask, sizes: dict[str, int]) -> None:
             "serve both. Set kv_segment_ids too."
         )
     if mask.window is not None:
-        _checked_window("Mask.window", mask.window)
+        checked_window("Mask.window", mask.window)
     if joined := joined_in(mask):
         # An offset that was set after `&` or `|` picks its queries out of the whole sequence.
         is_whole = joined.q_offset is None and mask.q_offset is not None

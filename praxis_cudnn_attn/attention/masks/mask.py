@@ -1,18 +1,22 @@
-"""`Mask`: which keys each query may see."""
+"""`Mask`, which says which keys each query may see, and the ways to make one mask from others."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Int, Integer
 
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.functions import pairwise
-from praxis_cudnn_attn.attention.functions.pairwise import Pairwise, Term
+from praxis_cudnn_attn.attention.functions.pairwise import Pairwise, Term, entry
 
 type Window = tuple[int | None, int | None]
 
@@ -20,6 +24,13 @@ type Window = tuple[int | None, int | None]
 _UNLIMITED = 2**29
 
 PADDED_QUERY, PADDED_KEY = -(2**31), -(2**31) + 1  # labels below any id
+
+_BY_POSITION = "causal", "prefix", "window", "mask_mod"  # the parts that `q_offset` moves
+# Spelt out, so that a field that is added to `Mask` is refused until this module keeps it.
+_KNOWN = frozenset(
+    {*_BY_POSITION, "q_offset", "segment_ids", "kv_segment_ids", "dense"}
+    | {"q_padding", "kv_padding", "kv_lengths"}
+)
 
 
 @jax.tree_util.register_dataclass
@@ -78,14 +89,10 @@ class Mask:
             object.__setattr__(self, "mask_mod", jax.tree_util.Partial(self.mask_mod))
 
     def __and__(self, other: "Mask") -> "Mask":
-        from praxis_cudnn_attn.attention.masks import logic  # it builds on this module
-
-        return logic.both(self, other) if isinstance(other, Mask) else NotImplemented
+        return _both(self, other) if isinstance(other, Mask) else NotImplemented
 
     def __or__(self, other: "Mask") -> "Mask":
-        from praxis_cudnn_attn.attention.masks import logic
-
-        return logic.either(self, other) if isinstance(other, Mask) else NotImplemented
+        return _either(self, other) if isinstance(other, Mask) else NotImplemented
 
     @usual_promotion()
     def to_dense(
@@ -248,3 +255,262 @@ def labels(
 def sees_itself(mask: Mask, q_len: int, kv_len: int) -> bool:
     """Whether, whatever the data, each position sees itself, so no query or key is left out."""
     return q_len == kv_len and parts(mask) <= {"causal", "window", "segment_ids", "prefix"}
+
+
+def with_key_ids(mask: Mask) -> Mask:
+    """Gives the keys ids of their own, so that the two sides can be cut apart."""
+    if mask.segment_ids is None:
+        return mask
+    return dataclasses.replace(mask, kv_segment_ids=key_ids(mask))
+
+
+def hide_keys(mask: Mask, hidden: Bool[Array, "#B S"]) -> Mask:
+    padding = hidden if mask.kv_padding is None else mask.kv_padding | hidden
+    return dataclasses.replace(mask, kv_padding=padding)
+
+
+def shortened(mask: Mask, lengths: Int[Array, " #B"]) -> Mask:
+    """The mask, with at most this many keys in each row."""
+    if mask.kv_lengths is not None:
+        lengths = jnp.minimum(mask.kv_lengths, lengths)
+    return dataclasses.replace(mask, kv_lengths=lengths)
+
+
+def lengths_as_padding(mask: Mask, kv_len: int) -> Mask:
+    """For code that moves keys about, which a length cannot follow."""
+    return dataclasses.replace(mask, kv_padding=key_padding(mask, kv_len), kv_lengths=None)
+
+
+def hide_queries(mask: Mask, hidden: Bool[Array, "#B T"]) -> Mask:
+    padding = hidden if mask.q_padding is None else mask.q_padding | hidden
+    return dataclasses.replace(mask, q_padding=padding)
+
+
+def within_array(mask: Mask, allowed: Bool[Array, "#B #N #T #S"]) -> Mask:
+    return dataclasses.replace(mask, dense=allowed if mask.dense is None else mask.dense & allowed)
+
+
+def within(mask: Mask, window: Window | None) -> Mask:
+    """The mask, limited to `window` too."""
+    if window is None:
+        return mask
+    left, right = (
+        min((side for side in sides if side is not None), default=None)
+        for sides in zip(window, mask.window or (None, None), strict=True)
+    )
+    return dataclasses.replace(mask, window=(left, right))
+
+
+def split_prefix(mask: Mask) -> tuple[Mask, Mask]:
+    """Two masks with no prefix and no key in common: the prefix's keys, and the others."""
+    assert mask.prefix is not None
+    plain = dataclasses.replace(mask, prefix=None)
+    prefix_keys = dataclasses.replace(hide_keys(plain, ~mask.prefix), causal=False)
+    return prefix_keys, hide_keys(plain, mask.prefix)
+
+
+def tile(mask: Mask, q_start: Array | int, q_len: int, kv_start: Array | int, kv_len: int) -> Mask:
+    """The mask of a rectangle of queries and keys."""
+    spans = {"t": (q_start, q_len), "s": (kv_start, kv_len)}
+
+    def cut(array: Array, axes: str) -> Array:
+        for axis, letter in enumerate(axes):
+            if letter in spans:
+                array = lax.dynamic_slice_in_dim(array, *spans[letter], axis)
+        return array
+
+    if mask.kv_lengths is not None:
+        mask = dataclasses.replace(mask, kv_lengths=mask.kv_lengths - kv_start)
+    return shifted(map_arrays(with_key_ids(mask), cut), q_start - kv_start)
+
+
+def shifted(mask: Mask, distance: Array | int) -> Mask:
+    """The mask with its queries `distance` further along the keys."""
+    offset = jnp.zeros(1, jnp.int32) if mask.q_offset is None else mask.q_offset
+    return dataclasses.replace(mask, q_offset=offset + jnp.int32(distance))
+
+
+def extended(mask: Mask, lengths: tuple[int, int], new_lengths: tuple[int, int]) -> Mask:
+    """The mask with queries and keys added at the end. Nothing sees the added keys."""
+    if lengths == new_lengths:
+        return mask
+    extra = {letter: new - old for letter, old, new in zip("ts", lengths, new_lengths, strict=True)}
+    longer = map_arrays(
+        with_key_ids(mask),
+        lambda array, axes: jnp.pad(array, [(0, extra.get(letter, 0)) for letter in axes]),
+    )
+    return hide_keys(longer, jnp.arange(new_lengths[1])[None] >= lengths[1])
+
+
+def with_batch(mask: Mask, batch: int) -> Mask:
+    """Broadcasts every array but `dense`, which is too large, to the full batch."""
+    return map_arrays(
+        mask,
+        lambda array, axes: (
+            array
+            if axes == "bnts" or array.shape[0] == batch
+            else jnp.broadcast_to(array, (batch, *array.shape[1:]))
+        ),
+    )
+
+
+def _both(first: Mask, second: Mask) -> Mask:
+    """Makes `first & second`. Whatever the fields of one mask cannot say becomes its `mask_mod`.
+
+    As much as possible stays in fields, which every backend reads.
+    """
+    leader = second if first.q_offset is None else first
+    in_step = [_have_one_offset(one, leader) for one in (first, second)]
+    result, rest = Mask(q_offset=_plain(leader).q_offset), []
+    for mask, is_in_step in zip(map(_plain, (first, second)), in_step, strict=True):
+        if is_in_step:
+            result = within(_as_causal_as(result, mask), mask.window)
+        moved = ("mask_mod",) if is_in_step else _BY_POSITION
+        if result.segment_ids is None:
+            ids = {"segment_ids": mask.segment_ids, "kv_segment_ids": mask.kv_segment_ids}
+            result = dataclasses.replace(result, **ids)  # type: ignore[arg-type]
+        else:
+            moved += ("segment_ids", "kv_segment_ids")  # type: ignore[assignment]
+        if parts(mask) & set(moved):
+            rest.append(Mask(**{name: getattr(mask, name) for name in (*moved, "q_offset")}))
+        for part, edit in (
+            (mask.q_padding, hide_queries),
+            (mask.kv_padding, hide_keys),
+            (mask.kv_lengths, shortened),
+            (mask.dense, within_array),
+        ):
+            result = result if part is None else edit(result, part)
+    return _with_function(result, operator.and_, rest)
+
+
+def _either(first: Mask, second: Mask) -> Mask:
+    """It stays causal if both are, so that half of the tiles need not be classified."""
+    sides = _plain(first), _plain(second)
+    is_causal = all(one.causal and one.prefix is None for one in sides)
+    result = Mask(
+        causal=is_causal and _have_one_offset(first, second),
+        q_offset=sides[first.q_offset is None].q_offset,
+    )
+    return _with_function(result, operator.or_, sides)
+
+
+def _plain(mask: Mask) -> Mask:
+    if unknown := parts(mask) - _KNOWN:
+        raise TypeError(
+            f"Expected plain masks on both sides of & or |, got one with its own {min(unknown)}. "
+            "Write what it adds as a mask_mod."
+        )
+    return with_arrays(mask)
+
+
+def _have_one_offset(first: Mask, second: Mask) -> bool:
+    offsets = first.q_offset, second.q_offset
+    if any(isinstance(one, jax.core.Tracer) for one in jax.tree.leaves(offsets)):
+        return first.q_offset is second.q_offset
+    own, other = (0 if one is None else one for one in offsets)
+    return np.array_equal(own, other)
+
+
+def _as_causal_as(mask: Mask, other: Mask) -> Mask:
+    """A key is exempt from causality only if each causal mask exempts it."""
+    if not other.causal:
+        return mask
+    prefix = other.prefix
+    if mask.causal and prefix is not None:
+        prefix = None if mask.prefix is None else mask.prefix & prefix
+    return dataclasses.replace(mask, causal=True, prefix=prefix)
+
+
+def _with_function(mask: Mask, join: Callable[..., Any], inner: Sequence[Mask]) -> Mask:
+    """The inner masks are arguments of the function, so their arrays are leaves of the result."""
+    if not inner:
+        return mask
+    function = Partial(_JOINED[join], Joined(mask.q_offset, tuple(map(with_int32_ids, inner))))
+    return dataclasses.replace(mask, mask_mod=function)
+
+
+def _joined(join: Callable[..., Any], joined: Joined, *where: Array) -> Array:
+    (offset, inner), (row, head, position, key) = joined, where
+    query = position if offset is None else position - entry(jnp.asarray(offset), row)
+    found: Array = functools.reduce(join, (_sees(one, row, head, query, key) for one in inner))
+    return found
+
+
+# `jit` tells functions apart by identity, so each is made once.
+_JOINED = {join: functools.partial(_joined, join) for join in (operator.and_, operator.or_)}
+
+
+def _sees(mask: Mask, row: Array, head: Array, query: Array, key: Array) -> Array:
+    """`Mask.to_dense`, for one logit."""
+    mask = map_arrays(mask, lambda array, _: jnp.asarray(array))
+    position = query if mask.q_offset is None else query + entry(mask.q_offset, row)
+    left, right = window_sides(mask)
+    allowed = [jnp.bool(True)]
+    if mask.causal:
+        exempt = False if mask.prefix is None else entry(mask.prefix, row, key)
+        allowed.append((key <= position) | exempt)
+    if left is not None:
+        allowed.append(position - key <= left)
+    if right is not None:
+        allowed.append(key - position <= right)
+    if mask.segment_ids is not None:
+        allowed.append(entry(mask.segment_ids, row, query) == entry(key_ids(mask), row, key))
+    if mask.q_padding is not None:
+        allowed.append(~entry(mask.q_padding, row, query))
+    if mask.kv_padding is not None:
+        allowed.append(~entry(mask.kv_padding, row, key))
+    if mask.kv_lengths is not None:
+        allowed.append(key < entry(mask.kv_lengths, row))
+    if mask.dense is not None:
+        allowed.append(entry(mask.dense, row, head, query, key))
+    if mask.mask_mod is not None:
+        allowed.append(mask.mask_mod(row, head, position, key))
+    return functools.reduce(operator.and_, allowed)
+
+
+def with_arrays(mask: Mask) -> Mask:
+    """Takes lists for arrays, a number for `q_offset`, and any pair of integers for the window."""
+
+    def as_array(given: Any, letters: str) -> Any:
+        if not hasattr(given, "shape"):
+            is_traced = any(isinstance(one, jax.Array) for one in jax.tree.leaves(given))
+            given = jnp.asarray(given) if is_traced else np.asarray(given)
+        return given.reshape(1) if letters == "b" and given.ndim == 0 else given
+
+    window = None if mask.window is None else checked_window("Mask.window", mask.window)
+    return dataclasses.replace(map_arrays(mask, as_array), window=window)
+
+
+def checked_window(name: str, given: Any) -> Window:
+    if any(isinstance(side, jax.core.Tracer) for side in jax.tree.leaves(given)):
+        raise TypeError(
+            f"Expected {name} to be known when tracing, got a traced value. Pass Python integers, "
+            "as static arguments of `jax.jit`, or write the window as a boolean mask."
+        )
+    message = (
+        f"Expected {name} to be (left, right), each None or an integer of at least 0, got "
+        f"{given!r}. Give the number of keys that a query sees before and after its own position."
+    )
+    try:
+        left, right = (None if side is None else operator.index(side) for side in given)
+    except (TypeError, ValueError):
+        raise ValueError(message) from None
+    if min(left or 0, right or 0) < 0:
+        raise ValueError(message)
+    return left, right
+
+
+def with_int32_ids(mask: Mask) -> Mask:
+    """Turns ids of any numeric dtype into int32 ones, equal exactly where they were equal."""
+    given = {name: ids for name, ids in arrays(mask).items() if name.endswith("segment_ids")}
+    sides = list(given.values())
+    if not all(np.can_cast(ids.dtype, np.int32) for ids in sides):
+        # A cast could merge two ids. Each one's rank among the ids of its row cannot.
+        (batch,) = jnp.broadcast_shapes(*(ids.shape[:1] for ids in sides))
+        rows = jnp.concatenate([jnp.broadcast_to(ids, (batch, ids.shape[1])) for ids in sides], 1)
+        ranks = jax.vmap(lambda row: jnp.searchsorted(jnp.sort(row), row, method="sort"))(rows)
+        sides = jnp.split(ranks, [ids.shape[1] for ids in sides[:-1]], axis=1)
+    changes: dict[str, Any] = {
+        name: jnp.asarray(ids, jnp.int32) for name, ids in zip(given, sides, strict=True)
+    }
+    return dataclasses.replace(mask, **changes)

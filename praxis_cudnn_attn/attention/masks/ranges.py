@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int32, UInt8
 
-from praxis_cudnn_attn.attention.masks.edits import split_prefix
 from praxis_cudnn_attn.attention.masks.mask import (
     Mask,
     key_ids,
     key_padding,
     parts,
     positions,
+    split_prefix,
     window_sides,
 )
 

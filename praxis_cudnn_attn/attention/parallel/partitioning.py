@@ -2,25 +2,33 @@
 
 import dataclasses
 import functools
+import hashlib
 import logging
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
 from praxis_cudnn_attn.attention import masks
+from praxis_cudnn_attn.attention.common import disk_cache
 from praxis_cudnn_attn.attention.common.log import log_once
-from praxis_cudnn_attn.attention.common.variance import unmarked, vary, varying_axes
-from praxis_cudnn_attn.attention.parallel import compilation_cache, per_device
-from praxis_cudnn_attn.attention.parallel.compilation_cache import Fingerprint
+from praxis_cudnn_attn.attention.common.meshes import unmarked, vary, varying_axes
+from praxis_cudnn_attn.attention.parallel import per_device
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
 from praxis_cudnn_attn.attention.parallel.sharding_plan import Layout, ShardingPlan
 from praxis_cudnn_attn.attention.parallel.vmap import folded_into_batch
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Grads, LogSumExp, Operands, Result
+
+type Fingerprint = tuple[np.uint32, ...]
+
+# JAX's settings that change what a body computes. Its matmul precision is part of the route.
+_SETTINGS = "jax_enable_x64", "jax_threefry_partitionable"
+_IGNORES_ADDRESSES = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 
 def arranged(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
@@ -163,7 +171,7 @@ def _placed_by_compiler(route: Route) -> Callable[[PassInputs], Outcome]:
         return outcome
 
     def partition(mesh: Any, arguments: tuple[PassInputs, Fingerprint], _: Any) -> Any:
-        compilation_cache.report_a_miss()
+        _report_a_miss()
         inputs, fingerprint = arguments
         layout = _whole_rows(inputs.operands.query.sharding, inputs.operands)
         in_specs, out_specs = _specs(layout, inputs)
@@ -177,7 +185,7 @@ def _placed_by_compiler(route: Route) -> Callable[[PassInputs], Outcome]:
         return mesh, on_each_device, *shardings
 
     def call(inputs: PassInputs) -> Outcome:
-        fingerprint = compilation_cache.fingerprint(route, inputs)
+        fingerprint = _fingerprint_of(route, inputs)
         # A new function for each call, since the rule depends on which arrays there are.
         function = custom_partitioning(on_one_device)
         function.def_partition(
@@ -233,3 +241,39 @@ def _whole_rows(sharding: Any, operands: Operands) -> Layout:
                 "sharding: `blnh` on a layer, or `sharding=` on the function.",
             )
     return layout
+
+
+def _fingerprint_of(route: Route, inputs: PassInputs) -> Fingerprint:
+    """Hashes all that decides what a pass computes, beside the types of its arrays.
+
+    On several devices, JAX lowers a call that the compiler partitions with no body. All that stands
+    for the body is the address of a Python object. Another object can have that address later, and
+    a user can tell JAX to leave addresses out of the cache's key. So such a call also takes a
+    fingerprint of its body as an operand, which no cache can ignore.
+
+    The hash is the same in every process of a job. It comes as single numbers, since JAX writes
+    those into the program, and may turn an array into an argument.
+    """
+    settings = jax.config.values
+    parts = (
+        route,
+        jax.tree.structure(inputs),  # which holds the static fields of the mask and the cache
+        [settings.get(name) for name in _SETTINGS],
+        disk_cache.library_versions(),
+        disk_cache.source_digest(),
+    )
+    digest = hashlib.sha256(repr(parts).encode()).digest()
+    return tuple(np.frombuffer(digest, np.uint32, count=4))
+
+
+def _report_a_miss() -> None:
+    """Says why the cache will not have the program that is being partitioned, if it is on."""
+    settings = jax.config.values
+    is_on = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
+    if is_on and not settings.get(_IGNORES_ADDRESSES):
+        log_once(
+            logging.WARNING,
+            "JAX's compilation cache will miss this program at every start, since its attention "
+            "runs on several devices with no stated sharding. State it: `blnh` on a layer, or "
+            "`sharding=` on the function.",
+        )

@@ -13,7 +13,7 @@ from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.kernels import Kernel, Launch
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.masks.analysis import Analysis
-from praxis_cudnn_attn.attention.parallel import zigzag
+from praxis_cudnn_attn.attention.parallel import ring
 from praxis_cudnn_attn.attention.parallel.ring import Ring
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
@@ -53,7 +53,7 @@ def _kernel(route: Route, ring_axes: tuple[str, ...], inputs: PassInputs) -> Ker
     operands, mask, analysis, _ = inputs
     if not ring_axes:
         return route.prepare(mask, operands, analysis)
-    kind = zigzag.Zigzag if zigzag.suits(mask, operands) else Ring
+    kind = ring.Zigzag if ring.suits_zigzag(mask, operands) else Ring
     return kind(ring_axes, mask, route.with_idle_steps().prepare, operands)
 
 

@@ -1,7 +1,6 @@
 """Looks up a call's tiles and `auto`'s order: in the user's tuning file, then in the built-in ones.
 
-`file` is the format, `conditions` says which entries apply to a call, and `built_in/` holds the
-defaults.
+`file` is the format, with the conditions by which an entry applies. `built_in/` holds the defaults.
 """
 
 import dataclasses
@@ -15,7 +14,7 @@ import jax
 
 from praxis_cudnn_attn.attention.common.log import log_once
 from praxis_cudnn_attn.attention.target import Target
-from praxis_cudnn_attn.attention.tuning import conditions, file
+from praxis_cudnn_attn.attention.tuning import file
 from praxis_cudnn_attn.attention.tuning.file import Entry, Order, Tilings, TuningFile
 from praxis_cudnn_attn.attention.types import Problem
 
@@ -102,10 +101,10 @@ def set_by(files: list[TuningFile], problem: Problem) -> Tuned:
     sizes = problem.q_len, problem.kv_len, problem.heads, problem.head_dim, problem.value_size
     if not files or any(map(jax.export.is_symbolic_dim, sizes)):
         return Tuned()
-    facts = conditions.facts(problem)
+    facts = file.facts(problem)
 
     def first[T](entries: Iterable[Entry[T]]) -> T | None:
-        return next((one.value for one in entries if conditions.hold(one.when, facts)), None)
+        return next((one.value for one in entries if file.hold(one.when, facts)), None)
 
     return Tuned(
         first(entry for one in files for entry in one.tiles),

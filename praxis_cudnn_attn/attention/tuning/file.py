@@ -1,22 +1,61 @@
 """A tuning file, and how it is read and written. docs/tuning.md describes the format."""
 
 import dataclasses
+import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from praxis_cudnn_attn.attention import backend_list
 from praxis_cudnn_attn.attention.target import Target
-from praxis_cudnn_attn.attention.tuning import conditions
-from praxis_cudnn_attn.attention.tuning.conditions import Conditions
-from praxis_cudnn_attn.attention.tuning.tiling import Tiling
+from praxis_cudnn_attn.attention.types import Problem
 
 VERSION = 1
 
 _SIDES = (16, 32, 64, 128, 256)
 TILING_VALUES = {"own": _SIDES, "step": _SIDES, "warps": (1, 2, 4, 8, 16), "stages": range(1, 9)}
+
+type Fact = str | int | bool
+type Conditions = Mapping[str, Fact | list[Fact]]  # a list stands for any of its values
+
+_LOADS = ("bias", "table", "dense_mask", "dropout")
+_SOME_LOADS = (
+    "+".join(names) for count in (1, 2, 3, 4) for names in itertools.combinations(_LOADS, count)
+)
+
+# Each condition, and the values that it can have.
+CONDITION_VALUES: dict[str, Sequence[Fact]] = {
+    "decoding": (False, True),
+    "dtype": ("16-bit", "tf32", "float32"),
+    "cache": ("plain", "8-bit", "mixed"),
+    "head_width": (64, 128, 256, 512, 1024),
+    "cap": (False, True),
+    "loads": ("nothing", *_SOME_LOADS),
+    "grouped": (False, True),
+    "segment_ids": (False, True),
+    "length": tuple(2**power for power in range(31)),
+}
+
+
+class Tiling(NamedTuple):
+    """A program holds `own` queries or keys, and steps over the other side `step` at a time."""
+
+    own: int
+    step: int
+    warps: int
+    stages: int  # how many steps' loads are in flight
+
+    def smaller(self) -> "Tiling | None":
+        """The next to try if this takes too much shared memory. Loading ahead is given up last."""
+        if self.stages > 2:
+            return self._replace(stages=self.stages - 1)
+        if self.step > 16 and 2 * self.step >= self.own:
+            return self._replace(step=self.step // 2)
+        if self.own > 16:
+            return self._replace(own=self.own // 2, warps=min(self.warps, 4))
+        return self._replace(stages=1) if self.stages > 1 else None
 
 
 class Tilings(NamedTuple):
@@ -131,10 +170,10 @@ def _entries(data: Any, name: str, sets: Collection[str]) -> Iterator[tuple[str,
         place = f"{name}[{index}]"
         _check_fields(entry, place, ("when", *sets, "source"))
         _typed(entry["source"], str, f"{place}.source")
-        _check_fields(entry["when"], f"{place}.when", (), conditions.VALUES)
+        _check_fields(entry["when"], f"{place}.when", (), CONDITION_VALUES)
         for condition, wanted in entry["when"].items():
-            for value in conditions.listed(wanted):
-                _one_of(value, conditions.VALUES[condition], f"{place}.when.{condition}")
+            for value in listed(wanted):
+                _one_of(value, CONDITION_VALUES[condition], f"{place}.when.{condition}")
         yield place, entry
 
 
@@ -179,3 +218,47 @@ def _typed[T](value: Any, kind: type[T], place: str) -> T:
 
 def _unexpected(place: str, expected: str, value: Any) -> ValueError:
     return ValueError(f"expected {place} to be {expected}, got {json.dumps(value)[:60]}")
+
+
+def facts(problem: Problem) -> dict[str, Fact]:
+    """Returns the facts about a call that an entry's conditions can ask for.
+
+    The value of each condition for this call.
+    """
+    dtype = "16-bit" if problem.dtype.itemsize == 2 else problem.dtype.name
+    if dtype == "float32" and not problem.target.multiplies_full_float32(problem.precision):
+        dtype = "tf32"
+    functions = problem.formula.score_function, problem.formula.mask_function
+    has = (
+        problem.has_bias,
+        any(term.shape for function in functions if function for term in function.term_types),
+        problem.mask.dense is not None,
+        problem.formula.dropout_rate > 0,
+    )
+    is_decoding = problem.is_decoding or problem.serving.is_mixed or problem.serving.is_latent
+    has_8_bits = any(one is not None and one.itemsize == 1 for one in problem.cache_dtypes or ())
+    return {
+        "decoding": is_decoding,
+        "dtype": dtype,
+        "cache": "mixed" if problem.serving.is_mixed else "8-bit" if has_8_bits else "plain",
+        "head_width": _power_of_two(max(64, problem.head_dim, problem.value_size)),
+        "cap": bool(problem.formula.logit_cap),
+        "loads": "+".join(itertools.compress(_LOADS, has)) or "nothing",
+        "grouped": problem.heads > problem.kv_heads,
+        "segment_ids": problem.mask.segment_ids is not None,
+        "length": _power_of_two(problem.kv_len if is_decoding else min(problem.lengths)),
+    }
+
+
+def hold(conditions: Conditions, given: Mapping[str, Fact]) -> bool:
+    """What suits training does not suit decoding, so an entry is for that only if it says so."""
+    conditions = {"decoding": False, **conditions}
+    return all(given[name] in listed(wanted) for name, wanted in conditions.items())
+
+
+def listed(wanted: Fact | list[Fact]) -> list[Fact]:
+    return wanted if isinstance(wanted, list) else [wanted]
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()

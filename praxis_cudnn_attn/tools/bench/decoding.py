@@ -10,7 +10,7 @@ from praxis import base_layer, decoder_utils, layers, pax_fiddle
 from praxis.layers import grouped_query_attention
 
 from praxis_cudnn_attn.attention.api import dot_product_attention
-from praxis_cudnn_attn.attention.checking import reference
+from praxis_cudnn_attn.attention.checks import reference
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.pax import fuse_attention
 from praxis_cudnn_attn.tools.bench import peers

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 
 from praxis_cudnn_attn.attention import selection
-from praxis_cudnn_attn.attention.checking import reference
+from praxis_cudnn_attn.attention.checks import reference
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.simulation import chips
-from praxis_cudnn_attn.tools import hlo, reached, timing, triton_programs
+from praxis_cudnn_attn.tools import hlo, reached, timing
 from praxis_cudnn_attn.tools.bench import flex, jobs, peers
 from praxis_cudnn_attn.tools.bench.workloads import Workload, short
 
@@ -209,7 +209,7 @@ def _add_counts(entry: _Entry, workload: Workload) -> None:
                 row.launches, row.logits_over_need = reached.count(choice.route, mask)
         if entry.compiled:
             row.cudnn_call = peers.cudnn_call(row.peer, workload, row.launches)
-        if entry.lowered and (programs := triton_programs.programs(entry.lowered)):
+        if entry.lowered and (programs := hlo.triton_programs(entry.lowered)):
             row.spilled_bytes = max(program.spilled_bytes for program in programs)
             row.shared_bytes = max(program.shared_bytes for program in programs)
     except Exception as error:  # the peer can still be timed

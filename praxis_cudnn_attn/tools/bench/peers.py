@@ -11,7 +11,7 @@ import jax
 from jax import Array
 from praxis import layers, pax_fiddle
 
-from praxis_cudnn_attn.attention.checking import reference
+from praxis_cudnn_attn.attention.checks import reference
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.layers.dot_product import CudnnDotProductAttention

@@ -8,12 +8,11 @@ from typing import Any
 import jax
 
 from praxis_cudnn_attn.simulation import chips
-from praxis_cudnn_attn.simulation.compile_only import compile_target
+from praxis_cudnn_attn.simulation.compile_only import compile_target, may_have_gpu
 from praxis_cudnn_attn.tools.bench import peers, workloads
 from praxis_cudnn_attn.tools.bench.measure import Bench
 from praxis_cudnn_attn.tools.bench.report import Report, line
 from praxis_cudnn_attn.tools.cli import display
-from praxis_cudnn_attn.tools.cli.devices import may_have_gpu
 
 
 def run(options: argparse.Namespace) -> int:

@@ -6,21 +6,12 @@ import shutil
 import subprocess
 import sys
 
-# By import name. Praxis, Paxml and Lingvo pin a JAX and TensorFlow of 2024; the others ask for a
-# second build of TensorFlow.
-PACKAGES = {
-    "praxis": "praxis==1.4.0",
-    "paxml": "paxml==1.4.0",
-    "lingvo": "lingvo==0.14.2",
-    "seqio": "seqio==0.0.20",
-    "t5": "t5==0.9.4",
-    "tensorflow_text": "tensorflow-text==2.21.1",
-}
+from praxis_cudnn_attn.tools.doctor.checks import PAX_PACKAGES
 
 
 def run(options: argparse.Namespace) -> int:
-    present = [name for name in PACKAGES if importlib.util.find_spec(name)]
-    missing = [pin for name, pin in PACKAGES.items() if name not in present]
+    present = [name for name in PAX_PACKAGES if importlib.util.find_spec(name)]
+    missing = [pin for name, pin in PAX_PACKAGES.items() if name not in present]
     if present:
         print(f"Already installed, and left alone: {', '.join(present)}.", flush=True)
     if not missing:

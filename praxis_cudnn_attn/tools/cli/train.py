@@ -1,16 +1,22 @@
 """`paxml.main`, with a demo, `--fuse`, `--emulate`, and a report of each layer's kernel."""
 
 import argparse
+import collections
+import contextlib
+import functools
 import logging
 import sys
 import traceback
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 
+from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.common import log
+from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.compat.changes import replaced
-from praxis_cudnn_attn.tools.cli import experiments, start_up
+from praxis_cudnn_attn.tools.cli import display, experiments
 
 _DEMO = "praxis_cudnn_attn.demo.TinyLm"
 _DEMO_FLAGS = ("--job_log_dir=runs/demo", "--eval_on_test")
@@ -21,7 +27,7 @@ def run(options: argparse.Namespace) -> int:
     from absl import app
     from fiddle import absl_flags
 
-    from praxis_cudnn_attn.tools.preflight import variants
+    from praxis_cudnn_attn.tools.preflight import job
 
     flags = options.pax_flags
     if not experiments.names_experiment(flags):
@@ -34,8 +40,8 @@ def run(options: argparse.Namespace) -> int:
         # By now Paxml has set up JAX, which in a multi-host job must come before any use of it.
         experiments.check_overrides(experiment_config, main.FLAGS)
         if options.fuse:
-            variants.fuse_as_it_launches(experiment_config)
-        with experiments.emulating(options.emulate), start_up.reporting_kernels(experiment_config):
+            job.fuse_as_it_launches(experiment_config)
+        with experiments.emulating(options.emulate), reporting_kernels(experiment_config):
             try:
                 stock_run(experiment_config=experiment_config, **settings)
             except Exception as error:
@@ -85,3 +91,42 @@ def _show_only_our_log() -> None:
     ours = log.logger()
     ours.addHandler(logging.StreamHandler(sys.stdout))
     ours.propagate = False
+
+
+@contextlib.contextmanager
+def reporting_kernels(experiment: Any) -> Iterator[None]:
+    """Prints each layer's kernel, which in Paxml's long log would go unseen.
+
+    It waits for the experiment's first training step, when all layers have been traced.
+    """
+    make_programs = experiment.train_programs
+    with selection.recording(also_log=True) as choices:
+
+        @functools.cache
+        def report_once() -> None:
+            if jax.process_index() == 0:
+                print(_kernels_by_layer(choices), flush=True)
+
+        def reporting(program: Any) -> Any:
+            run_a_step = program.run
+
+            def run(*args: Any, **kwargs: Any) -> Any:
+                output = run_a_step(*args, **kwargs)
+                report_once()
+                return output
+
+            program.run = run
+            return program
+
+        experiment.train_programs = lambda: [reporting(one) for one in make_programs()]
+        yield
+
+
+def _kernels_by_layer(choices: Mapping[str, Choice]) -> str:
+    if not choices:
+        return "Start-up is done. No attention layer is fused; --fuse would convert them."
+    layers = collections.defaultdict(list)
+    for path, choice in choices.items():
+        layers[f"{choice.expected_backend} ({choice.form})"].append(path)
+    lines = (f"  {display.first_and_count(paths)}: {kernel}" for kernel, paths in layers.items())
+    return "\n".join(["Start-up is done. The attention layers got these kernels:", *lines])

@@ -11,16 +11,17 @@ from collections.abc import Iterator
 
 import jax
 
-from praxis_cudnn_attn.attention import self_check, tuning
+from praxis_cudnn_attn.attention import tuning
+from praxis_cudnn_attn.attention.checks import self_check
 from praxis_cudnn_attn.attention.target import Target, current_target
 from praxis_cudnn_attn.simulation import targets
+from praxis_cudnn_attn.simulation.compile_only import may_have_gpu
 from praxis_cudnn_attn.tools import logs
 from praxis_cudnn_attn.tools.bench import workloads
 from praxis_cudnn_attn.tools.cli import display, experiments
-from praxis_cudnn_attn.tools.cli.devices import may_have_gpu
-from praxis_cudnn_attn.tools.tune import advice, calls, findings, tuner
+from praxis_cudnn_attn.tools.tune import calls, findings, tuner
 from praxis_cudnn_attn.tools.tune.findings import BackendRow, Finding
-from praxis_cudnn_attn.tools.tune.output import Output
+from praxis_cudnn_attn.tools.tune.output import Output, after_a_rehearsal, after_timing, config_line
 
 
 def run(options: argparse.Namespace) -> int:
@@ -90,14 +91,14 @@ def _read(options: argparse.Namespace, experiment: object) -> tuple[str, list[Fi
     if options.workload:
         chosen = workloads.select(options.workload)
         return options.workload, findings.grouped(map(calls.of_workload, chosen))
-    from praxis_cudnn_attn.tools.preflight import batches, job, variants
+    from praxis_cudnn_attn.tools.preflight import batches, job
     from praxis_cudnn_attn.tools.tune import capture
 
     with display.progress() as say:
         say("Reading the batches")
         config = job.read(experiment)
         data = batches.first(config, options.batches, options.batch_size)
-        captured = capture.of(config, variants.of(config, "auto").fused, data)
+        captured = capture.of(config, job.variants_of(config, "auto").fused, data)
     if not captured:
         raise ValueError(f"{config.name} has no attention that can be fused. `explain` says why.")
     return config.name, findings.grouped(captured)
@@ -164,9 +165,9 @@ def _notes(options: argparse.Namespace, found: list[Finding], signals: list[int]
 
 def _recommendation(options: argparse.Namespace, found: list[Finding], timed: bool) -> str:
     if options.emulate:
-        return advice.after_a_rehearsal(options.out)
+        return after_a_rehearsal(options.out)
     if timed:
-        return advice.after_timing(found, options.out)
+        return after_timing(found, options.out)
     return "Run this on the GPU, to learn which backend and tiles are fastest."
 
 
@@ -179,6 +180,6 @@ def _print_json(options: argparse.Namespace, found: list[Finding], **fields: obj
             "emulated": bool(options.emulate),
             "rows": [dataclasses.asdict(row) for one in found for row in one.backend_rows],
             "tilings": [vars(row) | {"tiling": row.tiling._asdict()} for row in tilings],
-            "config_line": best and advice.config_line(best[0]),
+            "config_line": best and config_line(best[0]),
         }
     )

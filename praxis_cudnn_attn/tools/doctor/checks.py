@@ -2,19 +2,19 @@
 
 import dataclasses
 import importlib
+import importlib.metadata
 import logging
 import os
 import platform
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, Literal
 
 from praxis_cudnn_attn import __version__
-from praxis_cudnn_attn.attention.common import user_cache
+from praxis_cudnn_attn.attention.common import disk_cache
 from praxis_cudnn_attn.tools import logs
-from praxis_cudnn_attn.tools.doctor import tested_set
-from praxis_cudnn_attn.tools.doctor.tested_set import installed_version
 
 _OLDEST_JAX = (0, 11, 2)
 _CUDA_EXTRAS = ("cuda12", "cuda13")
@@ -23,6 +23,18 @@ _INSTALL_PAX = (
     "If that changes nothing, uninstall the package named here and run both again."
 )
 _DO_NOT_TRAIN = "Do not train on it. Install the versions in docs/versions.md, or change backend."
+
+CONSTRAINTS = Path(__file__).parents[2] / "constraints.txt"
+# Those that `install-pax` installs, by import name. Praxis, Paxml and Lingvo pin a JAX and
+# TensorFlow of 2024; the others ask for a second build of TensorFlow.
+PAX_PACKAGES = {
+    "praxis": "praxis==1.4.0",
+    "paxml": "paxml==1.4.0",
+    "lingvo": "lingvo==0.14.2",
+    "seqio": "seqio==0.0.20",
+    "t5": "t5==0.9.4",
+    "tensorflow_text": "tensorflow-text==2.21.1",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +85,7 @@ def examine(say: Callable[[str], None] = lambda _: None) -> list[Check]:
 
 def _tested_set_first(remedy: str) -> str:
     """The remedy for something that does not load, after any difference from the tested set."""
-    differences = tested_set.remedy()
+    differences = remedy_for_versions()
     return f"{differences} If that does not help: {remedy}" if differences else remedy
 
 
@@ -149,9 +161,9 @@ def _cudnn_handler() -> Iterator[Check]:
 
 
 def _verdicts() -> Iterator[Check]:
-    name, folder = "self-check cache", user_cache.folder("self-check")
+    name, folder = "self-check cache", disk_cache.folder("self-check")
     try:
-        user_cache.check_writable(folder)
+        disk_cache.check_writable(folder)
     except OSError as error:
         detail = (
             f"{folder} cannot be written ({error.strerror}), so no verdict will be kept, and "
@@ -207,7 +219,7 @@ def _paxml() -> Iterator[Check]:
 
 
 def _parity(name: str, error: float | Exception, claim: str) -> Check:
-    from praxis_cudnn_attn.attention.checking import reference
+    from praxis_cudnn_attn.attention.checks import reference
 
     if isinstance(error, Exception):
         return Check(name, "failed", _summary(error), _DO_NOT_TRAIN)
@@ -248,3 +260,31 @@ def changes_to_other_code() -> list[dict[str, Any]]:
     except Exception:  # reported by the check of JAX
         return []
     return [dataclasses.asdict(change) for change in changes.CHANGES]
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def tested_versions() -> dict[str, str]:
+    lines = CONSTRAINTS.read_text(encoding="utf-8").splitlines()
+    pins = [line for line in lines if not line.startswith("#")]
+    return dict(pin.split("==") for pin in [*pins, *PAX_PACKAGES.values()])
+
+
+def remedy_for_versions() -> str:
+    """Names each installed package of another version, and the way back. Empty if there is none."""
+    differences = []
+    for name, tested in tested_versions().items():
+        installed = installed_version(name)
+        if installed not in (None, tested):
+            differences.append(f"{name} {installed} (tested: {tested})")
+    if not differences:
+        return ""
+    return (
+        f"These packages differ from the tested set: {', '.join(differences)}. To get the tested "
+        f'versions, run `pip install --constraint {CONSTRAINTS} "praxis-cudnn-attn[pax]"`.'
+    )

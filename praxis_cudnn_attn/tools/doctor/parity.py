@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from praxis_cudnn_attn.attention import backends
-from praxis_cudnn_attn.attention.checking import reference
+from praxis_cudnn_attn.attention.checks import reference
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import Problem, Refusal

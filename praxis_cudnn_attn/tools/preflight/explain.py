@@ -8,15 +8,7 @@ from praxis_cudnn_attn.attention.backends.cudnn import workspace
 from praxis_cudnn_attn.layers import linearity
 from praxis_cudnn_attn.simulation import chips
 from praxis_cudnn_attn.simulation.compile_only import compile_target
-from praxis_cudnn_attn.tools.preflight import (
-    census,
-    decoding,
-    gain,
-    input_specs,
-    job,
-    train_step,
-    variants,
-)
+from praxis_cudnn_attn.tools.preflight import batches, census, decoding, gain, job, train_step
 from praxis_cudnn_attn.tools.preflight.census import Layers
 from praxis_cudnn_attn.tools.preflight.gain import Gain, Room
 from praxis_cudnn_attn.tools.preflight.train_step import Memory
@@ -75,21 +67,21 @@ def explain(
     `show` gets the name of each field that has just been filled in, and the report so far.
     """
     if fuse:
-        variants.fuse_as_it_launches(experiment)
+        job.fuse_as_it_launches(experiment)
     config = job.read(experiment)
     with compile_target(target, config.device_count) as devices:
         with census.taking() as seen:
-            tasks = variants.of(config, backend)
-            specs = input_specs.of(config, batch_size=batch_size, seq_len=seq_len)
+            tasks = job.variants_of(config, backend)
+            specs = batches.specs(config, batch_size=batch_size, seq_len=seq_len)
             kind = "training" if config.trains else "evaluation"
             say(f"Tracing the {kind} step for {len(devices)} × {target}")
-            with input_specs.explaining_missing_fields():
+            with batches.explaining_missing_fields():
                 fused_step = train_step.lower(config, tasks.fused, specs, devices)
         layers = seen.layers()
         if not layers:
             raise ValueError(f"{config.name} has no attention layer, so nothing can be fused.")
         reasons = tuple(_why_not_linear(seen, layers, fused_step))
-        rows, tokens = input_specs.extent(specs)
+        rows, tokens = batches.extent(specs)
         report = Explanation(
             experiment=config.name,
             target=target,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from praxis_cudnn_attn.attention.checking import trial
+from praxis_cudnn_attn.attention.checks import trial
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.selection import Choice
 

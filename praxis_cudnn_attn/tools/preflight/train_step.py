@@ -12,7 +12,7 @@ from praxis import pax_fiddle
 
 from praxis_cudnn_attn.tools import hlo
 from praxis_cudnn_attn.tools.hlo import GIB
-from praxis_cudnn_attn.tools.preflight import input_specs
+from praxis_cudnn_attn.tools.preflight import batches
 from praxis_cudnn_attn.tools.preflight.job import Job
 
 _KEY = jax.ShapeDtypeStruct((2,), jnp.uint32)
@@ -61,7 +61,7 @@ def compiled(lowered: Any, capacity_gib: float) -> tuple[Memory, str]:
 
 def _under_pjit(task: Any, specs: Any, mesh: jax.sharding.Mesh, is_eval: bool) -> Any:
     # Paxml pads the batch until the devices divide it, and cuts it again inside the step.
-    rows = input_specs.extent(specs)[0]
+    rows = batches.extent(specs)[0]
     padded = jax.tree.map(
         lambda spec: jax.ShapeDtypeStruct((rows + -rows % mesh.size, *spec.shape[1:]), spec.dtype),
         specs,

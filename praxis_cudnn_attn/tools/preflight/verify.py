@@ -13,17 +13,9 @@ from praxis_cudnn_attn.comparison import measure, sharpening
 from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison
 from praxis_cudnn_attn.comparison.measure import Say
 from praxis_cudnn_attn.comparison.variants import fused_layers
-from praxis_cudnn_attn.tools.preflight import (
-    batches,
-    census,
-    checkpoint,
-    input_specs,
-    job,
-    repeats,
-    variants,
-)
+from praxis_cudnn_attn.tools.preflight import batches, census, job, repeats
 from praxis_cudnn_attn.tools.preflight.census import Layers
-from praxis_cudnn_attn.tools.preflight.gradients import Model
+from praxis_cudnn_attn.tools.preflight.gradients import Model, find_checkpoint, restore_checkpoint
 from praxis_cudnn_attn.tools.preflight.repeats import Repeat
 
 _SHARPENED = (
@@ -62,12 +54,12 @@ def verify(
     say: Say = lambda _: None,
 ) -> Verification:
     """Compares the loss and gradients of the fused and the stock model with float32's."""
-    saved = None if checkpoint_path is None else checkpoint.find(checkpoint_path)
+    saved = None if checkpoint_path is None else find_checkpoint(checkpoint_path)
     config = job.read(experiment)
     mesh = _local_mesh(config)
     with mesh or contextlib.nullcontext():
         with census.taking() as seen:
-            tasks = variants.of(config, backend)
+            tasks = job.variants_of(config, backend)
             if tasks.fused == tasks.stock and not fused_layers(tasks.fused):
                 raise ValueError(
                     f"{config.name} has no attention that is or can be fused, so there is nothing "
@@ -108,7 +100,7 @@ def verify(
         str(dtype),
         str(saved or "new"),
         len(data),
-        *input_specs.extent(data[0]),
+        *batches.extent(data[0]),
         passed=passed,
         worst=gradients[0].name,
         losses=losses,
@@ -130,7 +122,7 @@ def _weights(models: measure.Models[Model], saved: Any, mesh: Any, batch: Any) -
     """The checkpoint's variables, or else new ones for each size of logits."""
     stock, float32 = models.stock, models.float32
     if saved:
-        return [stock.unpadded(checkpoint.restore(saved, stock.metadata, mesh))]
+        return [stock.unpadded(restore_checkpoint(saved, stock.metadata, mesh))]
     run = functools.partial(float32.loss_and_gradients, batch=batch)
     paths = models.fused.survey.first_of_each_kind()
     return sharpening.sharpened(stock.new_variables(), paths, float32.survey, run).sets

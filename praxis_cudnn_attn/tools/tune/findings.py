@@ -4,10 +4,8 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from praxis_cudnn_attn.attention.tuning import conditions
-from praxis_cudnn_attn.attention.tuning.conditions import Fact
-from praxis_cudnn_attn.attention.tuning.file import Order, Tilings
-from praxis_cudnn_attn.attention.tuning.tiling import Tiling
+from praxis_cudnn_attn.attention.tuning import file
+from praxis_cudnn_attn.attention.tuning.file import Fact, Order, Tiling, Tilings
 from praxis_cudnn_attn.tools.tune.calls import Calls
 
 
@@ -60,7 +58,7 @@ class Finding:
 def grouped(every: Iterable[Calls]) -> list[Finding]:
     findings: dict[object, Finding] = {}
     for calls in every:
-        when = conditions.facts(calls.choice.problem)
+        when = file.facts(calls.choice.problem)
         findings.setdefault(tuple(when.values()), Finding(when, [])).calls.append(calls)
     return list(findings.values())
 

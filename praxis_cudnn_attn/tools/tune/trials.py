@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from praxis_cudnn_attn.attention.checking import reference, trial
-from praxis_cudnn_attn.attention.checking.trial import Results, Sample
+from praxis_cudnn_attn.attention.checks import reference, trial
+from praxis_cudnn_attn.attention.checks.trial import Results, Sample
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.masks.analysis import Analysis, analyse
 from praxis_cudnn_attn.attention.route import Route

@@ -9,15 +9,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from praxis_cudnn_attn.attention import backend_list, backends, selection, tuning
+from praxis_cudnn_attn.attention.checks import hard_case
 from praxis_cudnn_attn.attention.selection import Choice
-from praxis_cudnn_attn.attention.self_check import hard_case
 from praxis_cudnn_attn.attention.tuning import Tuned
-from praxis_cudnn_attn.attention.tuning.file import Order, Tilings, TuningFile
-from praxis_cudnn_attn.attention.tuning.tiling import Tiling
+from praxis_cudnn_attn.attention.tuning.file import (
+    TILING_VALUES,
+    Order,
+    Tiling,
+    Tilings,
+    TuningFile,
+)
 from praxis_cudnn_attn.tools import reached
-from praxis_cudnn_attn.tools.tune import candidates
 from praxis_cudnn_attn.tools.tune.calls import Calls, shrunk
-from praxis_cudnn_attn.tools.tune.candidates import NOISE
 from praxis_cudnn_attn.tools.tune.findings import BackendRow, Finding, TilingRow
 from praxis_cudnn_attn.tools.tune.trials import Trial
 
@@ -27,6 +30,13 @@ _NO_TIME = "not timed: the time ran out"
 _SHARE_FOR_GENERAL_BACKENDS = 1 / 3
 
 type Row = BackendRow | TilingRow
+
+NOISE = 0.02  # a gain smaller than this share of the time changes nothing
+
+# A warp computes at least this many rows of a product, and tensor cores take warps in fours.
+_ROWS_A_WARP, _WARP_GROUP = 16, 4
+_MOST_WARPS, _MOST_STAGES = 8, 5
+_MOST_LOGITS_A_WARP = 4096  # 128 registers for each thread, of its 255
 
 
 def count(findings: Sequence[Finding]) -> Iterator[Row]:
@@ -88,7 +98,7 @@ class Tuner:
         assert built_in is not None
         earlier = tuning.set_by([self.earlier] if self.earlier else [], problem).tilings or built_in
         programs = ["forward"] if problem.has_cache else Tilings._fields
-        lists = [candidates.tilings(getattr(built_in, x), getattr(earlier, x)) for x in programs]
+        lists = [candidate_tilings(getattr(built_in, x), getattr(earlier, x)) for x in programs]
         best, least = built_in, dict.fromkeys(programs, math.inf)
         for turn, tilings in enumerate(itertools.zip_longest(*lists)):
             for program, tiling in zip(programs, tilings, strict=True):
@@ -192,3 +202,35 @@ def _noting_failure(row: Row) -> Iterator[None]:
             raise RuntimeError(
                 f"The device was lost while running {what}: {row.problem}"
             ) from error
+
+
+def candidate_tilings(built_in: Tiling, earlier: Tiling) -> list[Tiling]:
+    """Lists the tilings to time for one program.
+
+    Both of these, then those one step from the earlier best, so a second run goes further.
+    """
+    return list(dict.fromkeys([built_in, earlier, *filter(_is_sensible, _neighbours(earlier))]))
+
+
+def _neighbours(tiling: Tiling) -> Iterator[Tiling]:
+    """The likeliest first: a tile's shape matters more than its warps or stages."""
+    own, step, warps, stages = tiling.own, tiling.step, tiling.warps, tiling.stages
+    # Halving or doubling the warps with `own` leaves each thread the same registers.
+    yield tiling._replace(own=own // 2, warps=max(warps // 2, min(warps, _WARP_GROUP)))
+    yield tiling._replace(own=own * 2, warps=min(warps * 2, _MOST_WARPS))
+    yield tiling._replace(step=step * 2)
+    yield tiling._replace(step=step // 2)
+    yield tiling._replace(stages=stages - 1)
+    yield tiling._replace(stages=stages + 1)
+    yield tiling._replace(warps=warps // 2)
+    yield tiling._replace(warps=warps * 2)
+
+
+def _is_sensible(tiling: Tiling) -> bool:
+    return (
+        all(getattr(tiling, name) in values for name, values in TILING_VALUES.items())
+        and _WARP_GROUP <= tiling.warps <= _MOST_WARPS
+        and tiling.warps <= max(tiling.own // _ROWS_A_WARP, _WARP_GROUP)
+        and tiling.own * tiling.step <= tiling.warps * _MOST_LOGITS_A_WARP
+        and tiling.stages <= _MOST_STAGES
+    )

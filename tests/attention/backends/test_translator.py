@@ -12,9 +12,9 @@ from jax import lax
 
 from praxis_cudnn_attn import compile_target
 from praxis_cudnn_attn.attention.backends.triton import call, launch, translate
-from praxis_cudnn_attn.attention.tuning.tiling import Tiling
+from praxis_cudnn_attn.attention.tuning.file import Tiling
 from praxis_cudnn_attn.simulation import targets
-from praxis_cudnn_attn.tools import triton_programs
+from praxis_cudnn_attn.tools import hlo
 from tests.support import meshes
 
 FLOATS = ["float32", "bfloat16", "float16", "float64"]
@@ -125,5 +125,5 @@ def test_each_operation_compiles(dtype):
         lowered = in_triton(dtype).lower(
             *[jax.ShapeDtypeStruct((COUNT,), dtype, sharding=whole)] * 2
         )
-    (program,) = triton_programs.programs(lowered)
+    (program,) = hlo.triton_programs(lowered)
     assert program.cubin

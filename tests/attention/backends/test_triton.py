@@ -10,12 +10,12 @@ import pytest
 
 from praxis_cudnn_attn import Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import tuning
-from praxis_cudnn_attn.attention.backends.triton import call, kernel
+from praxis_cudnn_attn.attention.backends.triton import call
+from praxis_cudnn_attn.attention.backends.triton.backend import TritonKernel
 from praxis_cudnn_attn.attention.backends.triton.spec import Spec
 from praxis_cudnn_attn.attention.masks.analysis import analyse
 from praxis_cudnn_attn.attention.target import current_target
-from praxis_cudnn_attn.attention.tuning.file import Tilings
-from praxis_cudnn_attn.attention.tuning.tiling import Tiling
+from praxis_cudnn_attn.attention.tuning.file import Tiling, Tilings
 from praxis_cudnn_attn.attention.types import Operands, Problem
 from praxis_cudnn_attn.simulation import triton as interpreter
 from praxis_cudnn_attn.simulation.chips import GPUS
@@ -100,7 +100,7 @@ def kernel_for(mask, length, tilings=None, heads=1, kv_heads=1):
     problem = Problem(current_target(), *sizes, jnp.dtype("bfloat16"), mask)
     query, keys = (np.zeros((1, length, count, 1)) for count in (heads, kv_heads))
     tilings = tilings or tuning.for_problem(problem).tilings
-    attend = kernel.TritonKernel(problem, mask, analyse(mask, sizes[:3]), tilings)
+    attend = TritonKernel(problem, mask, analyse(mask, sizes[:3]), tilings)
     return attend, Operands(query, keys, keys)
 
 

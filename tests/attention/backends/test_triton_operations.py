@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from praxis_cudnn_attn import compile_target, dot_product_attention
-from praxis_cudnn_attn.tools import triton_programs
+from praxis_cudnn_attn.tools import hlo
 from tests.support import meshes, plain
 from tests.support.backends import only
 from tests.support.dense import dense_attention
@@ -81,5 +81,5 @@ def test_they_compile_for_a_gpu(function):
         x = [jax.ShapeDtypeStruct((1, 64, 1, 16), "bfloat16", sharding=meshes.rows_on(devices))] * 3
         run = attention(function, dot_product_attention, backend="triton")
         lowered = jax.jit(run).lower({"x": x, "points": np.zeros((64, 3), np.float32)})
-    (forward,) = triton_programs.programs(lowered)
+    (forward,) = hlo.triton_programs(lowered)
     assert forward.cubin

@@ -14,8 +14,7 @@ from praxis.layers import multi_query_attention
 from praxis_cudnn_attn import Mask, dot_product_attention
 from praxis_cudnn_attn.attention import backends, selection
 from praxis_cudnn_attn.attention.kernels import Nothing
-from praxis_cudnn_attn.attention.parallel.ring import Ring
-from praxis_cudnn_attn.attention.parallel.zigzag import Zigzag
+from praxis_cudnn_attn.attention.parallel.ring import Ring, Zigzag
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import Operands, Problem
 from tests.support import meshes, plain, samples

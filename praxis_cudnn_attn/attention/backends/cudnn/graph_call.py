@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from praxis_cudnn_attn.attention.backends.cudnn import handler, workspace
 from praxis_cudnn_attn.attention.backends.cudnn.graph import TABLE_ALIGNMENT, Graph, Layout
-from praxis_cudnn_attn.attention.common.variance import vary, varying_axes
+from praxis_cudnn_attn.attention.common.meshes import vary, varying_axes
 from praxis_cudnn_attn.attention.kernels import pad_to, round_up
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Saved
 

@@ -20,7 +20,7 @@ import jax
 import jaxlib.version
 
 from praxis_cudnn_attn.attention.backends import base
-from praxis_cudnn_attn.attention.common import hosts, user_cache
+from praxis_cudnn_attn.attention.common import disk_cache, hosts
 from praxis_cudnn_attn.attention.common.log import log_once
 from praxis_cudnn_attn.attention.target import Target
 from praxis_cudnn_attn.attention.types import Refusal
@@ -134,12 +134,12 @@ def library_path(cudnn: CudnnVersion | None = None) -> Path:
 
 def _folder() -> Path:
     named = os.environ.get(SETTING)
-    return user_cache.absolute(named) if named else user_cache.folder("handler")
+    return disk_cache.absolute(named) if named else disk_cache.folder("handler")
 
 
 def _check_the_folder() -> None:
     try:
-        user_cache.check_writable(_folder())
+        disk_cache.check_writable(_folder())
     except OSError as error:
         raise _cannot_write(error) from error
 

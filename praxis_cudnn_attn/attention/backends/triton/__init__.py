@@ -1,11 +1,11 @@
 """The package's own GPU kernel.
 
-`backend` says what it takes, and `kernel` which programs a pass needs. `call` lays out their
-arrays, `schedule` finds the tiles to visit, and `launch` starts a program. `scalars` and
-`translate` turn a pairwise function into source.
+`backend` says what it takes, and which programs a pass needs. `call` lays out their arrays,
+`schedule` finds the tiles to visit, and `launch` starts a program. `scalars` and `translate` turn a
+pairwise function into source.
 
-The Triton source is in `written`, `passes`, `diagonals`, `sweep`, `logits`, `cache`, `addressing`
-and `operations`, from the top down. Only those import Triton, which may not be installed.
+The Triton source is in `written`, `passes`, `sweep`, `logits`, `addressing` and `operations`, from
+the top down. Only those import Triton, which may not be installed.
 
 Query heads that share a key head are *stacked* into one list of queries. A tile of 128 then holds
 32 positions of 4 heads, loads their keys once, and wastes fewer logits at the ends of documents.

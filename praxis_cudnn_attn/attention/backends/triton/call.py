@@ -24,9 +24,9 @@ from praxis_cudnn_attn.attention.backends.triton.spec import (
 )
 from praxis_cudnn_attn.attention.functions.pairwise import Term
 from praxis_cudnn_attn.attention.kernels import pad_to, round_up
-from praxis_cudnn_attn.attention.masks import Mask, ranges, unused
-from praxis_cudnn_attn.attention.masks.analysis import Analysis
-from praxis_cudnn_attn.attention.tuning.tiling import Tiling
+from praxis_cudnn_attn.attention.masks import Mask, ranges
+from praxis_cudnn_attn.attention.masks.analysis import Analysis, only_padding_is_unused
+from praxis_cudnn_attn.attention.tuning.file import Tiling
 from praxis_cudnn_attn.attention.types import Operands, Problem, Saved, by_key_head
 
 _TF32_MANTISSA = 10
@@ -175,7 +175,7 @@ class Call:
             return "ranges"
         if self.operands.cache.query_starts is not None:  # the mask does not know the rows' lengths
             return "queries"
-        if unused.only_padding(self.mask, *self.operands.lengths):
+        if only_padding_is_unused(self.mask, *self.operands.lengths):
             return "labels" if "kv_padding" in parts else "ranges"
         return "flags"
 

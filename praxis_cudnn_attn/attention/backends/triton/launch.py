@@ -1,17 +1,19 @@
-"""The one call to jax-triton, whose versions differ."""
+"""Launches programs through jax-triton, whose versions differ, and reads what it has compiled."""
 
 import functools
 import importlib
+import re
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array, ShapeDtypeStruct
+from jax.stages import Lowered
 
-from praxis_cudnn_attn.attention.backends.triton import compiled
 from praxis_cudnn_attn.attention.backends.triton.spec import Spec
-from praxis_cudnn_attn.attention.tuning.tiling import Tiling
+from praxis_cudnn_attn.attention.tuning.file import Tiling
 from praxis_cudnn_attn.compat import changes, triton_library
 from praxis_cudnn_attn.compat.private import Private
 
@@ -28,6 +30,10 @@ CAPABILITIES = {
     (8, 0): 163, (8, 6): 99, (8, 7): 163, (8, 9): 99, (9, 0): 227,
     (10, 0): 227, (10, 3): 227, (12, 0): 99, (12, 1): 99,
 }  # fmt: skip
+
+# The launch is a compressed protocol buffer, which the text shows as an escaped string.
+_LAUNCH = re.compile(r'custom_call @triton_kernel_call.*?(?:opaque|config) = "(x[^"]*)"')
+_ESCAPE = re.compile(rb"\\([0-9A-F]{2}|\\)")
 
 
 class TooLargeError(ValueError):
@@ -91,7 +97,7 @@ def check_shared_memory(
         return jax.jit(run).trace(*types).lower(lowering_platforms=("cuda",))
 
     with ThreadPoolExecutor(1) as thread:  # which is outside the caller's trace and mesh
-        (program,) = compiled.programs(thread.submit(lowered).result())
+        (program,) = compiled_programs(thread.submit(lowered).result())
     if program.shared_bytes > (kib := CAPABILITIES[capability]) * 1024:
         raise TooLargeError(
             f"the Triton program `{program.name}` needs {program.shared_bytes / 1024:.0f} KiB of "
@@ -117,3 +123,32 @@ def _pruned(used_results: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     call = rest[-1]
     stays = any(used_results) or not call.params["fn"].__module__.startswith("praxis_cudnn_attn.")
     return [stays] * len(call.invars), call if stays else None
+
+
+class Compiled(NamedTuple):
+    name: str
+    warps: int
+    shared_bytes: int
+    ptx: str
+
+
+def compiled_programs(lowered: Lowered) -> list[Compiled]:
+    return [_read(launch) for launch in dict.fromkeys(_LAUNCH.findall(lowered.as_text()))]
+
+
+@functools.lru_cache(64)
+def _read(escaped: str) -> Compiled:
+    def unescape(match: re.Match[bytes]) -> bytes:
+        return match[1] if match[1] == b"\\" else bytes([int(match[1], 16)])
+
+    # The fields' numbers are those of jaxlib's triton.proto.
+    launch = _fields(zlib.decompress(_ESCAPE.sub(unescape, escaped.encode())))
+    kernel = _fields(_fields(launch[1])[1])
+    return Compiled(kernel[1].decode(), kernel[2], kernel.get(3, 0), kernel[4].decode())
+
+
+def _fields(message: bytes) -> dict[int, Any]:
+    from google.protobuf import empty_pb2, unknown_fields  # it comes with the GPU extras
+
+    parsed = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(message))
+    return {field.field_number: field.data for field in parsed}

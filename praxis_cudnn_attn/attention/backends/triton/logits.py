@@ -13,9 +13,10 @@ from praxis_cudnn_attn.attention.backends.triton.addressing import (
     Span,
     by_head,
     by_position,
+    load_rest_of_keys,
+    load_scales,
     square_rows,
 )
-from praxis_cudnn_attn.attention.backends.triton.cache import load_rest_of_keys, load_scales
 from praxis_cudnn_attn.attention.backends.triton.operations import LOG2_E, load_each, tanh
 
 

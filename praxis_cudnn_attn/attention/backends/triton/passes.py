@@ -8,7 +8,6 @@ large table is not.
 import triton
 import triton.language as tl
 
-from praxis_cudnn_attn.attention.backends.triton import diagonals
 from praxis_cudnn_attn.attention.backends.triton.addressing import (
     Arrays,
     Span,
@@ -17,14 +16,16 @@ from praxis_cudnn_attn.attention.backends.triton.addressing import (
     by_position,
     first_query,
     key_span,
+    load_keys,
     load_part,
     load_rows,
+    load_scales,
+    load_values,
     query_span,
     square_rows,
     store_rows,
     term_at_head,
 )
-from praxis_cudnn_attn.attention.backends.triton.cache import load_keys, load_scales, load_values
 from praxis_cudnn_attn.attention.backends.triton.logits import (
     for_keys,
     for_queries,
@@ -220,7 +221,7 @@ def _add_to_table(
         pointers, _ = term_pointers(state[0], spec.term, tile.q, tile.kv, spec)
         tl.atomic_add(pointers + index, d_lookup, seen, sem="relaxed")
     else:
-        state = (diagonals.added(state[0], d_lookup, tl.where(seen, index, -1), spec),)
+        state = (_added_by_diagonals(state[0], d_lookup, tl.where(seen, index, -1), spec),)
     return state
 
 
@@ -320,3 +321,50 @@ def _add_product(
     if rows.dtype == tl.float32 and spec.precision == "tf32":
         weights = rounded_for_tf32(weights)
     return tl.dot(weights.to(rows.dtype), rows, total, input_precision=spec.precision)
+
+
+@triton.jit
+def _added_by_diagonals(
+    table: tl.tensor, values: tl.tensor, index: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    """Adds a tile's gradients to the entries of the table that its logits read.
+
+    A bias by distance reads one entry all along a diagonal. So the tile is skewed, until each row
+    holds two of its diagonals, and a row's sums go to the table in the place of its logits.
+
+    `index` is -1 for a logit that does not count. Any other pattern only takes more turns.
+    """
+    rows = (tl.arange(0, spec.own)[:, None] + tl.arange(0, spec.step)[None, :]) % spec.own
+    values, index = tl.gather(values, rows, 0), tl.gather(index, rows, 0)
+    highest = tl.max(index, 1)
+    while tl.max(highest) >= 0:
+        lowest = tl.min(index.to(tl.uint32), 1).to(tl.int32)  # where -1 is the largest
+        is_high, is_low = index == highest[:, None], index == lowest[:, None]
+        lowest = tl.where(lowest == highest, -1, lowest)
+        table = _with_sums(table, highest, tl.sum(tl.where(is_high, values, 0), 1), spec)
+        table = _with_sums(table, lowest, tl.sum(tl.where(is_low, values, 0), 1), spec)
+        index = tl.where(is_high | is_low, -1, index)
+        highest = tl.max(index, 1)
+    return table
+
+
+@triton.jit
+def _with_sums(
+    table: tl.tensor, entries: tl.tensor, sums: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    """A program's own table is a matrix, to which the tensor cores add in a fixed order."""
+    if spec.sums_by == "diagonal":
+        tl.atomic_add(table + entries, sums, entries >= 0, sem="relaxed")
+    else:
+        # The row of entry -1 is -1, which is none.
+        row, column = entries >> spec.table_column_bits, entries & (spec.table_columns - 1)
+        in_row = tl.arange(0, spec.table_rows)[:, None] == row[None, :]
+        in_column = (column[:, None] == tl.arange(0, spec.table_columns)[None, :]).to(tl.float32)
+        # They multiply only 11 bits. That is more than 16-bit inputs have, and float32 takes two.
+        coarse = (rounded_for_tf32(sums).to(tl.int32, bitcast=True) & -0x2000).to(
+            tl.float32, bitcast=True
+        )
+        for part in tl.static_range(2 if spec.is_float32 else 1):
+            weights = tl.where(in_row, (sums - coarse if part else coarse)[None, :], 0)
+            table = tl.dot(weights, in_column, table, input_precision="tf32")
+    return table

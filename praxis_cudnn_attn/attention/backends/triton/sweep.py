@@ -17,10 +17,10 @@ from praxis_cudnn_attn.attention.backends.triton.addressing import (
     Span,
     by_position,
     key_span,
+    load_keys,
     load_rows,
     query_span,
 )
-from praxis_cudnn_attn.attention.backends.triton.cache import load_keys
 from praxis_cudnn_attn.attention.backends.triton.logits import own_facts, tile_scores, visible
 from praxis_cudnn_attn.attention.backends.triton.operations import uniform
 from praxis_cudnn_attn.attention.masks.analysis import LABEL_GROUP

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from praxis_cudnn_attn.attention.checking import trial
-from praxis_cudnn_attn.attention.checking.trial import Results, Sample
+from praxis_cudnn_attn.attention.checks import trial
+from praxis_cudnn_attn.attention.checks.trial import Results, Sample
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.functions.pairwise import Pairwise
 from praxis_cudnn_attn.attention.kernels import round_up
-from praxis_cudnn_attn.attention.masks import Mask, unused
+from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Formula, Problem
@@ -158,7 +158,7 @@ def _with_and_without_nan(
     sample: Sample, mask: Mask, problem: Problem
 ) -> Iterator[tuple[str, Sample]]:
     yield "", sample
-    unseen = unused.keys(mask, problem.batch, *problem.lengths)
+    unseen = analysis.find_unused_keys(mask, problem.batch, *problem.lengths)
     if unseen is not None and (slots := np.asarray(unseen).all(axis=1)[..., None, None]).any():
 
         def spoilt(rows: Any) -> Any:

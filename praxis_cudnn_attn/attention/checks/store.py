@@ -17,12 +17,12 @@ from pathlib import Path
 import jax
 
 from praxis_cudnn_attn import __version__
-from praxis_cudnn_attn.attention.common import installation, user_cache
+from praxis_cudnn_attn.attention.common import disk_cache
 from praxis_cudnn_attn.attention.target import Target
 from praxis_cudnn_attn.compat import changes
 from praxis_cudnn_attn.compat.private import Private
 
-FOLDER = f"{user_cache.NAME}/self-check"
+FOLDER = f"{disk_cache.NAME}/self-check"
 
 _DRIVER = Path("/proc/driver/nvidia/version")
 _CUDA_FOLDER = Private("jax._src.lib", "cuda_path")
@@ -37,7 +37,7 @@ _one_report_at_a_time = threading.Lock()
 @functools.cache
 def versions(target: Target) -> str:
     """Of this package, and all that its kernels run on."""
-    found = [f"praxis-cudnn-attn {__version__}", *installation.library_versions()]
+    found = [f"praxis-cudnn-attn {__version__}", *disk_cache.library_versions()]
     if target.cudnn_version:
         found.append(f"cuDNN {target.cudnn_version}")
     found.append(jax.local_devices()[0].client.platform_version)
@@ -96,7 +96,7 @@ def _report_to_stderr() -> None:
 def _key(target: Target, case: str) -> str:
     """It holds all that a user might change to cure a kernel, or that might break a sound one."""
     settings = sorted(item for item in os.environ.items() if _SETTINGS.match(item[0]))
-    source = installation.source_digest()
+    source = disk_cache.source_digest()
     parts = target.name, versions(target), source, _assemblers(), settings, case
     return "; ".join(map(str, parts))
 
@@ -116,4 +116,4 @@ def _version_of(program: str) -> str:
 
 
 def _path(key: str) -> Path:
-    return user_cache.folder("self-check") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    return disk_cache.folder("self-check") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"

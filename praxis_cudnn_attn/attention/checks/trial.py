@@ -15,7 +15,7 @@ from jax import Array
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import stock
-from praxis_cudnn_attn.attention.checking import reference
+from praxis_cudnn_attn.attention.checks import reference
 from praxis_cudnn_attn.attention.functions.pairwise import Pairwise
 from praxis_cudnn_attn.attention.kernels import pad_to
 from praxis_cudnn_attn.attention.kv_cache import Cache

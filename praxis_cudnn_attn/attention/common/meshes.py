@@ -1,17 +1,17 @@
-"""The mesh in force, and the types that JAX gives to arrays on one."""
+"""The mesh in force, and the types that JAX gives to arrays on one.
 
-import dataclasses
+Inside a `shard_map`, an array's type says along which mesh axes it differs between devices.
+"""
+
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from praxis_cudnn_attn.attention.common.log import log_once
-from praxis_cudnn_attn.attention.common.variance import unmarked, vary, varying_axes
-from praxis_cudnn_attn.attention.kernels import Kernel
-from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
 from praxis_cudnn_attn.compat.private import Private
 
 # Pax enters its mesh with `with mesh:`, which no public call reports.
@@ -61,30 +61,24 @@ def with_automatic_axes[T](
     return call
 
 
-@dataclasses.dataclass
-class OutsideVarianceChecks(Kernel):
-    """Lets a Pallas kernel, which cannot follow how arrays vary, run in a caller's `shard_map`.
+def varying_axes(arrays: Any) -> frozenset[str]:
+    """Inside a `shard_map`, the mesh axes along which any of `arrays` differs between devices."""
+    types = map(jax.typeof, jax.tree.leaves(arrays))
+    return frozenset(axis for one in types for axis in one.manual_axis_type.varying)
 
-    A backend that uses this lists `CHECK_VARIANCE` among its private imports.
-    """
 
-    build: Callable[[Any], Kernel]
-    arrays: Any  # every array that `build` needs
+def vary[T](arrays: T, axes: frozenset[str]) -> T:
+    """Marks each array as differing along these axes of a `shard_map`."""
 
-    def forward(self, operands: Operands) -> Result:
-        return self._unchecked(lambda kernel, *rest: kernel.forward(*rest), operands)
+    def widen(array: Array) -> Array:
+        missing = tuple(sorted(axes - varying_axes(array)))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
 
-    def backward(self, operands: Operands, saved: Saved) -> Grads:
-        return self._unchecked(lambda kernel, *rest: kernel.backward(*rest), operands, saved)
+    widened: T = jax.tree.map(widen, arrays)
+    return widened
 
-    def visited_logits(self, operands: Operands) -> dict[str, jax.Array]:
-        return self.build(self.arrays).visited_logits(operands)
 
-    def _unchecked[T](self, run: Callable[..., T], *arguments: Any) -> T:
-        axes = varying_axes((self.arrays, arguments))
-        if not axes:
-            return run(self.build(self.arrays), *arguments)
-        with CHECK_VARIANCE.get()(False):
-            own, arguments = unmarked((self.arrays, arguments))
-            results = run(self.build(own), *arguments)
-        return vary(results, axes)
+def unmarked[T](arrays: T) -> T:
+    """Undoes `vary`. Where `shard_map`'s checks are off, any operation drops an array's marks."""
+    plain: T = jax.tree.map(lambda array: array[None][0] if varying_axes(array) else array, arrays)
+    return plain

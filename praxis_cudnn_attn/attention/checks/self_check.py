@@ -13,10 +13,10 @@ import re
 import time
 
 from praxis_cudnn_attn.attention.backends.triton.launch import TooLargeError
+from praxis_cudnn_attn.attention.checks import hard_case, store
 from praxis_cudnn_attn.attention.common import hosts
 from praxis_cudnn_attn.attention.common.log import log_once, logger
 from praxis_cudnn_attn.attention.route import Route
-from praxis_cudnn_attn.attention.self_check import hard_case, store
 from praxis_cudnn_attn.attention.target import Target
 from praxis_cudnn_attn.attention.types import Refusal
 

@@ -1,1 +1,0 @@
-"""Checks what a caller passes, and brings it to the forms that the kernels take."""

@@ -1,1 +1,0 @@
-"""The reference, and the code that compares a kernel with it."""
