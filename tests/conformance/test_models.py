@@ -42,16 +42,24 @@ def test_other_model_types_ignore_a_prefix(backend, kind):
 
 
 @only("auto", "triton")
-@pytest.mark.parametrize(
-    "kind", ["repeated", "pipelined", pytest.param("circular", marks=pytest.mark.long)]
-)
-@pytest.mark.long
+@pytest.mark.parametrize("kind", ["repeated", "pipelined", "circular"])
+@pytest.mark.long(but=["auto-bfloat16-h100-repeated", "auto-bfloat16-h100-pipelined"])
 def test_stacks(backend, kind):
     pair = language_model_pair(
         samples.stack(kind, policy=layers.AutodiffCheckpointType.SAVE_CONTEXT)
     )
     for name in ("packed", "more documents than slots"):
         pair.check(backend, (), np.concatenate([SEGMENTS[name], SEGMENTS["left padded"]]))
+
+
+@only("triton", "auto")
+@pytest.mark.long(but=["auto"])
+def test_mixture_of_experts(backend):
+    """Each token takes both experts, since a rounding error could flip a choice among more."""
+    stack = samples.stack(num_layers=2, moe_layers=[0], num_experts=2, num_groups=1)
+    stack.moe_layer_tpl.activation_tpl = pax_fiddle.Config(layers.GELU)
+    stack.moe_layer_tpl.second_expert_policy = "all"
+    language_model_pair(stack).check(backend, (), PACKED)
 
 
 @only("cudnn")

@@ -66,9 +66,10 @@ def test_relative_bias_is_added_before_the_scale(backend, do_eval):
     )
 
 
-@each("bias", "logit_cap")
+@each("functions", "logit_cap", also=["auto"])
 @pytest.mark.long(but=["triton-float32-h100"])
 def test_relative_bias_is_capped(backend):
+    """cuDNN takes a bias or a cap, but refuses both together."""
     check(backend, samples.attention_pair(atten_logit_cap=2.0, **BIAS))
 
 

@@ -209,7 +209,9 @@ def test_bench_reports_what_each_workload_s_data_reaches(tmp_path, capsys):
     assert chat["spilled_bytes"] == 0 < chat["shared_bytes"]
     assert bias["launches"] == {"cudnn with a dense bias": 1}
     assert chat["temporary_bytes"] > chat["workspace_bytes"]
-    assert chat["workspace_bytes"] == pytest.approx(16 * 8192 * 4 * (128 + 1), rel=0.03)
+    # The queries' gradient and a statistic in float32, descriptors for 32 slots, and a margin.
+    needed = 16 * 8192 * 4 * (128 + 1) + 2**17 + 32 * 1024
+    assert chat["workspace_bytes"] == needed + needed // 64
     assert bias["workspace_bytes"] > 2 * 16 * 8192**2
 
 

@@ -84,7 +84,8 @@ def test_memory_shows_a_step_that_fits_only_when_fused(capsys):
     assert (status, stock["fits"], fused["fits"]) == (0, False, True)
     assert 59 < memory["capacity_gib"] < 60  # JAX takes 75% of the GPU
     # It has 2 heads, which cuDNN widens to 64.
-    assert fused["workspace_gib"] == pytest.approx(2 * 2**17 * 4 * (64 + 1) / 2**30, rel=0.03)
+    needed = 2 * 2**17 * 4 * (64 + 1) + 2**17 + 1024  # with the descriptors of one row
+    assert fused["workspace_gib"] == pytest.approx((needed + needed // 64) / 2**30, rel=1e-3)
     assert 0 < fused["total_gib"] - fused["workspace_gib"] < 2
 
 

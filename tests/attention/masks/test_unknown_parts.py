@@ -33,7 +33,8 @@ def test_a_field_that_no_backend_knows(backend, log):
     plain.check(plain.fused(backend.dtype)(x, mask), x, same, dtype=backend.dtype)
     (line,) = log()
     assert line.startswith("Attention backend: stock")
-    assert "Not blockwise: it does not read Mask.muted" in line
+    for name in {backend.name, "blockwise"}:
+        assert f"Not {name}: it does not read Mask.muted" in line
     with pytest.raises(selection.BackendError, match=r"does not read Mask.muted"):
         plain.fused(backend.dtype, backend=backend.name)(x, mask)
 
