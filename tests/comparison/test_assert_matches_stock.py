@@ -94,8 +94,10 @@ def test_a_part_of_a_model_is_checked_on_the_mask_s_structure(config, monkeypatc
     right = praxis_masks.from_praxis
 
     def drops_the_documents(*args):
-        mask = right(*args)
-        return mask if mask.segment_ids is None else Mask(causal=True)
+        given = right(*args)
+        return (
+            given if given.mask.segment_ids is None else praxis_masks.LayerMask(Mask(causal=True))
+        )
 
     monkeypatch.setattr(praxis_masks, "from_praxis", drops_the_documents)
     with pytest.raises(AssertionError, match="On the packed batch"):

@@ -13,6 +13,7 @@ from praxis_cudnn_attn import CudnnDotProductAttention, DistanceBias, Mask, dot_
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.types import Problem
 from praxis_cudnn_attn.layers import praxis_masks
+from praxis_cudnn_attn.layers.praxis_masks import LayerMask
 from tests.support import backends, meshes, plain, samples
 from tests.support.parity import assert_matches, errors, noise, with_gradients
 
@@ -279,7 +280,7 @@ def test_matches_stock_or_declines_as_expected(seed, fresh_traces, request):
 
 
 def drop_the_mask(patch):
-    patch.setattr(praxis_masks, "from_praxis", lambda *_: Mask(causal=True))
+    patch.setattr(praxis_masks, "from_praxis", lambda *_: LayerMask(Mask(causal=True)))
     return lambda case: case.through_layer and "segment_ids" in case.fields and not case.window
 
 
