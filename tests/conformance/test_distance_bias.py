@@ -50,7 +50,7 @@ def test_positions_of_the_callers_own(backend):
     compare(backend, Mask(segment_ids=PACKED), PLACES, PLACES, given, logit_cap=3.0)
 
 
-@each("functions", fused=True)
+@each("functions", fused=True, also=["triton-float32-a100"])
 def test_default_positions_follow_the_offset_over_several_tiles(backend):
     offset = np.array([60, 13], np.int32)
     places = np.arange(70) + offset[:, None], np.arange(130)[None]

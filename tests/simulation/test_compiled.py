@@ -168,8 +168,7 @@ def test_triton_spills_in_no_tile_loop_in_16_bits(chip, head_dim, case):
     )
     for program in programs:
         spills = [turn.spill_instructions for turn in machine_code.tile_loops(program)]
-        is_the_known_one = (chip, head_dim, program.name) == ("a100", 64, "term_gradient")
-        assert sum(spills) <= 2 * is_the_known_one, program
+        assert not any(spills), program
 
 
 def test_full_tiles_cost_little_more_than_the_bare_loop():

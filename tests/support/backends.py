@@ -69,7 +69,7 @@ def variants():
     return [*named, Backend("auto", jnp.bfloat16, "h100")]
 
 
-ON_REQUEST = [Backend("cudnn", jnp.bfloat16, "a100")]
+ON_REQUEST = [Backend("cudnn", jnp.bfloat16, "a100"), Backend("triton", jnp.float32, "a100")]
 
 
 def select(names, *, real):

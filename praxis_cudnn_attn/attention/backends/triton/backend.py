@@ -49,6 +49,7 @@ _OLDEST_FOR_BLACKWELL = Version("3.7")
 # From this one on, Triton's own choice of PTX is too new for CUDA 12 on every chip.
 _WRITES_NEWER_PTX = Version("3.9")
 _LARGEST_LATENT = 512
+_HOPPER = 9
 
 # Up to this size, each program sums a table's gradient for itself, and results repeat exactly.
 _SMALL_TABLE = 1024
@@ -195,11 +196,18 @@ class TritonKernel(Kernel):
             if term is None:
                 yield None
                 continue
-            total, small = jnp.zeros_like(term, jnp.float32), _small(self.tilings.query_gradient)
+            total = jnp.zeros_like(term, jnp.float32)
             for site in (one for one in sites if one.term == number):
                 run = functools.partial(_site_gradient, call, site, sites[site])
-                total += _shrinking(run, small if site.places else small._replace(step=small.own))
+                total += _shrinking(run, self._tiling_for(site))
             yield total.astype(term.dtype)
+
+    def _tiling_for(self, site: Site) -> Tiling:
+        tiling = _small(self.tilings.query_gradient)
+        # A square tile has the fewest diagonals to sum for each logit. Other chips would spill.
+        if not site.places and self.problem.target.capability[0] == _HOPPER:
+            return tiling._replace(step=tiling.own)
+        return tiling
 
 
 def _shrinking[T](run: Callable[[Tiling], T], tiling: Tiling) -> T:
