@@ -17,7 +17,7 @@ import jax, numpy as np
 from absl import app
 from praxis import base_layer, pax_fiddle
 from praxis_cudnn_attn import CudnnDotProductAttention
-from praxis_cudnn_attn.attention import self_check
+from praxis_cudnn_attn.attention.checks import self_check
 
 self_check._is_wanted = lambda target: True  # as on an accelerator
 

@@ -278,7 +278,7 @@ import ctypes, os, signal, sys
 import jax
 from praxis_cudnn_attn import dot_product_attention
 from praxis_cudnn_attn.attention import selection, target
-from praxis_cudnn_attn.attention.self_check import hard_case
+from praxis_cudnn_attn.attention.checks import hard_case
 target._default_device = lambda: target.Target("other", "a new chip")
 hard_case.run = lambda _: eval(sys.argv[1])
 with selection.recording() as choices:

@@ -110,7 +110,7 @@ def test_the_job_s_length_picks_the_kernel(log):
     ).set(decode_cache=False)
     with testing.emulated_cudnn():
         short, long = (
-            testing.assert_matches_stock(config, seq_len=96, job_seq_len=n) for n in (None, 8192)
+            testing.assert_matches_stock(config, seq_len=132, job_seq_len=n) for n in (None, 8192)
         )
     assert ("cudnn" in short.backends, long.backends) == (False, {"cudnn"})
     assert log()[-1].startswith("Matches stock Praxis: cudnn on h100 (emulated)")
