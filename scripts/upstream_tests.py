@@ -59,8 +59,7 @@ class Swap:
             stack.enter_context(selection.watching(self._watch))
             yield
 
-    def _watch(self, _: str, plan: selection.Planned) -> None:
-        choice = plan.choice
+    def _watch(self, _: str, choice: selection.Choice, __: Any) -> None:
         self._was_fused |= choice.is_fused
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

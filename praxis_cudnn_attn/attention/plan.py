@@ -124,13 +124,12 @@ class AttentionPlan:
         choice = selection.choose(on_one_device, caller)
         if sharding_plan and choice.is_fused:
             choice = dataclasses.replace(choice, across_devices=sharding_plan.route)
+        selection.report(choice, caller, mask)
         score_terms: tuple[Term, ...] = ()
         if function := choice.problem.formula.score_function:
             seen = functools.partial(stock.allowed, formula, mask, (q_len, kv_len), mask_terms)
             score_terms = function.terms(closed_over, shape, None if choice.is_fused else seen)
-        plan = cls(inputs, mask, analysis, score_terms, mask_terms, choice, sharding_plan)
-        selection.report(caller, plan)
-        return plan
+        return cls(inputs, mask, analysis, score_terms, mask_terms, choice, sharding_plan)
 
     @property
     def has_dropout(self) -> bool:

@@ -5,9 +5,6 @@ import contextvars
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Protocol
-
-from jax import Array
 
 from praxis_cudnn_attn.attention import backend_list, backends, preferences, tuning
 from praxis_cudnn_attn.attention.backends.base import Backend, Branch
@@ -18,14 +15,13 @@ from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.tuning import Tuned
 from praxis_cudnn_attn.attention.types import Problem, Refusal, Topic
 
-type _Watcher = Callable[[str, "Planned"], None]
+type _Watcher = Callable[[str, "Choice", Mask], None]
 _watcher: contextvars.ContextVar[_Watcher | None] = contextvars.ContextVar("watcher", default=None)
 
 # Refusals that leave the call on the kernel that is meant for it, so that no warning is due.
 _EXPECTED = "choice", "decoding", "functions"
 
 _USUAL_DOCUMENT = 430  # the mean length in web text, in tokens
-_ROWS_OF_A_SERVER = 2**16  # with so many, any cache is large enough to get a kernel
 
 
 class BackendError(ValueError):
@@ -40,14 +36,11 @@ class Caller:
       name: A layer's path, or the function's name.
       remedies: By `Refusal.about`, the remedy in terms of this caller's own settings.
       needs_stock: The caller's own reasons, if it has any, why no fused backend will do.
-      job_seq_len: If this call stands in for a job's, the length of that job's rows. The call then
-        gets the route that the job would.
     """
 
     name: str = "dot_product_attention"
     remedies: Mapping[Topic, str] = dataclasses.field(default_factory=dict)
     needs_stock: Sequence[Refusal] = ()
-    job_seq_len: int | None = None
 
     def reworded(self, refusal: Refusal) -> Refusal:
         if refusal.about is None or refusal.about not in self.remedies:
@@ -116,8 +109,6 @@ type _Declined = list[tuple[str, Refusal]]
 
 def choose(problem: Problem, caller: Caller, tuned: Tuned | None = None) -> Choice:
     """The backend that the options name, or for "auto" the first that has no objection."""
-    if caller.job_seq_len is not None:
-        return _as_in_the_job(problem, caller, caller.job_seq_len)
     tuned = tuned or tuning.for_problem(problem)
     if problem.options.backend != "auto":
         return _named(backends.get(problem.options.backend), problem, caller, tuned)
@@ -131,15 +122,6 @@ def choose(problem: Problem, caller: Caller, tuned: Tuned | None = None) -> Choi
         if route_or_none:
             return Choice(route_or_none, tuple(declined))
     raise AssertionError("The stock backend refuses nothing.")
-
-
-def _as_in_the_job(problem: Problem, caller: Caller, length: int) -> Choice:
-    job = problem.resized(q_len=length, kv_len=length)
-    if problem.is_decoding:
-        job = problem.resized(batch=_ROWS_OF_A_SERVER, kv_len=max(length, problem.kv_len))
-    choice = choose(job, dataclasses.replace(caller, job_seq_len=None))
-    route = choice.route.with_problem(choice.route.first.as_received(problem))
-    return dataclasses.replace(choice, route=route)
 
 
 def _named(backend: Backend, problem: Problem, caller: Caller, tuned: Tuned) -> Choice:
@@ -268,24 +250,12 @@ def _may_be_packed(problem: Problem) -> bool:
     return problem.mask.segment_ids is not None or problem.mask.dense is not None
 
 
-class Planned(Protocol):
-    """What a watcher may ask of a call whose route has been chosen."""
-
-    @property
-    def choice(self) -> Choice: ...
-
-    @property
-    def mask(self) -> Mask: ...
-
-    def shares(self) -> dict[str, Array]: ...
-
-
-def report(caller: Caller, plan: Planned) -> None:
+def report(choice: Choice, caller: Caller, mask: Mask) -> None:
     """Logs each distinct choice once. It is a warning if a better backend could not run."""
     if (watch := _watcher.get()) is not None:
-        watch(caller.name, plan)
+        watch(caller.name, choice, mask)
     else:
-        _log(plan.choice)
+        _log(choice)
 
 
 def _log(choice: Choice) -> None:
@@ -295,7 +265,7 @@ def _log(choice: Choice) -> None:
 
 @contextlib.contextmanager
 def watching(watch: _Watcher) -> Iterator[None]:
-    """Gives `watch` each caller's name and plan while tracing, in place of logging."""
+    """Gives `watch` each caller's name, choice and mask while tracing, in place of logging."""
     token = _watcher.set(watch)
     try:
         yield
@@ -308,10 +278,10 @@ def recording(*, also_log: bool = False) -> Iterator[dict[str, Choice]]:
     """Collects the choices by caller."""
     choices: dict[str, Choice] = {}
 
-    def keep(name: str, plan: Planned) -> None:
-        choices[name] = plan.choice
+    def keep(name: str, choice: Choice, _: Mask) -> None:
+        choices[name] = choice
         if also_log:
-            _log(plan.choice)
+            _log(choice)
 
     with watching(keep):
         yield choices

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.api import dot_product_attention
 from praxis_cudnn_attn.attention.checks import reference, trial
 from praxis_cudnn_attn.attention.checks.trial import Results
@@ -22,7 +21,6 @@ from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.kv_cache import Cache
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.attention.selection import Choice
 from praxis_cudnn_attn.comparison.witness import Checked, Witness
 
 _FOR_MINUS_INFINITY = -2.0  # far from the 0 of unwritten memory, and not so far as to hide errors
@@ -41,29 +39,13 @@ def failures(arguments: _Arguments, witness: Witness) -> list[str]:
     """What is wrong with `dot_product_attention(**arguments)`, for each size of logits."""
     found = []
     for where, given in _with_trained_logits_too(arguments):
-        with selection.recording():
+        with witness.watching():
             got = fused_results(given)
-        choice, shares = _what_runs(given)
-        witness.note_choice(choice)
-        witness.listener(choice)(shares)
-        is_in_16_bits = choice.problem.dtype.itemsize < 4
+        is_in_16_bits = witness.choices[-1].problem.dtype.itemsize < 4
         tolerance = reference.TOLERANCE if is_in_16_bits else reference.IN_FLOAT32
         if fault := trial.fault(got, plain_results(given), tolerance):
             found.append(f"{fault.capitalize()}{where}.")
     return found
-
-
-def _what_runs(arguments: _Arguments) -> tuple[Choice, dict[str, Array]]:
-    """The call's choice, and each backend's share of it on these arrays. No kernel runs."""
-    planned: list[selection.Planned] = []
-
-    def shares(floats: Results) -> dict[str, Array]:
-        with selection.watching(lambda _, plan: planned.append(plan)):
-            dot_product_attention(**_with_floats(arguments, floats))
-        return planned[0].shares()
-
-    found = jax.jit(shares)(_floats(arguments))
-    return planned[0].choice, found
 
 
 def _with_trained_logits_too(arguments: _Arguments) -> Iterator[tuple[str, _Arguments]]:

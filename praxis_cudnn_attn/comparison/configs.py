@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import logging
 import warnings
@@ -13,22 +12,18 @@ import fiddle as fdl
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen as nn
 from jax import Array
 from praxis import base_layer, layers, pax_fiddle
 
 from praxis_cudnn_attn import pax
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.common.log import log_once
-from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.comparison import calls, decoding, long_rows, measure, sharpening, variants
 from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison
 from praxis_cudnn_attn.comparison.sharpening import Sharpened
 from praxis_cudnn_attn.comparison.survey import Path, Survey
-from praxis_cudnn_attn.comparison.witness import Checked, Witness, reporting
+from praxis_cudnn_attn.comparison.witness import Checked, Witness
 from praxis_cudnn_attn.layers import conversion
-from praxis_cudnn_attn.layers.base import FusedAttention
-from praxis_cudnn_attn.layers.replay import shadowed
 
 _SEED = 0
 _OUTPUTS = {
@@ -57,7 +52,7 @@ def assert_matches_stock(
     failures = _first_failures(comparisons, weights, batches)
     for path in weights.large:
         layer = comparisons[0].fused.survey.layers[path]
-        failures += long_rows.failures(layer, weights.usual, seq_len, witness)
+        failures += long_rows.failures(layer, weights.usual, seq_len, witness.job_seq_len)
     checked = witness.verdict(failures, "stock Praxis")
     if checked.backends <= {"stock"}:
         reason = next(iter(witness.choices), "No layer reached the fused method.")
@@ -167,39 +162,6 @@ def _batches(config: Any, rows: int, length: int) -> Iterator[tuple[str, calls.B
         yield name, calls.batch_for(config, ids, _SEED + 1)
 
 
-@contextlib.contextmanager
-def _watched(witness: Witness) -> Iterator[None]:
-    """Inside, fused layers choose their kernels as in the job, and tell the witness what runs."""
-
-    def as_in_the_job(as_caller: Any, *arguments: Any) -> selection.Caller:
-        caller: selection.Caller = as_caller(*arguments)
-        return dataclasses.replace(caller, job_seq_len=witness.job_seq_len)
-
-    def reported(make_plan: Any, *args: Any, **kwargs: Any) -> AttentionPlan:
-        plan: AttentionPlan = make_plan(*args, **kwargs)
-        if not plan.choice.is_fused:
-            return plan
-        query = reporting(plan.inputs.query, witness.listener(plan.choice), plan.shares())
-        return dataclasses.replace(plan, inputs=plan.inputs._replace(query=query))
-
-    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        layer = context.module
-        if not isinstance(layer, FusedAttention) or "_plan" in vars(layer):
-            return method(*args, **kwargs)
-        # Flax does not intercept a mixin's own methods, so they are replaced meanwhile.
-        with (
-            shadowed(layer, "_as_caller", functools.partial(as_in_the_job, layer._as_caller)),
-            shadowed(layer, "_plan", functools.partial(reported, layer._plan)),
-        ):
-            return method(*args, **kwargs)
-
-    with (
-        selection.watching(lambda _, plan: witness.note_choice(plan.choice)),
-        nn.intercept_methods(intercept),
-    ):
-        yield
-
-
 class _Model:
     def __init__(
         self,
@@ -213,9 +175,7 @@ class _Model:
         self.layer, self._batch = pax_fiddle.instantiate(config), batch
         self.survey = Survey()
         self._precision = precision
-        self._watching = (
-            selection.recording if is_reference else functools.partial(_watched, witness)
-        )
+        self._watching = selection.recording if is_reference else witness.watching
         self._rules = variants.as_reference if is_reference else contextlib.nullcontext
         self._is_fused = not is_reference
         self._call = functools.partial(calls.call, self.layer, is_fused=self._is_fused)

@@ -17,12 +17,13 @@ from praxis_cudnn_attn.comparison.witness import Witness
 from praxis_cudnn_attn.layers import functions
 
 
-def failures(layer: Layer, model_variables: Any, queries: int, witness: Witness) -> list[str]:
+def failures(layer: Layer, model_variables: Any, queries: int, length: int | None) -> list[str]:
     """What is wrong for so many queries at the row's end, and if they look ahead, at its start."""
-    length = witness.job_seq_len
     if length is None or length <= queries or not hasattr(type(layer.module), "make_mask_mod"):
         return []
     offsets = [length - queries] if layer.is_causal else [length - queries, 0]
+    # These calls may take another kernel than the layer does, so the model's witness is not told.
+    witness = Witness(require_gpu=False, job_seq_len=length)
 
     def check(module: Any) -> list[str]:
         """The function may read the layer's variables, so it is used while they are bound."""

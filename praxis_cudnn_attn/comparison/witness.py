@@ -1,7 +1,10 @@
 """Watches a parity check: which kernels really run in it, and on what."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -9,12 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.checks import store
 from praxis_cudnn_attn.attention.common.log import logger
-from praxis_cudnn_attn.attention.selection import Choice
+from praxis_cudnn_attn.attention.common.strictness import usual_promotion
+from praxis_cudnn_attn.attention.plan import AttentionPlan
+from praxis_cudnn_attn.attention.selection import Caller, Choice
 from praxis_cudnn_attn.attention.target import current_target
+from praxis_cudnn_attn.attention.types import Problem
 
 _GPU_KERNELS = frozenset({"cudnn", "triton"})
+# With this many rows a cache is large, so a step of decoding gets its kernel, and is compared.
+_ROWS_OF_A_SERVER = 2**16
+
+_one_check_at_a_time = threading.RLock()  # so that each puts back what it found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,13 +48,12 @@ class Checked:
 
 
 class Witness:
-    """Is told of each call in a check, and gives the verdict. `job_seq_len` is the user's."""
+    """With `job_seq_len`, short rows get the route and the tiles that rows of that length would."""
 
     def __init__(self, require_gpu: bool, job_seq_len: int | None = None) -> None:
         if job_seq_len is not None and not (isinstance(job_seq_len, int) and job_seq_len > 0):
             raise ValueError(f"Expected job_seq_len to be a positive integer, got {job_seq_len!r}.")
         self.choices: list[Choice] = []
-        self._followed: set[Choice] = set()
         self._ran: set[str] = set()
         self._ran_in_steps: set[str] = set()
         self.job_seq_len = job_seq_len
@@ -55,23 +65,45 @@ class Witness:
                 "this where `praxis-cudnn-attn doctor` finds one, and outside any emulation."
             )
 
-    def note_choice(self, choice: Choice) -> None:
-        self.choices.append(choice)
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """The attention that is traced inside reports to this witness whenever it runs.
 
-    def listener(self, choice: Choice) -> Callable[[Mapping[str, Any]], None]:
-        """Takes each backend's share of a call. That depends on the data, so only a run can say."""
-        self._followed.add(choice)
+        Every call passes through the two functions that are wrapped meanwhile, whether a fused
+        layer makes it or a user's own code. So the attention itself knows nothing of a check.
+        """
+        with (
+            _one_check_at_a_time,
+            _wrapped(selection, "choose", self._choose_as_in_the_job),
+            _wrapped(AttentionPlan, "result", self._reported_result),
+            selection.watching(lambda _, choice, __: self.choices.append(choice)),
+        ):
+            yield
 
-        def note(shares: Mapping[str, Any]) -> None:
-            self._note(choice, [name for name, share in shares.items() if share > 0])
+    def _choose_as_in_the_job(self, choose: Any, problem: Problem, caller: Caller) -> Choice:
+        length, job = self.job_seq_len, problem
+        if length is not None and problem.is_decoding:
+            job = problem.resized(batch=_ROWS_OF_A_SERVER, kv_len=max(length, problem.kv_len))
+        elif length is not None:
+            job = problem.resized(q_len=length, kv_len=length)
+        choice: Choice = choose(job, caller)
+        route = choice.route.with_problem(choice.route.first.as_received(problem))
+        return dataclasses.replace(choice, route=route)
 
-        return note
+    @usual_promotion()
+    def _reported_result(self, compute: Any, plan: AttentionPlan, *args: Any, **kwargs: Any) -> Any:
+        """Which backend runs may depend on the data, so the program has to say."""
+        result = compute(plan, *args, **kwargs)
+        if not plan.choice.is_fused:
+            return result
+        listener = functools.partial(self._note, plan.choice)
+        return result._replace(out=reporting(result.out, listener, plan.shares()))
 
     def verdict(self, failures: list[str], reference: str) -> Checked:
         """Raises `AssertionError` if there are failures, or if the GPU's kernel did not run."""
         for choice in self.choices:
-            if choice not in self._followed:  # as a step of decoding, which has no switch
-                self._note(choice, [choice.expected_backend])
+            if not choice.is_fused:
+                self._note(choice, {choice.backend: 1})
         ran = frozenset(self._ran or self._ran_in_steps)
         checked = Checked(ran, str(self._target), store.versions(self._target))
         if failures:
@@ -92,9 +124,26 @@ class Witness:
         logger().info(f"Matches {reference}: {checked} ({forms}).")
         return checked
 
-    def _note(self, choice: Choice, backends: list[str]) -> None:
+    def _note(self, choice: Choice, shares: Mapping[str, Any]) -> None:
         names = self._ran_in_steps if choice.problem.is_decoding else self._ran
-        names.update(backends)
+        names.update(name for name, share in shares.items() if share > 0)
+
+
+@contextlib.contextmanager
+def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """In this thread, calls of `owner.name` go to `wrapper`, which gets the original first."""
+    original, thread = getattr(owner, name), threading.get_ident()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(*args, **kwargs)
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, call)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def reporting(array: Array, listener: Callable[[Any], None], report: Any) -> Array:

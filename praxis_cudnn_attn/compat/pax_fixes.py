@@ -113,7 +113,10 @@ def _load_lingvo_ops(library: Path) -> Any:
 
 
 def defer_lingvo_ops() -> None:
-    """Lingvo's compiled ops need glibc 2.38, and importing any stock experiment loads them."""
+    """Loads Lingvo's compiled ops only on first use.
+
+    They need glibc 2.38, and importing any stock experiment would load them.
+    """
     spec = importlib.util.find_spec("lingvo")
     assert spec is not None and spec.submodule_search_locations
     folder = Path(spec.submodule_search_locations[0], "core", "ops")

@@ -12,7 +12,7 @@ from praxis import layers, pax_fiddle
 from praxis.layers.grouped_query_attention import GroupedQueryAttention
 from praxis.layers.multi_query_attention import MultiQueryDotProductAttention
 
-from praxis_cudnn_attn import CudnnDotProductAttention, Mask, testing
+from praxis_cudnn_attn import CudnnDotProductAttention, Mask, dot_product_attention, testing
 from praxis_cudnn_attn.comparison import measure
 from praxis_cudnn_attn.layers import praxis_masks, steps
 from praxis_cudnn_attn.layers.base import FusedAttention
@@ -114,6 +114,19 @@ def test_the_job_s_length_picks_the_kernel(log):
         )
     assert ("cudnn" in short.backends, long.backends) == (False, {"cudnn"})
     assert log()[-1].startswith("Matches stock Praxis: cudnn on h100 (emulated)")
+
+
+class AlsoCallsTheFunction(CudnnDotProductAttention):
+    def _dot_atten(self, query, key, value, atten_mask, relative_bias=None):
+        value = dot_product_attention(query, key, value, is_causal=True)
+        return super()._dot_atten(query, key, value, atten_mask, relative_bias)
+
+
+@pytest.mark.long
+def test_the_job_s_length_also_picks_the_kernel_of_a_layer_s_own_call():
+    config = samples.attention(AlsoCallsTheFunction, decode_cache=False)
+    checked = testing.assert_matches_stock(config, seq_len=32, job_seq_len=2048)
+    assert checked.backends == {"blockwise"}
 
 
 def test_a_fault_in_decoding_alone_is_caught(monkeypatch):

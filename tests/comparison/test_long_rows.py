@@ -1,5 +1,6 @@
 """A parity check sees a window in a layer's own mask function, though its rows are shorter."""
 
+import jax
 import pytest
 from praxis import base_layer
 
@@ -50,3 +51,17 @@ def test_a_kernel_that_drops_the_window_fails(config, monkeypatch):
     monkeypatch.setattr(as_functions, "for_mask", lambda *_: (None, ()))
     with pytest.raises(AssertionError, match="mask function on a row of 256 tokens: The output"):
         testing.assert_matches_stock(config, backend="blockwise", **LENGTHS)
+
+
+class AlsoBeyondTriton(LooksAhead):
+    def make_score_mod(self, inputs, segment_pos):
+        return lambda score, b, h, q, kv: score + jax.lax.lgamma(2 + score**2) / 8
+
+
+@pytest.mark.long
+def test_only_the_model_s_own_kernel_counts_as_having_run():
+    """The mask function alone would run on Triton."""
+    config = samples.attention(AlsoBeyondTriton, num_heads=1, decode_cache=False)
+    with testing.emulated_cudnn():
+        checked = testing.assert_matches_stock(config, seq_len=32, job_seq_len=2048)
+    assert checked.backends == {"blockwise"}

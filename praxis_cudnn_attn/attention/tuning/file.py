@@ -221,10 +221,7 @@ def _unexpected(place: str, expected: str, value: Any) -> ValueError:
 
 
 def facts(problem: Problem) -> dict[str, Fact]:
-    """Returns the facts about a call that an entry's conditions can ask for.
-
-    The value of each condition for this call.
-    """
+    """Returns this call's value for each condition that an entry can ask for."""
     dtype = "16-bit" if problem.dtype.itemsize == 2 else problem.dtype.name
     if dtype == "float32" and not problem.target.multiplies_full_float32(problem.precision):
         dtype = "tf32"

@@ -76,7 +76,7 @@ def _varies(rows: Any) -> bool:
 def specs(job: Job, *, batch_size: int | None = None, seq_len: int | None = None) -> Any:
     """Works out the shapes of a job's batch, without opening its data.
 
-    The global batch, or under pmap one device's.
+    They are those of the global batch, or under pmap of one device's.
     """
     rows = batch_size or _configured_rows(job.dataset)
     if job.specs_provider is None or conversion.configs(job.specs_provider, base_input.BaseInput):

@@ -45,9 +45,9 @@ def of(job: Job, task: Any, batches: Sequence[Any]) -> list[Calls]:
         if path not in seen or not any(map(np.any, jax.tree.leaves(seen[path]))):
             seen[path] = mask
 
-    def watch(path: str, plan: selection.Planned) -> None:
+    def watch(path: str, _: Choice, mask: Mask) -> None:
         if path in leaders:
-            share = cropped(plan.mask, leaders[path].choice.problem)
+            share = cropped(mask, leaders[path].choice.problem)
             jax.debug.callback(functools.partial(keep, path), share)
 
     jax.clear_caches()

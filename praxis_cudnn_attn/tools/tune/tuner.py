@@ -207,7 +207,7 @@ def _noting_failure(row: Row) -> Iterator[None]:
 def candidate_tilings(built_in: Tiling, earlier: Tiling) -> list[Tiling]:
     """Lists the tilings to time for one program.
 
-    Both of these, then those one step from the earlier best, so a second run goes further.
+    These two come first, and then those one step from `earlier`, so a second run goes further.
     """
     return list(dict.fromkeys([built_in, earlier, *filter(_is_sensible, _neighbours(earlier))]))
 
