@@ -303,13 +303,13 @@ def test_a_fused_model_has_no_square_array_and_no_bias(kind):
     assert "fmhaScaleBias" not in program.as_text()
 
 
-def sorts(jaxpr, in_loop=False):
-    """For each sort in a program, whether it is in a loop. Only the analysis of a mask sorts."""
+def analyses(jaxpr, in_loop=False):
+    """For each analysis of a mask in a program, whether it is in a loop."""
     for equation in jaxpr.eqns:
-        if equation.primitive.name == "sort":
+        if equation.params.get("name") == "analyse":
             yield in_loop
         for inner in jaxprs_in_params(equation.params):
-            yield from sorts(inner, in_loop or equation.primitive.name in ("scan", "while"))
+            yield from analyses(inner, in_loop or equation.primitive.name in ("scan", "while"))
 
 
 @pytest.mark.long(but=["repeated"])
@@ -322,7 +322,7 @@ def test_a_fused_model_analyses_each_mask_once_a_step(kind):
         data = [LONG, LONG]
     with compile_target("h100"):
         step = pair.runner("auto", jnp.bfloat16).trace((pair.shapes(None, (), *data), ()), *data)
-    assert list(sorts(step.jaxpr.jaxpr)) == [False] * (3 if kind == "encoder-decoder" else 1)
+    assert list(analyses(step.jaxpr.jaxpr)) == [False] * (3 if kind == "encoder-decoder" else 1)
 
 
 def test_a_stock_model_has_a_square_array():
@@ -345,9 +345,12 @@ def model_memory(config, call, sides, length):
 
 def t5():
     bias = pax_fiddle.Config(layers.RelativeBias)
-    return samples.encoder_decoder(
+    config = samples.encoder_decoder(
         atten=pax_fiddle.Config(layers.DotProductAttention, relative_bias_tpl=bias)
     )
+    block = config.decoder_stacked_transformer_tpl.transformer_layer_params_tpl
+    block.cross_atten_tpl = block.tr_atten_tpl.clone().set(relative_bias_tpl=None)
+    return config
 
 
 @pytest.mark.long

@@ -14,6 +14,7 @@ from praxis_cudnn_attn import Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import selection, tuning
 from praxis_cudnn_attn.attention.backends import blockwise
 from praxis_cudnn_attn.attention.backends.triton import launch
+from praxis_cudnn_attn.attention.masks.analysis import analyse
 from praxis_cudnn_attn.attention.tuning import file
 from praxis_cudnn_attn.attention.tuning.file import Tiling
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
@@ -122,12 +123,13 @@ def test_a_backend_is_timed_only_if_it_is_right(monkeypatch, fresh_traces):
         return {row.backend: row for row in tuner.Tuner(math.inf).run(found)}
 
     assert all(row.milliseconds and not row.problem for row in rows().values())
-    kernel = blockwise.kernel
+    kernel = blockwise._kernel
 
-    def without_ids(problem, mask, *rest, **options):
-        return kernel(problem, Mask(causal=True), *rest, **options)
+    def without_ids(share):
+        mask = Mask(causal=True)
+        return kernel(share._replace(mask=mask, analysis=analyse(mask, share.operands.extent)))
 
-    monkeypatch.setattr(blockwise, "kernel", without_ids)
+    monkeypatch.setattr(blockwise, "_kernel", without_ids)
     jax.clear_caches()
     faulty = rows()
     assert faulty["blockwise"].milliseconds is None
