@@ -199,13 +199,15 @@ class TritonKernel(Kernel):
             total = jnp.zeros_like(term, jnp.float32)
             for site in (one for one in sites if one.term == number):
                 run = functools.partial(_site_gradient, call, site, sites[site])
-                total += _shrinking(run, self._tiling_for(site))
+                total += _shrinking(run, self._tiling_for(site, term))
             yield total.astype(term.dtype)
 
-    def _tiling_for(self, site: Site) -> Tiling:
+    def _tiling_for(self, site: Site, term: Term) -> Tiling:
         tiling = _small(self.tilings.query_gradient)
-        # A square tile has the fewest diagonals to sum for each logit. Other chips would spill.
-        if not site.places and self.problem.target.capability[0] == _HOPPER:
+        # A square tile has the fewest diagonals to sum for each logit. But it would spill on other
+        # chips, or beside the atomics of a large table.
+        is_small = math.prod(term.shape[4:]) <= _SMALL_TABLE
+        if not site.places and is_small and self.problem.target.capability[0] == _HOPPER:
             return tiling._replace(step=tiling.own)
         return tiling
 
