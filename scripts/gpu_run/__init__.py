@@ -17,9 +17,8 @@ The archive is valid whenever the run is killed, and the last lines of the outpu
     tuning/*.json    what `tune` wrote
     tests/*.json     the record of the tests, which belongs in docs/hardware/
 
-Before you compare two hosts, read which of cuDNN's calls each timing made. Users get packing only
-from cuDNN 9.25. The checks and timings pack from 9.19, to learn if that limit could be lowered.
-`--cudnn=91900` makes a rehearsal choose as on cuDNN 9.19.
+Before you compare two hosts, read which of cuDNN's calls each timing made, since an old cuDNN
+cannot pack. `--cudnn=91900` makes a rehearsal choose as on cuDNN 9.19.
 
 To check another kernel, add to `cases.CASES`; to time another workload, to `scripts.goals.GOALS`;
 and for another kind of work, to `stages.STAGES`.

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import jax
 
-from praxis_cudnn_attn.attention.backends.cudnn import packed
 from praxis_cudnn_attn.simulation import targets
 
 
@@ -18,8 +17,6 @@ def from_command_line() -> Iterator[argparse.Namespace]:
     parser.add_argument("--emulate")
     parser.add_argument("--cudnn", type=int)
     options = parser.parse_args()
-    # Or on a host with an older cuDNN, the path that users take would be neither checked nor timed.
-    packed.OLDEST_VERSION_THAT_PACKS = 91900
     if options.emulate:
         with targets.simulated(options.emulate, "emulated", options.cudnn).in_force():
             yield options

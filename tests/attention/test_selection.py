@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -188,10 +189,16 @@ def test_a_cudnn_with_known_faults_is_declined(monkeypatch):
         choose("h100", backend="cudnn")
 
 
-@pytest.mark.parametrize(("version", "packs"), [(91700, False), (92400, False), (92500, True)])
-def test_packing_needs_a_cudnn_that_takes_empty_sequences(monkeypatch, version, packs):
-    monkeypatch.setattr(chips, "CUDNN_VERSION", version)
-    assert ("causal packed" if packs else "packing needs cuDNN 9.25") in packed_form()
+@pytest.mark.parametrize(
+    ("capability", "too_old", "oldest"),
+    [((9, 0), 91801, 19), ((10, 0), 92400, 25), ((12, 0), 92501, 26)],
+)
+def test_packing_needs_a_cudnn_that_takes_empty_sequences(monkeypatch, capability, too_old, oldest):
+    monkeypatch.setitem(chips.GPUS, "h100", replace(chips.GPUS["h100"], capability=capability))
+    monkeypatch.setattr(chips, "CUDNN_VERSION", too_old)
+    assert f"packing needs cuDNN 9.{oldest} or newer" in packed_form()
+    monkeypatch.setattr(chips, "CUDNN_VERSION", 90000 + 100 * oldest)
+    assert "causal packed" in packed_form()
 
 
 def test_a_named_cudnn_leaves_a_prefix_to_the_fallback_and_says_so():

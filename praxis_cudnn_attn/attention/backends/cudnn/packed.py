@@ -31,11 +31,17 @@ from praxis_cudnn_attn.attention.types import (
 
 GRID_LIMIT = 65_535  # CUDA's, on the axis that counts a call's sequences
 
-# Spare slots have length 0, which cuDNN supports from 9.25. That also clears the older limits:
-# Ampere packs from 9.18.1, and before 9.18 Hopper's packed backward pass is reported to give NaN.
-OLDEST_VERSION_THAT_PACKS = 92500
+# The oldest cuDNN that packs, as its major and minor number. Spare slots have length 0, which
+# cuDNN supports from 9.25.
+_OLDEST_THAT_PACKS = 9, 25
+_OLDEST_THAT_PACKS_BY_GENERATION = {
+    9: (9, 19),  # an H200 has passed the GPU run on this one
+    12: (9, 26),  # before it, an empty sequence hits an illegal instruction
+}
 
-_TOKENS_A_SLOT, _FEWEST_A_ROW, _MOST_A_ROW = 256, 16, 64
+# Three times what web text needs, since on Hopper a spare slot costs far less than an overflow.
+# The manual's page on performance has the timings, which go up to this many slots.
+_TOKENS_A_SLOT, _FEWEST_A_ROW, _MOST_A_ROW = 128, 16, 512
 # Elsewhere cuDNN wants a row of statistics for each slot, and a workspace for each too.
 _HOPPER_AND_BLACKWELL = 9, 10
 # For those other chips, and the deterministic pass, in which each slot takes a row's workspace.
@@ -45,8 +51,9 @@ _WORKSPACE_BUDGET = 4 * 2**30
 def refusal(problem: Problem) -> Refusal | None:
     """Why cuDNN cannot pack this problem's documents."""
     target = problem.target
-    if (target.cudnn_version or 0) < OLDEST_VERSION_THAT_PACKS:
-        return base.not_installed("packing needs cuDNN 9.25 or newer", "install that")
+    major, minor = _OLDEST_THAT_PACKS_BY_GENERATION.get(target.capability[0], _OLDEST_THAT_PACKS)
+    if (target.cudnn_version or 0) < major * 10_000 + minor * 100:
+        return base.not_installed(f"packing needs cuDNN {major}.{minor} or newer", "install that")
     if _layout(problem) != "packed" and workspace.is_deterministic():
         return Refusal(f"it cannot pack on {target.name} under XLA's determinism flags")
     if slots_a_row(problem) < 1:
