@@ -8,7 +8,7 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from praxis_cudnn_attn.attention.backends.cudnn import handler
 from praxis_cudnn_attn.simulation.chips import Gpu
@@ -62,15 +62,23 @@ def _handler() -> ctypes.CDLL:
     return library
 
 
-def workspace_of(description: str, gpu: Gpu) -> int:
-    """Has the real handler build a graph's plan, and returns the bytes that this needs."""
-    reason, chip = ctypes.create_string_buffer(1000), json.dumps(properties(gpu))
-    needed: int = _handler().build_for(
-        description.encode(), chip.encode(), sm_version(gpu), reason, ctypes.c_size_t(len(reason))
+class Plan(NamedTuple):
+    workspace: int  # in bytes
+    engine: str  # such as eng1
+    knobs: str  # such as k24=7_k27=0
+
+
+@functools.cache
+def plan_for(description: str, gpu: Gpu) -> Plan:
+    """Has the real handler build a graph's plan."""
+    answer, chip = ctypes.create_string_buffer(1000), json.dumps(properties(gpu))
+    workspace = _handler().build_for(
+        description.encode(), chip.encode(), sm_version(gpu), answer, ctypes.c_size_t(len(answer))
     )
-    if needed < 0:
-        raise RefusedError(reason.value.decode())
-    return needed
+    if workspace < 0:
+        raise RefusedError(answer.value.decode())
+    engine, _, knobs = answer.value.decode().partition("_")
+    return Plan(workspace, engine, knobs)
 
 
 def sm_version(gpu: Gpu) -> int:

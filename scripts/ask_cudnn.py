@@ -1,7 +1,9 @@
 """Asks cuDNN about each call that the package sends it. Needs g++, and no GPU.
 
 For a graph of ours, the real handler builds the plan, whose workspace must fit the one that we give
-it. JAX's calls are rebuilt as XLA builds them, in `stream_executor/cuda/cuda_dnn.cc`.
+it. A capped plan must also have the engine that the same mask gets as flags, since a mask that is
+only respelt can send a chip to an older generation's. JAX's calls are rebuilt as XLA builds them,
+in `stream_executor/cuda/cuda_dnn.cc`.
 """
 
 import argparse
@@ -29,6 +31,9 @@ from scripts.cudnn_forms import SIZES, Form, GraphCall, Sizes, collect
 _CONTROL = Form(backward=True, sizes=Sizes(2, 512, 512, 4, 4, 512))
 # Our figure for JAX's calls only informs reports. XLA asks cuDNN itself.
 _TOLERANCE = 0.01
+# cuDNN numbers the forward engines of Ampere, Hopper and Blackwell twice: for a graph that is
+# spelt out, as a capped one is, and for one of flags.
+_ENGINE_FOR_FLAGS = {"eng1": "eng8", "eng2": "eng9", "eng3": "eng10"}
 
 
 @dataclasses.dataclass
@@ -36,15 +41,14 @@ class Answer:
     chip: str
     kind: str
     fault: str = ""
+    remark: str = ""
 
 
 def fault_in(gpu: Gpu, call: Form | GraphCall, *, builds_jax_s: bool = False) -> str:
     """Empty if cuDNN takes the call, with the workspace that we expect."""
     try:
         if isinstance(call, GraphCall):
-            needed = absent_gpu.workspace_of(call.description, gpu)
-            is_enough = needed <= call.workspace
-            return "" if is_enough else f"needs {needed:,} bytes, and gets {call.workspace:,}"
+            return _fault_in_a_graph(gpu, call)
         graph = _checked(gpu, call)
     except RefusedError as error:
         return " ".join(str(error).split())
@@ -54,6 +58,28 @@ def fault_in(gpu: Gpu, call: Form | GraphCall, *, builds_jax_s: bool = False) ->
     needed, ours = graph.get_workspace_size(), _our_figure(gpu, call)
     is_close = math.isclose(needed, ours, rel_tol=_TOLERANCE)
     return "" if is_close else f"needs {needed:,} bytes, and we count {ours:,}"
+
+
+def _fault_in_a_graph(gpu: Gpu, call: GraphCall) -> str:
+    plan = absent_gpu.plan_for(call.description, gpu)
+    if plan.workspace > call.workspace:
+        return f"needs {plan.workspace:,} bytes, and gets {call.workspace:,}"
+    if call.with_flags:
+        tuned = absent_gpu.plan_for(call.with_flags, gpu).engine
+        same_engine = plan.engine if call.backward else _ENGINE_FOR_FLAGS.get(plan.engine)
+        if tuned not in (plan.engine, same_engine):
+            return f"gets {plan.engine}, and the same mask as flags gets {tuned}"
+    return ""
+
+
+def _other_knobs(gpu: Gpu, call: Form | GraphCall) -> str:
+    """They are no fault, since cuDNN may rightly tile a cap's extra work in another way."""
+    if not (isinstance(call, GraphCall) and call.with_flags):
+        return ""
+    ours, tuned = (
+        absent_gpu.plan_for(one, gpu).knobs for one in (call.description, call.with_flags)
+    )
+    return "" if ours == tuned else f"has the knobs {ours}, and as flags {tuned}"
 
 
 def _our_figure(gpu: Gpu, form: Form) -> int:
@@ -138,12 +164,12 @@ def ask(chip: str, sizes: Sizes) -> list[Answer]:
     jax.config.update("jax_platforms", "cpu")
     answers = []
     if not fault_in(GPUS[chip], _CONTROL):
-        answers.append(Answer(chip, "control", f"cuDNN should refuse {_CONTROL}."))
+        answers.append(Answer(chip, "control", f"{chip}: cuDNN should refuse {_CONTROL}."))
     for call, options in collect(chip, sizes).items():
         fault = fault_in(GPUS[chip], call, builds_jax_s=sizes in SIZES[:2])
-        answers.append(
-            Answer(chip, call.kind, fault and f"{call}\n  of {sizes} {options}\n  {fault}")
-        )
+        remark = "" if fault else _other_knobs(GPUS[chip], call)
+        which = f"{chip}: {call}\n  of {sizes} {options}\n  "
+        answers.append(Answer(chip, call.kind, fault and which + fault, remark and which + remark))
     return answers
 
 
@@ -177,7 +203,9 @@ def main() -> int:
             say(f"{chip}: {sizes}")
             answers += found
     _report(answers, chips)
-    faults = [f"{one.chip}: {one.fault}" for one in answers if one.fault]
+    remarks = [one.remark for one in answers if one.remark]
+    print("\n".join(remarks) or "Each capped plan has the knobs of the same mask as flags.")
+    faults = [one.fault for one in answers if one.fault]
     if not any(one.kind.startswith("graph") for one in answers):
         faults.append("Expected the traces to hold graphs. Run `praxis-cudnn-attn doctor`.")
     print("\n".join(faults) or "Head size 512, the control, was refused on every chip.")

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -70,6 +71,18 @@ class GraphCall:
     @property
     def backward(self) -> bool:
         return '"d_out"' in self.description
+
+    @property
+    def with_flags(self) -> str | None:
+        """The description of the same call with no cap, and its mask as flags. None if it is so."""
+        graph = json.loads(self.description)
+        if "score" not in graph:
+            return None
+        last_step = graph.pop("score")[-1]
+        graph.pop("score_gradient", None)
+        band = {name: last_step[name] for name in ("causal", "window") if name in last_step}
+        flags = {"lengths": '"q_lengths"' in self.description, "causal": False} | band
+        return json.dumps(graph | {"flags": flags})
 
     @property
     def kind(self) -> str:

@@ -31,13 +31,10 @@ _DTYPES: dict[str, Any] = {
     "BOOLEAN": np.bool_,
 }
 _MODES: dict[str, Any] = {
-    "ADD": np.add,
     "SUB": np.subtract,
     "MUL": np.multiply,
     "TANH_FWD": np.tanh,
     "CMP_LT": np.less,
-    "CMP_GE": np.greater_equal,
-    "CMP_GT": np.greater,
     "LOGICAL_AND": np.logical_and,
     "BINARY_SELECT": lambda if_true, if_false, test: np.where(test, if_true, if_false),
 }
@@ -148,6 +145,8 @@ def _evaluated(steps: list[dict[str, Any]], known: dict[str, Any], given: _Array
         inputs = [known[name] for name in step["inputs"]]
         if step["mode"] == "GEN_INDEX":
             result = np.indices(given.shape, sparse=True)[step["axis"] - 1]
+        elif step["mode"] == "BAND":
+            result = _within_band(step, *inputs)
         else:
             result = _MODES[step["mode"]](*inputs)
         known[step["name"]] = result = result.astype(_DTYPES[step["type"]])
@@ -163,15 +162,19 @@ def _logits(
     known |= {"q_lengths": sequence.q_len, "kv_lengths": sequence.kv_len, "minus_infinity": -np.inf}
     if "score" in graph:
         return _evaluated(graph["score"], known, products), known
-    flags, (_, row, column) = graph["flags"], np.indices(products.shape, sparse=True)
-    seen = np.ones(products.shape[1:], bool)[None]
-    if flags["lengths"]:
-        seen &= (row < sequence.q_len) & (column < sequence.kv_len)
-    if flags["causal"]:
-        seen &= row >= column
-    if "window" in flags:
-        seen &= row - column < flags["window"]
-    return np.where(seen, products, -np.inf), known
+    if graph["flags"]["lengths"]:
+        _, row, column = np.indices(products.shape, sparse=True)
+        products = np.where((row < sequence.q_len) & (column < sequence.kv_len), products, -np.inf)
+    return _within_band(graph["flags"], products), known
+
+
+def _within_band(band: dict[str, Any], logits: _Array) -> _Array:
+    _, row, column = np.indices(logits.shape, sparse=True)
+    if band["causal"]:
+        logits = np.where(row >= column, logits, -np.inf)
+    if "window" in band:
+        logits = np.where(row - column < band["window"], logits, -np.inf)
+    return logits
 
 
 def _inputs(tensors: _Tensors, sequence: _Sequence) -> list[_Array]:

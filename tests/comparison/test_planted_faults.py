@@ -43,8 +43,8 @@ def raise_the_scale_by_5_percent(graph):
 
 
 def widen_the_window_by_one_key(graph):
-    if "window" in graph["constants"]:
-        graph["constants"]["window"] += 1
+    if "window" in (band := graph["score"][-1]):
+        band["window"] += 1
 
 
 def forget_the_cap_s_derivative(graph):

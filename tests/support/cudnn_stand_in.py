@@ -219,6 +219,8 @@ class StandIn:
         """What the frontend said of each tensor, by its number, and the operations on logits."""
         tensors, modes = {}, []
         for operation in self._descriptors[graph]["OPERATIONGRAPH_OPS"]:
+            if "OPERATION_DIAGONAL_BAND_MASK_XDESC" in self._descriptors[operation]:
+                modes.append("BAND")
             for name, (number, *_) in list(self._descriptors[operation].items()):
                 part = self._descriptors.get(number, {}) if "DESC" in name else {}
                 modes += [_MODES[mode] for mode in part.get("POINTWISE_MODE", ())]

@@ -30,7 +30,7 @@ def calls_of():
         tensors = cudnn_graph._Tensors(graph, buffers)
         if "d_out" not in tensors.named:
             flags = {"capped": "score" in graph, "packed": "q_offsets" in tensors.named}
-            flags["causal"] = "CMP_GE" in str(graph) or graph.get("flags", {}).get("causal")
+            flags["causal"] = "'causal': True" in str(graph)
             slots = range(tensors.named["query"]["dim"][0] * ("q_lengths" in tensors.named))
             lengths = [tensors.entry("q_lengths", slot) for slot in slots]
             calls[" ".join(name for name in flags if flags[name])].append(lengths)

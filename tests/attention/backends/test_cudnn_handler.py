@@ -137,16 +137,25 @@ def faults_on_an_h100(sizes):
     calls = [call for call in collect("h100", sizes) if isinstance(call, GraphCall)]
     main_job = [call for call in calls if call.kind == "graph: capped packed"][:2]
     too_small = GraphCall(main_job[1].description, main_job[1].workspace * 9 // 10)
-    return [ask_cudnn.fault_in(ask_cudnn.GPUS["h100"], call) for call in (*main_job, too_small)]
+    gpu, plan_for = ask_cudnn.GPUS["h100"], ask_cudnn.absent_gpu.plan_for
+    faults = [ask_cudnn.fault_in(gpu, call) for call in (*main_job, too_small)]
+
+    def with_a_cap_on_ampere_s_engine(description, gpu):
+        plan = plan_for(description, gpu)
+        return plan._replace(engine="eng1") if '"score"' in description else plan
+
+    ask_cudnn.absent_gpu.plan_for = with_a_cap_on_ampere_s_engine
+    return *faults, ask_cudnn.fault_in(gpu, main_job[0])
 
 
-def test_the_real_cudnn_builds_a_capped_packed_call_within_our_workspace():
+def test_the_real_cudnn_builds_a_capped_packed_call_on_hopper_s_engine_within_our_workspace():
     with new_process() as process:
-        forward, backward, control = process.submit(
+        forward, backward, too_small, too_old = process.submit(
             faults_on_an_h100, Sizes(1, 8192, 8192, 16, 4, 128)
         ).result()
     assert (forward, backward) == ("", "")
-    assert control.startswith("needs 201,")
+    assert too_small.startswith("needs 201,")
+    assert too_old == "gets eng1, and the same mask as flags gets eng9"
 
 
 def test_offsets_pass_32_bits():

@@ -9,6 +9,8 @@ means the same in any process. The emulator evaluates the same text.
     flags       The mask, if there is no cap.
     score       Otherwise the steps that turn the `given` scaled product into a logit,
                 and `score_gradient` those that carry a `given` gradient back through them.
+                Each is one of cuDNN's operations, or a BAND, which hides what the flags
+                `causal` and `window` would.
 """
 
 import dataclasses
@@ -111,17 +113,20 @@ class Graph:
         # They must lie by token. By head, the frontend makes the workspace too small, in silence.
         return shape | {"stride": [heads * length, 1, heads, 1], "offsets": "lse_offsets"}
 
-    def _flags(self) -> Json:
-        flags: Json = {"lengths": bool(self.table), "causal": self.causal}
+    def _band(self) -> Json:
+        band: Json = {"causal": self.causal}
         if self.left_window is not None:
-            flags["window"] = self.left_window + 1  # cuDNN counts the query's own position
-        return {"flags": flags, "constants": {}}
+            band["window"] = self.left_window + 1  # cuDNN counts the query's own position
+        return band
+
+    def _flags(self) -> Json:
+        return {"flags": {"lengths": bool(self.table), **self._band()}, "constants": {}}
 
     def _score_function(self, backward: bool) -> Json:
         """cuDNN takes no flag beside a score function, so the mask is a part of it.
 
-        cuDNN finds the tiles to skip by matching patterns. So each part of the mask has the steps,
-        the types and the place in the order that the frontend gives to the flag of that meaning.
+        cuDNN picks its kernel, and finds the tiles to skip, by matching patterns. So the lengths
+        have the steps and types that the frontend gives to their flag, and the band is its own.
         """
         assert self.logit_cap
         constants = {"cap": self.logit_cap, "one_over_cap": 1 / self.logit_cap}
@@ -129,19 +134,12 @@ class Graph:
         tanh = score.add("TANH_FWD", score.add("MUL", "given", "one_over_cap"))
         logit = score.add("MUL", tanh, "cap")
         if self.table:
-            query, key = score.positions(logit, "INT32")
-            inside = (
-                score.test("CMP_LT", query, "q_lengths"),
-                score.test("CMP_LT", key, "kv_lengths"),
-            )
-            logit = score.hide_unless(score.test("LOGICAL_AND", *inside), logit)
-        if self.causal:
-            query, key = score.positions(logit, "FLOAT")
-            logit = score.hide_unless(score.test("CMP_GE", query, key), logit)
-        if self.left_window is not None:
-            constants["window"] = self.left_window + 1.0
-            query, key = score.positions(logit, "FLOAT")
-            score.hide_unless(score.test("CMP_GT", score.add("ADD", key, "window"), query), logit)
+            has_query = score.test("CMP_LT", score.position(logit, axis=2), "q_lengths")
+            has_key = score.test("CMP_LT", score.position(logit, axis=3), "kv_lengths")
+            is_inside = score.test("LOGICAL_AND", has_query, has_key)
+            logit = score.add("BINARY_SELECT", logit, "minus_infinity", is_inside)
+        if self.causal or self.left_window is not None:
+            score.add("BAND", logit, **self._band())
         if not backward:
             return {"constants": constants, "score": score.steps}
         # Times 1 - tanh². Ampere's engine has no operation for that.
@@ -166,13 +164,6 @@ class _Steps:
     def test(self, mode: str, *inputs: str) -> str:
         return self.add(mode, *inputs, type="BOOLEAN", computed_as="BOOLEAN")
 
-    def positions(self, logit: str, computed_as: str) -> tuple[str, str]:
-        """Of the query and the key, within their sequence."""
-        query, key = (
-            self.add("GEN_INDEX", logit, axis=axis, type="INT32", computed_as=computed_as)
-            for axis in (2, 3)
-        )
-        return query, key
-
-    def hide_unless(self, seen: str, logit: str) -> str:
-        return self.add("BINARY_SELECT", logit, "minus_infinity", seen)
+    def position(self, logit: str, axis: int) -> str:
+        """Within the sequence: of the query for axis 2, and of the key for axis 3."""
+        return self.add("GEN_INDEX", logit, axis=axis, type="INT32", computed_as="INT32")

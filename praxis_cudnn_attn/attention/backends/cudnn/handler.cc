@@ -56,6 +56,27 @@ void Check(CUresult status) {
 // The frontend has its own reader for a float in JSON, which expects a string of its bits.
 float Number(const Json& number) { return number.get<double>(); }
 
+Tensor Pointwise(Graph& graph, const Json& step, const std::vector<Tensor>& in) {
+  auto how = fe::graph::Pointwise_attributes().set_name(step.at("name")).set_mode(step.at("mode"));
+  how.set_compute_data_type(step.at("computed_as"));
+  if (step.contains("axis")) how.set_axis(step["axis"]);
+  Tensor result = in.size() == 1   ? graph.pointwise(in[0], how)
+                  : in.size() == 2 ? graph.pointwise(in[0], in[1], how)
+                                   : graph.pointwise(in[0], in[1], in[2], how);
+  result->set_data_type(step.at("type"));
+  return result;
+}
+
+// The frontend calls the same function for its flags, so cuDNN sees the pattern that it tuned.
+Tensor Band(std::shared_ptr<Graph> graph, const Json& step, Tensor logit) {
+  std::optional<int64_t> left, right;
+  if (step.contains("window")) left = step["window"].get<int64_t>();
+  if (step.at("causal")) right = 0;
+  // Only a band that is aligned at the bottom right reads the lengths.
+  return fe::graph::attn::score_modifiers::sliding_window_mask(
+      graph, logit, fe::DiagonalAlignment_t::TOP_LEFT, left, right, 0, 0, nullptr, nullptr);
+}
+
 // A score function. Each step may use the graph's tensors, and the results of all earlier steps.
 auto ScoreFunction(const Json& steps, std::shared_ptr<Tensors> named) {
   return [steps, named](std::shared_ptr<Graph> graph, Tensor result) {
@@ -63,14 +84,8 @@ auto ScoreFunction(const Json& steps, std::shared_ptr<Tensors> named) {
     for (const Json& step : steps) {
       std::vector<Tensor> in;
       for (const Json& input : step.at("inputs")) in.push_back(named->at(input));
-      auto how =
-          fe::graph::Pointwise_attributes().set_name(step.at("name")).set_mode(step.at("mode"));
-      how.set_compute_data_type(step.at("computed_as"));
-      if (step.contains("axis")) how.set_axis(step["axis"]);
-      result = in.size() == 1   ? graph->pointwise(in[0], how)
-               : in.size() == 2 ? graph->pointwise(in[0], in[1], how)
-                                : graph->pointwise(in[0], in[1], in[2], how);
-      result->set_data_type(step.at("type"));
+      bool is_band = step.at("mode") == "BAND";
+      result = is_band ? Band(graph, step, in.at(0)) : Pointwise(*graph, step, in);
       (*named)[step.at("name")] = result;
     }
     return result;
@@ -321,16 +336,21 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(execute, Guarded<Execute>, Binding<ffi::ExecutionS
 EXPORTED void use_cudnn(void* library) { fe::cudnn_dlhandle = library; }
 
 // Builds a plan for a chip that is absent, from cuDNN's JSON for its properties. Returns the bytes
-// of workspace, or else -1 and the reason.
-EXPORTED int64_t build_for(const char* text, const char* chip, int sm_version, char* reason,
+// of workspace, with the plan's engine and knobs in `answer`, or else -1, with the reason there.
+EXPORTED int64_t build_for(const char* text, const char* chip, int sm_version, char* answer,
                            size_t size) {
   try {
     auto properties = std::make_shared<fe::DeviceProperties>();
     Check(properties->deserialize(std::vector<uint8_t>(chip, chip + strlen(chip))));
     Graph graph;
-    return Build(graph.set_device_properties(properties), Json::parse(text), sm_version, nullptr);
+    graph.set_device_properties(properties);
+    int64_t workspace = Build(graph, Json::parse(text), sm_version, nullptr);
+    std::string name;
+    Check(graph.get_plan_name(name));
+    snprintf(answer, size, "%s", name.c_str());
+    return workspace;
   } catch (const std::exception& error) {
-    snprintf(reason, size, "%s", error.what());
+    snprintf(answer, size, "%s", error.what());
     return -1;
   }
 }
