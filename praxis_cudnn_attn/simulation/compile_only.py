@@ -13,6 +13,7 @@ from praxis_cudnn_attn.simulation import targets
 from praxis_cudnn_attn.simulation.chips import CUDNN_VERSION, GPUS, Gpu
 
 _GPUS_PER_HOST = 8
+_CUDA_VERSION = "12.9.0"  # with none, XLA keeps calls and conditionals out of command buffers
 _TPU_SLICES = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 
 # JAX's public questions start its backends, which can no longer be chosen then.
@@ -71,6 +72,7 @@ def _target_config(gpu: Gpu) -> str:
         device_description_str: "{gpu.product}"
         dnn_version_info {{ major: {cudnn_major} minor: {cudnn_minor} patch: {cudnn_patch} }}
         gpu_device_info {{
+          driver_version: "{_CUDA_VERSION}"  runtime_version: "{_CUDA_VERSION}"
           cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
           core_count: {gpu.multiprocessors}
           fpus_per_core: {gpu.lanes}

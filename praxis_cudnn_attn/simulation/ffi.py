@@ -8,12 +8,13 @@ import ctypes
 import math
 import traceback
 from collections.abc import Callable
-from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from typing import Any, NamedTuple
 
 import jax
 
 _METADATA_EXTENSION, _INTERNAL_ERROR = 1, 13
+_FITS_COMMAND_BUFFERS = 1  # a trait, which cuDNN's real calls have
 # By XLA's number for a dtype. Those that are not here have one byte.
 _ITEM_BYTES = {3: 2, 4: 4, 5: 8, 7: 2, 8: 4, 9: 8, 10: 2, 11: 4, 12: 8, 16: 2}
 
@@ -41,7 +42,8 @@ _Api = _struct(
     internal=c_void_p,
     create_error=ctypes.CFUNCTYPE(c_void_p, POINTER(_Error)),
 )
-_Extension = _struct(kind=c_int, next=c_void_p, metadata=POINTER(_struct(version=_Version)))
+_Metadata = _struct(version=_Version, traits=c_uint32)
+_Extension = _struct(kind=c_int, next=c_void_p, metadata=POINTER(_Metadata))
 _Buffer = _struct(
     extension=c_void_p, dtype=c_int, data=c_void_p, rank=c_int64, dims=POINTER(c_int64)
 )
@@ -76,7 +78,8 @@ def register(name: str, function: Callable[[Call], None], platform: str = "cpu")
         frame = pointer.contents
         api = frame.api.contents
         if frame.extension and frame.extension.contents.kind == _METADATA_EXTENSION:
-            frame.extension.contents.metadata.contents.version = api.version
+            metadata = frame.extension.contents.metadata.contents
+            metadata.version, metadata.traits = api.version, _FITS_COMMAND_BUFFERS
             return None
         try:
             function(read(frame))

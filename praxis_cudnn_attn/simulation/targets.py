@@ -1,7 +1,6 @@
 """Targets that stand for an absent chip, with all that must be replaced while they are in force."""
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import threading
@@ -22,6 +21,7 @@ type Mode = Literal["emulated", "compiled"]
 
 _CALL_NAME = Private(CUDNN, "get_custom_call_name")
 _CUSTOM_CALL = Private("jax._src.interpreters.mlir", "custom_call")
+_OPAQUE = ".compile_only"
 
 # The simulated GPUs that are in force, each with its thread, in the order in which they began.
 _in_force: list[tuple[int, "_AbsentGpu"]] = []
@@ -136,16 +136,13 @@ def _with_its_workspace(
         )  # fmt: skip
         sized = ir.RankedTensorType.get((size,), scratch.element_type)
         settings["result_types"] = [query, key, value, *bias, sized]
+    if call_target_name.endswith(_OPAQUE):  # only a handler of this kind can fit a command buffer
+        settings |= {"api_version": 4, "backend_config": {}}
     return stock(call_target_name, **settings)
 
 
 def _opaque_name(stock: Any, *kind: Any) -> str:
     """Renames a cuDNN call. XLA then plans its memory, and does not ask a GPU to compile it."""
-    return _registered(stock(*kind).removesuffix(".compile_only") + ".compile_only")
-
-
-@functools.cache
-def _registered(name: str) -> str:
-    never_called = jax.ffi.pycapsule(ctypes.CDLL(None).abort)
-    jax.ffi.register_ffi_target(name, never_called, "CUDA", api_version=0)
+    name: str = stock(*kind).removesuffix(_OPAQUE) + _OPAQUE
+    ffi.register(name, lambda _: None, "CUDA")
     return name

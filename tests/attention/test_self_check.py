@@ -1,7 +1,9 @@
 """The check of each kernel before its first use, with faults planted in the emulators."""
 
 import contextlib
+import ctypes
 import functools
+import json
 import os
 import re
 import socket
@@ -88,6 +90,24 @@ def cudnn_mishandles_an_empty_slot(patch):
     return testing.emulated_cudnn(), options, "cudnn", "triton", "the output is not finite"
 
 
+def cudnn_replays_the_lengths_that_it_recorded(patch):
+    run, recorded = cudnn_graph.run, {}
+
+    def replaying(graph, buffers):
+        """Each program's first turn records, and its second replays."""
+        table, call = buffers[0], json.dumps(graph)
+        if "q_offsets" in call and call in recorded:
+            copy = ctypes.create_string_buffer(recorded.pop(call))
+            run(graph, [table._replace(address=ctypes.addressof(copy)), *buffers[1:]])
+        else:
+            recorded[call] = ctypes.string_at(*table)
+            run(graph, buffers)
+
+    patch.setattr(cudnn_graph, "run", replaying)
+    options = {"mask": Mask(causal=True, segment_ids=IDS), "logit_cap": 50}
+    return testing.emulated_cudnn(), options, "cudnn", "triton", "with packed rows, the output"
+
+
 def cudnn_is_given_nan_in_the_padding(patch):
     patch.setattr(cudnn_rows, "has_harmless_padding", lambda _: True)
     options = {"mask": Mask(segment_ids=IDS, kv_padding=IDS == 0), "logit_cap": 50}
@@ -124,6 +144,7 @@ def blockwise_trusts_a_wrong_to_dense(patch):
         cudnn_leaves_a_key_unwritten,
         cudnn_ignores_the_cap_on_packed_rows,
         cudnn_mishandles_an_empty_slot,
+        cudnn_replays_the_lengths_that_it_recorded,
         cudnn_is_given_nan_in_the_padding,
         triton_cannot_launch,
         splash_drops_the_mask,

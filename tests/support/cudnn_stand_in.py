@@ -27,6 +27,8 @@ _STREAM_GET_IN_THE_API, _STREAM_IN_ITS_ARGUMENTS = 10, 3  # in words: see xla/ff
 _INITIALIZE = 2
 _NOT_SUPPORTED = 3000
 _OWN_STREAM = 99
+_CAPTURING = 200  # more than the device's own stream
+_UNREADABLE = 2**55  # a host that reads at an address this much higher crashes
 
 
 def _names(prefix):
@@ -45,15 +47,24 @@ def _store(address, value, kind=c_int64):
     kind.from_address(address).value = value
 
 
+def _move_buffers(frame, distance):
+    for side in (frame.arguments, frame.results):
+        for place in range(side.size):
+            side.buffers[place].contents.data += distance
+
+
 class StandIn:
     """Each method whose name starts with `cu` is a function of one of the two libraries.
 
     The first element of the queries picks the device. Its stream is 100 plus that number, and its
     context 200 plus that number.
+
+    With `recorded` set to a dictionary, it acts as XLA does in a command buffer. The handler is
+    called only for new addresses, on a stream that records. The emulator then runs that recording.
     """
 
     def __init__(self):
-        self.needs_workspace, self.fails = 0, None
+        self.needs_workspace, self.fails, self.recorded = 0, None, None
         self.handles, self.plans, self.calls = {}, [], []
         self._descriptors, self._numbers = collections.defaultdict(dict), itertools.count(1000)
         self._thread, self._streams = threading.local(), {}
@@ -87,21 +98,32 @@ class StandIn:
 
     def _unless_it_fails(self, name):
         method = getattr(self, name)
-        return lambda *words: _NOT_SUPPORTED if self.fails == name else method(*words) or 0
+
+        def function(*words):
+            getattr(self._thread, "call", {}).get("while recording", set()).add(name)
+            return _NOT_SUPPORTED if self.fails == name else method(*words) or 0
+
+        return function
 
     def _forward(self, pointer):
         frame = pointer.contents
         initialize, execute = (_HANDLER((one, self._handler)) for one in ("initialize", "execute"))
-        if frame.extension:  # XLA asks for the handler's version
-            return execute(pointer)
+        if frame.extension:  # XLA asks for the handler's version and traits
+            error = execute(pointer)
+            self.traits = frame.extension.contents.metadata.contents.traits
+            return error
         call = ffi.read(frame)
         graph = json.loads(call.texts["graph"])
         query = next(one["buffer"] for one in graph["tensors"] if one["name"] == "query")
         device = ctypes.c_uint16.from_address(call.buffers[query].address).value > 0
 
+        stream = 100 + device
+        if self.recorded is not None and str(call) in self.recorded:
+            return self._replay(call)
+
         @ctypes.CFUNCTYPE(c_void_p, POINTER(c_int64))
         def get_stream(arguments):
-            arguments[_STREAM_IN_ITS_ARGUMENTS] = 100 + device
+            arguments[_STREAM_IN_ITS_ARGUMENTS] = stream
 
         size = frame.api.contents.struct_size
         api = (c_void_p * 64).from_buffer_copy(ctypes.string_at(frame.api, size).ljust(512, b"\0"))
@@ -115,12 +137,31 @@ class StandIn:
         error = initialize(own)
         self._thread.call["was_built_early"] = len(self.plans)
         own.contents.stage = frame.stage
+        if self.recorded is None:
+            error = error or execute(own)
+            self._thread.call["contexts_left"] = list(self.contexts)
+            return error
+
+        stream += _CAPTURING
+        self._thread.call["while recording"] = set()
+        _move_buffers(frame, _UNREADABLE)
         error = error or execute(own)
-        self._thread.call["contexts_left"] = list(self.contexts)
-        return error
+        _move_buffers(frame, -_UNREADABLE)
+        self.recorded[str(call)] = self._thread.call
+        return error or self._replay(call)
+
+    def _replay(self, call):
+        """Runs the graph on the pointers that cuDNN was given when the call was recorded."""
+        recording = self.recorded[str(call)]
+        recording["replays"] = recording.get("replays", 0) + 1
+        buffers = {}
+        for number, tensor in enumerate(recording["graph"]["tensors"], 1):
+            address = recording["pointers"][number] - tensor["byte"] - _UNREADABLE
+            buffers[tensor["buffer"]] = call.buffers[tensor["buffer"]]._replace(address=address)
+        cudnn_graph.run(recording["graph"], buffers)
 
     def cuStreamGetCtx(self, stream, context, *_):
-        _store(context, stream + 100)
+        _store(context, stream % _CAPTURING + 100)
 
     def cuCtxPushCurrent_v2(self, context, *_):
         self.contexts.append(context)

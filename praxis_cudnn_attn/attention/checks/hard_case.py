@@ -1,15 +1,14 @@
 """A small call like a real one, run on the device and compared with the reference.
 
-It has empty slots, runs both with and without NaN in any padding, and its buffers held NaN before.
+It has empty slots, and runs both with and without NaN in any padding.
 """
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from praxis_cudnn_attn.attention.checks import trial
@@ -21,6 +20,8 @@ from praxis_cudnn_attn.attention.masks import Mask, analysis
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Formula, Problem
+
+type _Attend = Callable[[Sample, Mask], Results]
 
 # Longer than any tile, and not a multiple of any tile size.
 _SHORTER, _LONGER = 200, 296
@@ -93,17 +94,9 @@ def run(case: Route) -> str:
     denominator_gradient = 0.5 if formula.score_function or formula.mask_function else 1.0
     expected = trial.expected(problem, denominator_gradient=denominator_gradient)
 
-    @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
-    def over_dirt(results: Any, sample: Sample, mask: Mask) -> Results:
-        return trial.both_passes(case, sample, mask, denominator_gradient=denominator_gradient)
-
-    def attend(sample: Sample, mask: Mask) -> Results:
-        """The results are written over NaN, and the other buffers are made where NaN just was."""
-        results = {"out": sample.d_out[: 1 if problem.serving.is_mixed else None]}
-        results |= {} if problem.is_served else sample.floats
-        jax.device_put(np.full(2**24, 0xFF, np.uint8)).block_until_ready().delete()
-        found: Results = over_dirt(jax.tree.map(_not_a_number, results), sample, mask)
-        return found
+    attend = _as_a_later_layer(
+        functools.partial(trial.both_passes, case, denominator_gradient=denominator_gradient)
+    )
 
     # Settings that the user has made global hold in this thread too.
     with (
@@ -130,6 +123,36 @@ def run(case: Route) -> str:
                 if fault := trial.fault(attend(given, mask), wanted):
                     return f"with {name}{how}, {fault}"
     return ""
+
+
+def _as_a_later_layer(attend: _Attend) -> _Attend:
+    """Runs `attend` as the second turn of a loop, as a scanned model runs its second layer.
+
+    Wherever the job's flags allow it, XLA records the first turn into a command buffer, and replays
+    that for the second. The first has another mask, and fills the kernel's buffers with NaN.
+    """
+
+    # A job has other work around its attention, so for it no command buffer is too short.
+    @functools.partial(jax.jit, compiler_options={"xla_gpu_graph_min_graph_size": 1})
+    def loop(sample: Sample, turns: Any) -> Results:
+        def layer(turn: Any) -> Results:
+            query, d_out, mask = turn
+            return attend(sample._replace(query=query, d_out=d_out), mask)
+
+        results: Results = jax.lax.map(layer, turns)
+        return results
+
+    def second_turn(sample: Sample, mask: Mask) -> Results:
+        with_rows_swapped = jax.tree.map(lambda rows: rows[::-1], mask)
+        first = _not_a_number(sample.query), _not_a_number(sample.d_out), with_rows_swapped
+        second = sample.query, sample.d_out, mask
+        turns = jax.tree.map(lambda *both: np.stack(both), first, second)
+        # Fresh memory holds zeros, which would hide a buffer that neither turn writes.
+        jax.device_put(np.full(2**24, 0xFF, np.uint8)).block_until_ready().delete()
+        results: Results = jax.tree.map(lambda both: both[1], loop(sample, turns))
+        return results
+
+    return second_turn
 
 
 def _dropout(problem: Problem, forward: Any, sample: Sample, mask: Mask) -> tuple[Any, str]:
@@ -177,5 +200,5 @@ def use_the_device() -> None:
         jax.device_put(np.zeros(1, np.float32), jax.local_devices()[0]).block_until_ready()
 
 
-def _not_a_number(like: Any) -> jax.Array:
-    return jnp.array(np.full(like.shape, np.nan, like.dtype))
+def _not_a_number(like: Any) -> Any:
+    return np.full(like.shape, np.nan, like.dtype)

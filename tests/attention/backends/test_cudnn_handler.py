@@ -79,6 +79,50 @@ def test_each_pointer_stream_and_device_reaches_cudnn(beside_the_stand_in):
     assert max(call["was_built_early"] for call in calls) == 4
 
 
+def scanned_in_a_command_buffer():
+    """Three turns of one loop, on other documents each: the recordings, and how far off it is."""
+    library = stand_in()
+    library.needs_workspace, library.fails = 0, None
+    ids = np.arange(48)[None, None] // np.array([20, 7, 31])[:, None, None]
+    rows = -np.abs(np.random.default_rng(0).normal(size=(3, 1, 48, 2, 16)))  # negative is device 1
+    rows = rows.astype(jnp.bfloat16)
+
+    def gradient(turn, backend):
+        def loss(rows):
+            mask = Mask(causal=True, segment_ids=turn[1])
+            out = dot_product_attention(rows, rows, rows, mask=mask, logit_cap=2, backend=backend)
+            return (out.astype(jnp.float32) ** 2).sum()
+
+        return jax.grad(loss)(turn[0])
+
+    wanted = jax.lax.map(functools.partial(gradient, backend="stock"), (np.float32(rows), ids))
+    recorded = library.recorded = {}
+    with testing.emulated_cudnn():
+        got = np.float32(jax.lax.map(functools.partial(gradient, backend="cudnn"), (rows, ids)))
+    library.recorded = None
+    return list(recorded.values()), np.abs(got - wanted).max() / np.abs(wanted).max()
+
+
+def test_a_call_is_recorded_once_and_replayed_on_other_data(beside_the_stand_in):
+    recordings, error = beside_the_stand_in(scanned_in_a_command_buffer)
+    assert error < 0.02
+    assert [(one["stream"], one["replays"]) for one in recordings] == [(301, 3)] * 2
+    # CUDA forbids loading a kernel, making a stream or waiting while a stream records.
+    forbidden = re.compile("cuStreamCreate|cudnnCreate|Capture|Synchronize")
+    for recording in recordings:
+        assert "cudnnBackendExecute" in recording["while recording"]
+        assert not any(map(forbidden.search, recording["while recording"]))
+        assert recording["rehearsed"] == recording["plan"]  # so its kernels were loaded before
+
+
+def test_the_handler_tells_xla_that_it_may_be_recorded(beside_the_stand_in):
+    assert beside_the_stand_in(declared_traits) == 1
+
+
+def declared_traits():
+    return stand_in().traits
+
+
 @pytest.mark.parametrize("cap", [50.0, None])
 def test_cudnn_is_told_the_graph_that_the_emulator_reads(beside_the_stand_in, cap):
     calls, _, error = beside_the_stand_in(both_passes, [0], length=50, cap=cap)

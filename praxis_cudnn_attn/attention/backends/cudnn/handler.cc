@@ -330,7 +330,10 @@ auto Binding() {
 #pragma GCC visibility push(default)
 XLA_FFI_DEFINE_HANDLER_SYMBOL(initialize, Guarded<Initialize>,
                               Binding<ffi::ExecutionStage::kInitialize>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(execute, Guarded<Execute>, Binding<ffi::ExecutionStage::kExecute>());
+// With this trait XLA may record the call into a command buffer, and with it the conditional that
+// holds the call. Otherwise the host would wait for that conditional's index in every layer.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(execute, Guarded<Execute>, Binding<ffi::ExecutionStage::kExecute>(),
+                              {ffi::Traits::kCmdBufferCompatible});
 #pragma GCC visibility pop
 
 EXPORTED void use_cudnn(void* library) { fe::cudnn_dlhandle = library; }
