@@ -12,6 +12,11 @@ from praxis_cudnn_attn.attention.types import Problem, Refusal
 # 0.8 on an A100 and 0.9 on an RTX PRO 6000: https://github.com/huggingface/transformers/pull/48163
 _HOPPER_AND_BLACKWELL = 9, 10
 
+# On Blackwell, NVIDIA's open kernel took 7 times as long with 3% of its grid in use, and each spare
+# slot adds a row's programs to that grid: https://github.com/NVIDIA/cudnn-frontend/issues/618
+_BLACKWELL = 10
+_TOKENS_A_LONG_DOCUMENT, _FEWEST_LONG_DOCUMENTS, _MOST_LONG_DOCUMENTS = 1024, 2, 8
+
 # In AXLearn's published timings on an H100, XLA beat a kernel like our Triton one on a cache of
 # this size: one row of 32k keys with one head of 128. On larger ones the kernel won.
 _SMALL_CACHE_BYTES = 16 * 2**20
@@ -79,6 +84,14 @@ def _why_triton_does_better(branch: Branch, problem: Problem, is_measured: bool)
             "packed rows go to triton"
         )
     return None
+
+
+def slots_a_row(problem: Problem, *, has_triton: bool, is_measured: bool) -> int | None:
+    """Few enough that rows of many short documents go to Triton. None leaves it to cuDNN."""
+    if problem.target.capability[0] != _BLACKWELL or is_measured or not has_triton:
+        return None
+    long_documents = problem.q_len // _TOKENS_A_LONG_DOCUMENT
+    return min(max(long_documents, _FEWEST_LONG_DOCUMENTS), _MOST_LONG_DOCUMENTS)
 
 
 def objection_while_decoding(backend: Backend, problem: Problem) -> Refusal | None:

@@ -166,11 +166,13 @@ def _route_from(backend: Backend, asked: Problem, tuned: Tuned) -> tuple[Route |
     if refusals := backend.refusals(problem):
         return decline(*refusals)
 
-    offered = list(backend.branches(problem))
-    fallback, failed_fallbacks = _fallback(backend, offered, problem, tuned)
+    fallback, failed_fallbacks = _fallback(backend, problem, tuned)
     has_triton = fallback is not None and fallback.backend == "triton"
+    slots = preferences.slots_a_row(asked, has_triton=has_triton, is_measured=is_measured)
+    problem = dataclasses.replace(problem, preferred_slots=slots if is_auto else None)
+
     kept, left_out = [], []
-    for branch in offered:
+    for branch in backend.branches(problem):
         why = branch.refusal
         if is_auto and why is None:
             why = preferences.objection(
@@ -194,11 +196,9 @@ def _route_from(backend: Backend, asked: Problem, tuned: Tuned) -> tuple[Route |
     return route, _worth_telling(backend, route, left_out) + failed_fallbacks
 
 
-def _fallback(
-    backend: Backend, offered: list[Branch], problem: Problem, tuned: Tuned
-) -> tuple[Branch | None, _Declined]:
+def _fallback(backend: Backend, problem: Problem, tuned: Tuned) -> tuple[Branch | None, _Declined]:
     """The first sound kernel after `backend` that takes any data, and why better ones cannot."""
-    may_run = any(branch.fits is not None for branch in offered)
+    may_run = any(branch.fits is not None for branch in backend.branches(problem))
     failed: _Declined = []
     for name in backend_list.NAMES[backend_list.NAMES.index(backend.name) + 1 :]:
         other = backends.get(name)

@@ -264,6 +264,7 @@ class Problem:
     serving: Serving = dataclasses.field(default_factory=Serving)
     cache_dtypes: tuple[Any, Any] | None = None  # of keys and values that are read where they lie
     bias_dtype: Any = None
+    preferred_slots: int | None = None  # for each row, if `auto` wants fewer than cuDNN's usual
 
     @property
     def is_decoding(self) -> bool:

@@ -18,6 +18,7 @@ from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.tuning import Tuned
 from praxis_cudnn_attn.simulation import chips, targets
 from praxis_cudnn_attn.tools import reached
+from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from tests.support import samples
 from tests.support.parity import noise
 
@@ -38,6 +39,9 @@ def packed(length):
     return Mask(causal=True, segment_ids=np.ones((1, length), np.int32))
 
 
+LONG_ROWS = {"mask": packed(2**18), "q_len": 2**18}  # web text would fill more than the most slots
+
+
 @pytest.mark.parametrize(
     ("chip", "case", "chosen", "reason"),
     [
@@ -52,7 +56,10 @@ def packed(length):
         ("h100", {"head_dim": 512}, "blockwise", "at most 256 on h100, not 512"),
         ("h100", {"head_dim": 512, "q_len": 512}, "stock", "not worth its loop"),
         ("h100", {"logit_cap": 50}, "cudnn", None),
-        ("b200", {"logit_cap": 50, "mask": packed(4096)}, "cudnn", None),
+        ("b200", {"logit_cap": 50}, "cudnn", None),
+        ("b200", {"mask": packed(4096)}, "triton", "cudnn if rows have up to 4 documents"),
+        ("b200", {"mask": packed(4096), "max_segments": 16}, "cudnn", None),
+        ("b200", {"mask": packed(4096), "backend": "cudnn"}, "cudnn", None),
         ("a100", {"logit_cap": 50}, "triton", "favour it only on Hopper and Blackwell"),
         ("a100", {"mask": packed(4096)}, "triton", "favour it only on Hopper and Blackwell"),
         ("h100", {"logit_cap": 50, "bias": True}, "triton", "cannot cap logits that have a T×S"),
@@ -61,13 +68,9 @@ def packed(length):
         ("h100", DROPOUT, "triton", "dropout cannot follow"),
         ("h100", {"mask": packed(4096)}, "cudnn", None),
         ("h100", {"mask": packed(4096), "logit_cap": 50}, "cudnn", None),
-        (
-            "h100",
-            {"mask": packed(2**15), "q_len": 2**15},
-            "triton",
-            "cudnn if rows have up to 64 doc",
-        ),
-        ("h100", {"mask": packed(2**15), "q_len": 2**15, "max_segments": 9}, "cudnn", None),
+        ("h100", {"mask": packed(2**15), "q_len": 2**15}, "cudnn", None),
+        ("h100", LONG_ROWS, "triton", "cudnn if rows have up to 512 documents"),
+        ("h100", LONG_ROWS | {"max_segments": 9}, "cudnn", None),
         ("h100", {"key_value_seq_lengths": np.array([9])}, "cudnn", "lengths"),
         ("h100", {"q_len": 1}, "stock", "not made for decoding"),
         ("v6e", {"logit_cap": 50}, "splash", None),
@@ -104,7 +107,7 @@ def test_a_named_backend_gives_the_reason_and_the_remedy(chip, case, message):
     [
         ({"mask": Mask(window=(9, 0), q_offset=5)}, "by Mask.q_offset", "mesh"),
         ({"mask": Mask(window=(4, 4)), "logit_cap": 50}, "window must be causal", "cap"),
-        ({"mask": packed(2**15), "q_len": 2**15}, "slots for 64 documents", "web text"),
+        (LONG_ROWS, "slots for 512 documents", "web text"),
         ({"attention_dtype": jnp.float32}, "set attention_dtype to bfloat16", "cast the inputs"),
         ({"q_len": 1, "dtype": jnp.float32}, "not made for decoding", "cast the inputs"),
     ],
@@ -117,7 +120,7 @@ def test_a_reason_fits_the_call_and_advises_nothing_that_is_done_already(case, s
 
 
 def test_the_first_backend_stays_first_when_packed_rows_are_expected_to_leave_it():
-    choice = choose("h100", mask=packed(2**15), q_len=2**15)
+    choice = choose("h100", **LONG_ROWS)
     assert [backend.name for backend in choice.route.backends] == ["cudnn", "triton"]
     assert (choice.backend, choice.expected_backend) == ("cudnn", "triton")
 
@@ -132,12 +135,12 @@ def packed_form(chip="h100", q_len=4096, **options):
 
 def test_without_triton_blockwise_is_the_fallback_with_a_warning(monkeypatch, log, caplog):
     monkeypatch.setitem(sys.modules, "jax_triton", None)
-    x = jax.ShapeDtypeStruct((1, 2**15, 2, 128), jnp.bfloat16)
+    x = jax.ShapeDtypeStruct((1, 2**18, 2, 128), jnp.bfloat16)
     with testing.emulated_cudnn():
-        jax.eval_shape(lambda x: dot_product_attention(x, x, x, mask=packed(2**15)), x)
+        jax.eval_shape(lambda x: dot_product_attention(x, x, x, mask=LONG_ROWS["mask"]), x)
     (line,) = log()
     assert line.startswith("Attention backend: blockwise")
-    assert "cudnn if rows have up to 64 documents" in line
+    assert "cudnn if rows have up to 512 documents" in line
     assert "Not triton: jax-triton does not load" in line
     assert caplog.records[-1].levelname == "WARNING"
     assert choose("h100", dtype=jnp.float32).backend == "blockwise"
@@ -167,12 +170,23 @@ def test_every_refusal_is_given_at_once_in_the_caller_s_terms():
         call_layer(backend="cudnn", atten_dropout_prob=0.1)
 
 
-def test_a_tuning_file_s_order_outranks_published_timings():
-    by_default = choose("a100", logit_cap=50)
-    assert by_default.backend == "triton"
+@pytest.mark.parametrize("chip", ["a100", "b200"])
+def test_a_tuning_file_s_order_outranks_published_timings(chip):
+    by_default = choose(chip, logit_cap=50, mask=packed(4096))
+    assert by_default.expected_backend == "triton"
     tuned = Tuned(by_default.route.tuned.tilings, order=("cudnn",))
     with by_default.problem.target.in_force():
-        assert selection.choose(by_default.problem, selection.Caller(), tuned).backend == "cudnn"
+        choice = selection.choose(by_default.problem, selection.Caller(), tuned)
+    assert choice.expected_backend == "cudnn"
+
+
+@pytest.mark.parametrize(("rows", "length"), [(1, 2048), (4, 2048), (1, 8192), (1, 32768)])
+def test_on_hopper_web_text_overflows_the_slots_in_under_one_step_of_a_hundred(rows, length):
+    steps = replace(WORKLOADS["kernel-web-8k"], batch=400 * rows)
+    documents = steps.segment_ids(length).max(axis=1).reshape(400, rows).sum(axis=1)
+    mask = Mask(causal=True, segment_ids=np.ones((rows, length), np.int32))
+    packs = choose("h100", batch=rows, q_len=length, mask=mask).route.branches[-2]
+    assert np.mean(documents > rows * packs.most_documents) < 0.01
 
 
 def test_blackwell_gets_no_kernel_that_is_known_to_fail_there(monkeypatch):
@@ -210,8 +224,8 @@ def test_a_named_cudnn_leaves_a_prefix_to_the_fallback_and_says_so():
 
 def test_slots_follow_the_tokens():
     assert "up to 16 documents" in packed_form(q_len=1024)
-    assert "up to 32 documents" in packed_form(q_len=2**13)
-    assert "up to 64 documents" in packed_form(q_len=2**23)
+    assert "up to 64 documents" in packed_form(q_len=2**13)
+    assert "up to 512 documents" in packed_form(q_len=2**23)
     assert "up to 4096 documents" in packed_form(max_segments=10**6)
 
 
@@ -220,7 +234,7 @@ def test_slots_are_few_where_each_takes_a_row_s_workspace(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
     assert "a workspace of over 4 GiB" in packed_form(q_len=2**15)
     assert "causal packed" in packed_form()
-    assert "up to 64 documents" in packed_form("b200", q_len=2**15)
+    assert "up to 256 documents" in packed_form("b200", q_len=2**15)
     assert "cannot pack on a100 under XLA's determinism flags" in packed_form("a100")
 
 

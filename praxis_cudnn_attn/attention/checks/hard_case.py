@@ -67,6 +67,7 @@ def like(route: Route) -> Iterator[Route]:
             mask_function=_if_small(formula.mask_function),
         ),
         options=Options(route.first.name),  # the usual slots, of which most stay empty
+        preferred_slots=None,
         sequence_is_sharded=False,
         known_offset=problem.known_offset and 40,
     )

@@ -1,8 +1,7 @@
 """cuDNN on rows of several documents. One call takes all of them, each where it lies.
 
 A call has a fixed number of *slots* for documents. Those of the whole batch are one list, so a
-crowded row uses the slots that a sparse row leaves. An empty slot may cost time, since a kernel's
-grid can hold a whole row's programs for each slot. So there are no more than ordinary text needs.
+crowded row uses the slots that a sparse row leaves. An empty slot costs a little time.
 """
 
 import dataclasses
@@ -69,7 +68,8 @@ def slots(problem: Problem, batch: int) -> int:
 def slots_a_row(problem: Problem) -> int:
     if problem.options.max_segments is not None:
         return min(int(problem.options.max_segments), problem.q_len)
-    wanted = min(max(problem.q_len // _TOKENS_A_SLOT, _FEWEST_A_ROW), _MOST_A_ROW, problem.q_len)
+    usual = min(max(problem.q_len // _TOKENS_A_SLOT, _FEWEST_A_ROW), _MOST_A_ROW)
+    wanted = min(problem.preferred_slots or usual, problem.q_len)
     bytes_for_one = _workspace(problem, problem.batch) - _workspace(problem, 0)
     return min(wanted, _WORKSPACE_BUDGET // bytes_for_one)
 
