@@ -103,6 +103,10 @@ def _compilation_cache(tmp_path_factory):
 
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # Triton's programs can be shared, and must not fill the user's own cache.
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ["TRITON_CACHE_DIR"] = str(shared / "triton")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -93,6 +93,11 @@ CHANGES = (
         ("jax._src.interpreters.partial_eval.dce_rules",),
     ),
     Change(
+        "while one of this package's Triton programs is compiled",
+        "Keeps the program in Triton's cache on disk, which jax-triton does not use.",
+        ("jax_triton.triton_lib.compile_ttir_to_ptx_inplace",),
+    ),
+    Change(
         "while the self-check runs a kernel on a real accelerator",
         "Sends the report of a crash to the cache, for the next start, and later ones to stderr.",
         ("faulthandler.enable",),

@@ -1,15 +1,28 @@
-"""Imports Triton, and the libraries on top of it, without harm to the rest of the process."""
+"""Mends how jax-triton uses Triton: it imports it carelessly, and goes round its cache on disk."""
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
+import hashlib
 import importlib.util
+import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+
+from praxis_cudnn_attn.compat import changes
+from praxis_cudnn_attn.compat.private import Private, first_missing
 
 _CACHE = "TRITON_CACHE_DIR"
+_PROGRAM_FILE = "jax-triton.json"
+
+_COMPILE = Private("jax_triton.triton_lib", "compile_ttir_to_ptx_inplace")
+_PROGRAM = Private("jax_triton.triton_lib", "CompilationResult")
+_CACHE_MANAGER = Private("triton.runtime.cache", "get_cache_manager")
+_COMPILER_SETTINGS = Private("triton._C.libtriton", "get_cache_invalidating_env_vars")
 
 
 @contextlib.contextmanager
@@ -47,3 +60,28 @@ def load() -> None:
         for library in Path(folder, "_C").glob("libtriton*.so"):
             with contextlib.suppress(OSError):
                 ctypes.CDLL(str(library), os.RTLD_NOW | os.RTLD_LOCAL | deeply)
+
+
+def caching_on_disk() -> contextlib.AbstractContextManager[None]:
+    """Inside, jax-triton keeps the PTX that it makes in Triton's cache, and looks there first."""
+    if first_missing((_COMPILE, _PROGRAM, _CACHE_MANAGER, _COMPILER_SETTINGS)):
+        return contextlib.nullcontext()
+    return changes.replaced(str(_COMPILE), functools.partial(_cached, _COMPILE.get()))
+
+
+def _cached(
+    compile_to_ptx: Callable[..., Any], source: Any, backend: Any, options: Any, capability: int
+) -> Any:
+    """`source` is Triton's whole intermediate code. A cache that fails costs only the compiling."""
+    versions = [sys.modules[name].__version__ for name in ("triton", "jax_triton")]
+    settings = sorted(_COMPILER_SETTINGS.get()().items())
+    facts = str(source), options.hash(), capability, versions, settings
+    key = hashlib.sha256(repr(facts).encode()).hexdigest()
+
+    with contextlib.suppress(OSError, RuntimeError, ValueError, TypeError):
+        if path := _CACHE_MANAGER.get()(key).get_file(_PROGRAM_FILE):
+            return _PROGRAM.get()(**json.loads(Path(path).read_bytes()))
+    program = compile_to_ptx(source, backend, options, capability)
+    with contextlib.suppress(OSError, RuntimeError):  # the latter, if the folder's name is empty
+        _CACHE_MANAGER.get()(key).put(json.dumps(dataclasses.asdict(program)), _PROGRAM_FILE)
+    return program

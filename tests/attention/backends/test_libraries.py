@@ -1,6 +1,7 @@
 """What the libraries under the GPU backends do to a process, and where their limits lie."""
 
 import dataclasses
+import gc
 import importlib
 import os
 import subprocess
@@ -52,6 +53,53 @@ def test_triton_s_cache_stays_where_the_user_put_it(first_use, tmp_path):
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-c", f"{first_use}; {show}"]
     assert subprocess.check_output(command, env=environment, text=True).strip() == str(tmp_path)
+
+
+@pytest.fixture
+def start(monkeypatch, tmp_path):
+    """Lowers a call as a new process would. Returns its PTX, and whether that was compiled."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    library, compiled = launch.library().triton_lib, []
+    compile_to_ptx = library.compile_ttir_to_ptx_inplace
+
+    def counted(*arguments):
+        compiled.append(arguments)
+        return compile_to_ptx(*arguments)
+
+    def start(chip="h100", **options):
+        compiled.clear()
+        jax.clear_caches()
+        # jax-triton 0.3 keeps its programs in a table, and 0.4 on each function.
+        vars(library).get("_COMPILED_KERNEL_CACHE", {}).clear()
+        for function in gc.get_objects():
+            if type(function) is triton.JITFunction:
+                vars(function).get("_jT_kernel_cache", {}).clear()
+        with compile_target(chip):
+            attend = jax.jit(lambda x: dot_product_attention(x, x, x, backend="triton", **options))
+            lowered = attend.trace(ROWS).lower(lowering_platforms=("cuda",))
+        return launch.compiled_programs(lowered), bool(compiled)
+
+    monkeypatch.setattr(library, "compile_ttir_to_ptx_inplace", counted)
+    return start
+
+
+def test_a_restart_finds_its_triton_programs_on_disk_and_no_other_call_s(start):
+    program, was_compiled = start()
+    assert was_compiled
+    assert start() == (program, False)
+    for other in ({"scale": 0.5}, {"logit_cap": 5}, {"chip": "a100"}):
+        other_program, was_compiled = start(**other)
+        assert was_compiled
+        assert other_program != program
+
+
+def test_a_bad_triton_cache_costs_only_the_compiling(start, tmp_path, monkeypatch):
+    program, _ = start()
+    (file,) = tmp_path.rglob("*.json")
+    file.write_bytes(file.read_bytes()[:1000])
+    assert [start(), start()] == [(program, True), (program, False)]
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(file))  # a file, so nothing can be written in it
+    assert start() == (program, True)
 
 
 @triton.jit

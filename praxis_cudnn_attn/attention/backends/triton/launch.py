@@ -96,7 +96,9 @@ def check_shared_memory(
     def lowered() -> Any:
         return jax.jit(run).trace(*types).lower(lowering_platforms=("cuda",))
 
-    with ThreadPoolExecutor(1) as thread:  # which is outside the caller's trace and mesh
+    library()
+    # A new thread is outside the caller's trace and mesh.
+    with triton_library.caching_on_disk(), ThreadPoolExecutor(1) as thread:
         (program,) = compiled_programs(thread.submit(lowered).result())
     if program.shared_bytes > (kib := CAPABILITIES[capability]) * 1024:
         raise TooLargeError(
