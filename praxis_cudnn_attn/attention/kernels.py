@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Shaped
+from jaxtyping import Array, Bool, Float, Shaped
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.common.meshes import CHECK_VARIANCE, unmarked, vary, varying_axes
@@ -227,6 +227,43 @@ class ZeroUnused(Kernel):
 
     def _keep_queries(self, rows: Array) -> Array:
         return jnp.where(per_row(self.queries), rows, 0)
+
+
+@dataclasses.dataclass
+class MeanIfEmpty(Kernel):
+    """Gives a query that sees nothing the mean of all values, as Praxis does, and not 0."""
+
+    inner: Kernel
+
+    def forward(self, operands: Operands) -> Result:
+        out, lse = self.inner.forward(operands)
+        return Result(self._filled(out, lse.is_empty, operands.value), lse)
+
+    def backward(self, operands: Operands, saved: Saved) -> Grads:
+        filled = functools.partial(self._filled, saved.out, saved.lse.peak == EMPTY_ROW_LSE)
+        _, pull_back = jax.vjp(filled, operands.value)
+        (through_the_mean,) = pull_back(saved.d_out)
+        grads = self.inner.backward(operands, saved)
+        return grads._replace(value=grads.value + through_the_mean)
+
+    def launches(self, name: Launch) -> Launches:
+        return self.inner.launches(name)
+
+    @staticmethod
+    def _filled(out: Array, is_empty: Array, value: Array) -> Array:
+        mean = jnp.repeat(mean_of_values(value), out.shape[2] // value.shape[2], axis=2)
+        return jnp.where(per_row(is_empty), mean, out.astype(mean.dtype)).astype(out.dtype)
+
+
+def mean_of_values(value: Float[Array, "B S K V"]) -> Float[Array, "B 1 K V"]:
+    """In float32 at least."""
+    wide = value.astype(jnp.promote_types(value.dtype, jnp.float32))
+    return finite_or_zero(wide.mean(axis=1, keepdims=True))
+
+
+def finite_or_zero(mean: Array) -> Array:
+    """The mean takes in unused slots, which may hold NaN."""
+    return jnp.where(jnp.isfinite(mean), mean, 0)
 
 
 @dataclasses.dataclass

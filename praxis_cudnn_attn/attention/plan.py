@@ -13,11 +13,12 @@ from jaxtyping import Array, Bool, Float
 
 from praxis_cudnn_attn.attention import as_functions, masks, selection, vjp
 from praxis_cudnn_attn.attention.backends import stock
+from praxis_cudnn_attn.attention.common import remat
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.functions.pairwise import Term
 from praxis_cudnn_attn.attention.inputs import Inputs, checked
-from praxis_cudnn_attn.attention.kernels import pad_to
+from praxis_cudnn_attn.attention.kernels import finite_or_zero, mean_of_values, pad_to
 from praxis_cudnn_attn.attention.kv_cache import Tokens
 from praxis_cudnn_attn.attention.masks import Mask, ranges
 from praxis_cudnn_attn.attention.masks.analysis import Analysis, analyse
@@ -131,6 +132,13 @@ class AttentionPlan:
             score_terms = function.terms(closed_over, shape, None if choice.is_fused else seen)
         return cls(inputs, mask, analysis, score_terms, mask_terms, choice, sharding_plan)
 
+    def analysed_apart(self) -> "AttentionPlan":
+        """Analyses the mask now, in steps that depend on nothing else, and that remat keeps.
+
+        JAX then moves them out of a differentiated scan, so that all layers and passes share them.
+        """
+        return dataclasses.replace(self, analysis=remat.kept(self._analysis()))
+
     @property
     def has_dropout(self) -> bool:
         return self.choice.problem.formula.dropout_rate > 0
@@ -165,6 +173,8 @@ class AttentionPlan:
         if tokens := self._tokens:
             unused_queries = tokens.is_unused[None]
         is_filled, given = may_be_empty and not gives_zero, fully_masked_value
+        if is_filled and given is None and extra is None and route.can_skip_the_mean:
+            route, is_filled = dataclasses.replace(route, gives_the_mean=True), False
         if is_filled and given is None and not (route.is_fused and route.reads_cache_in_place):
             given = self._mean_of_all_values(operands)
         floats = extra, self._for_each_head(given) if is_filled else None
@@ -201,9 +211,7 @@ class AttentionPlan:
         return pad_to(repeated, {3: self.choice.problem.value_size})
 
     def _mean_of_all_values(self, operands: Operands) -> Array:
-        value = operands._replace(value=self.inputs.value).as_plain_rows().value
-        wide = value.astype(jnp.promote_types(value.dtype, jnp.float32))
-        return _finite(wide.mean(axis=1, keepdims=True))
+        return mean_of_values(operands._replace(value=self.inputs.value).as_plain_rows().value)
 
     def _mean_of_a_cache(self, operands: Operands, is_empty: Bool[Array, "#B N T"]) -> Array:
         """A mean is attention with a scale of 0, and the kernel skips the rows that need none.
@@ -225,7 +233,7 @@ class AttentionPlan:
         plain = Operands(query, jax.lax.stop_gradient(operands.key), operands.value, cache=cache)
         route = route.with_problem(problem)
         result = vjp.attend(route, self.sharding_plan, PassInputs(plain, mask), Additions(), None)
-        return _finite(result.out)
+        return finite_or_zero(result.out)
 
     def _rows_with_an_empty_query(self, is_empty: Array, operands: Operands) -> Bool[Array, " B"]:
         """The mask is asked if it can tell, since on a mesh asking every head is an all-reduce."""
@@ -284,11 +292,6 @@ class AttentionPlan:
             self.mask_terms,
             cache=self.inputs.cache,
         )
-
-
-def _finite(mean: Array) -> Array:
-    """The mean takes in unused slots, which may hold NaN."""
-    return jnp.where(jnp.isfinite(mean), mean, 0)
 
 
 def _shape_of(array: Array) -> jax.ShapeDtypeStruct:

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from praxis_cudnn_attn.attention import backends, masks
 from praxis_cudnn_attn.attention.backends.base import Backend, Branch, Share
-from praxis_cudnn_attn.attention.kernels import Kernel, Launch, Launches, Nothing
+from praxis_cudnn_attn.attention.kernels import Kernel, Launch, Launches, MeanIfEmpty, Nothing
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.masks.analysis import Analysis, analyse
 from praxis_cudnn_attn.attention.tuning import Tuned
@@ -26,11 +26,13 @@ class Route:
       branches: Those of one backend, and then perhaps a *fallback* of another. The last fits any
         data.
       tuned: What the tuning files set for this call.
+      gives_the_mean: Whether a query that sees nothing gets the mean of the values, and not 0.
     """
 
     problem: Problem
     branches: tuple[Branch, ...]
     tuned: Tuned
+    gives_the_mean: bool = False
 
     @property
     def backends(self) -> tuple[Backend, ...]:
@@ -49,6 +51,12 @@ class Route:
     def reads_cache_in_place(self) -> bool:
         return self.problem.cache_dtypes is not None
 
+    @property
+    def can_skip_the_mean(self) -> bool:
+        """Whether `gives_the_mean` would cost some batches nothing."""
+        has_a_gapless_branch = any(branch.is_gapless for branch in self.branches)
+        return has_a_gapless_branch and not self.problem.on_ring  # which holds some of the values
+
     def with_problem(self, problem: Problem) -> "Route":
         """The same branches, for a problem of another size."""
         return dataclasses.replace(self, problem=problem)
@@ -65,8 +73,9 @@ class Route:
         if analysis is None:
             analysis = analyse(mask, operands.extent)
         is_one_of_several = len(self.branches) > 1
+        prepare_a_part = dataclasses.replace(self, gives_the_mean=False).prepare
         return Share(
-            self.problem, self.tuned, mask, analysis, operands, self.prepare, is_one_of_several
+            self.problem, self.tuned, mask, analysis, operands, prepare_a_part, is_one_of_several
         )
 
     def prepare(self, mask: Mask, operands: Operands, analysis: Analysis | None = None) -> Kernel:
@@ -79,6 +88,8 @@ class Route:
                 continue
             build = functools.partial(branch.kernel, share)
             kernel = build() if branch.is_built_early else _BuiltLate(build)
+            if self.gives_the_mean and not branch.is_gapless:
+                kernel = MeanIfEmpty(kernel)
             cases.append(_Case(Launch(branch.backend, branch.label), fits, kernel))
             if fits is True:
                 return _Switch(cases)

@@ -160,6 +160,10 @@ class LogSumExp(NamedTuple):
     def whole(self) -> Array:
         return self.peak + self.rest
 
+    @property
+    def is_empty(self) -> Bool[Array, "B N T"]:
+        return self.peak < jnp.finfo(self.peak.dtype).min  # `isneginf` would trip `jax_debug_infs`
+
     def only(self, queries: Array, fill: float) -> "LogSumExp":
         """It is `fill` for the queries for which `queries` is False."""
         return LogSumExp(jnp.where(queries, self.peak, fill), jnp.where(queries, self.rest, 0))

@@ -118,8 +118,9 @@ def _zeroed(rows: Array, queries: Array | None) -> Array:
 
 def gives_nothing(lse: LogSumExp, extra_logit: Array | None) -> Bool[Array, "B N T"]:
     """True where a query has neither a key nor an extra logit, for which minus infinity is none."""
-    is_empty = lse.peak < jnp.finfo(lse.peak.dtype).min  # `isneginf` would trip `jax_debug_infs`
-    return is_empty if extra_logit is None else is_empty & jnp.isneginf(extra_logit)[:, None]
+    if extra_logit is None:
+        return lse.is_empty
+    return lse.is_empty & jnp.isneginf(extra_logit)[:, None]
 
 
 def _with_extra(result: Result, extra: Array) -> Result:

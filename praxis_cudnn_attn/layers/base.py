@@ -103,6 +103,8 @@ class FusedAttention(_OptionFields, LayerMixin):
             own.score_mod,
             given.analysis,
         )
+        if plan.choice.is_fused and plan.mask.dense is not None:
+            plan = plan.analysed_apart()
         self._summarise(plan)
         for reason in self._why_not_linear(plan, inputs.bias) if plan.choice.is_fused else ():
             linearity.report(reason)

@@ -317,6 +317,7 @@ def _mask(
         return np.array(rows, np.int32) % (2 if recurs else size)
 
     q_ids, kv_ids, rows = ids(problem.q_len), ids(problem.kv_len), np.arange(problem.batch)
+    is_in_the_array = kv_ids != pads  # so that most arrays have no gaps, and one has
     if pads is None:
         pads = len(edges[0]) or -1  # the first row's last document
     offsets = rows * 29 + 11
@@ -332,7 +333,7 @@ def _mask(
         "q_offset": lambda: np.int32(problem.known_offset or offsets),
         "kv_lengths": lambda: np.int32(problem.kv_len * (0.9 - rows % 2 * 0.3) + 1),
         "dense": lambda: np.tril(
-            q_ids[:, None, :, None] == kv_ids[:, None, None, :],
+            (q_ids[:, None, :, None] == kv_ids[:, None, None, :]) & is_in_the_array[:, None, None],
             problem.kv_len if looks_ahead else offsets[0] * problem.is_decoding,
         ),
     }

@@ -1,7 +1,7 @@
 """What kernels read from a mask's data.
 
-A fused model makes the analysis once, before its first layer, and hands it on beside the mask. For
-any other call, each device makes that of its own share.
+A fused model makes the analysis once, before its first layer, and hands it on beside the mask. A
+layer that is handed Praxis's array makes its own, and for any other call each device does.
 """
 
 import dataclasses
@@ -49,6 +49,7 @@ class Analysis(NamedTuple):
     queries: Ranges
     keys: Ranges
     documents: Documents  # causal ones, if the mask is causal
+    causal_documents: Documents | None  # of an array, which does not say whether it is causal
     labels: tuple[Labels, Labels] | None  # if ids or padding can leave holes in a range
     unused: Array | None  # the keys that no query sees, if finding them takes work
     dense_bits: Array | None  # the exception to that shape, which only a lone layer's mask has
@@ -76,6 +77,8 @@ class Analysis(NamedTuple):
         """The mask without its window, as documents that are all causal or all bidirectional."""
         if causal == mask.causal:
             return self.documents
+        if causal and self.causal_documents is not None:
+            return self.causal_documents
         return document_lists.read(self.queries, self.extent[2], causal=causal)
 
     def map(self, function: Callable[[Array, str], Any]) -> "Analysis":
@@ -85,10 +88,14 @@ class Analysis(NamedTuple):
         return mapped
 
 
+_DOCUMENTS_AXES = Documents._make(
+    [Spans._make(["bt"] * 3), Spans._make(["bt", "bt", "bs"]), *["bw"] * 4]
+)
 _AXES: Any = Analysis(
     Ranges._make(["bt"] * 3),
     Ranges._make(["bs"] * 3),
-    Documents._make([Spans._make(["bt"] * 3), Spans._make(["bt", "bt", "bs"]), *["bw"] * 3]),
+    _DOCUMENTS_AXES,
+    _DOCUMENTS_AXES,
     (Labels._make(["bt", "bx", "bx"]), Labels._make(["bs", "by", "by"])),
     "bs",  # type: ignore[arg-type]
     "bntx",  # type: ignore[arg-type]
@@ -114,10 +121,15 @@ def analyse(mask: Mask, extent: Extent) -> Analysis:
         if by_head is not None and by_head.shape[1] == 1:
             unseen = jnp.broadcast_to(by_head[:, 0], (batch, kv_len))
 
+    causal_documents = None
+    if mask.dense is not None and not mask.causal:
+        causal_documents = document_lists.read(queries, kv_len, causal=True)
+
     return Analysis(
         queries=queries,
         keys=ranges.of_keys(mask, queries, kv_len),
         documents=document_lists.read(queries, kv_len, causal=mask.causal),
+        causal_documents=causal_documents,
         labels=labelled,
         unused=unseen,
         dense_bits=None if mask.dense is None else ranges.as_bits(mask, q_len, kv_len),

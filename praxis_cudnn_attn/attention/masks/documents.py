@@ -32,6 +32,7 @@ class Documents(NamedTuple):
     count: Int32[Array, "*B 1"]  # type: ignore[assignment]
     exact: Bool[Array, "*B 1"]  # whether the list says all that the ranges do
     on_diagonal: Bool[Array, "*B 1"]  # whether each one's queries and keys are the same positions
+    is_gapless: Bool[Array, "*B 1"]  # whether every query and every key is in one
 
     @property
     def total(self) -> Int32[Array, ""]:
@@ -110,4 +111,5 @@ def _read_row(ranges: Ranges, kv_len: int, causal: bool) -> Documents:
         count=number[-1:] + 1,
         exact=(jnp.all(exact) & ~jnp.any(overlaps))[None],
         on_diagonal=jnp.all((q_start == kv_start) & (q_end == kv_end), keepdims=True),
+        is_gapless=(jnp.all(live) & jnp.all(key_owner >= 0))[None],
     )

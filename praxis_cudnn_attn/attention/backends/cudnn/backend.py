@@ -72,6 +72,13 @@ class Cudnn(base.Backend):
         yield _whole_rows(problem)
         if _has_no_arrays(mask) or _has_only_lengths(mask):
             return
+        if mask.dense is not None:  # most batches then pay nothing for what an array might hold
+            yield dataclasses.replace(
+                _packed(problem),
+                kernel=packed.gapless_kernel,
+                fits=packed.gapless_fits,
+                is_gapless=True,
+            )
         yield _packed(problem)
         if mask.dense is not None and not mask.window:
             # An array does not say whether its documents are causal, so it is read in both ways.
@@ -92,7 +99,12 @@ def _whole_rows(problem: Problem) -> Branch:
     layout = "lengths" if _has_only_lengths(problem.mask) else "one document a row"
     words = _with_flags(problem, layout)
     return Branch(
-        "cudnn", rows.kernel, rows.fits, words=_with_caveats(problem, words), most_documents=1
+        "cudnn",
+        rows.kernel,
+        rows.fits,
+        words=_with_caveats(problem, words),
+        most_documents=1,
+        is_gapless=not masks.parts(problem.mask) & rows.PADDINGS,
     )
 
 

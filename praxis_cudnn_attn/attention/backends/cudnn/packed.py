@@ -97,6 +97,15 @@ def bidirectional_kernel(share: Share) -> Kernel:
     return _kernel(share, causal=False)
 
 
+def gapless_fits(share: Share) -> Array:
+    causal = rows.reads_as_causal(share.mask)
+    return _fits(share, causal) & in_all_rows(share.documents(causal).is_gapless)
+
+
+def gapless_kernel(share: Share) -> Kernel:
+    return _call(share, rows.reads_as_causal(share.mask))
+
+
 def _fits(share: Share, causal: bool) -> Array:
     documents = share.documents(causal)
     # cuDNN counts a window from the start of each document's queries and keys.
@@ -107,15 +116,19 @@ def _fits(share: Share, causal: bool) -> Array:
 
 
 def _kernel(share: Share, causal: bool) -> Kernel:
+    call, documents = _call(share, causal), share.documents(causal)
+    if masks.sees_itself(share.mask, *share.operands.lengths):  # then each position is in a slot
+        return call
+    # cuDNN writes nothing for a position that is in no slot.
+    return ZeroUnused(call, documents.queries.owner[:, None] >= 0, documents.keys.owner >= 0)
+
+
+def _call(share: Share, causal: bool) -> Kernel:
     operands, documents = share.operands, share.documents(causal)
     slot_count = slots(share.problem, len(operands.query))
     graph = _graph(share.problem, causal, slot_count, Sizes.of(operands))
     call = _PackedCall(graph, *_Slots.fill(documents, slot_count))
-    padded = PadToTiles(call, graph.q_len, graph.kv_len, graph.head_dim)
-    if masks.sees_itself(share.mask, *operands.lengths):  # then each position is in a slot
-        return padded
-    # cuDNN writes nothing for a position that is in no slot.
-    return ZeroUnused(padded, documents.queries.owner[:, None] >= 0, documents.keys.owner >= 0)
+    return PadToTiles(call, graph.q_len, graph.kv_len, graph.head_dim)
 
 
 def _layout(problem: Problem) -> Layout:

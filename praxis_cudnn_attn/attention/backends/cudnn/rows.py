@@ -24,7 +24,7 @@ from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.masks.documents import in_all_rows
 from praxis_cudnn_attn.attention.types import Grads, LogSumExp, Operands, Problem, Result, Saved
 
-_PADDINGS = frozenset({"q_padding", "kv_padding", "kv_lengths"})
+PADDINGS = frozenset({"q_padding", "kv_padding", "kv_lengths"})
 _HARMLESS = 2.0**40  # no product of such a number with a query or a gradient overflows
 # On Hopper, keys that end half way through a tile of the backward pass have been reported to give
 # NaN gradients for rows of very negative logits.
@@ -38,7 +38,7 @@ def fits(share: Share) -> Array | bool:
         return True
     causal = reads_as_causal(mask)
     documents = share.documents(causal)
-    if not masks.parts(mask) & _PADDINGS:
+    if not masks.parts(mask) & PADDINGS:
         return documents.fill_their_rows(causal=causal) & has_harmless_padding(share)
     # A batch with no document, as a ring's step can be, is not sent to cuDNN.
     is_exact = documents.one_for_each_row() & (documents.total > 0)
@@ -52,7 +52,7 @@ def kernel(share: Share) -> Kernel:
     causal = reads_as_causal(mask)
     if not masks.arrays(mask):
         return on_zeroed_keys(_whole(problem, operands, causal), share.unused_keys())
-    if not masks.parts(mask) & _PADDINGS:
+    if not masks.parts(mask) & PADDINGS:
         return _whole(problem, operands, causal)
     documents = share.documents(causal)
     lengths = documents.queries.length[:, 0], documents.keys.length[:, 0]
