@@ -62,6 +62,8 @@ GOALS = (
     Goal("step-web-8k", "compile_seconds", "stock", 1.5),
     Goal("step-web-8k-x8", "compile_seconds", "stock", 1.5),
 )
+# What a layer may cost beyond the next leaner peer's: launches, and MiB moved.
+_BEYOND = {"fused": ("cudnn-causal", 8, 4), "drop-in": ("fused", 30, 200)}
 _WORDS = {"seconds": "time", "temporary_bytes": "memory", "compile_seconds": "compile time"}
 
 
@@ -91,6 +93,8 @@ def verdicts(rows: Sequence[Row]) -> Iterator[Verdict]:
             yield _compared(goal, ours, by_name.get((goal.workload, goal.other), {}))
     for row in rows:
         yield from _of_one_row(row)
+        if row["workload"].startswith("step-cappedweb-2k") and row["peer"] in _BEYOND:
+            yield from _of_one_layer(row, by_name)
     if short := by_name.get(("cpu-decode-short-32k", "fused")):
         full = by_name.get(("cpu-decode-full-32k", "fused"), {})
         ratio = _ratio(short["seconds"], full.get("seconds"))
@@ -115,6 +119,21 @@ def _of_one_row(row: Row) -> Iterator[Verdict]:
         if row["backend"] != "stock" and row["logits_over_need"]:
             keys_read = max(row["logits_over_need"].values())
             yield Verdict(workload, "keys read ÷ live keys", 1.1, keys_read)
+
+
+def _of_one_layer(row: Row, by_name: dict[tuple[str, str], Row]) -> Iterator[Verdict]:
+    workload, peer = row["workload"], row["peer"]
+    if row["layer_waits"] is None:  # only a step that is compiled for an absent GPU is counted
+        return
+    yield Verdict(workload, f"{peer}'s host waits a layer", 0, row["layer_waits"])
+    other, most_launches, most_mib = _BEYOND[peer]
+    theirs = by_name.get((workload, other), {})
+    launches = mib = None
+    if theirs.get("layer_waits") is not None:
+        launches = row["layer_launches"] - theirs["layer_launches"]
+        mib = (row["layer_bytes"] - theirs["layer_bytes"]) / 2**20
+    yield Verdict(workload, f"{peer}'s launches a layer beyond {other}'s", most_launches, launches)
+    yield Verdict(workload, f"{peer}'s MiB a layer beyond {other}'s", most_mib, mib)
 
 
 def _ratio(ours: float | None, theirs: float | None) -> float | None:

@@ -27,6 +27,7 @@ _COLLECTIVE = re.compile(
 _WORKSPACE = re.compile(
     r'u8\[(\d+)\]\S*\) custom-call\(.*"(?:praxis_cudnn_attention|__cudnn\$fmha)'
 )
+_THUNK = re.compile(r"^( *)\d+: k(\w+)", re.MULTILINE)
 
 GIB = 2**30
 
@@ -68,6 +69,21 @@ def control_flow(compiled: Compiled) -> dict[str, int]:
     return dict(
         collections.Counter(re.findall(r" (while|conditional)\(", compiled.as_text() or ""))
     )
+
+
+def host_waits(dump: Path) -> int:
+    """The conditionals outside a command buffer, in the program that XLA dumped in this folder.
+
+    At each, the host copies the branch's number from the GPU, and so waits for all earlier work.
+    """
+    file = max(dump.glob("*.thunk_sequence*.txt"))  # there is a second if XLA made any buffer
+    waits, buffer_depth = 0, None
+    for indent, kind in _THUNK.findall(file.read_text()):
+        if buffer_depth is not None and len(indent) > buffer_depth:
+            continue
+        buffer_depth = len(indent) if kind == "CommandBuffer" else None
+        waits += kind == "Conditional"
+    return waits
 
 
 class _Assembled(NamedTuple):

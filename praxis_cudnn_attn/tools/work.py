@@ -1,4 +1,4 @@
-"""Counts the FLOPs and bytes of a program that was compiled for a GPU.
+"""Counts the FLOPs, bytes and launches of a program that was compiled for a GPU.
 
 XLA's own count knows nothing of a custom call, which cuBLAS's products are, and counts the body of
 a loop once. So this reads the program's text.
@@ -33,6 +33,7 @@ class Work:
     flops: float = 0  # of matrix products alone
     bytes: float = 0
     product_seconds: float = 0  # what those FLOPs take at the chip's peak rate for their dtypes
+    launches: float = 0  # a library's call is one, however many kernels it starts
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*map(operator.add, dataclasses.astuple(self), dataclasses.astuple(other)))
@@ -66,11 +67,36 @@ type _Computation = dict[str, _Instruction]
 
 
 def count(text: str, gpu: Gpu) -> Count:
+    """Of the whole program. A conditional counts as its cheapest branch."""
+    computations, entry = _computations(text)
+    return _Counter(computations, gpu).of(entry)
+
+
+def of_one_layer(text: str, gpu: Gpu, layers: int, branch: int) -> Work:
+    """One turn of each loop over a scanned model's layers, when conditionals take this branch."""
+    computations, entry = _computations(text)
+    counter, total = _Counter(computations, gpu, branch), Work()
+    for one in computations[entry].values():
+        if one.operation == "while" and _turns(one) == layers:
+            kernels, rest = counter.of(one.calls("body")[0])
+            # A kernel's own operands are the same for every attention, so only its launch counts.
+            total += rest + Work(launches=kernels.launches)
+    return total
+
+
+def _computations(text: str) -> tuple[dict[str, _Computation], str]:
+    """By name, and the name of the one at which the program starts."""
     computations, entry = {}, ""
     for is_entry, name, body in _COMPUTATION.findall(text):
         computations[name] = {one.name: one for one in _instructions(body)}
         entry = name if is_entry else entry
-    return _Counter(computations, gpu).of(entry)
+    return computations, entry
+
+
+def _turns(loop: _Instruction) -> int:
+    """A loop that depends on the data counts once."""
+    known = re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.settings)
+    return int(known[1]) if known else 1
 
 
 def _instructions(body: str) -> Iterator[_Instruction]:
@@ -86,6 +112,7 @@ def _instructions(body: str) -> Iterator[_Instruction]:
 class _Counter:
     computations: dict[str, _Computation]
     gpu: Gpu
+    branch: int | None = None
 
     def of(self, name: str) -> Count:
         computation = self.computations[name]
@@ -93,17 +120,18 @@ class _Counter:
         return Count(*(sum(side, Work()) for side in zip(*parts, strict=True)))
 
     def _of_one(self, one: _Instruction, around: _Computation) -> Count:
-        if one.operation == "while":  # a loop that depends on the data counts once
-            known = re.search(r'"known_trip_count":\{"n":"(\d+)"', one.settings)
+        if one.operation == "while":
             body = self.of(one.calls("body")[0])
-            return Count(*(side * (int(known[1]) if known else 1) for side in body))
+            return Count(*(side * _turns(one) for side in body))
+        if one.operation == "conditional" and self.branch is not None:
+            return self.of(one.calls("branch_computations")[self.branch])
         if one.operation in ("conditional", "call"):
             names = one.calls("(?:branch_computations|to_apply|true_computation)")
             branches = map(self.of, names + one.calls("false_computation"))
             return min(branches, key=lambda count: count.kernels.bytes + count.rest.bytes)
         if _FREE.fullmatch(one.operation):
             return Count(Work(), Work())
-        work = Work(bytes=self._bytes(one, around))
+        work = Work(bytes=self._bytes(one, around), launches=1)
         for flops, bits in self._products(one, around):
             work += Work(flops, 0, flops / self.gpu.flops_a_second(bits))
         return Count(work, Work()) if hlo.KERNEL.search(one.settings) else Count(Work(), work)
@@ -123,7 +151,7 @@ class _Counter:
         if one.operation == "custom-call":  # a last result of bytes is scratch memory
             results = one._replace(arrays=one.arrays[: -1 if one.arrays[-1][0] == 8 else None])
             return results.bytes + sum(around[name].bytes for name in set(one.operands))
-        if one.operation != "fusion":
+        if one.operation not in ("fusion", "fusion-start"):
             read = sum(_read(around[name], {one.name: one}) for name in set(one.operands))
             return read + _written(one, around)
         inner = self.computations[one.calls("calls")[0]]

@@ -24,8 +24,10 @@ from praxis_cudnn_attn import (
     dot_product_attention,
     fuse_attention,
 )
+from praxis_cudnn_attn.attention.backends.triton import launch
 from praxis_cudnn_attn.tools import hlo
 from praxis_cudnn_attn.tools.bench import jobs
+from praxis_cudnn_attn.tools.bench.measure import Bench
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from scripts.profile_triton import counts, machine_code
 from tests.support import launches, meshes, samples, subclasses
@@ -102,13 +104,39 @@ def test_a_capped_packed_row_takes_under_50_kib_a_token(length):
     assert 4 * length * 16 * 128 < memory.workspace < temporary(compiled) <= length * 50 * 2**10
 
 
-@pytest.mark.long(but=["fused"])
-@pytest.mark.parametrize(("peer", "conditionals", "most"), [("fused", 3, 6), ("triton", 0, 2)])
-def test_a_scanned_layer_repeats_little_of_the_work_on_its_mask(peer, conditionals, most):
-    """Remat makes three passes. Two of the launches only count the layers."""
-    compiled = benchmark("step-cappedweb-8k", peer, layers=2, vocab=256, heads=2)
-    assert hlo.control_flow(compiled).get("conditional", 0) == conditionals
-    assert 2 <= len(launches.of_integers(compiled.as_text())) <= most
+@pytest.mark.long(but=["one GPU"])
+@pytest.mark.parametrize("mesh", ["", "-x8", "-tp8"], ids=["one GPU", "FSDP", "tensor parallel"])
+def test_a_scanned_layer_costs_little_more_than_the_bare_call_and_never_waits(mesh):
+    workload = dataclasses.replace(WORKLOADS[f"step-cappedweb-2k{mesh}"], layers=3, vocab=256)
+    with compile_target("h100", workload.devices) as devices:
+        bench = Bench(devices, runs=False, say=print)
+        bare, fused, lone = bench.measure(workload, ["cudnn-causal", "fused", "drop-in"])
+    assert fused.launches == lone.launches == {"cudnn packed": 1}
+    assert 0 < fused.layer_launches - bare.layer_launches <= 8
+    assert fused.layer_bytes - bare.layer_bytes <= 4 * 2**20
+    assert 0 < lone.layer_launches - fused.layer_launches <= 30
+    assert lone.layer_bytes - fused.layer_bytes <= 200 * 2**20
+    # XLA cannot record the calls of jax-triton 0.3, nor then the conditional that holds them.
+    waits = 0 if launch.takes_compiler_options() else 3
+    assert (bare.layer_waits, fused.layer_waits, lone.layer_waits) == (0, waits, waits)
+
+
+def test_the_host_waits_at_each_conditional_only_without_command_buffers(tmp_path):
+    """With no cap, the conditional holds JAX's own call of cuDNN too."""
+    lowered = program_for("h100", (1, 1024, 2, 128), compiled=False)
+    with compile_target("h100"):
+        lowered.compile({"xla_dump_to": f"{tmp_path}/on"})
+        lowered.compile({"xla_dump_to": f"{tmp_path}/off", "xla_gpu_enable_command_buffer": ""})
+    assert hlo.host_waits(tmp_path / "off") == 2
+    assert hlo.host_waits(tmp_path / "on") == (0 if launch.takes_compiler_options() else 2)
+
+
+@pytest.mark.long
+def test_a_scanned_layer_on_triton_repeats_little_of_the_work_on_its_mask():
+    """Both of the launches only count the layers."""
+    compiled = benchmark("step-cappedweb-8k", "triton", layers=2, vocab=256, heads=2)
+    assert "conditional" not in hlo.control_flow(compiled)
+    assert len(launches.of_integers(compiled.as_text())) == 2
 
 
 @pytest.mark.parametrize(

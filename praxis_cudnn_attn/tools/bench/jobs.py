@@ -56,7 +56,7 @@ class Job:
 
 
 def build(workload: Workload, peer: str, devices: Sequence[Any]) -> Job:
-    shape = workload.row_shards, workload.sequence_shards, 1
+    shape = workload.row_shards, workload.sequence_shards, workload.head_shards
     mesh = Mesh(np.reshape(devices[: workload.devices], shape), _AXES)
     with mesh, base_layer.JaxContext.new_context():
         if workload.scope in ("step", "longest"):

@@ -4,8 +4,10 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +18,7 @@ from praxis_cudnn_attn.attention.checks import reference
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.simulation import chips
-from praxis_cudnn_attn.tools import hlo, reached, timing
+from praxis_cudnn_attn.tools import hlo, reached, timing, work
 from praxis_cudnn_attn.tools.bench import flex, jobs, peers
 from praxis_cudnn_attn.tools.bench.workloads import Workload, short
 
@@ -39,6 +41,10 @@ class Row:
     workspace_bytes: int | None = None  # cuDNN's
     kernels: dict[str, int] = dataclasses.field(default_factory=dict)
     collectives: dict[str, int] = dataclasses.field(default_factory=dict)
+    # Of one layer of a step that is only compiled, in both passes. The kernels' bytes are left out.
+    layer_launches: int | None = None
+    layer_bytes: int | None = None
+    layer_waits: int | None = None  # of the host, for the GPU
     spilled_bytes: int | None = None  # this and the next: the most of any Triton program
     shared_bytes: int | None = None
     compile_seconds: float | None = None
@@ -142,10 +148,14 @@ class Bench:
     def _compiled(self, workload: Workload, peer: str) -> Row:
         start = time.perf_counter()
         entry = self._lower(workload, peer)
-        _compile(entry)
-        if entry.compiled:
-            entry.row.compile_seconds = time.perf_counter() - start
-        _add_counts(entry, workload)
+        counts_a_layer = workload.scope == "step" and current_target().name in chips.GPUS
+        with tempfile.TemporaryDirectory() as dump:
+            _compile(entry, {"xla_dump_to": dump} if counts_a_layer else None)
+            if entry.compiled:
+                entry.row.compile_seconds = time.perf_counter() - start
+            _add_counts(entry, workload)
+            if counts_a_layer:
+                _add_a_layer_s_counts(entry, workload, Path(dump))
         return entry.row
 
     def _longest(self, workload: Workload, peer: str) -> Row:
@@ -216,6 +226,22 @@ def _add_counts(entry: _Entry, workload: Workload) -> None:
         row.uncounted = _describe(error)
 
 
+def _add_a_layer_s_counts(entry: _Entry, workload: Workload, dump: Path) -> None:
+    """On the branch that the workload's data takes, which is not known on a ring."""
+    if entry.compiled is None or entry.row.uncounted:
+        return
+    row, branch = entry.row, 0
+    for choice in entry.choices:
+        if choice.is_fused and not row.launches:
+            return
+        names = [str(one) for one in choice.route.branches]
+        branch = names.index(next(iter(row.launches), names[0]))
+    gpu = chips.GPUS[current_target().name]
+    layer = work.of_one_layer(entry.compiled.as_text() or "", gpu, workload.layers, branch)
+    row.layer_launches, row.layer_bytes = round(layer.launches), round(layer.bytes)
+    row.layer_waits = hlo.host_waits(dump)
+
+
 def _mask(workload: Workload, choice: selection.Choice) -> Mask:
     problem = choice.problem
     if workload.scope == "decode":
@@ -227,12 +253,12 @@ def _mask(workload: Workload, choice: selection.Choice) -> Mask:
     return mask
 
 
-def _compile(entry: _Entry) -> None:
+def _compile(entry: _Entry, options: dict[str, Any] | None = None) -> None:
     if entry.lowered is None:
         return
     row = entry.row
     with _noting_failure(row):
-        options = reference.UNTUNED if row.peer == peers.REFERENCE else None
+        options = reference.UNTUNED if row.peer == peers.REFERENCE else options
         entry.compiled = compiled = entry.lowered.compile(options)
         row.temporary_bytes, row.total_bytes, row.workspace_bytes = hlo.memory(compiled)
         row.kernels, row.collectives = hlo.kernels(compiled), hlo.collectives(compiled)

@@ -1,4 +1,7 @@
-"""The named workloads: `scope-pattern-tokens`, with `-xN` for one on N devices."""
+"""The named workloads: `scope-pattern-tokens`, with `-xN` for one on N devices.
+
+With `-tpN`, tensor parallelism divides the heads among them.
+"""
 
 import dataclasses
 import fnmatch
@@ -70,10 +73,11 @@ class Workload:
     vocab: int = 32_000
     row_shards: int = 1
     sequence_shards: int = 1
+    head_shards: int = 1
 
     @property
     def devices(self) -> int:
-        return self.row_shards * self.sequence_shards
+        return self.row_shards * self.sequence_shards * self.head_shards
 
     @property
     def q_len(self) -> int:
@@ -174,6 +178,9 @@ def _catalogue() -> Iterator[Workload]:
         "cpu-generate-32k", "generate", "causal", 2**15,
         batch=2, heads=4, head_dim=64, dtype=jnp.float32, layers=2, vocab=256,
     )  # fmt: skip
+    step = Workload("step-cappedweb-2k", "step", "cappedweb", 2048, batch=4, logit_cap=50.0)
+    yield dataclasses.replace(step, name=f"{step.name}-x8", batch=32, row_shards=8)
+    yield dataclasses.replace(step, name=f"{step.name}-tp8", head_shards=8)
     for pattern in ("web", "packed"):
         for n in (2, 4, 8):
             yield Workload(f"layer-{pattern}-32k-x{n}", "layer", pattern, 2**15, sequence_shards=n)
