@@ -146,16 +146,14 @@ def experiments() -> str:
             }
             dtype = str(config.task.model.fprop_dtype)
             others = found.backends_on("b200"), found.backends_on("a100")
-            cast = ", ".join(
-                sorted({found.backends_on(one, "bfloat16") for one in ("h100", "b200")})
-            )
+            cast = found.backends_on("h100", "bfloat16")
             groups[dtype, backend, *others, cast, "; ".join(sorted(reasons))].append(name)
             jax.clear_caches()
     rows = (
         [str(len(names)), *key, f"`{min(names, key=len)}`"]
         for key, names in sorted(groups.items(), key=lambda group: -len(group[1]))
     )
-    chips = ["H100", "B200", "A100", "H100 or B200, with `attention_dtype=bfloat16`"]
+    chips = ["H100", "B200", "A100", "H100, with `attention_dtype=bfloat16`"]
     return f"""\
 # Paxml's stock experiments
 
@@ -164,7 +162,7 @@ def experiments() -> str:
 {_TOKENS:,} tokens, and checks that the variables are stock's. Nothing runs.
 
 All {sum(map(len, groups.values()))} convert. `explain` gives the details for any one of them.
-[Backends](backends.md#what-auto-chooses) says why an A100 gets Triton.
+[Backends](backends.md#what-auto-chooses) says why packed web text gets Triton on a B200 or an A100.
 
 {_table(["Experiments", "dtype", *chips, "Why not cuDNN on H100", "For example"], rows)}
 """

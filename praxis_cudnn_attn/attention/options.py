@@ -27,7 +27,7 @@ class Options:
       attention_dtype: If set, queries, keys and values are cast to it for the kernel. With
         `jnp.bfloat16`, a float32 model reaches cuDNN, and loses precision in attention.
       max_segments: A cuDNN call takes this many documents for each row, pooled over the batch.
-        An empty slot may cost time. By default it follows the length.
+        An empty slot costs a little time. By default it follows the length.
     """
 
     backend: str = "auto"

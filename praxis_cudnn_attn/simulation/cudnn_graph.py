@@ -169,7 +169,7 @@ def _logits(
 
 
 def _within_band(band: dict[str, Any], logits: _Array) -> _Array:
-    _, row, column = np.indices(logits.shape, sparse=True)
+    row, column = np.arange(logits.shape[1])[:, None], np.arange(logits.shape[2])
     if band["causal"]:
         logits = np.where(row >= column, logits, -np.inf)
     if "window" in band:

@@ -189,14 +189,15 @@ def logits_over_need(ids, queries, keys):
 
 
 @pytest.mark.long
-def test_bench_reports_what_each_workload_s_data_reaches(tmp_path, capsys):
+def test_bench_reports_what_each_workload_s_data_reaches(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(workloads._MEAN_DOCUMENT, "chat", 100)  # too many for the slots
     names = "kernel-causal-8k", "kernel-chat-8k", "kernel-bias-8k"
     assert not main(
         ["bench", f"--workloads={','.join(names)}", "--peers=fused", f"--out={tmp_path}", "--json"]
     )
     causal, chat, bias = json.loads(capsys.readouterr().out)["rows"]
     (ids,) = workloads.WORKLOADS["kernel-chat-8k"].segment_ids(8192)
-    assert ids.max() > 32
+    assert ids.max() > 64
     assert causal["launches"] == {"cudnn": 1}
     assert chat["launches"] == {"triton": 1}
     assert chat["logits_over_need"] == pytest.approx(
@@ -209,8 +210,8 @@ def test_bench_reports_what_each_workload_s_data_reaches(tmp_path, capsys):
     assert chat["spilled_bytes"] == 0 < chat["shared_bytes"]
     assert bias["launches"] == {"cudnn with a dense bias": 1}
     assert chat["temporary_bytes"] > chat["workspace_bytes"]
-    # The queries' gradient and a statistic in float32, descriptors for 32 slots, and a margin.
-    needed = 16 * 8192 * 4 * (128 + 1) + 2**17 + 32 * 1024
+    # The queries' gradient and a statistic in float32, descriptors for 64 slots, and a margin.
+    needed = 16 * 8192 * 4 * (128 + 1) + 2**17 + 64 * 1024
     assert chat["workspace_bytes"] == needed + needed // 64
     assert bias["workspace_bytes"] > 2 * 16 * 8192**2
 

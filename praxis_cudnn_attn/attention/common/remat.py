@@ -3,6 +3,7 @@
 A Pax model chooses its own policy, and the default keeps nothing, so `checkpoint_name` cannot ask.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -22,7 +23,9 @@ def kept[T](arrays: T) -> T:
     return same
 
 
-def _split(_policy: Any, is_unknown: list[bool], _is_at_hand: list[bool], step: JaxprEqn) -> Any:
+def _split(
+    _policy: Any, is_unknown: Sequence[bool], _is_at_hand: Sequence[bool], step: JaxprEqn
+) -> Any:
     """Tells remat in which pass the step goes.
 
     It returns the step for the forward pass, the step for the backward pass, whether the result is
