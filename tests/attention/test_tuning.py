@@ -67,7 +67,7 @@ def test_its_tiles_and_order_are_used_and_logged(use, log, monkeypatch):
 
 @pytest.mark.long
 def test_explain_says_so(use, capsys):
-    path = use(TEXT)
+    path = use(TEXT.replace('"cap": false', '"cap": true'))  # as the demo has
     assert main(["explain", "--exp=praxis_cudnn_attn.demo.TinyLm", "--no-memory", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert {group["backend"] for group in report["layers"]} == {"triton"}
