@@ -173,7 +173,7 @@ class AttentionPlan:
         if tokens := self._tokens:
             unused_queries = tokens.is_unused[None]
         is_filled, given = may_be_empty and not gives_zero, fully_masked_value
-        if is_filled and given is None and extra is None and route.can_skip_the_mean:
+        if is_filled and given is None and self._leaves_the_mean_to_the_route:
             route, is_filled = dataclasses.replace(route, gives_the_mean=True), False
         if is_filled and given is None and not (route.is_fused and route.reads_cache_in_place):
             given = self._mean_of_all_values(operands)
@@ -194,6 +194,14 @@ class AttentionPlan:
             result = vjp.filled(result, additions._replace(if_empty=self._for_each_head(mean)))
         out = result.out[..., :value_dim].astype(self.inputs.dtype)
         return Result(out, result.lse)
+
+    @property
+    def _leaves_the_mean_to_the_route(self) -> bool:
+        """A route knows no extra logit, and gets the values after any cast, which may overflow."""
+        route, inputs = self.choice.route, self.inputs
+        if inputs.extra_logit is not None or not route.can_skip_the_mean:
+            return False
+        return route.problem.dtype != jnp.float16 or inputs.dtype == jnp.float16
 
     @property
     def _tokens(self) -> Tokens | None:

@@ -78,10 +78,10 @@ def _cached(
     facts = str(source), options.hash(), capability, versions, settings
     key = hashlib.sha256(repr(facts).encode()).hexdigest()
 
-    with contextlib.suppress(OSError, RuntimeError, ValueError, TypeError):
+    with contextlib.suppress(Exception):  # a user may have given Triton a cache of any kind
         if path := _CACHE_MANAGER.get()(key).get_file(_PROGRAM_FILE):
             return _PROGRAM.get()(**json.loads(Path(path).read_bytes()))
     program = compile_to_ptx(source, backend, options, capability)
-    with contextlib.suppress(OSError, RuntimeError):  # the latter, if the folder's name is empty
+    with contextlib.suppress(Exception):
         _CACHE_MANAGER.get()(key).put(json.dumps(dataclasses.asdict(program)), _PROGRAM_FILE)
     return program

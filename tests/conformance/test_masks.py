@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from praxis.layers import attentions, transformers
 
-from tests.support import samples
+from praxis_cudnn_attn import dot_product_attention
+from tests.support import plain, samples
 from tests.support.backends import each, only
 from tests.support.parity import assert_matches
 from tests.support.samples import LENGTH, PACKED, SEGMENTS, additive
@@ -105,3 +106,15 @@ def test_float16_masks_are_honoured(backend):
     )
     for name in (backend.name, "stock"):
         assert_matches(layer.run(name, jnp.float16, inputs, narrow), reference, stock)
+
+
+@only("cudnn")
+def test_a_fully_masked_query_s_mean_is_of_the_values_before_their_cast(backend):
+    query, key, value = plain.operands(1, LENGTH, 2, 8)
+    value = value.copy()
+    value[0, -1] = 1e5  # which float16 cannot hold
+    allowed = np.tri(LENGTH, dtype=bool) & (np.arange(LENGTH) < LENGTH - 1)[:, None]
+    out = dot_product_attention(
+        query, key, value, mask=allowed, backend=backend.name, attention_dtype=jnp.float16
+    )
+    np.testing.assert_allclose(out[0, -1], value[0].mean(axis=0), rtol=1e-3)

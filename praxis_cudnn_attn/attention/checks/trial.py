@@ -295,11 +295,11 @@ def masks_for(problem: Problem) -> Iterator[tuple[str, Mask]]:
     if problem.mask.segment_ids is not None or problem.mask.dense is not None:
         # At each end of the buffers, where a kernel could read or write past them.
         token = 1 / problem.kv_len
-        lone_ends = [token / 2, 0.5, 0.5 + token, 1 - 1.5 * token]
-        yield "documents of one token", _mask(problem, (lone_ends, lone_ends), pads=2)
-        yield "many documents", _mask(problem, (crowded, crowded))
+        lone_ends = tuple([token / 2, gap, gap + token, 1 - 1.5 * token] for gap in (0.5, 0.3))
+        yield "documents of one token", _mask(problem, lone_ends, pads=2)
+        yield "many documents", _mask(problem, (crowded, crowded[1:]))
     if problem.mask.dense is not None:
-        yield "bidirectional documents", _mask(problem, two_rows, looks_ahead=True)
+        yield "bidirectional documents", _mask(problem, two_rows, looks_ahead=True, pads=1)
 
 
 def _mask(
@@ -317,7 +317,7 @@ def _mask(
         return np.array(rows, np.int32) % (2 if recurs else size)
 
     q_ids, kv_ids, rows = ids(problem.q_len), ids(problem.kv_len), np.arange(problem.batch)
-    is_in_the_array = kv_ids != pads  # so that most arrays have no gaps, and one has
+    is_in_the_array = kv_ids != pads  # so that most arrays have no gaps, and some have
     if pads is None:
         pads = len(edges[0]) or -1  # the first row's last document
     offsets = rows * 29 + 11

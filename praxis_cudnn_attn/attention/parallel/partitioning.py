@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
@@ -54,8 +55,9 @@ def _grown(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
     if plan.for_kernel.sequence:
         mask = masks.with_key_ids(masks.lengths_as_padding(mask, operands.lengths[1]))
         return PassInputs(operands, mask)
-    has_the_same_rows = operands.extent == inputs.operands.extent
-    return PassInputs(operands, mask, inputs.analysis if has_the_same_rows else None)
+    before, after = (jax.tree.map(jnp.shape, masks.arrays(one)) for one in (inputs.mask, mask))
+    is_as_analysed = before == after and operands.extent == inputs.operands.extent
+    return PassInputs(operands, mask, inputs.analysis if is_as_analysed else None)
 
 
 def run_pass(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome:

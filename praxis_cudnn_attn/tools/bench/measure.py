@@ -227,12 +227,14 @@ def _add_counts(entry: _Entry, workload: Workload) -> None:
 
 
 def _add_a_layer_s_counts(entry: _Entry, workload: Workload, dump: Path) -> None:
-    """On the branch that the workload's data takes, which is not known on a ring."""
+    """On the branch that the workload's data takes, if that is known."""
     if entry.compiled is None or entry.row.uncounted:
         return
     row, branch = entry.row, 0
     for choice in entry.choices:
-        if choice.is_fused and not row.launches:
+        # Several branches for an array have the same name, and the first takes no padding.
+        has_gaps = choice.problem.mask.dense is not None and workload.pattern == "padded"
+        if has_gaps or (choice.is_fused and not row.launches):
             return
         names = [str(one) for one in choice.route.branches]
         branch = names.index(next(iter(row.launches), names[0]))

@@ -138,8 +138,10 @@ def test_cudnn_is_told_the_graph_that_the_emulator_reads(beside_the_stand_in, ca
                     numbers[tensor["offsets"]],
                 )
         for name in ("score", "score_gradient"):
-            steps = [step["mode"] for step in graph.get(name, ())]
+            steps = [step["mode"] for step in graph.get(name, ()) if step["mode"] != "BAND"]
             assert " ".join(steps) in " ".join(told["modes"])
+        if cap:  # the frontend lists them apart: one for causality, and one for the window
+            assert told["modes"].count("BAND") == 2
         assert ("TANH_FWD" in told["modes"]) == bool(cap)
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from praxis import pax_fiddle
+from praxis import base_layer, pax_fiddle
 from praxis.layers import multi_query_attention
 
-from praxis_cudnn_attn import Mask, dot_product_attention
+from praxis_cudnn_attn import Mask, dot_product_attention, fuse_attention
 from praxis_cudnn_attn.attention import backends, selection
 from praxis_cudnn_attn.attention.kernels import Nothing
 from praxis_cudnn_attn.attention.parallel.ring import Ring, Zigzag
@@ -19,7 +19,7 @@ from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.types import Operands, Problem
 from tests.support import meshes, plain, samples
 from tests.support.backends import each, only
-from tests.support.parity import Pair, noise, with_gradients
+from tests.support.parity import Pair, assert_matches, noise, with_gradients
 from tests.support.samples import LENGTH, PACKED, SEGMENTS
 
 CAUSAL_PACKED = Mask(causal=True, segment_ids=PACKED)
@@ -50,6 +50,23 @@ def test_rows_and_heads_with_fewer_key_heads_than_shards(backend):
 def test_sizes_that_the_mesh_does_not_divide(backend, batch, heads, kv_heads):
     x = plain.operands(batch, LENGTH, heads, 8, kv_heads=kv_heads, bias=(1, heads, LENGTH, LENGTH))
     check(backend, meshes.rows_on(data=2, model=4), x, Mask(causal=True))
+
+
+@only("blockwise")
+def test_a_layer_s_mask_by_head_when_the_mesh_does_not_divide_the_heads(backend):
+    config = samples.attention(num_heads=3, ici_mesh_shape=[2], mesh_axis_names=["model"])
+    config.activation_split_dims_mapping.blnh = [None, None, "model", None]
+    layer = base_layer.instantiate(fuse_attention(config, backend.name))
+    x, allowed = noise(0, 2, LENGTH, samples.WIDTH), noise(1, 2, 3, LENGTH, LENGTH) > 0
+
+    def run():
+        call = jax.jit(lambda *arguments: layer.init_with_output(*arguments)[0][0])
+        with base_layer.JaxContext.new_context():
+            return call(jax.random.key(0), x, x, x, Mask(dense=allowed))
+
+    on_one_device = run()
+    with meshes.mesh(model=2):
+        assert_matches(run(), on_one_device)
 
 
 @pytest.mark.long(but=["cudnn-bfloat16-h100-placed", "blockwise-float32-stated"])
