@@ -212,7 +212,7 @@ class _AsOnAGpu:
         return memory[(addresses - lowest) // dtype.itemsize]
 
     def _check(self, pointers: Any, mask: Any) -> None:
-        self._check_addresses(pointers.data[mask.data])
+        self._check_addresses(pointers.data[mask.data.astype(bool)])  # it may come as integers
 
     def _check_addresses(self, touched: NDArray[Any]) -> None:
         if touched.size:
