@@ -198,10 +198,12 @@ def _lse_grads(
     return grads._replace(value=no_values.value)
 
 
-_run_pass: Any = jax.custom_jvp(partitioning.run_pass, nondiff_argnums=(0, 1))
+_once_differentiable: Any = jax.custom_jvp(partitioning.run_pass, nondiff_argnums=(0, 1))
+# Under `jax_remat3`, JAX takes a `custom_jvp` inside a custom VJP only if it was traced before.
+_run_pass: Any = jax.jit(_once_differentiable, static_argnums=(0, 1))
 
 
-@_run_pass.defjvp
+@_once_differentiable.defjvp
 def _refuse_a_second_derivative(route: Route, *_: Any) -> NoReturn:
     raise NotImplementedError(
         f"Fused attention ({route.first}) has no second derivative. Use backend='stock' for one."
