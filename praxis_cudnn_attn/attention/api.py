@@ -161,7 +161,6 @@ def dot_product_attention(
         "returns_lse": return_residual,
         "returns_max_logit": return_max_logit,
     }
-    explicit = meshes.explicit_sharding(inputs.query)
     if sharding is not None and query_starts is not None:
         sharding = sharding.update(spec=jax.P(None, *sharding.spec))
     plan = AttentionPlan.create(
@@ -169,7 +168,7 @@ def dot_product_attention(
         structure,
         Formula.of(scale, logit_cap, dropout_rate, **flags),
         settings,
-        sharding or explicit,
+        sharding,
         Caller(),
         score_mod,
     )
@@ -180,12 +179,14 @@ def dot_product_attention(
         if return_residual:
             results.append(_residual(lse, plan.inputs.extra_logit))
         if return_max_logit:
-            results.append(jax.lax.stop_gradient(lse.peak).swapaxes(1, 2).astype(jnp.float32))
+            peaks = jax.lax.stop_gradient(lse.peak).swapaxes(1, 2).astype(jnp.float32)
+            results.append(_largest_of_each_row(peaks, plan.inputs.cache))
         return _without_gradient(served_by[0], results) if served_by else results
 
-    ranks = [4] + [3] * (bool(return_residual) + bool(return_max_logit))
-    results = meshes.with_automatic_axes(run, explicit, ranks)(plan, dropout_key, unused_queries)
-    largest = [_largest_of_each_row(results.pop(), cache)] if return_max_logit else []
+    axes = ["btnv"] + ["btn"] * bool(return_residual) + ["bn"] * bool(return_max_logit)
+    run_anywhere = meshes.with_automatic_axes(run, inputs.explicit_sharding, axes)
+    results = run_anywhere(plan, dropout_key, unused_queries)
+    largest = [results.pop()] if return_max_logit else []
     results = [one if has_batch else one[0] for one in results]
     results += [one if has_batch or query_starts is not None else one[0] for one in largest]
     return tuple(results) if len(results) > 1 else results[0]
@@ -217,8 +218,8 @@ def _largest_of_each_row(peaks: Float[Array, "rows T N"], cache: Cache) -> Float
     if (starts := cache.query_starts) is None:
         return peaks.max(axis=1, initial=-jnp.inf)
     row = Tokens.of(starts, peaks.shape[1]).row
-    is_own = row[None, :, None] == jnp.arange(len(starts) - 1)[:, None, None]
-    return jnp.where(is_own, peaks, -jnp.inf).max(axis=1, initial=-jnp.inf)
+    largest = jnp.full_like(peaks, -jnp.inf, shape=(len(starts) - 1, peaks.shape[2]))
+    return largest.at[row].max(peaks[0])
 
 
 def _residual(lse: LogSumExp, extra_logit: Any) -> Float[Array, "B T N"]:

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
 from praxis_cudnn_attn.attention import backends, distance
+from praxis_cudnn_attn.attention.common import meshes
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.kv_cache import EIGHT_BIT_DTYPES, Cache
 from praxis_cudnn_attn.attention.masks import Mask
@@ -43,6 +45,24 @@ class Inputs(NamedTuple):
         """That of the output."""
         rows = jax.tree.leaves((self.query, self.key, self.value))
         return jnp.result_type(*(one for one in rows if one.dtype.itemsize > 1))
+
+    @property
+    def explicit_sharding(self) -> NamedSharding | None:
+        """That of the output, on a mesh with explicit axes.
+
+        It is the queries'. As in a product, the keys' counts for the rows or heads that they
+        leave whole.
+        """
+        queries, keys = meshes.explicit_sharding(self.query), meshes.explicit_sharding(self.key)
+        if keys is None:
+            return queries
+        spec = list(queries.spec if queries else [None] * 4)
+        has_the_same_rows = self.cache.page_table is None and self.cache.query_starts is None
+        for axis in (0, 2) if has_the_same_rows else (2,):
+            is_free = not set(jax.tree.leaves(keys.spec[axis])) & set(jax.tree.leaves(spec))
+            if spec[axis] is None and is_free:
+                spec[axis] = keys.spec[axis]
+        return keys.update(spec=jax.P(*spec))
 
 
 def checked(inputs: Inputs) -> Inputs:

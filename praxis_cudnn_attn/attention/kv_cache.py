@@ -41,6 +41,9 @@ class Cache:
     value_scale: Scale | None = None
     query_starts: Int32[Array, " starts"] | None = None  # B + 1, in order and within the tokens
     value_size: int | None = dataclasses.field(default=None, metadata={"static": True})
+    # If a device holds more key heads than its queries need: the first that they do, and how many.
+    first_head: Int32[Array, " 1"] | None = None
+    head_count: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def serving(self) -> Serving:
@@ -96,6 +99,19 @@ class Tokens(NamedTuple):
     @classmethod
     def of(cls, starts: Array, count: int) -> "Tokens":
         token = jnp.arange(count, dtype=jnp.int32)
-        row = jnp.sum(token[:, None] >= starts[None, 1:-1], axis=1, dtype=jnp.int32)
+        row = count_up_to(starts[1:-1], token)
         place = token - starts[row]
         return cls(row, jnp.maximum(place, 0), (place < 0) | (token >= starts[-1]))
+
+    def picked(self, by_row: Array, axis: int) -> Array:
+        """Takes each token's entry, from an array that has `[#B]` first and `[T]` at this axis.
+
+        The result has one row. XLA then computes only those entries, and never all B×T.
+        """
+        entries = by_row.at[self.row, *[slice(None)] * (axis - 1), self.place].get(mode="clip")
+        return jnp.moveaxis(entries, 0, axis - 1)[None]
+
+
+def count_up_to(ordered: Int32[Array, " N"], limits: Array) -> Array:
+    """How many of `ordered` are at most each limit, in work that grows with the two sizes' sum."""
+    return jnp.searchsorted(ordered, limits, "right", method="scan_unrolled").astype(jnp.int32)

@@ -120,7 +120,7 @@ class AttentionPlan:
             caller = dataclasses.replace(caller, needs_stock=[empty])
         sharding_plan = None
         if options.backend != "stock" and not caller.needs_stock:
-            sharding_plan = ShardingPlan.create(sharding, problem)
+            sharding_plan = ShardingPlan.create(sharding, inputs, problem)
         on_one_device = sharding_plan.on_one_device(problem) if sharding_plan else problem
         choice = selection.choose(on_one_device, caller)
         if sharding_plan and choice.is_fused:
@@ -245,19 +245,27 @@ class AttentionPlan:
 
     def _rows_with_an_empty_query(self, is_empty: Array, operands: Operands) -> Bool[Array, " B"]:
         """The mask is asked if it can tell, since on a mesh asking every head is an all-reduce."""
+        tokens = self._tokens
+        if self._mask_tells_the_empty_queries:
+            by_query = ~self._analysis().key_ranges(self.mask).live
+            by_query = tokens.picked(by_query, axis=1) if tokens else by_query
+        else:
+            by_query = is_empty.any(axis=1)
+        if tokens is None:
+            return by_query.any(axis=1)
+        is_needed = by_query[0] & ~tokens.is_unused
+        return jnp.zeros(operands.extent[0], bool).at[tokens.row].max(is_needed)
+
+    @property
+    def _mask_tells_the_empty_queries(self) -> bool:
         mask, problem = self.mask, self.choice.problem
-        if tokens := self._tokens:
-            is_needed = is_empty[0].any(axis=0) & ~tokens.is_unused
-            return jnp.zeros(operands.extent[0], bool).at[tokens.row].max(is_needed)
         # A bias of minus infinity hides a key too.
         has_more = (
             problem.formula.mask_function or problem.formula.score_function or problem.has_bias
         )
         differs_by_head = mask.dense is not None and mask.dense.shape[1] > 1
         window_may_be_in_a_hole = mask.window and not masks.parts(mask) <= ranges.WITHOUT_HOLES
-        if has_more or differs_by_head or window_may_be_in_a_hole:
-            return is_empty.any(axis=(1, 2))
-        return ~self._analysis().key_ranges(mask).live.all(axis=1)
+        return not (has_more or differs_by_head or window_may_be_in_a_hole)
 
     def shares(self) -> dict[str, Array]:
         """The share of this call that each backend runs, on this data, over all devices."""

@@ -92,6 +92,11 @@ class Operands(NamedTuple):
         return self.cache.sizes(self.query, self.key)
 
     @property
+    def kv_heads(self) -> int:
+        """How many key heads the queries read."""
+        return self.cache.head_count or self.key.shape[2]
+
+    @property
     def value_size(self) -> int:
         return self.cache.value_size or self.value.shape[3]
 

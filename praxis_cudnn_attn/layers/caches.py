@@ -62,10 +62,7 @@ def placement(
 ) -> NamedSharding | Refusal | None:
     """Where a kernel finds each device's share of the cache, or why it would have to move it."""
     mesh = meshes.ambient_mesh()
-    if mesh is None or all(
-        size == 1 or name in jax.sharding.get_abstract_mesh().manual_axes
-        for name, size in mesh.shape.items()
-    ):
+    if mesh is None or all(mesh.shape[name] == 1 for name in meshes.MeshAxes.of(mesh).ours):
         return None
     if cache is None:
         return Refusal(

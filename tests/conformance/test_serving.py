@@ -12,6 +12,7 @@ from praxis_cudnn_attn import Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.backends.triton import call
 from praxis_cudnn_attn.attention.checks import self_check
+from tests.support import plain
 from tests.support.backends import each, only
 from tests.support.dense import dense_attention
 from tests.support.manual import PAGES, ROOT, blocks
@@ -212,3 +213,24 @@ def test_the_manual_s_pax_layer_decodes_from_8_bits(backend, manual):
         (got, kept), (wanted, _) = logits(manual["Int8Cache"]), logits(layers.DotProductAttention)
     assert kept == {"int8"}
     assert_matches(got, wanted, rounding=2**-7)  # of the cache's own 8 bits
+
+
+@each("cache", fused=True)
+def test_a_mixed_batch_skips_tiles_by_its_mask_function(backend):
+    """A prompt of several tiles, an empty row and single tokens, each at an offset of its own."""
+    counts, offsets = np.array([1, 150, 0, 1, 37]), np.int32([290, 100, 5, 64, 200])
+    query, key, value = plain.operands(5, 150, 2, 16, kv_len=300, kv_heads=1)
+    mask = Mask(causal=True, q_offset=offsets, mask_mod=lambda b, h, q, kv: q // 128 == kv // 128)
+
+    def end_to_end(rows):
+        return np.concatenate([row[:count] for row, count in zip(rows, counts, strict=True)])
+
+    position, place = offsets[:, None, None] + np.arange(150)[:, None], np.arange(300)
+    allowed = (place <= position) & (place // 128 == position // 128)
+    with precision(jnp.float32):
+        wanted = jax.nn.dot_product_attention(query, key, value, mask=allowed[:, None])
+        starts = np.cumsum([0, *counts])
+        got = dot_product_attention(
+            end_to_end(query), key, value, mask=mask, query_starts=starts, backend=backend.name
+        )
+    assert_matches(got, end_to_end(np.asarray(wanted)))

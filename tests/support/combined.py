@@ -18,7 +18,11 @@ from tests.support.parity import errors, noise, precision
 ROWS, KV_HEADS, KEYS, SIZE, PAGE = 2, 2, 60, 16, 12
 RATE, CAP = 0.25, 3.0
 QUERIES = {"as many as keys": KEYS, "fewer": 30, "decoding": 2}
-MESHES = {"rows and heads": {"data": 2, "model": 2}, "all-to-all": {"seq": 2}}
+MESHES = {
+    "rows and heads": {"data": 2, "model": 2},
+    "fewer key heads": {"model": 4},
+    "all-to-all": {"seq": 2},
+}
 LATENT, TABLE = 12, np.random.default_rng(0).permutation(ROWS * KEYS // PAGE).reshape(ROWS, -1)
 BUCKETS = np.repeat(np.arange(7), 3)
 # Of each array's norm. A few rounding errors, where a wrong mask gives tenths.
@@ -146,7 +150,7 @@ class Call:
         if self.has["mesh"] == "ring":  # which is taken if the heads do not divide among it
             return meshes.rows_on(seq=2, model=2 if self.heads % 4 else 4)
         if self.has["mesh"] and self.has["mixed"]:
-            return jax.NamedSharding(meshes.mesh(data=2, model=2), jax.P(None, "model"))
+            return jax.NamedSharding(meshes.mesh(**MESHES[self.has["mesh"]]), jax.P(None, "model"))
         return meshes.rows_on(**MESHES[self.has["mesh"]]) if self.has["mesh"] else None
 
     def fused(self, floats, mask):

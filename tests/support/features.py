@@ -35,7 +35,7 @@ FEATURES = {
     "mixed": OFF_OR_ON,
     "unused slots": ["finite", "NaN"],
     "transform": [None, "remat", "vmap"],
-    "mesh": [None, "rows and heads", "all-to-all", "ring"],
+    "mesh": [None, "rows and heads", "fewer key heads", "all-to-all", "ring"],
 }
 PLAINEST = {name: values[0] for name, values in FEATURES.items()}
 
@@ -48,9 +48,10 @@ def only_if(name, values, other, allowed):
 
 
 SERVING = "pages", "cache", "latent", "mixed"  # with any of these, a call has no gradient
-_WHOLE_ROWS = [None, "rows and heads"]
+_WHOLE_ROWS = [None, "rows and heads", "fewer key heads"]
 FOR_ANY_BACKEND = [
     only_if("ids", ["shared"], "queries", ["as many as keys"]),
+    only_if("mesh", ["fewer key heads"], "group", [2]),  # a query head for each of four devices
     only_if("pages", [True], "mesh", _WHOLE_ROWS),
     only_if("cache", FEATURES["cache"][1:], "mesh", _WHOLE_ROWS),
     *(only_if(name, [True], "mesh", _WHOLE_ROWS) for name in ("latent", "mixed")),
@@ -106,6 +107,39 @@ _A_WINDOW_AS_A_FLAG = [
     only_if("window", ["back"], "lengths", [None]),
     only_if("window", ["back"], "kv_padding", [False]),
 ]
+
+
+# What a program may do around a call that `jax.nn` could make. `placed.py` has their meaning.
+ON_A_MESH = {
+    "backend": ["blockwise", "triton", "cudnn", "stock"],
+    "call": ["causal", "packed", "bias", "decoding"],
+    "mesh": ["automatic", "automatic, stated", "explicit", "mixed"],
+    "sharded": [
+        *("rows", "heads", "rows and heads", "fewer key heads than devices"),
+        *("the sequence", "the queries' sequence", "the keys' rows and heads"),
+    ],
+    "examples": [
+        *(None, "vmap", "vmap over a divided axis"),
+        *("shard_map over one axis", "shard_map over all axes"),
+    ],
+    "gradient": [None, "of all", "of each example"],
+    "around": [None, "remat", "scan"],
+    "run": ["jitted", "exported", "from the cache"],
+}
+_FOR_A_MESH = [
+    # With every axis manual, each device must hold whole rows and their key heads.
+    only_if("examples", ["shard_map over all axes"], "sharded", ON_A_MESH["sharded"][:3]),
+    only_if("examples", ["shard_map over all axes"], "gradient", [None, "of all"]),
+    only_if("run", ["exported"], "mesh", ON_A_MESH["mesh"][:3]),  # JAX cannot save a mixed one
+    # An emulated kernel exists only in the process that traced it.
+    only_if("run", ["exported", "from the cache"], "backend", ["blockwise", "stock"]),
+]
+
+
+@functools.cache
+def cases_on_a_mesh(strength=2):
+    found = covertable.make(ON_A_MESH, strength=strength, constraints=_FOR_A_MESH, salt="mesh")
+    return [{name: case[name] for name in ON_A_MESH} for case in found]
 
 
 def limits(form):

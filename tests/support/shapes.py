@@ -19,7 +19,9 @@ _ROOT = Path(__file__).parents[2]
 _FOLDERS = ("attention", "simulation")
 _EXEMPT_MODULES = {
     "praxis_cudnn_attn.attention.backends.blockwise",  # its sums put heads before positions
-    "praxis_cudnn_attn.attention.parallel.vmap",  # each array has one more leading axis
+    # In these, each array has more leading axes.
+    "praxis_cudnn_attn.attention.parallel.vmap",
+    "praxis_cudnn_attn.attention.parallel.by_compiler",
 }
 # These hold a caller's arguments as they came. The package checks them, with errors of its own.
 _UNCHECKED_INPUT = {"dot_product_attention", "Mask", "DistanceBias", "Inputs", "Cache"}

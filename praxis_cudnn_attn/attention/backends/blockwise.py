@@ -359,6 +359,8 @@ class Tiles(Kernel):
         tile = (
             tile_of(rows) if scale is None else tile_of(rows).astype(jnp.float32) * tile_of(scale)
         )
+        if (first := operands.cache.first_head) is not None:
+            tile = lax.dynamic_slice_in_dim(tile, first[0], operands.kv_heads, axis=1)
         return tile.astype(operands.query.dtype)
 
     def _allowed(self, operands: Operands, i: Array, j: Array) -> Array:

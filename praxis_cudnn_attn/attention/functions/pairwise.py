@@ -256,7 +256,7 @@ def call(name: str, function: Callable[..., Any], kind: Any, *arguments: Array) 
 def on_every_device(array: Any) -> Any:
     """On a mesh with explicit axes, JAX will index only such an array without being told how."""
     sharding = jax.typeof(array).sharding
-    if not any(sharding.spec):
+    if not (any(sharding.spec.partitions) or sharding.spec.reduced):
         return array
     return jax.sharding.reshard(array, sharding.update(spec=jax.sharding.PartitionSpec()))
 

@@ -4,6 +4,7 @@ Left to JAX, `vmap` would run every branch of a kernel's conditional, and some k
 batching rule at all. Pax's pipeline maps over its stages, so this is not a rare case.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -12,15 +13,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 
+from praxis_cudnn_attn.attention.common.log import log_once
+from praxis_cudnn_attn.attention.common.meshes import Axes, with_mapped_axes_free
 from praxis_cudnn_attn.attention.kernels import sum_like
 from praxis_cudnn_attn.attention.kv_cache import Cache
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
+from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Operands
 
 type Pass = Callable[[PassInputs], Outcome]
 
 
-def folded_into_batch(run_pass: Pass) -> Pass:
+def folded_into_batch(route: Route, run_pass: Pass) -> Pass:
     wrapped = custom_vmap(run_pass)
 
     @wrapped.def_vmap
@@ -30,6 +34,9 @@ def folded_into_batch(run_pass: Pass) -> Pass:
             outcome: Any = _one_after_another(wrapped, inputs, mapped, count)
             return outcome, jax.tree.map(lambda _: True, outcome)
         batch = inputs.operands.query.shape[int(mapped.operands.query)]
+        shares_its_cache = not (mapped.operands.key or mapped.operands.value)
+        if shares_its_cache and route.reads_cache_in_place and inputs.saved is None:
+            inputs, mapped = _with_a_page_a_row(inputs, mapped)
 
         def folded(keeps_shared: bool) -> Outcome:
             def merge_axes(array: Array, has_axis: bool, may_share: bool) -> Array:
@@ -68,8 +75,44 @@ def folded_into_batch(run_pass: Pass) -> Pass:
     return wrapped
 
 
+def divided_along(axes: Axes, devices: int, on_mesh: Pass) -> Pass:
+    """Makes `vmap` of a pass that is a `shard_map` divide its examples along these mesh axes."""
+    wrapped = custom_vmap(on_mesh)
+
+    @wrapped.def_vmap
+    def divide(count: int, is_mapped: list[Any], inputs: PassInputs) -> tuple[Outcome, Any]:
+        in_axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, tuple(is_mapped))
+        if count % devices:  # it was another `vmap` that took them
+            outcome = jax.vmap(on_mesh, in_axes)(inputs)
+        else:
+            with with_mapped_axes_free():
+                outcome = jax.vmap(on_mesh, in_axes, spmd_axis_name=axes)(inputs)
+        return outcome, jax.tree.map(lambda _: True, outcome)
+
+    return wrapped
+
+
+def _with_a_page_a_row(inputs: PassInputs, mapped: Any) -> tuple[PassInputs, Any]:
+    """The rows of every call can then point at one cache, which is not copied for each."""
+    operands = inputs.operands
+    if operands.cache.page_table is not None:
+        return inputs, mapped
+    table = jnp.arange(len(operands.key), dtype=jnp.int32)[:, None]
+    is_mapped: Any = False
+    return (
+        inputs._replace(operands=operands._replace(cache=Cache(table))),
+        mapped._replace(operands=mapped.operands._replace(cache=Cache(is_mapped))),
+    )
+
+
 def _one_after_another(run_pass: Pass, inputs: PassInputs, mapped: Any, count: int) -> Any:
     """Scales and a mixed batch have no rows to which another call's could be added."""
+    if mapped.operands.key or mapped.operands.value:
+        log_once(
+            logging.WARNING,
+            "Under `vmap`, each example's own cache is copied at every step if it has scales, or "
+            "is latent or mixed. To read it where it lies, make the examples rows of one batch.",
+        )
 
     def call(index: Array) -> Outcome:
         return run_pass(

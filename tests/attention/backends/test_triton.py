@@ -173,7 +173,7 @@ def test_offsets_past_32_bits():
         value_dim=size, scale=1.0, logit_cap=0.0, dropout_rate=0.0, precision="ieee",
         bias_batch=1, bias_heads=1, dense_batch=0, dense_heads=0, kinds_batch=0, kinds_heads=0,
         has_labels=False, has_prefix=False, unused_from="ranges", unused_heads=1, by_keys=False,
-        own=16, step=16, warps=4, stages=1, stacked=1, splits=1,
+        own=16, step=16, warps=4, stages=1, stacked=1, splits=1, stored_heads=heads,
     )  # fmt: skip
 
     def untouched(dtype, *shape):

@@ -13,15 +13,19 @@ from praxis_cudnn_attn.attention.backends.triton.operations import from_fp8, rou
 
 
 class Arrays(NamedTuple):
-    """The inputs of every pass, as pointers. A program never reads one that its call lacks."""
+    """The inputs of every pass, as pointers. A program never reads one that its call lacks.
+
+    In a mixed batch, whatever has an entry for each query has them by token, with no axis B.
+    """
 
     query: Any  # [B,T,N,H]
     key: Any  # [B,S,K,H], or [pages,page_size,K,H]
     value: Any  # likewise, with heads of size V
     page_table: Any  # [B,S/page_size]
+    first_head: Any  # [1]: the key head of the first query head, if not all are read
     key_scale: Any  # [#B,#S,#K], or likewise by page
     value_scale: Any
-    query_starts: Any  # [B+1], in a mixed batch, whose queries and results have no axis B
+    query_starts: Any  # [B+1], in a mixed batch
     places: Any  # [places,2]: the row, and the tile of that row, that each program takes
     bias: Any  # [#B,#N,T,S]
     dense: Any  # [#B,#N,T,S/8]: a bit for each key
@@ -59,10 +63,15 @@ class Span(NamedTuple):
 @triton.jit
 def at_head(arrays: Arrays, row: tl.tensor, head: tl.tensor, spec: tl.constexpr) -> Arrays:
     """Moves each pointer to one row and query head. Both are int64, so no offset overflows."""
-    queries = first_query(arrays, row, spec) * spec.heads + head
-    keys = head // spec.group
+    first = first_query(arrays, row, spec)
+    queries = first * spec.heads + head
+    own = first if spec.is_mixed else row * spec.own_len
+    key_head = head // spec.group
+    if spec.stored_heads > spec.kv_heads:
+        key_head += tl.load(arrays.first_head)
+    keys = key_head
     if spec.page_size == 0:
-        keys += row * spec.kv_len * spec.kv_heads
+        keys += row * spec.kv_len * spec.stored_heads
     by_query = (row * spec.heads + head) * spec.q_len
     bias = _square(row, head, spec.bias_batch, spec.bias_heads)
     dense = _square(row, head, spec.dense_batch, spec.dense_heads)
@@ -74,30 +83,31 @@ def at_head(arrays: Arrays, row: tl.tensor, head: tl.tensor, spec: tl.constexpr)
         arrays.key + keys * spec.head_dim,
         arrays.value + keys * spec.value_dim,
         arrays.page_table + row * spec.pages_a_row,
-        _scale_at_head(arrays.key_scale, row, head, key_strides, spec),
-        _scale_at_head(arrays.value_scale, row, head, value_strides, spec),
+        arrays.first_head,
+        _scale_at_head(arrays.key_scale, row, key_head, key_strides, spec),
+        _scale_at_head(arrays.value_scale, row, key_head, value_strides, spec),
         arrays.query_starts,
         arrays.places,
         arrays.bias + bias * spec.q_len * spec.kv_len,
         arrays.dense.to(tl.pointer_type(tl.int32)) + dense * spec.q_len * spec.dense_words,
-        arrays.start + row * spec.own_len,
-        arrays.end + row * spec.own_len,
-        arrays.exact + row * spec.own_len,
-        arrays.own_labels + row * spec.own_len,
+        arrays.start + own,
+        arrays.end + own,
+        arrays.exact + own,
+        arrays.own_labels + own,
         arrays.other_labels + row * spec.other_len,
         arrays.first_query + row * spec.kv_len,
         arrays.unused
         + _square(row, head // spec.group, spec.batch, spec.unused_heads) * spec.kv_len,
         arrays.lowest_labels + row * spec.label_groups,
         arrays.highest_labels + row * spec.label_groups,
-        arrays.kinds + kinds * spec.own_tiles * spec.other_tiles,
+        arrays.kinds + kinds * spec.kinds_tiles * spec.other_tiles,
         arrays.q_noise + by_query,
         arrays.kv_noise,
         arrays.d_out + queries * spec.value_dim,
         arrays.level + by_query,
         arrays.rest + by_query,
         arrays.delta + by_query,
-        _terms_at_head(arrays.terms, row, head, spec),
+        _terms_at_head(arrays.terms, row, head, first, spec),
     )
 
 
@@ -109,10 +119,11 @@ def first_query(arrays: Arrays, row: tl.tensor, spec: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _scale_at_head(
-    scale: tl.tensor, row: tl.tensor, head: tl.tensor, strides: tl.constexpr, spec: tl.constexpr
-) -> tl.tensor:
+    scale: tl.tensor, row: tl.tensor, key_head: tl.tensor, strides: tl.constexpr,
+    spec: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     if strides is not None:
-        scale += head // spec.group * strides.head
+        scale += key_head * strides.head
         if spec.page_size == 0:
             scale += row * strides.row
     return scale
@@ -120,11 +131,14 @@ def _scale_at_head(
 
 @triton.jit
 def _terms_at_head(
-    terms: tl.tuple, row: tl.tensor, head: tl.tensor, spec: tl.constexpr
+    terms: tl.tuple, row: tl.tensor, head: tl.tensor, first: tl.tensor, spec: tl.constexpr
 ) -> tl.tuple:
     moved = ()
     for number in tl.static_range(len(terms)):
-        moved += (term_at_head(terms[number], number, row, head, spec),)  # type: ignore[assignment]
+        term = term_at_head(terms[number], number, row, head, spec)
+        if spec.is_mixed:
+            term += first * spec.strides[number].query
+        moved += (term,)  # type: ignore[assignment]
     return moved
 
 
@@ -234,7 +248,12 @@ def square_rows(
 def load_keys(at: Arrays, kv: Span, spec: tl.constexpr) -> tl.tensor:
     """Without their scale. In a latent cache, only the part that is also the values."""
     rows = load_part(
-        at.key, _slots(at, kv, spec), spec.kv_heads, spec.head_dim, spec.key_dim, spec.head_width
+        at.key,
+        _slots(at, kv, spec),
+        spec.stored_heads,
+        spec.head_dim,
+        spec.key_dim,
+        spec.head_width,
     )
     fp8: tl.constexpr = spec.key_format  # Triton 3.6 passes on only a number, or a constexpr
     return _widened(rows, fp8, at, spec)
@@ -245,7 +264,7 @@ def load_rest_of_keys(at: Arrays, kv: Span, spec: tl.constexpr) -> tl.tensor:
     rest: tl.constexpr = spec.head_dim - spec.key_dim
     slots = _slots(at, kv, spec)
     rows = load_part(
-        at.key + spec.key_dim, slots, spec.kv_heads, spec.head_dim, rest, spec.rest_width
+        at.key + spec.key_dim, slots, spec.stored_heads, spec.head_dim, rest, spec.rest_width
     )
     fp8: tl.constexpr = spec.key_format
     return _widened(rows, fp8, at, spec)
@@ -254,7 +273,9 @@ def load_rest_of_keys(at: Arrays, kv: Span, spec: tl.constexpr) -> tl.tensor:
 @triton.jit
 def load_values(at: Arrays, kv: Span, spec: tl.constexpr) -> tl.tensor:
     size: tl.constexpr = spec.value_dim
-    rows = load_part(at.value, _slots(at, kv, spec), spec.kv_heads, size, size, spec.value_width)
+    rows = load_part(
+        at.value, _slots(at, kv, spec), spec.stored_heads, size, size, spec.value_width
+    )
     fp8: tl.constexpr = spec.value_format
     return _widened(rows, fp8, at, spec)
 

@@ -170,7 +170,7 @@ class TritonKernel(Kernel):
 
     def call(self, operands: Operands, saved: Saved | None = None) -> Call:
         forward, by_queries, by_keys = self.tilings
-        group = operands.query.shape[2] // operands.key.shape[2]
+        group = operands.query.shape[2] // operands.kv_heads
         fewest_queries = min(forward.own, by_queries.own, by_keys.step) // group
         fewest_keys = min(forward.step, by_queries.step, by_keys.own, _small(by_queries).step)
         smallest_tile = fewest_queries, fewest_keys

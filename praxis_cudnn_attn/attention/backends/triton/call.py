@@ -24,6 +24,7 @@ from praxis_cudnn_attn.attention.backends.triton.spec import (
 )
 from praxis_cudnn_attn.attention.functions.pairwise import Term
 from praxis_cudnn_attn.attention.kernels import pad_to, round_up
+from praxis_cudnn_attn.attention.kv_cache import Tokens
 from praxis_cudnn_attn.attention.masks import Mask, ranges
 from praxis_cudnn_attn.attention.masks.analysis import Analysis, only_padding_is_unused
 from praxis_cudnn_attn.attention.tuning.file import Tiling
@@ -46,22 +47,25 @@ class Call:
 
     def spec(self, tiling: Tiling, *, by_keys: bool = False, stacks_heads: bool = False) -> Spec:
         spec = self._spec_without_cells(tiling, by_keys, stacks_heads)
+        if spec.is_mixed and spec.mask_function:
+            heads = spec.heads if self._differs_by_head(spec) else 1
+            return dataclasses.replace(spec, kinds_batch=1, kinds_heads=heads)
         if self.cells is None:
             return spec
         batch, heads = self.cells.kinds.shape[:2]
+        batch = 1 if spec.is_mixed else batch
         return dataclasses.replace(spec, kinds_batch=batch, kinds_heads=heads)
 
     def run(self, name: str, spec: Spec, like: Sequence[Any], count: int = 0) -> list[Array]:
         """Launches one of `passes`, with results that have the shapes and dtypes of `like`."""
-        inputs = self._mask_inputs(spec) | self._inputs
-        inputs["kinds"] = self.cells and schedule.kinds(self.cells, spec)
+        inputs = self._mask_inputs(spec) | self._inputs | {"kinds": self._kinds(spec)}
         return self._launch(name, spec, inputs, like, count or spec.programs)
 
     @functools.cached_property
     def cells(self) -> Cells | None:
-        """None if the ranges alone tell the kind of each tile."""
+        """None if the ranges alone tell the kind of each tile, or if they would be too many."""
         if self.problem.formula.mask_function:
-            return self._classified()
+            return None if self._tokens else self._classified()
         bits = self.analysis.dense_bits
         return None if bits is None else Cells.of_dense(bits)
 
@@ -71,14 +75,35 @@ class Call:
         queries, keys = self.smallest_tile
         tiling = Tiling(max(tile_side(queries + 1) // 2, 16), keys, warps=1, stages=2)
         spec = self._spec_without_cells(tiling, by_keys=False, stacks_heads=False)
-        as_one = dataclasses.replace(spec, heads=1, kv_heads=1, unused_heads=1)
-        by_head = spec.dense_heads > 1 or any(_strides(x).head for x in self.operands.mask_terms)
         budget = max(self.operands.query.size // _NUMBERS_A_KIND, _FEW_KINDS)
-        if not by_head:
-            spec = as_one
+        if not self._differs_by_head(spec):
+            spec = _with_one_stack(spec)
         elif spec.programs * spec.other_tiles > budget:  # each then visits the others' tiles too
-            spec = dataclasses.replace(as_one, heads_a_kind=spec.heads)
+            spec = dataclasses.replace(_with_one_stack(spec), heads_a_kind=spec.heads)
         return dataclasses.replace(spec, splits=spec.splits_to_fill_the_chip)
+
+    def _differs_by_head(self, spec: Spec) -> bool:
+        return spec.dense_heads > 1 or any(_strides(one).head for one in self.operands.mask_terms)
+
+    def _kinds(self, spec: Spec) -> Array | None:
+        """In a mixed batch they are by place, since most rows have only their first tile."""
+        if spec.is_mixed and spec.mask_function:
+            return self._classified_by_place(spec)
+        if self.cells is None:
+            return None
+        kinds = schedule.kinds(self.cells, spec)
+        if (starts := self.operands.cache.query_starts) is None:
+            return kinds
+        row, tile = schedule.places(starts, spec).T
+        return kinds.at[row, :, tile].get(mode="clip").swapaxes(0, 1)
+
+    def _classified_by_place(self, spec: Spec) -> Array:
+        spec = dataclasses.replace(spec, splits=1, stages=2)
+        spec = spec if self._differs_by_head(spec) else _with_one_stack(spec)
+        spec = dataclasses.replace(spec, splits=spec.splits_to_fill_the_chip)
+        like = [ShapeDtypeStruct((spec.stacks, spec.places, spec.other_tiles), jnp.int8)]
+        (kinds,) = self._launch("classify", spec, self._mask_inputs(spec), like, spec.programs)
+        return kinds
 
     def _classified(self) -> Cells:
         spec = self.spec_for_classifying
@@ -113,7 +138,8 @@ class Call:
     def _spec_without_cells(self, tiling: Tiling, by_keys: bool, stacks_heads: bool) -> Spec:
         operands, formula, parts = self.operands, self.problem.formula, masks.parts(self.mask)
         (batch, q_len, kv_len), (heads, head_dim) = operands.extent, operands.query.shape[2:]
-        (pages, page_size, kv_heads, _), value_dim = operands.key.shape, operands.value_size
+        pages, page_size, stored_heads, _ = operands.key.shape
+        kv_heads, value_dim = operands.kv_heads, operands.value_size
         cache, is_paged = operands.cache, operands.cache.page_table is not None
         value_scale = cache.key_scale if cache.value_size else cache.value_scale
         stacked = heads // kv_heads if stacks_heads else 1
@@ -124,6 +150,7 @@ class Call:
             translate.translated(function) if function else None
             for function in (formula.score_function, formula.mask_function)
         )
+        holes = parts if by_keys else parts - {"q_padding"}  # a padded query's own range is empty
         stages = tiling.stages if _can_load_ahead(of_score, of_mask) else 1
         return Spec(
             batch, q_len, kv_len, heads, kv_heads, head_dim, value_dim,
@@ -133,7 +160,7 @@ class Call:
             precision="tf32" if self._uses_tf32 else "ieee",
             bias_batch=bias[0], bias_heads=bias[1], dense_batch=dense[0], dense_heads=dense[1],
             kinds_batch=0, kinds_heads=0,
-            has_labels=not parts <= ranges.WITHOUT_HOLES,
+            has_labels=not holes <= ranges.WITHOUT_HOLES,
             has_prefix="prefix" in parts,
             unused_from=self._unused_from,
             unused_heads=kv_heads if dense[1] > 1 else 1,
@@ -152,12 +179,13 @@ class Call:
             key_scale=_scale_strides(cache.key_scale), value_scale=_scale_strides(value_scale),
             key_format=self._fp8_format(operands.key),
             value_format=self._fp8_format(operands.value),
+            stored_heads=stored_heads,
             is_latent=cache.value_size is not None,
             is_mixed=cache.query_starts is not None,
             mask_function=of_mask and written_function(of_mask.value),
             score_function=of_score and written_function(of_score.value),
             score_pull_back=of_score and written_function(of_score.pull_back),
-            strides=tuple(map(_strides, operands.mask_terms + operands.score_terms)),
+            strides=tuple(map(_strides, self._terms)),
             mask_terms=len(operands.mask_terms),
         )  # fmt: skip
 
@@ -184,10 +212,13 @@ class Call:
         mask, analysis = self.mask, self.analysis
         own = analysis.query_ranges(mask) if spec.by_keys else analysis.key_ranges(mask)
         given: dict[str, Any] = own._asdict()
-        if labels := analysis.labels:
+        if spec.has_labels and (labels := analysis.labels):
             own_labels, other = labels[::-1] if spec.by_keys else labels
             given |= {"own_labels": own_labels.each, "other_labels": other.each}
             given |= {"lowest_labels": other.lowest, "highest_labels": other.highest}
+        if tokens := self._tokens:
+            by_query = [name for name in (*own._fields, "own_labels") if name in given]
+            given |= {name: tokens.picked(given[name], axis=1) for name in by_query}
         if (starts := self.operands.cache.query_starts) is not None:
             given |= {"query_starts": starts, "places": schedule.places(starts, spec)}
         if spec.unused_from == "flags":
@@ -199,7 +230,20 @@ class Call:
             given["first_query"] = analysis.query_ranges(mask).start
         if (bits := analysis.dense_bits) is not None:
             given["dense"] = pad_to(bits, {3: round_up(bits.shape[3], 4)})  # it is read as int32
-        return given | {"terms": tuple(map(_loadable, self.operands.mask_terms))}
+        return given | {"terms": tuple(map(_loadable, self._terms[: spec.mask_terms]))}
+
+    @functools.cached_property
+    def _tokens(self) -> Tokens | None:
+        starts = self.operands.cache.query_starts
+        return None if starts is None else Tokens.of(starts, self.operands.lengths[0])
+
+    @functools.cached_property
+    def _terms(self) -> tuple[Term, ...]:
+        """The mask function's, and then the score function's. In a mixed batch, by token."""
+        terms, tokens = self.operands.mask_terms + self.operands.score_terms, self._tokens
+        if tokens is None:
+            return terms
+        return tuple(tokens.picked(one, axis=2) if one.shape[2] > 1 else one for one in terms)
 
     @functools.cached_property
     def _inputs(self) -> dict[str, Any]:
@@ -211,11 +255,11 @@ class Call:
         cache = operands.cache
         key, value = jax.tree.map(_loadable, (operands.key, operands.value))
         given: dict[str, Any] = {"query": operands.query, "key": key, "value": value}
-        given |= {"page_table": cache.page_table, "bias": operands.bias}
+        given |= {"page_table": cache.page_table, "first_head": cache.first_head}
+        given["bias"] = operands.bias
         value_scale = cache.key_scale if cache.value_size else cache.value_scale
         given |= {"key_scale": cache.key_scale, "value_scale": value_scale}
-        terms = operands.mask_terms + operands.score_terms
-        given["terms"] = tuple(map(_loadable, terms))
+        given["terms"] = tuple(map(_loadable, self._terms))
         if operands.seeds is not None:
             given["q_noise"] = _noise(operands.seeds, operands.lengths[0])
             given["kv_noise"] = _noise(jnp.zeros((1, 1, 2), jnp.uint32), operands.lengths[1])
@@ -245,6 +289,10 @@ def source(name: str) -> Any:
     """A module of Triton source."""
     launch.library()
     return importlib.import_module(f"{__package__}.{name}")
+
+
+def _with_one_stack(spec: Spec) -> Spec:
+    return dataclasses.replace(spec, heads=spec.stacked, kv_heads=1, stored_heads=1, unused_heads=1)
 
 
 def written_function(body: str) -> Any:

@@ -239,13 +239,12 @@ def classify(arrays: Arrays, kinds: tl.tensor, spec: tl.constexpr) -> None:
     own = own_place(arrays, spec)
     at = at_head(arrays, own.row, own.head, spec)
     facts = own_facts(at, own.span, spec)
-    kinds += ((own.row * spec.heads + own.head) * spec.own_tiles + own.tile) * spec.other_tiles
+    stack = own.head // spec.stacked if spec.is_mixed else own.row * spec.heads + own.head
+    kinds += (stack * spec.kinds_tiles + own.tile) * spec.other_tiles
     first, end = reached_tiles(hull_of_ranges(at, own.span), spec)
     for base in range(128 * own.split, spec.other_tiles, 128 * spec.splits):
         others = base + tl.arange(0, 128)
         is_beyond = (others < first) | ((others >= end) & (others < spec.other_tiles))
-        if spec.is_mixed:
-            is_beyond &= own.tile < spec.own_tiles
         tl.store(kinds + others, tl.full((128,), 0, tl.int8), is_beyond)
     for other in range(first + own.split, end, spec.splits):
         seen, kv = tl.full((spec.own, spec.step), 0, tl.int32), key_span(other, True, spec)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Int8, Int32, Shaped, UInt8
 
 from praxis_cudnn_attn.attention.backends.triton.spec import EDGE, EMPTY, Spec
 from praxis_cudnn_attn.attention.kernels import pad_to
+from praxis_cudnn_attn.attention.kv_cache import count_up_to
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.masks.analysis import LABEL_GROUP, Analysis, Labels
 from praxis_cudnn_attn.attention.masks.mask import PADDED_KEY
@@ -55,10 +56,10 @@ def kinds(cells: Cells, spec: Spec) -> Int8[Array, "#B #stacks own_tiles other_t
 def places(starts: Array, spec: Spec) -> Int32[Array, "places 2"]:
     """For a mixed batch: each row's tiles of queries, in order, as the row and the tile."""
     ends = jnp.cumsum(-(-jnp.diff(starts) * spec.stacked // spec.own))
-    place = jnp.arange(spec.places, dtype=jnp.int32)[:, None]
-    is_past = place >= ends[None, :-1]
-    first = jnp.max(jnp.where(is_past, ends[None, :-1], 0), axis=1, initial=0)
-    return jnp.stack([is_past.sum(axis=1, dtype=jnp.int32), place[:, 0] - first], axis=1)
+    place = jnp.arange(spec.places, dtype=jnp.int32)
+    row = count_up_to(ends[:-1], place)
+    first_of_the_row = jnp.pad(ends, (1, 0))[row]
+    return jnp.stack([row, place - first_of_the_row], axis=1).astype(jnp.int32)
 
 
 def visited(

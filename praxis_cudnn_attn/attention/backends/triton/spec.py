@@ -60,6 +60,7 @@ class Spec:
     # positions, so a tile of 128 holds 32 positions of 4 heads, and loads their keys once.
     stacked: int
     splits: int  # how many programs divide one tile's sweep among them
+    stored_heads: int  # of the keys. If they are more than `kv_heads`, a run of them is read
     is_float32: bool = False
     is_decoding: bool = False
     rounds_keys: bool = False  # to TF32, and the values too, which XLA would do in a copy
@@ -143,6 +144,11 @@ class Spec:
     @property
     def kinds_stacks(self) -> int:
         return self.stacks if self.kinds_heads > 1 else 1
+
+    @property
+    def kinds_tiles(self) -> int:
+        """For how many of the own side's tiles each stack has kinds."""
+        return self.places if self.is_mixed else self.own_tiles
 
     @property
     def programs(self) -> int:

@@ -36,7 +36,7 @@ class Place(NamedTuple):
 
     row: Any
     head: Any  # the first query head of its stack
-    tile: Any
+    tile: Any  # its number in the row, or in a mixed batch among all places
     split: Any
     span: Span
 
@@ -86,7 +86,8 @@ def _in_a_mixed_batch(
     length = tl.load(arrays.query_starts + row + 1) - tl.load(arrays.query_starts + row)
     span = query_span(tile, False, spec)
     span = Span(span.first, span.offset, span.head, span.offset < length - span.first)
-    return Place(row, (number % spec.stacks * spec.stacked).to(tl.int64), tile, split, span)
+    head = (number % spec.stacks * spec.stacked).to(tl.int64)
+    return Place(row, head, number // spec.stacks, split, span)
 
 
 @triton.jit

@@ -1,0 +1,122 @@
+"""Wherever `jax.nn`'s attention runs on a mesh, ours does, with its result and its sharding."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+from praxis_cudnn_attn import DistanceBias, dot_product_attention
+from tests.support import features, meshes
+from tests.support.backends import Backend
+from tests.support.combined import TOLERANCES
+from tests.support.parity import assert_matches, errors, noise
+from tests.support.placed import SPECS, Program
+
+
+def name_of(case):
+    return "; ".join(f"{name}={value}" for name, value in case.items() if value)
+
+
+def jax_s_shardings(program):
+    """None where JAX's own function fails, as it does on some layouts of explicit axes."""
+    try:
+        results = program.on_the_mesh(jax.nn.dot_product_attention)
+    except Exception:
+        if program.has["mesh"].startswith("automatic"):
+            raise
+        return None
+    return [one.sharding for one in jax.tree.leaves(results)]
+
+
+def leaves_the_sharding_open(case):
+    """Along an automatic axis, the compiler may place a result otherwise in these cases."""
+    if case["mesh"] == "explicit":
+        return False
+    is_stated = case["mesh"] == "automatic, stated"
+    cannot_be_asked = case["examples"] == "shard_map over one axis" or case["run"] == "exported"
+    if cannot_be_asked and not is_stated and case["backend"] != "stock":
+        return True
+    # `sharding=` places the keys' gradients too, and a product of two divided sequences has a tie.
+    queries, keys = SPECS[case["sharded"]]
+    return (is_stated and keys != queries) or (case["backend"], keys) == ("stock", P(None, "data"))
+
+
+def check(case):
+    if jax.device_count() < 8:
+        pytest.skip("it needs 8 devices")
+    program, name = Program(case), case["backend"]
+    dtype = jnp.dtype("bfloat16" if name == "cudnn" else "float32")
+    ours = functools.partial(dot_product_attention, backend=name, attention_dtype=dtype)
+    chip = "h100" if name in ("triton", "cudnn") and jax.default_backend() == "cpu" else None
+    with jax.default_matmul_precision("highest"):
+        with Backend(name, dtype, chip).in_force():
+            got = program.on_the_mesh(ours)
+        wanted = program.on_one_device(jax.nn.dot_product_attention)
+    for which, error in errors(got, wanted).items():
+        assert error <= TOLERANCES[dtype.name], f"{which} is off by {error:.1e}"
+    if leaves_the_sharding_open(case):
+        return
+    for array, sharding in zip(jax.tree.leaves(got), jax_s_shardings(program) or (), strict=False):
+        is_the_same = array.sharding.is_equivalent_to(sharding, array.ndim)
+        assert is_the_same, f"it lies as {array.sharding.spec}, and JAX's as {sharding.spec}"
+
+
+@pytest.mark.parametrize("case", features.cases_on_a_mesh(), ids=name_of)
+def test_every_two_features(case):
+    check(case)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("part", range(6))
+def test_every_three_features(part, subtests, fresh_traces):
+    for case in features.cases_on_a_mesh(3)[part::6]:
+        with subtests.test(name_of(case)):
+            check(case)
+
+
+def test_an_exported_program_says_that_it_may_gather(log):
+    has = {"mesh": "automatic", "sharded": "rows", "call": "causal", "run": "exported"}
+    check(dict.fromkeys(features.ON_A_MESH) | has | {"backend": "blockwise"})
+    assert any("exported program" in line and "Pass `sharding=`" in line for line in log())
+
+
+@pytest.mark.parametrize("kind", ["slopes", "a function's weights"])
+def test_parameters_whose_gradient_is_left_unreduced(kind):
+    """A step that adds up several batches' gradients sums them over the devices only once."""
+    grid = meshes.mesh(data=2).update(axis_types=(AxisType.Explicit,))
+    rows, slopes = noise(0, 2, 16, 4, 8), abs(noise(1, 4))
+
+    def loss(slopes, rows):
+        def score_mod(score, b, h, q, kv):
+            return score - slopes[h] * abs(q - kv)
+
+        given = (
+            {"bias": DistanceBias(slopes=slopes)} if kind == "slopes" else {"score_mod": score_mod}
+        )
+        return (dot_product_attention(rows, rows, rows, backend="blockwise", **given) ** 2).sum()
+
+    def by_jax(slopes):
+        bias = -slopes[:, None, None] * abs(np.arange(16)[:, None] - np.arange(16))
+        return (jax.nn.dot_product_attention(rows, rows, rows, bias) ** 2).sum()
+
+    def step(slopes, rows):
+        gradient = jax.grad(loss)(jax.reshard(slopes, P(reduced={"data"})), rows)
+        assert jax.typeof(gradient).sharding.spec.unreduced == {"data"}
+        return jax.reshard(gradient, P())
+
+    with jax.default_matmul_precision("highest"):
+        wanted = jax.grad(by_jax)(slopes)
+        with jax.set_mesh(grid):
+            assert_matches(jax.jit(step)(slopes, jax.device_put(rows, P("data"))), wanted)
+
+
+def test_jax_s_next_remat_and_custom_vjp(request, fresh_traces):
+    for name in ("jax_remat3", "jax_custom_vjp3"):
+        request.addfinalizer(functools.partial(jax.config.update, name, jax.config.values[name]))
+        jax.config.update(name, True)
+    has = {"mesh": "automatic", "sharded": "rows", "call": "causal", "around": "remat"}
+    check(dict.fromkeys(features.ON_A_MESH) | has | {"backend": "blockwise", "gradient": "of all"})
