@@ -175,17 +175,18 @@ def hardware(folder: Path = DOCS / "hardware") -> str:
             f"{one['count']} × {one['card']}",
             one["date"],
             one["versions"],
+            one["what"],
             ", ".join(f"{count} {outcome}" for outcome, count in sorted(one["results"].items())),
-            f"{sum(one['seconds'].values()):.0f}",
         ]
         for one in records
     ]
-    columns = ["Hardware", "Date", "Versions", "Tests", "Seconds"]
+    columns = ["Hardware", "Date", "Versions", "What ran", "Results"]
     return f"""\
 # What has run on real hardware
 
 `make test-gpu` runs the conformance suite on the real kernels, and the mesh tests too if there are
-several GPUs. It leaves a record in `docs/hardware/`, from which `make tables` writes this page.
+several GPUs. It leaves a record in `docs/hardware/`, from which `make tables` writes this page. The
+[GPU run](contributing.md#on-a-gpu) checks each kernel against ordinary attention in float32.
 
 {_table(columns, rows or [["none", "", "", "", ""]])}
 """

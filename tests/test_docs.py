@@ -64,4 +64,4 @@ def test_the_table_of_real_hardware_follows_the_records(tmp_path):
             pytest.TestReport("a.py::test", ("a.py", 0, ""), {}, outcome, None, "call", duration=2)
         )
     record.pytest_sessionfinish()
-    assert "| 1 failed, 2 passed | 6 |" in tables.hardware(tmp_path)
+    assert "| the conformance suite | 1 failed, 2 passed |" in tables.hardware(tmp_path)

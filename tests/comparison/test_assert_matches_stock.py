@@ -104,6 +104,7 @@ def test_a_part_of_a_model_is_checked_on_the_mask_s_structure(config, monkeypatc
         testing.assert_matches_stock(config, backend="blockwise", seq_len=48)
 
 
+@pytest.mark.long
 def test_the_job_s_length_picks_the_kernel(log):
     config = samples.attention(
         fprop_dtype=jnp.bfloat16, num_heads=8, dim_per_head=128, hidden_dim=1024

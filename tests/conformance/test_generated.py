@@ -265,7 +265,7 @@ class Case:
         return attentions.DotProductAttention, fields
 
 
-@pytest.mark.long(but=["seed 2.", "seed 4."])
+@pytest.mark.long(but=["seed 2."])
 @pytest.mark.parametrize("seed", range(60), ids="seed {}.".format)
 def test_matches_stock_or_declines_as_expected(seed, fresh_traces, request):
     case = Case(seed)

@@ -177,7 +177,7 @@ def triton_needs(chip, head_dim, dtype, *, bias=False, table=False, kv_heads=4, 
 CHIPS = ["a100", "h100", pytest.param("b200", marks=needs_triton_on_b200)]
 
 
-@pytest.mark.long(but=["capped-128-h100", "by distance-128-h100"])
+@pytest.mark.long(but=["capped-128-h100"])
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_a_window_for_each_head_is_small_beside_the_inputs(length):
     assert temporary(attend, (1, length, 32, 128), (1, length, 8, 128)) < inputs / 4
 
 
-@pytest.mark.long(but=["bias"])
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["bias", "table"])
 def test_vmap_copies_nothing_that_is_shared(kind):
     def loss(x, shared):
@@ -109,7 +109,7 @@ def test_a_function_s_last_product_is_fused_with_nothing():
     assert {use[:6] for use in uses if not use.startswith("mov")} == {"mul.rn"}
 
 
-@pytest.mark.long(but=["32 buckets"])
+@pytest.mark.long
 @pytest.mark.parametrize("table", tables.TABLES)
 def test_a_table_s_machine_code(table):
     found = {

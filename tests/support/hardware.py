@@ -37,6 +37,7 @@ class Record:
             "count": count,
             "date": datetime.date.today().isoformat(),
             "versions": store.versions(target),
+            "what": "the conformance suite",
             "results": dict(self.outcomes),
             "failures": sorted(set(self.failures)),
             "seconds": {name: round(seconds, 1) for name, seconds in sorted(self.seconds.items())},

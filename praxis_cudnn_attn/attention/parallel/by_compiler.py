@@ -31,7 +31,6 @@ type Fingerprint = tuple[np.uint32, ...]
 # For each `vmap`, from the outermost: the arguments, with True for each array that it maps.
 type Levels = tuple[Any, ...]
 
-_ROWS = "key", "query"
 
 # JAX's settings that change what a body computes. Its matmul precision is part of the route.
 _SETTINGS = "jax_enable_x64", "jax_threefry_partitionable"
@@ -116,7 +115,7 @@ def _partition(
     return mesh, on_each_device, results, shardings
 
 
-def _one_example(inputs: PassInputs, levels: Levels) -> PassInputs:
+def _one_example(inputs: PassInputs, levels: Levels) -> Any:
     """The arrays' shapes and any shardings, without the axes of the `vmap`s."""
 
     def without_them(array: Any, *is_mapped: bool) -> jax.ShapeDtypeStruct:
@@ -125,22 +124,23 @@ def _one_example(inputs: PassInputs, levels: Levels) -> PassInputs:
             sharding = array.sharding.update(spec=jax.P(*array.sharding.spec[count:]))
         return jax.ShapeDtypeStruct(array.shape[count:], array.dtype, sharding=sharding)
 
-    example: PassInputs = jax.tree.map(without_them, inputs, *levels)
-    return example
+    return jax.tree.map(without_them, inputs, *levels)
 
 
-def _axes_of_the_examples(inputs: PassInputs, levels: Levels) -> list[Any]:
+def _axes_of_the_examples(inputs: Any, levels: Levels) -> list[Any]:
     """For each `vmap`, the mesh axes that divide it in the keys, or else in the queries."""
-    key_spec, query_spec = (iter(getattr(inputs.operands, name).sharding.spec) for name in _ROWS)
-    taken = set(jax.tree.leaves(tuple(inputs.operands.key.sharding.spec)))
+    key_entries = list(inputs.operands.key.sharding.spec)
+    query_entries = list(inputs.operands.query.sharding.spec)
+    divide_the_keys = set(jax.tree.leaves(key_entries))
     found = []
     for is_mapped in levels:
-        in_queries = next(query_spec) if is_mapped.operands.query else None
-        is_free = not taken & set(jax.tree.leaves(in_queries))
+        in_queries = query_entries.pop(0) if is_mapped.operands.query else None
         if is_mapped.operands.key:
-            found.append(next(key_spec))
+            found.append(key_entries.pop(0))
+        elif divide_the_keys.isdisjoint(jax.tree.leaves(in_queries)):
+            found.append(in_queries)
         else:
-            found.append(in_queries if is_free else None)
+            found.append(None)
     return found
 
 
