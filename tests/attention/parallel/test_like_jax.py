@@ -40,9 +40,10 @@ def leaves_the_sharding_open(case):
     cannot_be_asked = case["examples"] == "shard_map over one axis" or case["run"] == "exported"
     if cannot_be_asked and not is_stated and case["backend"] != "stock":
         return True
-    # `sharding=` places the keys' gradients too, and a product of two divided sequences has a tie.
+    if case["sharded"] == "the sequence":  # JAX's own function keeps either side's, or neither
+        return True
     queries, keys = SPECS[case["sharded"]]
-    return (is_stated and keys != queries) or (case["backend"], keys) == ("stock", P(None, "data"))
+    return is_stated and keys != queries  # `sharding=` places the keys' gradients too
 
 
 def check(case):
