@@ -82,7 +82,7 @@ class Program:
         if has["around"] == "remat":
             run = jax.checkpoint(run)
         if has["around"] == "scan":
-            run = functools.partial(_twice_in_a_scan, run)
+            run = functools.partial(self._twice_in_a_scan, run)
         if has["gradient"] == "of each example":
             run = _with_gradients(run)
         if has["examples"] and on_a_mesh and "shard_map" in has["examples"]:
@@ -100,6 +100,16 @@ class Program:
             return attention(**arrays, mask=np.tril(ids[:, None] == ids))
         return attention(**arrays, is_causal=self.has["call"] == "causal")
 
+    def _twice_in_a_scan(self, attend, arrays):
+        def layer(query, _):
+            return attend(arrays | {"query": query}), None
+
+        query = arrays["query"]
+        if self.has["sharded"] == "the keys' rows and heads":
+            # On explicit axes the output lies like these keys, and the carry must start so too.
+            query += jnp.zeros_like(arrays["key"][:, :1])
+        return jax.lax.scan(layer, query, length=2)[0]
+
     def _in_a_shard_map(self, run):
         def of_its_own_example(arrays):
             results = run(jax.tree.map(lambda array: array[0], arrays))
@@ -111,13 +121,6 @@ class Program:
         return jax.shard_map(
             of_its_own_example, in_specs=(self.specs,), out_specs=self.specs["query"]
         )
-
-
-def _twice_in_a_scan(attend, arrays):
-    def layer(query, _):
-        return attend(arrays | {"query": query}), None
-
-    return jax.lax.scan(layer, arrays["query"], length=2)[0]
 
 
 def _with_gradients(function):
