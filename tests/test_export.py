@@ -1,5 +1,6 @@
 """`jax.export`, by which Pax serves."""
 
+import functools
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from praxis import base_layer, layers
 
 from praxis_cudnn_attn import Mask, compile_target, dot_product_attention, fuse_attention
 from tests.support import samples, subclasses
-from tests.support.parity import Pair, assert_matches
+from tests.support.parity import Pair, assert_matches, noise
 from tests.support.samples import PACKED
 
 
@@ -83,3 +84,27 @@ def test_a_program_with_cudnn_s_graph_means_the_same_in_another_process(tmp_path
     first, second = (subprocess.check_output(command, text=True) for _ in range(2))
     assert first.startswith("True")
     assert first == second
+
+
+SCOPE = export.SymbolicScope()
+
+
+def symbolic(shape):
+    return jax.ShapeDtypeStruct(export.symbolic_shape(shape, scope=SCOPE), jnp.float32)
+
+
+def test_a_symbolic_batch_that_is_a_multiple():
+    rows = noise(0, 4, 16, 4, 8)
+    attend = jax.jit(lambda rows: dot_product_attention(rows, rows, rows, backend="blockwise"))
+    exported = export.export(attend)(symbolic("2*b, 16, 4, 8"))
+    assert_matches(exported.call(rows), jax.nn.dot_product_attention(rows, rows, rows))
+
+
+def test_beams_that_share_a_cache_with_a_symbolic_batch():
+    def beams(attend, queries, cache):
+        return jax.vmap(lambda query: attend(query, cache, cache))(queries)
+
+    ours = functools.partial(beams, functools.partial(dot_product_attention, backend="blockwise"))
+    exported = export.export(jax.jit(ours))(symbolic("3, b, 1, 4, 8"), symbolic("b, 32, 2, 8"))
+    arrays = noise(0, 3, 2, 1, 4, 8), noise(1, 2, 32, 2, 8)
+    assert_matches(exported.call(*arrays), beams(jax.nn.dot_product_attention, *arrays))

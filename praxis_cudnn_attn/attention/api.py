@@ -161,7 +161,7 @@ def dot_product_attention(
         "returns_lse": return_residual,
         "returns_max_logit": return_max_logit,
     }
-    if sharding is not None and query_starts is not None:
+    if sharding is not None and not has_batch:
         sharding = sharding.update(spec=jax.P(None, *sharding.spec))
     plan = AttentionPlan.create(
         inputs,

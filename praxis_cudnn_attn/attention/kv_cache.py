@@ -81,7 +81,7 @@ class Cache:
             if (table := self.page_table) is None:
                 return array
             pages = jnp.take(array, table, axis=0, mode="clip")
-            return pages.reshape(len(table), table.shape[1] * array.shape[1], *array.shape[2:])
+            return pages.reshape(table.shape[0], table.shape[1] * array.shape[1], *array.shape[2:])
 
         keys = as_rows(key, self.key_scale)
         return keys, keys[..., : self.value_size] if value is None else as_rows(

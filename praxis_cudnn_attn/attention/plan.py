@@ -236,7 +236,7 @@ class AttentionPlan:
             has_bias=False,
             serving=route.problem.serving._replace(is_mixed=False),
         )
-        query = jnp.zeros_like(operands.query, shape=(len(rows), 1, *operands.query.shape[2:]))
+        query = jnp.zeros_like(operands.query, shape=(rows.shape[0], 1, *operands.query.shape[2:]))
         cache = dataclasses.replace(operands.cache, query_starts=None)
         plain = Operands(query, jax.lax.stop_gradient(operands.key), operands.value, cache=cache)
         route = route.with_problem(problem)

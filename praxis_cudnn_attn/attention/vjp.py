@@ -16,8 +16,9 @@ from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.kernels import merge, pad_to, per_row, sum_like
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.parallel import partitioning
+from praxis_cudnn_attn.attention.parallel.layout import Layout
 from praxis_cudnn_attn.attention.parallel.per_device import PassInputs
-from praxis_cudnn_attn.attention.parallel.sharding_plan import Layout, ShardingPlan
+from praxis_cudnn_attn.attention.parallel.sharding_plan import ShardingPlan
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import (
     EMPTY_ROW_LSE,

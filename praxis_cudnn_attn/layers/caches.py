@@ -11,7 +11,7 @@ from praxis import base_layer
 from praxis.layers.multi_query_attention import MultiQueryDotProductAttention
 
 from praxis_cudnn_attn.attention.common import meshes
-from praxis_cudnn_attn.attention.parallel.sharding_plan import Layout
+from praxis_cudnn_attn.attention.parallel.layout import Layout
 from praxis_cudnn_attn.attention.types import Refusal
 
 

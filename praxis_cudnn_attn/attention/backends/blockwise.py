@@ -216,7 +216,7 @@ class Tiles(Kernel):
         return grads._replace(query=self._sweep_queries(operands, live, tile_grads))
 
     def visited_logits(self, operands: Operands) -> dict[str, Array]:
-        logits_a_tile = len(operands.query) * self.queries.tile * self.keys.tile
+        logits_a_tile = operands.query.shape[0] * self.queries.tile * self.keys.tile
         return {"both passes": self.live(operands).sum(dtype=jnp.float32) * logits_a_tile}
 
     def live(self, operands: Operands) -> Bool[Array, "query_tiles key_tiles"]:

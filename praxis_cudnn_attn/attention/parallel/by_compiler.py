@@ -17,13 +17,9 @@ from jax.sharding import NamedSharding
 from praxis_cudnn_attn.attention.common import disk_cache
 from praxis_cudnn_attn.attention.common.log import log_once
 from praxis_cudnn_attn.attention.functions.retrace import on_no_mesh
-from praxis_cudnn_attn.attention.parallel import per_device
+from praxis_cudnn_attn.attention.parallel import cache_layout, per_device
+from praxis_cudnn_attn.attention.parallel.layout import Layout, with_whole_rows
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
-from praxis_cudnn_attn.attention.parallel.sharding_plan import (
-    Layout,
-    around_a_cache,
-    with_whole_rows,
-)
 from praxis_cudnn_attn.attention.parallel.vmap import Pass, folded_into_batch
 from praxis_cudnn_attn.attention.route import Route
 
@@ -96,7 +92,7 @@ def _partition(
     example = _one_example(inputs, levels)
     queries = Layout.of(example.operands.query.sharding).without(taken)
     if route.problem.has_cache:
-        layout = around_a_cache(queries, example.operands.key.sharding, example.operands)
+        layout = cache_layout.as_the_compiler_found_it(queries, example.operands)
     else:
         layout = with_whole_rows(Layout(mesh), queries, example.operands)
     in_specs, out_specs = per_device.specs(layout, example)
@@ -150,9 +146,16 @@ def _propagation_rule(inputs: PassInputs, levels: Levels, fingerprint: Fingerpri
     same_heads = example.operands.query.shape[2] == example.operands.kv_heads
     by_level = [f"e{level}" for level in range(len(levels))]
 
+    is_mixed = example.operands.cache.serving.is_mixed
+    size_numbers: dict[Any, int] = {}  # a symbolic size, such as `2*b`, cannot be part of a name
+
     def factors(letters: str, shape: tuple[int, ...]) -> str:
-        letters = letters.replace("k", "n") if same_heads else letters
-        return " ".join(f"{letter}{size}" for letter, size in zip(letters, shape, strict=True))
+        if is_mixed and "k" in letters:  # a divided mask must not divide such a cache's rows
+            letters = letters.replace("b", "c")
+        if same_heads:
+            letters = letters.replace("k", "n")
+        numbers = [size_numbers.setdefault(size, len(size_numbers)) for size in shape]
+        return " ".join(f"{letter}{n}" for letter, n in zip(letters, numbers, strict=True))
 
     def with_examples(own: str, *is_mapped: bool) -> str:
         return " ".join([*itertools.compress(by_level, is_mapped), own])
@@ -197,7 +200,8 @@ def _report_a_miss() -> None:
             logging.WARNING,
             "JAX's compilation cache will miss this program at every start, since only the "
             "compiler knows how its attention lies on several devices. State it: `blnh` on a "
-            "layer, or `sharding=` on the function. For a server's replicas, use `shard_map`.",
+            "layer, or `sharding=` on the function. If a step of decoding leaves a mesh axis out "
+            "of that, or divides the rows of a paged call, use `shard_map`.",
         )
 
 

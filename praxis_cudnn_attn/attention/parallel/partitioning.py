@@ -18,8 +18,9 @@ from praxis_cudnn_attn.attention.common.meshes import (
     with_mapped_axes_free,
 )
 from praxis_cudnn_attn.attention.parallel import by_compiler, per_device
+from praxis_cudnn_attn.attention.parallel.layout import Layout, with_whole_rows
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
-from praxis_cudnn_attn.attention.parallel.sharding_plan import Layout, ShardingPlan, with_whole_rows
+from praxis_cudnn_attn.attention.parallel.sharding_plan import ShardingPlan
 from praxis_cudnn_attn.attention.parallel.vmap import divided_along, folded_into_batch
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import LogSumExp, Operands, Result
@@ -94,10 +95,13 @@ def _with_a_guess(route: Route, layout: Layout, operands: Operands) -> Layout:
 
 
 def _without_the_compiler(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome:
+    remedy = "Use `shard_map`"
+    if layout is None or not route.problem.has_cache:
+        remedy = "Pass `sharding=`, or use `shard_map`"
     log_once(
         logging.WARNING,
         "An exported program cannot ask the compiler how attention's arrays lie, so it may gather "
-        "them, and any cache, on every device. Pass `sharding=`, or use `shard_map`.",
+        f"them, and any cache, on every device. {remedy}.",
     )
     if layout is None:
         return folded_into_batch(route, functools.partial(per_device.run, route, ()))(inputs)

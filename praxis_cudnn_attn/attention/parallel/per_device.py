@@ -18,8 +18,8 @@ from praxis_cudnn_attn.attention.kernels import Kernel, Launch
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.masks.analysis import Analysis
 from praxis_cudnn_attn.attention.parallel import ring
+from praxis_cudnn_attn.attention.parallel.layout import Layout
 from praxis_cudnn_attn.attention.parallel.ring import Ring
-from praxis_cudnn_attn.attention.parallel.sharding_plan import Layout
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Grads, LogSumExp, Operands, Problem, Result, Saved
 

@@ -1,176 +1,21 @@
 """How one call's work is divided among the devices of a mesh."""
 
 import dataclasses
-import logging
 import math
-from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.common.log import log_once
-from praxis_cudnn_attn.attention.common.meshes import Axes, MeshAxes, explicit_sharding
+from praxis_cudnn_attn.attention.common.meshes import Axes, MeshAxes
 from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.kernels import pad_to
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.attention.parallel import ring
+from praxis_cudnn_attn.attention.parallel import cache_layout, ring
+from praxis_cudnn_attn.attention.parallel.layout import Layout
 from praxis_cudnn_attn.attention.types import Operands, Problem
-
-
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """The mesh axes, each of more than one device, that divide the batch, sequence and heads.
-
-    Attributes:
-      sharing: The last of `heads`, along which the devices hold the same key heads of a cache.
-      mapped: Those that divide the examples of a caller's `vmap`.
-      unknown: Those along which only the compiler knows how the arrays lie.
-    """
-
-    mesh: Mesh | AbstractMesh
-    batch: Axes = ()
-    sequence: Axes = ()
-    heads: Axes = ()
-    sharing: Axes = ()
-    mapped: Axes = ()
-    unknown: Axes = ()
-
-    @classmethod
-    def of(cls, sharding: NamedSharding) -> "Layout":
-        """Reads the sharding of a `[B,T,N,H]` array. No kernel splits H, so its axes go to N."""
-        batch, sequence, heads, features = _dividing(sharding)
-        # `ppermute` numbers devices in the mesh's order, whatever order it is given.
-        sequence = tuple(name for name in sharding.mesh.axis_names if name in sequence)
-        return cls(sharding.mesh, batch, sequence, heads + features)
-
-    @property
-    def key_heads(self) -> Axes:
-        return tuple(name for name in self.heads if name not in self.sharing)
-
-    def without(self, taken: Collection[str]) -> "Layout":
-        batch, sequence, heads = (
-            tuple(name for name in axes if name not in taken)
-            for axes in (self.batch, self.sequence, self.heads)
-        )
-        return dataclasses.replace(self, batch=batch, sequence=sequence, heads=heads)
-
-    def size(self, axes: Axes) -> int:
-        return math.prod(self.mesh.shape[name] for name in axes)
-
-    def spec(self, letters: str, shape: tuple[int, ...]) -> PartitionSpec:
-        """Where an array lies, given its axis letters. An axis of size 1 is shared.
-
-        On a ring each device holds a share of the keys, but the mask and the bias for all of them.
-        """
-        by_letter = {"b": self.batch, "t": self.sequence, "n": self.heads, "k": self.key_heads}
-        if "k" in letters:
-            by_letter["s"] = self.sequence
-        entries = (
-            by_letter.get(letter) if size > 1 else None
-            for letter, size in zip(letters, shape, strict=True)
-        )
-        return PartitionSpec(*(entry or None for entry in entries))
-
-    def exchanged(self) -> "Layout":
-        """After sequence shards have been traded for head shards."""
-        return dataclasses.replace(self, sequence=(), heads=self.heads + self.sequence)
-
-    def describe(self, axes: Axes) -> str:
-        return " × ".join(f"{name!r} of size {self.mesh.shape[name]}" for name in axes)
-
-
-def _dividing(sharding: NamedSharding) -> list[Axes]:
-    """For each of an array's four axes, those of ours that divide it."""
-    mesh, ours = sharding.mesh, MeshAxes.of(sharding.mesh).ours
-    entries = (*sharding.spec, None, None, None, None)[:4]
-    named = (entry if isinstance(entry, tuple) else (entry,) for entry in entries)
-    return [tuple(one for one in names if one in ours and mesh.shape[one] > 1) for names in named]
-
-
-def _of_several_devices(mesh: Mesh | AbstractMesh, axes: Axes) -> Axes:
-    return tuple(name for name in axes if mesh.shape[name] > 1)
-
-
-def with_whole_rows(layout: Layout, wanted: Layout, operands: Operands) -> Layout:
-    """Adds `wanted`'s axes to `layout`, each where it is if it can be, so that rows stay whole."""
-    batch, _, heads, _ = operands.query.shape
-    divided_heads = heads if operands.kv_heads == 1 else operands.kv_heads
-    for axis in wanted.batch + wanted.heads + wanted.sequence:
-        by_batch = dataclasses.replace(layout, batch=(*layout.batch, axis))
-        by_heads = dataclasses.replace(layout, heads=(*layout.heads, axis))
-        options = {"batch": by_batch, "heads": by_heads}
-        fits = {
-            "batch": batch % by_batch.size(by_batch.batch) == 0,
-            "heads": divided_heads % by_heads.size(by_heads.heads) == 0 and not layout.sharing,
-        }
-        order = ("batch", "heads") if axis in wanted.batch else ("heads", "batch")
-        if fitting := [options[way] for way in order if fits[way]]:
-            layout = fitting[0]
-        else:
-            log_once(
-                logging.WARNING,
-                f"Attention is repeated along mesh axis {layout.describe((axis,))}, which divides "
-                f"neither {batch} rows nor {operands.kv_heads} heads. To divide the work, state "
-                "the sharding: `blnh` on a layer, or `sharding=` on the function.",
-            )
-    return layout
-
-
-def around_a_cache(queries: Layout, keys: NamedSharding | None, operands: Operands) -> Layout:
-    """The layout in which each device reads the cache where it lies. The queries move instead.
-
-    `keys` is the cache's sharding. If it is not known, it is taken to follow the queries'.
-    """
-    is_paged, is_mixed = operands.cache.page_table is not None, operands.cache.serving.is_mixed
-    batch, q_heads, kv_heads = operands.extent[0], operands.query.shape[2], operands.kv_heads
-    rows = () if is_mixed else _that_divide(queries, queries.batch, batch)
-    key_heads = _that_divide(queries, queries.heads, kv_heads)
-    if keys is not None:
-        by_row, by_key, by_head, within_a_head = _dividing(keys)
-        if (is_paged or is_mixed) and by_row:
-            _refuse_divided_rows(queries.describe(by_row), is_paged)
-        key_heads = _that_divide(queries, by_head, kv_heads)
-        if is_paged:  # every device has the pages of any row
-            rows = tuple(name for name in rows if name not in key_heads)
-        else:
-            rows = _that_divide(queries, by_row, batch)
-        divided = by_row + by_key + by_head + within_a_head
-        if gathered := tuple(name for name in divided if name not in rows + key_heads):
-            log_once(
-                logging.WARNING,
-                f"Each step gathers the cache along mesh axis {queries.describe(gathered)}. To "
-                "read it where it lies, divide it evenly, and by its rows and heads alone.",
-            )
-
-    # Where devices hold the same key heads, each can still take its own queries' heads.
-    heads = key_heads
-    for name in (name for name in queries.heads if name not in rows + key_heads):
-        shards = queries.size((*heads, name))
-        in_whole_groups = shards % kv_heads == 0 or kv_heads % shards == 0
-        if q_heads % shards == 0 and in_whole_groups:
-            heads += (name,)
-    sharing = heads[len(key_heads) :]
-    return dataclasses.replace(queries, batch=rows, sequence=(), heads=heads, sharing=sharing)
-
-
-def _that_divide(layout: Layout, axes: Axes, size: int) -> Axes:
-    """As many of the first of `axes` as divide this size."""
-    while size % layout.size(axes):
-        axes = axes[:-1]
-    return axes
-
-
-def _refuse_divided_rows(axes: str, is_paged: bool) -> None:
-    what = "pool of pages" if is_paged else "mixed batch's cache"
-    raise ValueError(
-        f"Expected a {what} that is divided by its heads alone, got one whose first axis is "
-        f"divided over mesh axis {axes}, so each step would gather all of it. Make the call inside "
-        "`jax.shard_map`, with each replica's own pages, rows and query_starts, as in "
-        "docs/serving.md."
-    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -230,14 +75,16 @@ class ShardingPlan:
     @classmethod
     def _on_a_cache(cls, queries: Layout, inputs: Inputs, problem: Problem) -> "ShardingPlan":
         """Nothing is grown, since that would copy the cache."""
-        unknown = queries.unknown + queries.mapped
-        if problem.page_size or problem.serving.is_mixed:
-            # Its queries do not show whether its first axis is divided along their other axes.
-            automatic = _of_several_devices(queries.mesh, MeshAxes.of(queries.mesh).automatic)
-            unknown += tuple(name for name in automatic if name not in queries.heads + unknown)
+        # Along an axis that does not divide the queries, they do not show how the cache lies. Nor
+        # do their rows, if the cache's first axis is not theirs.
+        has_other_rows = problem.page_size or problem.serving.is_mixed
+        shown = queries.heads if has_other_rows else queries.batch + queries.heads
+        automatic = _of_several_devices(queries.mesh, MeshAxes.of(queries.mesh).automatic)
+        hidden = tuple(name for name in automatic if name in queries.unknown or name not in shown)
+
         operands = Operands(inputs.query, inputs.key, inputs.value, cache=inputs.cache)
-        layout = around_a_cache(queries, explicit_sharding(inputs.key), operands)
-        layout = dataclasses.replace(layout, unknown=unknown)
+        layout = cache_layout.as_traced(queries, operands)
+        layout = dataclasses.replace(layout, unknown=hidden + queries.mapped)
         return cls(layout, layout, problem.batch, problem.heads, problem.kv_heads)
 
     @property
@@ -300,3 +147,7 @@ class ShardingPlan:
 
         grown = operands.map(repeated).map(grow)
         return grown, masks.map_arrays(mask, grow)
+
+
+def _of_several_devices(mesh: Mesh | AbstractMesh, axes: Axes) -> Axes:
+    return tuple(name for name in axes if mesh.shape[name] > 1)

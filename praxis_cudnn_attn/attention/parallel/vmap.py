@@ -40,7 +40,7 @@ def folded_into_batch(route: Route, run_pass: Pass) -> Pass:
 
         def folded(keeps_shared: bool) -> Outcome:
             def merge_axes(array: Array, has_axis: bool, may_share: bool) -> Array:
-                if may_share and keeps_shared and not has_axis and len(array) == 1:
+                if may_share and keeps_shared and not has_axis and array.shape[0] == 1:
                     return array
                 array = array if has_axis else array[None]
                 if count == 1:  # one stage a device: whatever the batch shares can stay shared
@@ -63,7 +63,7 @@ def folded_into_batch(route: Route, run_pass: Pass) -> Pass:
         if inputs.saved is not None:
             # Each call has a gradient of its own for what they share. If none is used, this goes.
             by_row = outcome.bias, outcome.score_terms
-            if count > 1 and any(len(one) == 1 for one in jax.tree.leaves(by_row)):
+            if count > 1 and any(one.shape[0] == 1 for one in jax.tree.leaves(by_row)):
                 apart: Any = folded(keeps_shared=False)
                 outcome = outcome._replace(bias=apart.bias, score_terms=apart.score_terms)
         outcome = jax.tree.map(lambda array: array.reshape(count, -1, *array.shape[1:]), outcome)
@@ -97,7 +97,7 @@ def _with_a_page_a_row(inputs: PassInputs, mapped: Any) -> tuple[PassInputs, Any
     operands = inputs.operands
     if operands.cache.page_table is not None:
         return inputs, mapped
-    table = jnp.arange(len(operands.key), dtype=jnp.int32)[:, None]
+    table = jnp.arange(operands.key.shape[0], dtype=jnp.int32)[:, None]
     is_mapped: Any = False
     return (
         inputs._replace(operands=operands._replace(cache=Cache(table))),
@@ -151,6 +151,6 @@ def _with_pages(merged: Operands, inputs: PassInputs, mapped: Any, count: int) -
         jnp.broadcast_to(pool, (count, *pool.shape[-4:])).reshape(-1, *pool.shape[-3:])
         for pool in (key, value)
     )
-    first_page = pages * jnp.repeat(jnp.arange(count, dtype=jnp.int32), len(table) // count)
+    first_page = pages * jnp.repeat(jnp.arange(count, dtype=jnp.int32), table.shape[0] // count)
     table = jnp.clip(table, 0, pages - 1) + first_page[:, None]
     return merged._replace(key=key, value=value, cache=Cache(table))
