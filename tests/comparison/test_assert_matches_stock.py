@@ -176,7 +176,9 @@ def test_a_layer_is_called_with_the_keywords_and_random_keys_that_a_job_gives():
 
 def int8_cache(old="", new=""):
     """The class of docs/serving.md, with a change to its source."""
-    step, layer = blocks(PAGES[ROOT / "docs/serving.md"], "python")
+    examples = blocks(PAGES[ROOT / "docs/serving.md"], "python")
+    (step,) = [example for example in examples if "def quantised" in example]
+    (layer,) = [example for example in examples if "class Int8Cache" in example]
     names = {"__name__": "serving"}
     exec(step.partition("\nassert ")[0], names)
     assert old in layer
