@@ -15,8 +15,8 @@ from praxis_cudnn_attn import (
     fuse_attention,
     testing,
 )
-from tests.attention.test_selection import call_layer
 from tests.support import samples
+from tests.support.choices import call_layer
 
 ROWS, IDS = np.zeros((2, 6, 4, 8), np.float32), np.zeros((2, 6), np.int32)
 TABLE, FAR = np.zeros((4, 3), np.float32), IDS + 2**30

@@ -8,35 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from praxis import base_layer, layers, pax_fiddle
+from praxis import layers, pax_fiddle
 from praxis.layers import base_ops, conformers
 
 from praxis_cudnn_attn import CudnnDotProductAttention, Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import backend_list, backends, selection
 from praxis_cudnn_attn.attention.checks import hard_case, trial
-from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.attention.tuning import Tuned
-from praxis_cudnn_attn.simulation import chips, targets
+from praxis_cudnn_attn.simulation import chips
 from praxis_cudnn_attn.tools import reached
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from tests.support import samples
-from tests.support.parity import noise
+from tests.support.choices import call_layer, choose, packed
 
 DROPOUT = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
-
-
-def choose(chip, *, dtype=jnp.bfloat16, batch=1, q_len=4096, head_dim=128, bias=False, **options):
-    target = targets.simulated(chip, "emulated") if chip != "cpu" else current_target()
-    shapes = [(batch, size, 2, head_dim) for size in (q_len, max(q_len, 128), max(q_len, 128))]
-    shapes += [(1, 1, q_len, q_len)] * bias
-    with target.in_force(), selection.recording() as choices:
-        x = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-        jax.eval_shape(lambda x: dot_product_attention(*x, **options), x)
-    return choices["dot_product_attention"]
-
-
-def packed(length):
-    return Mask(causal=True, segment_ids=np.ones((1, length), np.int32))
 
 
 LONG_ROWS = {"mask": packed(2**18), "q_len": 2**18}  # web text would fill more than the most slots
@@ -261,16 +246,6 @@ def test_a_jitted_function_is_traced_anew_for_each_target(log):
     with testing.emulated_cudnn():
         attend.trace(x)
     assert [line.split()[2] for line in log()] == ["stock", "cudnn"]
-
-
-def call_layer(cls=CudnnDotProductAttention, *, mask=None, verbosity=3, **fields):
-    layer = base_layer.instantiate(samples.attention(cls, **fields))
-    x = noise(0, 2, samples.LENGTH, samples.WIDTH)
-    mask = samples.packed_mask() if mask is None else mask
-    context = base_layer.JaxContext.HParams(summary_verbosity=verbosity)
-    with base_layer.JaxContext.new_context(hparams=context):
-        keys = {"params": jax.random.key(0), "random": jax.random.key(1)}
-        return jax.eval_shape(lambda: layer.init_with_output(keys, x, x, x, mask)[0])
 
 
 class OwnEinsum(base_ops.EinsumOp):

@@ -19,8 +19,6 @@ from tests.support.backends import each, only
 from tests.support.dense import dense_attention
 from tests.support.parity import assert_matches, errors, noise, precision, with_gradients
 
-with_functions = each("functions")
-
 
 def beside_dense(backend, weights, make, *, reference=None, sizes=(20, 20), mask=None, heads=2):
     """The results for the score function `make(weights)`, and those of dense attention."""
@@ -83,7 +81,7 @@ def test_the_unused_keys_of_any_fields(seed):
             assert (wanted == (False if found is None else found)).all(), mask
 
 
-@with_functions
+@each("functions")
 def test_the_logarithm_of_a_hidden_key_s_zero(backend):
     lengths = np.int32([13, 20])
     weights = (1 + abs(noise(4, 2, 20))) * (np.arange(20) < lengths[:, None])
@@ -98,7 +96,7 @@ def test_the_logarithm_of_a_hidden_key_s_zero(backend):
     assert not got["grad"]["weights"][0, 13:].any()
 
 
-@with_functions
+@each("functions")
 @pytest.mark.parametrize("join", [lambda w, x: (w * x).sum(), lambda w, x: w @ jnp.stack([x] * 3)])
 def test_a_vector_that_meets_a_hidden_nan(backend, join):
     results = beside_dense(
@@ -138,7 +136,7 @@ def test_a_table_with_over_two_billion_entries(backend):
         assert_matches(attend(table), dense_attention(*x, Mask(dense=corner[:, None])))
 
 
-@with_functions
+@each("functions")
 def test_a_16_bit_table_s_gradient_is_summed_in_float32(backend):
     def by_distance(dtype):
         return lambda w: lambda s, b, h, q, kv: s + w.astype(dtype)[h, abs(q - kv) // 512]
@@ -292,7 +290,7 @@ def test_the_residual_when_an_explicit_mesh_divides_the_head_size(backend):
         assert_matches(dot_product_attention(*placed, **options), wanted)
 
 
-@with_functions
+@each("functions")
 def test_axis_index_in_a_mask_function(backend):
     x = plain.operands(2, 16, 1, 16)
 

@@ -1,10 +1,8 @@
 """Reads the programs that XLA compiles for real chips. Nothing here runs."""
 
 import dataclasses
-import functools
 import importlib.metadata
 import itertools
-import math
 import re
 
 import jax
@@ -26,66 +24,23 @@ from praxis_cudnn_attn import (
 )
 from praxis_cudnn_attn.attention.backends.triton import launch
 from praxis_cudnn_attn.tools import hlo
-from praxis_cudnn_attn.tools.bench import jobs
 from praxis_cudnn_attn.tools.bench.measure import Bench
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from scripts.profile_triton import counts, machine_code
 from tests.support import launches, meshes, samples, subclasses
 from tests.support.backends import needs_triton_on_b200
 from tests.support.parity import Pair
+from tests.support.programs import (
+    FOR_PACKED_ROWS,
+    ONE_CUDNN_CALL,
+    benchmark,
+    has_square,
+    program_for,
+    saving,
+    temporary,
+)
 
 Policy = layers.AutodiffCheckpointType
-ONE_CUDNN_CALL = {"fmhaSoftmax": 1, "fmhaSoftmaxBackward": 1}
-# JAX's call for one document a row, the packed call, and Triton for any other batch.
-FOR_PACKED_ROWS = ONE_CUDNN_CALL | {"cudnn_attention_graph": 2, "triton": 3}
-
-
-@functools.cache
-def benchmark(name, peer="fused", **changes):
-    workload = dataclasses.replace(WORKLOADS[name], **changes)
-    with compile_target("h100", workload.devices) as devices:
-        return jobs.build(workload, peer, devices).lower().compile()
-
-
-def program_for(
-    chip,
-    shape,
-    *,
-    compiled=True,
-    packed=True,
-    around=lambda f: f,
-    stated=True,
-    mesh=None,
-    **options,
-):
-    """Both passes of causal attention. The loss is a plain sum, which once failed to compile."""
-    mesh = mesh or {}
-    with compile_target(chip, math.prod(mesh.values())) as devices:
-        rows = meshes.rows_on(devices, **mesh)
-        ids = NamedSharding(rows.mesh, PartitionSpec(*rows.spec[:2]))
-
-        def attend(x, ids):
-            mask = Mask(causal=True, segment_ids=ids if packed else None)
-            return dot_product_attention(
-                *x, mask=mask, sharding=rows if stated else None, **options
-            )
-
-        def both_passes(x, ids):
-            out, pull_back = jax.vjp(lambda x: around(attend)(x, ids), x)
-            return out, pull_back(jnp.ones_like(out))
-
-        x = [jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=rows)] * 3
-        ids = jax.ShapeDtypeStruct(shape[:2], jnp.int32, sharding=ids)
-        lowered = jax.jit(both_passes).lower(x, ids)
-        return lowered.compile() if compiled else lowered
-
-
-def temporary(compiled):
-    return compiled.memory_analysis().temp_size_in_bytes
-
-
-def has_square(text, size):
-    return re.search(rf"\b(\d+x)*{size}x{size}x|\w\[(\d+,)*{size},{size}[,\]]", text) is not None
 
 
 def test_a_packed_layer_needs_little_more_than_the_unmasked_call():
@@ -258,10 +213,6 @@ def test_other_gpus_take_packed_rows_with_no_bias(chip):
     packed = {"cudnn_attention_graph": 2} if chip == "b200" else {}
     assert hlo.kernels(compiled) == ONE_CUDNN_CALL | packed | {"triton": 3}
     assert not has_square(compiled.as_text(), 2**14)
-
-
-def saving(policy):
-    return functools.partial(jax.checkpoint, policy=policy)
 
 
 @pytest.mark.libtpu

@@ -11,8 +11,11 @@ from jax.sharding import PartitionSpec as P
 
 from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
 from praxis_cudnn_attn.tools import hlo
+from tests.support.programs import (
+    MIB,
+)
 
-MIB, KEYS, PAGE, SIZE = 2**20, 2**15, 16, 128
+KEYS, PAGE, SIZE = 2**15, 16, 128
 HEADS = P(None, None, "model")
 ROWS_AND_HEADS = P("data", None, "model")
 

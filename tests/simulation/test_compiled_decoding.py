@@ -6,23 +6,15 @@ import re
 import jax
 import pytest
 
-from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
+from praxis_cudnn_attn import Mask, dot_product_attention
 from praxis_cudnn_attn.simulation import chips
 from praxis_cudnn_attn.tools import hlo
-from tests.support import meshes
+from tests.support.programs import (
+    MIB,
+    compile_on_a_mesh,
+)
 
-ROWS, ROOM, MIB = 8, 32768, 2**20
-
-
-def lowered(function, *shapes, chip="h100", **mesh):
-    with compile_target(chip, devices=2 ** len(mesh)) as devices:
-        sharding = meshes.rows_on(devices, **mesh)
-        arguments = (
-            jax.ShapeDtypeStruct(shape, dtype, sharding=sharding if len(shape) == 4 else None)
-            for shape, dtype in shapes
-        )
-        lowering = jax.jit(function).lower(*arguments)
-        return lowering, lowering.compile()
+ROWS, ROOM = 8, 32768
 
 
 def step(tokens, *, pages=None, head_dim=128, dtype="bfloat16", backend="auto", **where):
@@ -41,7 +33,7 @@ def step(tokens, *, pages=None, head_dim=128, dtype="bfloat16", backend="auto", 
     )
     table = (ROWS, (pages or ROWS) // ROWS), "int32"
     query = (ROWS, tokens, 32, head_dim), dtype
-    return lowered(attend, query, cache, cache, ((ROWS,), "int32"), table, **where)
+    return compile_on_a_mesh(attend, query, cache, cache, ((ROWS,), "int32"), table, **where)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +80,9 @@ def test_lengths_in_training_take_no_more_than_with_jax_nn():
             return attention(query, key, value, is_causal=True, **both).astype("float32").sum()
 
         rows = (ROWS, 4096, 16, 128), "bfloat16"
-        _, compiled = lowered(jax.grad(loss, (0, 1, 2)), rows, rows, rows, ((ROWS,), "int32"))
+        _, compiled = compile_on_a_mesh(
+            jax.grad(loss, (0, 1, 2)), rows, rows, rows, ((ROWS,), "int32")
+        )
         return compiled.memory_analysis().temp_size_in_bytes
 
     theirs = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")

@@ -7,26 +7,18 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
+from praxis_cudnn_attn import Mask, dot_product_attention
 from praxis_cudnn_attn.attention import tuning
 from praxis_cudnn_attn.attention.tuning import file
 from praxis_cudnn_attn.attention.tuning.file import Tiling
 from praxis_cudnn_attn.simulation import chips
 from praxis_cudnn_attn.tools import hlo
 from scripts.profile_triton import counts, tables
-
-MIB = 2**20
-
-
-def lowered(function, *arrays, chip="h100"):
-    """Each array is a shape, for bfloat16, or a dtype and then a shape."""
-    with compile_target(chip) as (device,):
-        typed = (one if isinstance(one[0], str) else ("bfloat16", *one) for one in arrays)
-        return jax.jit(function).lower(*(counts.placed(one[1:], one[0], device) for one in typed))
-
-
-def temporary(function, *arrays):
-    return hlo.memory(lowered(function, *arrays).compile()).temporary
+from tests.support.programs import (
+    MIB,
+    lowered_on_one_gpu,
+    temporary_on_one_gpu,
+)
 
 
 def test_a_row_of_a_table_is_no_square():
@@ -34,7 +26,10 @@ def test_a_row_of_a_table_is_no_square():
         mask = Mask(mask_mod=lambda b, h, q, kv: allowed[group[q]][kv])
         return dot_product_attention(x, x, x, mask=mask)
 
-    assert temporary(attend, (1, 2**17, 2, 64), ("bool", 8, 2**17), ("int32", 2**17)) < 32 * MIB
+    assert (
+        temporary_on_one_gpu(attend, (1, 2**17, 2, 64), ("bool", 8, 2**17), ("int32", 2**17))
+        < 32 * MIB
+    )
 
 
 @pytest.mark.parametrize("length", [2**17, 2**20])
@@ -44,7 +39,7 @@ def test_a_window_for_each_head_is_small_beside_the_inputs(length):
         return dot_product_attention(query, key, key, mask=mask)
 
     inputs = 2 * length * (32 + 8 + 8) * 128
-    assert temporary(attend, (1, length, 32, 128), (1, length, 8, 128)) < inputs / 4
+    assert temporary_on_one_gpu(attend, (1, length, 32, 128), (1, length, 8, 128)) < inputs / 4
 
 
 @pytest.mark.long
@@ -57,7 +52,7 @@ def test_vmap_copies_nothing_that_is_shared(kind):
         return jax.vmap(lambda x: dot_product_attention(x, x, x, **options))(x).sum()
 
     x, one_copy = (32, 2048, 8, 16), 16 * MIB
-    assert temporary(jax.grad(loss), x, (8, 2048, 2048)) < 8 * one_copy
+    assert temporary_on_one_gpu(jax.grad(loss), x, (8, 2048, 2048)) < 8 * one_copy
 
 
 @pytest.mark.long
@@ -66,7 +61,7 @@ def test_paged_rows_with_query_lengths_leave_xla_no_large_constant(capfd):
         return dot_product_attention(query, pool, pool, page_table=table, query_seq_lengths=lengths)
 
     arrays = (64, 32, 32, 128), (4096, 128, 8, 128), ("int32", 64, 256), ("int32", 64)
-    text = lowered(attend, *arrays).compile().as_text()
+    text = lowered_on_one_gpu(attend, *arrays).compile().as_text()
     assert "Constant folding" not in capfd.readouterr().err
     assert not re.search(r"\[64,\d{4,}\]\S* constant\(", text)
 
@@ -77,7 +72,9 @@ def test_a_product_of_two_vectors_takes_a_program_for_each():
         score_mod = lambda s, b, h, q, kv: s + (weights[q] * weights[kv]).sum()  # noqa: E731
         return dot_product_attention(x, x, x, score_mod=score_mod).sum()
 
-    programs = hlo.triton_programs(lowered(jax.grad(loss), ("float32", 512, 16), (1, 512, 1, 64)))
+    programs = hlo.triton_programs(
+        lowered_on_one_gpu(jax.grad(loss), ("float32", 512, 16), (1, 512, 1, 64))
+    )
     assert [one.name for one in programs].count("term_gradient") == 2
 
 
@@ -95,7 +92,9 @@ def test_cudnn_with_lengths_beside_jax_s_own_call(of_queries, most):
         return out, pull_back(d_out)
 
     ours, jax_s = (
-        temporary(functools.partial(run, attend), *[(8, 4096, 16, 128)] * 4, ("int32", 8))
+        temporary_on_one_gpu(
+            functools.partial(run, attend), *[(8, 4096, 16, 128)] * 4, ("int32", 8)
+        )
         for attend in (dot_product_attention, jax.nn.dot_product_attention)
     )
     assert ours <= most * jax_s
@@ -103,7 +102,7 @@ def test_cudnn_with_lengths_beside_jax_s_own_call(of_queries, most):
 
 def test_a_function_s_last_product_is_fused_with_nothing():
     attend = functools.partial(dot_product_attention, score_mod=lambda s, *_: s * 0.7)
-    (program,) = hlo.triton_programs(lowered(attend, *[(1, 512, 1, 64)] * 3))
+    (program,) = hlo.triton_programs(lowered_on_one_gpu(attend, *[(1, 512, 1, 64)] * 3))
     holders = ["0f3F333333", *re.findall(r"mov\.\w+\s+(%\w+), 0[fx]3F333333", program.ptx)]
     uses = re.findall(rf"^\s*(\S+)\s.*, (?:{'|'.join(holders)})[,;]", program.ptx, re.MULTILINE)
     assert {use[:6] for use in uses if not use.startswith("mov")} == {"mul.rn"}
@@ -130,7 +129,7 @@ def test_built_in_tiles_shrink_to_fit_a_chip_with_99_kib(monkeypatch):
         dot_product_attention, attention_dtype=jnp.bfloat16, backend="triton"
     )
     arrays = (8, 16, 32, 128), *[("float32", 8, 8192, 8, 128)] * 2, ("float32", 8, 32, 16, 8192)
-    programs = hlo.triton_programs(lowered(attend, *arrays, chip="a100"))
+    programs = hlo.triton_programs(lowered_on_one_gpu(attend, *arrays, chip="a100"))
     assert all(".target sm_89" in one.ptx for one in programs)
     assert max(one.shared_bytes for one in programs) <= 99 * 1024
 
@@ -144,6 +143,6 @@ def test_a_tuning_file_s_tiles_that_do_not_fit_are_named(tmp_path, monkeypatch):
     monkeypatch.setenv(tuning.SETTING, str(path))
     message = rf"tiles\[1\] of the tuning file {path}, .*`forward` needs \d+ KiB .* has 227"
     with pytest.raises(ValueError, match=message):
-        lowered(
+        lowered_on_one_gpu(
             functools.partial(dot_product_attention, backend="triton"), *[(1, 2048, 4, 128)] * 3
         )

@@ -21,7 +21,7 @@ from praxis_cudnn_attn.attention.backends.triton import launch
 from praxis_cudnn_attn.attention.types import Problem
 from praxis_cudnn_attn.compat import changes, private
 from praxis_cudnn_attn.simulation import targets
-from tests.attention.test_selection import choose
+from tests.support.choices import choose
 
 needs_new_jax_triton = pytest.mark.skipif(
     not launch.takes_compiler_options(), reason="it concerns jax-triton 0.4"

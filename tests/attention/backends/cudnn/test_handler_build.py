@@ -14,9 +14,9 @@ from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.backends.cudnn import handler
 from praxis_cudnn_attn.tools.cli import main
 from praxis_cudnn_attn.tools.doctor import checks
-from tests.attention.test_selection import choose, packed
 from tests.support import plain
 from tests.support.backends import Backend
+from tests.support.choices import choose, packed
 from tests.support.samples import PACKED
 
 
