@@ -1,27 +1,19 @@
-"""`testing.assert_matches_reference`, `require_gpu`, and the manual's pages on them."""
+"""`testing.assert_matches_reference`, and `require_gpu`."""
 
 import contextlib
 import dataclasses
-import os
-import re
-import shutil
-import subprocess
-import sys
-import zipfile
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from praxis_cudnn_attn import DistanceBias, Mask, dot_product_attention, testing
-from praxis_cudnn_attn.attention import selection
+from praxis_cudnn_attn import DistanceBias, Mask, testing
 from praxis_cudnn_attn.attention.backends import blockwise
 from praxis_cudnn_attn.attention.checks import self_check
 from praxis_cudnn_attn.comparison import witness
 from praxis_cudnn_attn.simulation import cudnn
 from tests.support import plain, samples
-from tests.support.manual import PAGES, ROOT, blocks
 from tests.support.parity import noise
 
 X = plain.operands(2, 24, 4, 16, kv_len=32, kv_heads=2)
@@ -120,55 +112,3 @@ def test_require_gpu_fails_if_a_self_check_passed_over_the_kernel(
         pytest.raises(AssertionError, match=r"got triton.*failed its self-check"),
     ):
         testing.assert_matches_reference(*x, require_gpu=True)
-
-
-def test_the_manual_s_file_runs_from_a_wheel(tmp_path):
-    source, site, team = (tmp_path / name for name in ("source", "site", "team"))
-    shutil.copytree(ROOT / "praxis_cudnn_attn", source / "praxis_cudnn_attn")
-    for name in ("pyproject.toml", "setup.py", "README.md"):
-        shutil.copy(ROOT / name, source)
-    build = "from setuptools import build_meta; build_meta.build_wheel('.')"
-    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
-    zipfile.ZipFile(*source.glob("*.whl")).extractall(site)
-    assert (site / "praxis_cudnn_attn/attention/backends/cudnn/handler.cc").exists()
-    assert (site / "praxis_cudnn_attn/constraints.txt").exists()
-    assert (site / "praxis_cudnn_attn.pth").exists()
-    team.mkdir()
-    (team / "test_attention.py").write_text(*blocks(PAGES[ROOT / "docs/testing.md"], "python"))
-
-    def printed(**settings):
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=line"]
-        environment = os.environ | {"PYTHONPATH": str(site)} | settings
-        return subprocess.run(
-            command, cwd=team, env=environment, capture_output=True, text=True
-        ).stdout
-
-    assert "2 passed" in printed()
-    assert re.search("(?s)Expected a real NVIDIA GPU.*2 failed", printed(ATTENTION_TESTS="gpu"))
-
-
-MODELS = re.findall(
-    r"^\| (.*?) \|.*\| `(.*=.*)` \| `(\w+)` \|$", PAGES[ROOT / "docs/models.md"], re.MULTILINE
-)
-
-
-@pytest.mark.parametrize(("model", "call", "kernel"), MODELS, ids=[row[0] for row in MODELS])
-@pytest.mark.parametrize("chip", ["h100", "b200"])
-def test_each_model_gets_the_kernel_in_its_row(chip, model, call, kernel):
-    head_size = {"Gemma": 256, "gpt-o": 64, "DeepS": 192}.get(model[:5], 128)
-    query, key, value = (
-        jax.ShapeDtypeStruct((1, 8192, heads, size), "bfloat16")
-        for heads, size in (
-            (8, head_size),
-            (4, head_size),
-            (4, 128 if head_size == 192 else head_size),
-        )
-    )
-    names = {"Mask": Mask, "DistanceBias": DistanceBias, "sinks": jnp.ones(8)}
-    names |= {"table": jnp.ones((8, 32)), "buckets": np.arange(31)}
-    with testing.emulated_cudnn(chip), selection.recording() as choices:
-        options = eval(f"dict({call})", names)
-        jax.eval_shape(lambda *x: dot_product_attention(*x, **options), query, key, value)
-    assert choices["dot_product_attention"].expected_backend == (
-        "triton" if chip == "b200" and head_size > 128 else kernel
-    )

@@ -13,6 +13,7 @@ from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.simulation import triton as interpreter
 from tests.support import meshes, plain
 from tests.support.backends import each, only
+from tests.support.dense import dense_attention
 from tests.support.parity import assert_matches, noise, precision
 
 ROWS, ROOM, HEADS = 2, 1100, 4  # no tile divides the room, and several programs split it
@@ -253,3 +254,49 @@ def test_bad_pages(changes, message):
     given = {"key": pool, "value": pool, "page_table": np.zeros((2, 2), np.int32)} | changes
     with pytest.raises(ValueError, match=message):
         dot_product_attention(noise(1, 2, 1, 1, 16), **given)
+
+
+@each("cache")
+@pytest.mark.parametrize("queries", [16, 17])
+@pytest.mark.parametrize("kind", ["mask_mod", "dense"])
+def test_freed_pages_that_hold_nan(backend, queries, kind):
+    query, key, value = plain.operands(1, queries, 2, 16, kv_len=256, kv_heads=1)
+    fields = {"causal": True, "q_offset": np.int32([256 - queries])}
+
+    def sinks_and_window(b, h, q, kv):
+        return (kv < 4) | (q - kv < 40)
+
+    given = sinks_and_window
+    if kind == "dense":
+        given = given(0, 0, *np.ogrid[256 - queries : 256, :256])[None, None]
+    pages = [rows.reshape(32, 8, 1, 16).copy() for rows in (key, value)]
+    for one in pages:
+        one[1:24] = np.nan
+    options = {"page_table": np.arange(32)[None], "backend": backend.name}
+    with precision(jnp.float32):
+        got = dot_product_attention(query, *pages, mask=Mask(**fields, **{kind: given}), **options)
+        assert_matches(got, dense_attention(query, key, value, Mask(**fields), sinks_and_window))
+
+
+@each("cache")
+@pytest.mark.parametrize("given", [np.uint32, jnp.uint32, np.int64])
+def test_a_huge_page_number_is_clamped(backend, given):
+    query, key, value = plain.operands(3, 1, 1, 16, kv_len=16)
+    huge, last = (
+        dot_product_attention(query[:1], key, value, page_table=table, backend=backend.name)
+        for table in (given(np.array([[2**32 - 1]], np.uint32)), np.int32([[2]]))
+    )
+    np.testing.assert_array_equal(huge, last)
+
+
+@only("triton")
+def test_the_gradients_of_a_cache_with_two_dtypes(backend):
+    query, key, value = noise(0, 1, 16, 16, 16), noise(1, 1, 128, 1, 16), noise(2, 1, 128, 1, 16)
+
+    def gradient(attend):
+        return jax.grad(lambda value: jnp.square(attend(value)).sum())(value)
+
+    narrow = key.astype(jnp.bfloat16)
+    with precision(jnp.float32):
+        got = gradient(lambda value: dot_product_attention(query, narrow, value, backend="triton"))
+        assert_matches(got, gradient(lambda value: dense_attention(query, key, value)))

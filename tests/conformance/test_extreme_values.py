@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
-from tests.support import meshes, plain
+from praxis_cudnn_attn import Mask, dot_product_attention
+from tests.support import plain
 from tests.support.backends import Backend, each, only
 from tests.support.parity import assert_matches, errors, noise, precision
 
@@ -134,19 +134,15 @@ def test_the_documented_remedy_for_keys_that_share_an_offset(backend):
     )
 
 
-@pytest.mark.parametrize("heads", [16, 1])
-@pytest.mark.long
-def test_a_bias_for_each_key_takes_no_square(heads):
-    def temporary(*bias):
-        with compile_target("h100") as devices:
-            rows = jax.ShapeDtypeStruct(
-                (1, 2**15, 16, 64), "bfloat16", sharding=meshes.rows_on(devices)
-            )
-
-            def loss(x):
-                return dot_product_attention(*x, mask=Mask(causal=True)).astype("float32").sum()
-
-            compiled = jax.jit(jax.grad(loss)).lower([rows, rows, rows, *bias]).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
-
-    assert temporary(jax.ShapeDtypeStruct((1, heads, 1, 2**15), "float32")) < 260 * 2**20
+@pytest.mark.long(but=["cudnn-bfloat16-h100-True"])
+@only("cudnn")
+@pytest.mark.parametrize("masked", [False, True])
+def test_very_negative_logits_where_the_keys_end_inside_a_tile(backend, masked):
+    """The fault is inside cuDNN on Hopper, so only a run on a GPU can show it."""
+    query, key, value = plain.operands(1, 192, 2, 64)
+    key[..., 0], query[..., 0] = 8, 0
+    query[:, 5] = 0
+    query[:, 5, :, 0] = -100  # every logit of this row is -100
+    mask = Mask(dense=noise(4, 1, 1, 192, 192) > -1) if masked else Mask()
+    got = plain.check_backend(backend, [query, key, value], mask)
+    assert np.isfinite(got["grad"][0]).all()

@@ -1,12 +1,11 @@
 """Mask and score functions, against dense attention that evaluates them on index arrays."""
 
-import dataclasses
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn
+from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -156,18 +155,6 @@ def test_the_rows_that_a_mesh_adds_reach_no_gradient(backend):
     compare(backend, arrays(16), {}, score, None, sharding=meshes.rows_on(data=3))
 
 
-@only("triton")
-def test_an_index_narrower_than_its_table(backend):
-    tokens, table = jnp.arange(0, 256, 16, dtype=jnp.uint8), jnp.asarray(noise(0, 300))
-    x, score_mod = (
-        plain.operands(1, 16, 1, 16),
-        lambda s, b, h, q, kv: s + table[tokens[q] ^ tokens[kv]],
-    )
-    with precision(jnp.float32):
-        got = dot_product_attention(*x, score_mod=score_mod, backend=backend.name)
-    assert_matches(got, dense_attention(*x, score_mod=score_mod))
-
-
 @pytest.mark.long
 @only("blockwise")
 def test_on_a_mesh_with_explicit_axes(backend):
@@ -249,26 +236,6 @@ def test_operations_that_hold_functions_on_a_current_mesh(backend, kind):
         placed = jax.device_put(given, jax.tree.map(lambda spec: NamedSharding(grid, spec), specs))
         with jax.set_mesh(grid):
             assert_matches(step(fused, placed), wanted)
-
-
-@each("max_logit")
-def test_the_largest_visible_logit(backend):
-    query, key, value = plain.operands(ROWS, 70, HEADS, 16, kv_heads=2)
-    mask = Mask(causal=True, kv_lengths=np.array([50, 0]))
-
-    def attend(query):
-        return dot_product_attention(
-            query, key, value, mask=mask, scale=-0.5, logit_cap=9.0, extra_logit=20.0,
-            return_residual=True, return_max_logit=True, backend=backend.name,
-        )  # fmt: skip
-
-    with precision(jnp.float32):
-        (_, lse, largest), pull_back = jax.vjp(attend, query)
-    logits = 9 * np.tanh(-0.5 * np.einsum("btnh,bsnh->bnts", query, key.repeat(2, axis=2)) / 9)
-    visible = np.where(plain.allowed_by(mask, ROWS, 70, 70), logits, -np.inf)
-    np.testing.assert_allclose(largest, visible.max(axis=(2, 3)), rtol=1e-5)
-    cotangents = jnp.zeros_like(query), jnp.zeros_like(lse), jnp.ones_like(largest)
-    assert not pull_back(cotangents)[0].any()
 
 
 @only("triton", "blockwise")
@@ -354,53 +321,36 @@ def test_the_libraries_decline(backend):
             dot_product_attention(*x, backend=backend.name, **options)
 
 
-def test_and_and_or_of_any_two_masks():
-    random = np.random.default_rng(0)
-    ids, flags = random.integers(2, size=(2, 2, 9)), random.random((3, 2, 9)) < 0.3
-    choices = [
-        {"causal": True},
-        {"causal": True, "prefix": flags[0], "segment_ids": ids[0]},
-        {"causal": True, "prefix": flags[1], "q_offset": np.array([2, -1]), "window": (4, None)},
-        {"window": (2, 1), "segment_ids": ids[0], "kv_segment_ids": ids[1], "q_padding": flags[2]},
-        {
-            "kv_padding": flags[0],
-            "kv_lengths": np.array([7, 4]),
-            "dense": random.random((1, 3, 9, 9)) < 0.8,
-        },
-        {
-            "q_offset": np.array([3, 3]),
-            "kv_lengths": np.array([5, 8]),
-            "mask_mod": lambda b, h, q, kv: (q + kv) % 3 > 0,
-        },
-    ]
+@each("functions")
+def test_axis_index_in_a_mask_function(backend):
+    x = plain.operands(2, 16, 1, 16)
 
-    def allowed(fields):
-        found = plain.allowed_by(Mask(**fields), 2, 9, 9)
-        if "mask_mod" in fields:
-            found &= fields["mask_mod"](0, 0, np.arange(9)[:, None] + 3, np.arange(9))
-        return np.broadcast_to(found, (2, 3, 9, 9))
+    def attend(*x):
+        mask = Mask(mask_mod=lambda b, h, q, kv: abs(q - kv) < 3 + 5 * lax.axis_index("data"))
+        return dot_product_attention(*x, mask=mask, backend=backend.name)
 
-    dense = jax.jit(lambda mask: jnp.broadcast_to(mask.to_dense(9, 9), (2, 3, 9, 9)))
-    for first, second in itertools.combinations(choices, 2):
-        one, other = Mask(**first), Mask(**second)
-        np.testing.assert_array_equal(dense(one & other), allowed(first) & allowed(second))
-        np.testing.assert_array_equal(dense(other | one), allowed(first) | allowed(second))
+    rows = jax.P("data")
+    with precision(jnp.float32):
+        got = jax.jit(
+            jax.shard_map(attend, mesh=meshes.mesh(data=2), in_specs=rows, out_specs=rows)
+        )(*x)
+        assert_matches(
+            got, dense_attention(*x, mask_mod=lambda b, h, q, kv: abs(q - kv) < 3 + 5 * b)
+        )
 
 
-def test_an_offset_that_is_set_after_or_needs_the_whole_sequence():
-    last_two = Mask(segment_ids=[[1, 2]], kv_segment_ids=[[1, 1, 2, 2, 3, 3]])
-    moved = dataclasses.replace(last_two | Mask(window=(0, 0)), q_offset=4)
-    with pytest.raises(ValueError, match=r"\(1, 6\), got \(1, 2\)"):
-        dot_product_attention(*plain.operands(1, 2, 1, 8, kv_len=6), mask=moved)
+def test_a_linen_module_that_is_first_called_inside_a_function():
+    class Attention(nn.Module):
+        calls_it_first: bool
 
+        @nn.compact
+        def __call__(self, x):
+            dense = nn.Dense(1)
+            if self.calls_it_first:
+                dense(jnp.zeros(1))
+            return dot_product_attention(x, x, x, score_mod=lambda s, *_: dense(s[None])[0])
 
-def test_and_keeps_to_fields_that_every_backend_reads():
-    joined = Mask(causal=True) & Mask(window=(5, None)) & Mask(segment_ids=IDS)
-    assert (joined.causal, joined.window, joined.mask_mod) == (True, (5, None), None)
-
-
-def test_to_dense_asks_for_the_sizes_that_a_function_needs():
-    mask = Mask(mask_mod=lambda b, h, q, kv: kv < h)
-    with pytest.raises(ValueError, match="Pass heads="):
-        mask.to_dense(4, 4)
-    assert mask.to_dense(4, 4, heads=3).sum(axis=(0, 2, 3)).tolist() == [0, 4, 8]
+    x = noise(0, 1, 8, 1, 8)
+    with pytest.raises(TypeError, match="call it once there"):
+        Attention(False).init(jax.random.key(0), x)
+    assert np.isfinite(Attention(True).init(jax.random.key(0), x)["params"]["Dense_0"]["kernel"])

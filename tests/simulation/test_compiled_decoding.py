@@ -1,9 +1,7 @@
-"""What a step of decoding, and lengths in training, take in programs compiled for a GPU."""
+"""What a step of decoding takes in programs compiled for a GPU."""
 
-import functools
 import re
 
-import jax
 import pytest
 
 from praxis_cudnn_attn import Mask, dot_product_attention
@@ -12,6 +10,7 @@ from praxis_cudnn_attn.tools import hlo
 from tests.support.programs import (
     MIB,
     compile_on_a_mesh,
+    lowered_on_one_gpu,
 )
 
 ROWS, ROOM = 8, 32768
@@ -73,17 +72,12 @@ def test_a_step_fits_in_shared_memory(chip, dtype, head_dim):
     )
 
 
-def test_lengths_in_training_take_no_more_than_with_jax_nn():
-    def temporary(attention):
-        def loss(query, key, value, lengths):
-            both = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
-            return attention(query, key, value, is_causal=True, **both).astype("float32").sum()
+@pytest.mark.long
+def test_paged_rows_with_query_lengths_leave_xla_no_large_constant(capfd):
+    def attend(query, pool, table, lengths):
+        return dot_product_attention(query, pool, pool, page_table=table, query_seq_lengths=lengths)
 
-        rows = (ROWS, 4096, 16, 128), "bfloat16"
-        _, compiled = compile_on_a_mesh(
-            jax.grad(loss, (0, 1, 2)), rows, rows, rows, ((ROWS,), "int32")
-        )
-        return compiled.memory_analysis().temp_size_in_bytes
-
-    theirs = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
-    assert temporary(dot_product_attention) <= temporary(theirs)
+    arrays = (64, 32, 32, 128), (4096, 128, 8, 128), ("int32", 64, 256), ("int32", 64)
+    text = lowered_on_one_gpu(attend, *arrays).compile().as_text()
+    assert "Constant folding" not in capfd.readouterr().err
+    assert not re.search(r"\[64,\d{4,}\]\S* constant\(", text)

@@ -11,11 +11,23 @@ from flax import linen as nn
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from praxis import base_layer, py_utils
-from praxis.layers import attentions, grouped_query_attention, multi_query_attention
+from praxis.layers import (
+    attentions,
+    grouped_query_attention,
+    multi_query_attention,
+)
 
-from praxis_cudnn_attn import attention_fn, compile_target, fuse_attention
+from praxis_cudnn_attn import (
+    Mask,
+    attention_fn,
+    compile_target,
+    fuse_attention,
+)
 from praxis_cudnn_attn.tools import hlo
 from tests.support import meshes, samples
+from tests.support.programs import (
+    temporary,
+)
 
 ROWS, ROOM, HEAD_DIM = 8, 32768, 128
 PROMPT = jax.ShapeDtypeStruct((ROWS, ROOM, samples.WIDTH), jnp.bfloat16)
@@ -108,3 +120,36 @@ def test_nnx_copies_no_cache():
         return layer(x), nnx.state(layer, nnx.Cache)
 
     assert_in_place(step, cache, others, TOKEN)
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [attentions.DotProductAttentionWithLPB, multi_query_attention.MultiQueryDotProductAttention],
+)
+@pytest.mark.long
+def test_a_chunk_of_2k_on_a_cache_of_32k_takes_little_memory(cls):
+    config = samples.attention(cls, dim_per_head=128, fprop_dtype=jnp.bfloat16)
+    layer = base_layer.instantiate(fuse_attention(config))
+
+    def start(x):
+        return layer.init(jax.random.key(0), x, x, x, Mask(causal=True), mutable=True)
+
+    def step(cache, params, x, mask, time):
+        variables = {"params": params, "decoder_cache": cache}
+        where = {"atten_mask": mask, "time_step": time, "segment_pos": None}
+        return layer.apply(variables, x, **where, method="extend_step", mutable=["decoder_cache"])
+
+    with compile_target("h100") as devices, base_layer.JaxContext.new_context():
+        cache, chunk = (
+            jax.ShapeDtypeStruct((1, n, samples.WIDTH), "bfloat16") for n in (2**15, 2048)
+        )
+        mask = jax.ShapeDtypeStruct((1, 1, 2048, 2**15), jnp.float32)
+        anywhere = NamedSharding(meshes.mesh(devices, only=1), PartitionSpec())
+        jitted = jax.jit(step, in_shardings=anywhere, donate_argnums=0)
+        variables = base_layer.maybe_unbox_value(jax.eval_shape(start, cache))
+        compiled = jitted.lower(
+            variables["decoder_cache"], variables["params"], chunk, mask, 0
+        ).compile()
+    assert hlo.kernels(compiled)["triton"] == 1
+    print(f"Temporary MiB: {temporary(compiled) / 2**20:.1f}")
+    assert temporary(compiled) < 64 * 2**20

@@ -2,16 +2,12 @@
 
 import functools
 
-import jax
-import jax.numpy as jnp
 import pytest
 
-from praxis_cudnn_attn import compile_target, dot_product_attention
 from praxis_cudnn_attn.tools import hlo
 from scripts.profile_triton import machine_code
 from scripts.variants import cases, passes, tiles
 from scripts.variants.cases import VARIANTS, Shape
-from tests.support import meshes
 
 LONG_ROW = Shape(2**17, heads=16)
 
@@ -42,38 +38,6 @@ def test_it_fits_in_shared_memory_and_spills_on_no_full_tile(variant):
     for program in sweeps:
         on_full_tiles, _ = machine_code.tile_loops(program)
         assert on_full_tiles.spill_instructions == 0, program
-
-
-@pytest.mark.long
-@pytest.mark.filterwarnings("ignore:zeroed_outputs is deprecated")  # since jax-triton 0.4
-def test_the_gradient_of_a_large_table_compiles_to_atomics():
-    def loss(table, x):
-        def score_mod(score, b, h, q, kv):
-            return score + table[h, q - kv + 4096]
-
-        return dot_product_attention(x, x, x, score_mod=score_mod, backend="triton").sum()
-
-    with compile_target("h100") as devices:
-        x = jax.ShapeDtypeStruct((1, 4096, 4, 128), jnp.bfloat16, sharding=meshes.rows_on(devices))
-        program = jax.jit(jax.grad(loss)).lower(jax.ShapeDtypeStruct((4, 8192), jnp.float32), x)
-    (gradient,) = (one for one in hlo.triton_programs(program) if one.name == "term_gradient")
-    assert "atom.global" in gradient.ptx
-    assert gradient.spilled_bytes == 0
-
-
-@pytest.mark.long
-def test_many_lookups_for_each_logit_fit_in_shared_memory():
-    def attend(x, edges):
-        def score_mod(score, b, h, q, kv):
-            return score + edges[q, kv].sum()
-
-        return dot_product_attention(x, x, x, score_mod=score_mod, backend="triton")
-
-    with compile_target("h100") as devices:
-        x = jax.ShapeDtypeStruct((1, 512, 4, 128), jnp.bfloat16, sharding=meshes.rows_on(devices))
-        program = jax.jit(attend).lower(x, jax.ShapeDtypeStruct((512, 512, 8), jnp.float32))
-    (forward,) = hlo.triton_programs(program)
-    assert forward.shared_bytes <= 227 * 1024
 
 
 def assert_exact(counts):

@@ -1,0 +1,105 @@
+"""The gradients of the arrays that a score function closes over."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from praxis_cudnn_attn import Mask, dot_product_attention
+from tests.support import plain
+from tests.support.backends import each, only
+from tests.support.dense import dense_attention
+from tests.support.parity import assert_matches, errors, noise, with_gradients
+
+
+def beside_dense(backend, weights, make, *, reference=None, sizes=(20, 20), mask=None, heads=2):
+    """The results for the score function `make(weights)`, and those of dense attention."""
+    given = {"x": plain.operands(2, sizes[0], heads, 16, kv_len=sizes[1]), "weights": weights}
+
+    def fused(given):
+        score_mod = make(given["weights"])
+        return dot_product_attention(
+            *given["x"], mask=mask, score_mod=score_mod, backend=backend.name
+        )
+
+    def dense(given):
+        score_mod = jnp.vectorize((reference or make)(given["weights"]))
+        return dense_attention(*given["x"], mask, None, score_mod)
+
+    return [with_gradients(one, jnp.float32)(given) for one in (fused, dense)]
+
+
+@each("functions")
+def test_the_logarithm_of_a_hidden_key_s_zero(backend):
+    lengths = np.int32([13, 20])
+    weights = (1 + abs(noise(4, 2, 20))) * (np.arange(20) < lengths[:, None])
+    got, wanted = beside_dense(
+        backend,
+        weights,
+        lambda w: lambda s, b, h, q, kv: s + jnp.log(w[b, kv]),
+        reference=lambda w: lambda s, b, h, q, kv: s + jnp.log(jnp.maximum(w[b, kv], 0.5)),
+        mask=Mask(kv_lengths=lengths),
+    )
+    assert_matches(got, wanted)
+    assert not got["grad"]["weights"][0, 13:].any()
+
+
+@each("functions")
+@pytest.mark.parametrize("join", [lambda w, x: (w * x).sum(), lambda w, x: w @ jnp.stack([x] * 3)])
+def test_a_vector_that_meets_a_hidden_nan(backend, join):
+    results = beside_dense(
+        backend,
+        noise(4, 3),
+        lambda w: lambda s, b, h, q, kv: s + join(w, jnp.log(1.0 + q - kv)),
+        reference=lambda w: lambda s, b, h, q, kv: s + w.sum() * jnp.log(1.0 + abs(q - kv)),
+        mask=Mask(causal=True),
+    )
+    assert_matches(*results)
+
+
+@only("stock")
+def test_stock_keeps_its_forward_mode_through_a_guarded_term(backend):
+    x, weights = plain.operands(1, 8, 1, 8), 1 + abs(noise(4, 8))
+
+    def loss(w):
+        score_mod = lambda s, b, h, q, kv: s + jnp.log(w[kv])  # noqa: E731
+        return dot_product_attention(*x, score_mod=score_mod, backend="stock").sum()
+
+    assert_matches(jax.jacfwd(loss)(weights), jax.grad(loss)(weights))
+
+
+@each("functions")
+def test_a_16_bit_table_s_gradient_is_summed_in_float32(backend):
+    def by_distance(dtype):
+        return lambda w: lambda s, b, h, q, kv: s + w.astype(dtype)[h, abs(q - kv) // 512]
+
+    def rounded_outside(w):
+        table = w.astype(jnp.bfloat16)
+        return lambda s, b, h, q, kv: s + table[h, abs(q - kv) // 512]
+
+    options = {"reference": by_distance(jnp.float32), "sizes": (16, 1024), "heads": 1}
+    for make in (rounded_outside, by_distance(jnp.bfloat16)):
+        got, wanted = beside_dense(backend, noise(4, 1, 2), make, **options)
+        assert errors(got["grad"]["weights"], wanted["grad"]["weights"])[""] < 0.02
+
+
+@only("triton")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda w: lambda s, b, h, q, kv: s + w[jnp.array([q - kv, kv - q + 1])].sum(),
+        lambda w: lambda s, b, h, q, kv: s * jnp.arctan(2.0) + w[kv % 7],
+        lambda w: lambda s, b, h, q, kv: s + jnp.stack([w, -w, 2 * w])[q % 3][kv % 7],
+        lambda w: lambda s, b, h, q, kv: s + w[(q * kv) % 7],
+    ],
+    ids=["out of range", "a constant", "a row and then an entry", "no pattern along a diagonal"],
+)
+def test_functions_that_triton_once_mistook(backend, make):
+    assert_matches(*beside_dense(backend, noise(4, 7), make))
+
+
+@only("triton")
+@pytest.mark.parametrize("shape", [(1023,), (1025,), (64, 64)], ids=str)
+def test_the_gradient_of_a_table_of_each_size(backend, shape):
+    make = lambda w: lambda s, b, h, q, kv: s + w[*(13 * (q - kv) % n for n in shape)]  # noqa: E731
+    assert_matches(*beside_dense(backend, noise(4, *shape), make, sizes=(70, 70), heads=1))
