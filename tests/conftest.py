@@ -50,7 +50,7 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """On real kernels, only the tests that take any backend run. Meshes need several GPUs."""
+    """With `--gpu`, collects only the conformance tests, and on several GPUs those of meshes."""
     if not config.getoption("gpu") or not collection_path.name.startswith("test_"):
         return None
     import jax
@@ -90,7 +90,9 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def backend(request):
-    if reason := request.param.absent():
+    """Gives each `backends.Backend` that the test runs on, with its chip emulated if need be."""
+    reason = request.param.skip_reason()
+    if reason:
         pytest.skip(reason)
     with request.param.in_force():
         yield request.param
@@ -98,20 +100,23 @@ def backend(request):
 
 @pytest.fixture(autouse=True, scope="session")
 def _compilation_cache(tmp_path_factory):
-    """Each worker has its own: an emulated kernel exists only in the process that traced it."""
+    """Gives each worker a compilation cache of its own.
+
+    They cannot share one, since an emulated kernel exists only in the process that traced it.
+    """
     import jax
 
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # Triton's programs can be shared, and must not fill the user's own cache.
-    own = tmp_path_factory.getbasetemp()
-    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    folder = tmp_path_factory.getbasetemp()
+    shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     os.environ["TRITON_CACHE_DIR"] = str(shared / "triton")
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_programs():
-    """Thousands of compiled programs would exhaust the process's memory mappings."""
+    """Frees each module's compiled programs, which would exhaust the process's memory mappings."""
     yield
     import jax
 
@@ -120,7 +125,7 @@ def _release_programs():
 
 @pytest.fixture
 def fresh_traces():
-    """For tests that patch the package: jit must not reuse a trace from before or after."""
+    """Clears JAX's caches before and after a test that patches the package."""
     import jax
 
     jax.clear_caches()
@@ -130,7 +135,7 @@ def fresh_traces():
 
 @pytest.fixture
 def log(caplog):
-    """The package's log, with nothing counted as already said."""
+    """Gives a function that lists the package's log lines, with none counted as already said."""
     from praxis_cudnn_attn.attention.common.log import forget
 
     forget()

@@ -270,7 +270,7 @@ class Case:
 def test_matches_stock_or_declines_as_expected(seed, fresh_traces, request):
     case = Case(seed)
     case.place(request.config)
-    if reason := case.backend.absent():
+    if reason := case.backend.skip_reason():
         pytest.skip(reason)
     if expected := case.expected_refusal():
         with pytest.raises(selection.BackendError, match=expected):

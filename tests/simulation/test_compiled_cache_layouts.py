@@ -11,9 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
 from praxis_cudnn_attn.tools import hlo
-from tests.support.programs import (
-    MIB,
-)
+from tests.support.programs import MIB
 
 KEYS, PAGE, SIZE = 2**15, 16, 128
 HEADS = P(None, None, "model")

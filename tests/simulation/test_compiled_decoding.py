@@ -7,11 +7,7 @@ import pytest
 from praxis_cudnn_attn import Mask, dot_product_attention
 from praxis_cudnn_attn.simulation import chips
 from praxis_cudnn_attn.tools import hlo
-from tests.support.programs import (
-    MIB,
-    compile_on_a_mesh,
-    lowered_on_one_gpu,
-)
+from tests.support.programs import MIB, compile_on_a_mesh, lowered_on_one_gpu
 
 ROWS, ROOM = 8, 32768
 

@@ -11,11 +11,7 @@ from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
 from praxis_cudnn_attn.tools import hlo
 from scripts.profile_triton import counts, tables
 from tests.support import meshes
-from tests.support.programs import (
-    MIB,
-    lowered_on_one_gpu,
-    temporary_on_one_gpu,
-)
+from tests.support.programs import MIB, lowered_on_one_gpu, temporary_bytes_on_one_gpu
 
 
 def test_a_row_of_a_table_is_no_square():
@@ -24,7 +20,7 @@ def test_a_row_of_a_table_is_no_square():
         return dot_product_attention(x, x, x, mask=mask)
 
     assert (
-        temporary_on_one_gpu(attend, (1, 2**17, 2, 64), ("bool", 8, 2**17), ("int32", 2**17))
+        temporary_bytes_on_one_gpu(attend, (1, 2**17, 2, 64), ("bool", 8, 2**17), ("int32", 2**17))
         < 32 * MIB
     )
 
@@ -36,7 +32,9 @@ def test_a_window_for_each_head_is_small_beside_the_inputs(length):
         return dot_product_attention(query, key, key, mask=mask)
 
     inputs = 2 * length * (32 + 8 + 8) * 128
-    assert temporary_on_one_gpu(attend, (1, length, 32, 128), (1, length, 8, 128)) < inputs / 4
+    assert (
+        temporary_bytes_on_one_gpu(attend, (1, length, 32, 128), (1, length, 8, 128)) < inputs / 4
+    )
 
 
 @pytest.mark.long
@@ -49,7 +47,7 @@ def test_vmap_copies_nothing_that_is_shared(kind):
         return jax.vmap(lambda x: dot_product_attention(x, x, x, **options))(x).sum()
 
     x, one_copy = (32, 2048, 8, 16), 16 * MIB
-    assert temporary_on_one_gpu(jax.grad(loss), x, (8, 2048, 2048)) < 8 * one_copy
+    assert temporary_bytes_on_one_gpu(jax.grad(loss), x, (8, 2048, 2048)) < 8 * one_copy
 
 
 @pytest.mark.long

@@ -11,23 +11,12 @@ from flax import linen as nn
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from praxis import base_layer, py_utils
-from praxis.layers import (
-    attentions,
-    grouped_query_attention,
-    multi_query_attention,
-)
+from praxis.layers import attentions, grouped_query_attention, multi_query_attention
 
-from praxis_cudnn_attn import (
-    Mask,
-    attention_fn,
-    compile_target,
-    fuse_attention,
-)
+from praxis_cudnn_attn import Mask, attention_fn, compile_target, fuse_attention
 from praxis_cudnn_attn.tools import hlo
 from tests.support import meshes, samples
-from tests.support.programs import (
-    temporary,
-)
+from tests.support.programs import temporary_bytes
 
 ROWS, ROOM, HEAD_DIM = 8, 32768, 128
 PROMPT = jax.ShapeDtypeStruct((ROWS, ROOM, samples.WIDTH), jnp.bfloat16)
@@ -151,5 +140,5 @@ def test_a_chunk_of_2k_on_a_cache_of_32k_takes_little_memory(cls):
             variables["decoder_cache"], variables["params"], chunk, mask, 0
         ).compile()
     assert hlo.kernels(compiled)["triton"] == 1
-    print(f"Temporary MiB: {temporary(compiled) / 2**20:.1f}")
-    assert temporary(compiled) < 64 * 2**20
+    print(f"Temporary MiB: {temporary_bytes(compiled) / 2**20:.1f}")
+    assert temporary_bytes(compiled) < 64 * 2**20

@@ -36,7 +36,7 @@ class Call:
         return " ".join(f"{name}={getattr(self, name)}" for name in changed)
 
 
-def temporary(call, backend):
+def temporary_bytes(call, backend):
     """Bytes, with cuDNN's workspace, and the first backend that the call may reach."""
     batch, q_len, kv_len = KEYS // call.length, call.queries or call.length, call.length
     parts = {
@@ -126,6 +126,6 @@ CALLS = [
 def test_auto_needs_no_more_memory_than_stock(call, monkeypatch):
     if not call.has_triton:
         monkeypatch.setitem(sys.modules, "jax_triton", None)
-    (ours, backend), (stock, _) = temporary(call, "auto"), temporary(call, "stock")
+    (ours, backend), (stock, _) = temporary_bytes(call, "auto"), temporary_bytes(call, "stock")
     print(f"{call}: {backend}, {ours / 2**20:.0f} MiB against stock's {stock / 2**20:.0f}")
     assert ours <= stock

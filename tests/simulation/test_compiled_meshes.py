@@ -5,18 +5,15 @@ import re
 import pytest
 
 from praxis_cudnn_attn.tools import hlo
-from tests.support.programs import (
-    FOR_PACKED_ROWS,
-    benchmark,
-    program_for,
-    temporary,
-)
+from tests.support.programs import FOR_PACKED_ROWS, benchmark, causal_program, temporary_bytes
 
 
 @pytest.mark.long
 def test_a_sharded_sequence_divides_the_memory_and_gathers_nothing():
     sharded = benchmark("layer-web-32k-x8")
-    assert temporary(sharded) <= 1.3 / 8 * temporary(benchmark("layer-web-32k", "fused"))
+    assert temporary_bytes(sharded) <= 1.3 / 8 * temporary_bytes(
+        benchmark("layer-web-32k", "fused")
+    )
     assert "all-to-all" in hlo.collectives(sharded)
     gathered = re.findall(r"= (.*) all-gather(?:-start)?\(", sharded.as_text())
     assert not [shapes for shapes in gathered if "bf16" in shapes]  # only the segment ids
@@ -24,7 +21,7 @@ def test_a_sharded_sequence_divides_the_memory_and_gathers_nothing():
 
 @pytest.mark.long
 def test_a_ring_holds_no_whole_sequence():
-    compiled = program_for("h100", (1, 3 * 2**14, 2, 128), mesh={"seq": 8})
+    compiled = causal_program("h100", (1, 3 * 2**14, 2, 128), mesh={"seq": 8})
     assert "collective-permute" in hlo.collectives(compiled)
     assert not re.search(rf"bf16\[[\d,]*{3 * 2**14}", compiled.as_text())
 
@@ -33,13 +30,13 @@ def test_a_ring_holds_no_whole_sequence():
 @pytest.mark.long
 def test_sharded_rows_and_heads_add_no_collective(stated):
     mesh = {"data": 4, "model": 2} if stated else {"data": 8}
-    compiled = program_for("h100", (8, 2048, 40, 128), mesh=mesh, stated=stated)
+    compiled = causal_program("h100", (8, 2048, 40, 128), mesh=mesh, stated=stated)
     assert hlo.collectives(compiled) == {}
     assert set(hlo.kernels(compiled)) == set(FOR_PACKED_ROWS)
 
 
 def test_no_transfer_of_a_ring_waits_for_the_kernel_beside_it():
-    text = program_for("h100", (1, 2**15, 1, 128), packed=False, mesh={"seq": 8}).as_text()
+    text = causal_program("h100", (1, 2**15, 1, 128), packed=False, mesh={"seq": 8}).as_text()
     bodies = set(re.findall(r" while\(.*body=(%[\w.\-]+)", text))
     assert len(bodies) == 2  # one for each pass
     for body in bodies:

@@ -7,18 +7,11 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 from praxis import layers, pax_fiddle
 
-from praxis_cudnn_attn import (
-    compile_target,
-    fuse_attention,
-)
+from praxis_cudnn_attn import compile_target, fuse_attention
 from praxis_cudnn_attn.tools import hlo
 from tests.support import samples, subclasses
 from tests.support.parity import Pair
-from tests.support.programs import (
-    benchmark,
-    has_square,
-    temporary,
-)
+from tests.support.programs import benchmark, has_square, temporary_bytes
 
 Policy = layers.AutodiffCheckpointType
 
@@ -85,7 +78,7 @@ def test_a_stock_model_has_a_square_array():
 @pytest.mark.long
 def test_a_whole_model_s_memory_is_linear():
     short, long = (benchmark(f"step-web-{size}", layers=2, vocab=256) for size in ("8k", "32k"))
-    assert temporary(long) <= 4.5 * temporary(short)
+    assert temporary_bytes(long) <= 4.5 * temporary_bytes(short)
 
 
 def model_memory(config, call, sides, length):

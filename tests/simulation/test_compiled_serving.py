@@ -10,9 +10,7 @@ from praxis_cudnn_attn.tools import hlo
 from praxis_cudnn_attn.tools.bench import jobs
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
 from scripts.profile_triton import machine_code
-from tests.support.programs import (
-    MIB,
-)
+from tests.support.programs import MIB
 
 
 @pytest.mark.long(but=["h100", "fp8-a100"])

@@ -7,10 +7,7 @@ from praxis import layers
 from praxis.layers import checkpoint_policy
 
 from praxis_cudnn_attn.tools import hlo
-from tests.support.programs import (
-    program_for,
-    saving,
-)
+from tests.support.programs import causal_program, saving
 
 Policy = layers.AutodiffCheckpointType
 
@@ -25,7 +22,7 @@ def test_splash_lowers_inside_a_callers_shard_map():
 
     shape, mesh = (2, 256, 2, 128), {"data": 2}
     options = {"logit_cap": 50, "backend": "splash"}
-    program = program_for(
+    program = causal_program(
         "v6e", shape, compiled=False, around=around, stated=False, mesh=mesh, **options
     )
     assert "@tpu_custom_call" in program.as_text()
@@ -35,6 +32,6 @@ def test_splash_lowers_inside_a_callers_shard_map():
 def test_splash_compiles_sharded_with_no_second_forward_kernel():
     around = saving(checkpoint_policy.custom_policy(Policy.SAVE_CONTEXT))
     mesh = {"data": 2, "model": 2}
-    compiled = program_for("v6e", (2, 512, 4, 128), logit_cap=50, around=around, mesh=mesh)
+    compiled = causal_program("v6e", (2, 512, 4, 128), logit_cap=50, around=around, mesh=mesh)
     assert hlo.kernels(compiled) == {"tpu_custom_call": 3}
     assert hlo.collectives(compiled) == {}

@@ -8,11 +8,7 @@ import jax
 import pytest
 from jax.ad_checkpoint import checkpoint_policies
 
-from praxis_cudnn_attn import (
-    Mask,
-    compile_target,
-    dot_product_attention,
-)
+from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
 from praxis_cudnn_attn.attention.backends.triton import launch
 from praxis_cudnn_attn.tools import hlo
 from praxis_cudnn_attn.tools.bench.measure import Bench
@@ -23,12 +19,12 @@ from tests.support.programs import (
     FOR_PACKED_ROWS,
     ONE_CUDNN_CALL,
     benchmark,
+    causal_program,
     compile_on_a_mesh,
     has_square,
-    program_for,
     saving,
-    temporary,
-    temporary_on_one_gpu,
+    temporary_bytes,
+    temporary_bytes_on_one_gpu,
 )
 
 
@@ -42,10 +38,12 @@ def test_a_packed_layer_needs_little_more_than_the_unmasked_call():
 
 @pytest.mark.parametrize("length", [2**13, 2**15])
 def test_a_capped_packed_row_takes_under_50_kib_a_token(length):
-    compiled = program_for("h100", (1, length, 16, 128), logit_cap=50)
+    compiled = causal_program("h100", (1, length, 16, 128), logit_cap=50)
     assert hlo.kernels(compiled) == {"cudnn_attention_graph": 4, "triton": 3}
     memory = hlo.memory(compiled)
-    assert 4 * length * 16 * 128 < memory.workspace < temporary(compiled) <= length * 50 * 2**10
+    assert (
+        4 * length * 16 * 128 < memory.workspace < temporary_bytes(compiled) <= length * 50 * 2**10
+    )
 
 
 @pytest.mark.long(but=["one GPU"])
@@ -67,7 +65,7 @@ def test_a_scanned_layer_costs_little_more_than_the_bare_call_and_never_waits(me
 
 def test_the_host_waits_at_each_conditional_only_without_command_buffers(tmp_path):
     """With no cap, the conditional holds JAX's own call of cuDNN too."""
-    lowered = program_for("h100", (1, 1024, 2, 128), compiled=False)
+    lowered = causal_program("h100", (1, 1024, 2, 128), compiled=False)
     with compile_target("h100"):
         lowered.compile({"xla_dump_to": f"{tmp_path}/on"})
         lowered.compile({"xla_dump_to": f"{tmp_path}/off", "xla_gpu_enable_command_buffer": ""})
@@ -80,7 +78,7 @@ def test_a_scanned_layer_on_triton_repeats_little_of_the_work_on_its_mask():
     """Both of the launches only count the layers."""
     compiled = benchmark("step-cappedweb-8k", "triton", layers=2, vocab=256, heads=2)
     assert "conditional" not in hlo.control_flow(compiled)
-    assert len(launches.of_integers(compiled.as_text())) == 2
+    assert len(launches.integer_launches(compiled.as_text())) == 2
 
 
 @pytest.mark.parametrize(
@@ -97,7 +95,7 @@ def test_a_pass_has_no_loop_and_at_most_one_conditional(peer, conditionals):
 )
 @pytest.mark.long
 def test_other_gpus_take_packed_rows_with_no_bias(chip):
-    compiled = program_for(chip, (1, 2**14, 4, 128))
+    compiled = causal_program(chip, (1, 2**14, 4, 128))
     packed = {"cudnn_attention_graph": 2} if chip == "b200" else {}
     assert hlo.kernels(compiled) == ONE_CUDNN_CALL | packed | {"triton": 3}
     assert not has_square(compiled.as_text(), 2**14)
@@ -110,13 +108,13 @@ def test_the_saved_values_can_be_offloaded():
         offload_src="device",
         offload_dst="pinned_host",
     )
-    compiled = program_for("h100", (1, 1024, 4, 128), packed=False, around=saving(policy))
+    compiled = causal_program("h100", (1, 1024, 4, 128), packed=False, around=saving(policy))
     assert hlo.kernels(compiled) == ONE_CUDNN_CALL
     assert re.search(r"f32\[1,4,1024\]\{[^}]*S\(5\)", compiled.as_text())  # statistics on the host
 
 
 def test_lengths_in_training_take_no_more_than_with_jax_nn():
-    def temporary(attention):
+    def temporary_bytes(attention):
         def loss(query, key, value, lengths):
             both = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
             return attention(query, key, value, is_causal=True, **both).astype("float32").sum()
@@ -128,7 +126,7 @@ def test_lengths_in_training_take_no_more_than_with_jax_nn():
         return compiled.memory_analysis().temp_size_in_bytes
 
     theirs = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
-    assert temporary(dot_product_attention) <= temporary(theirs)
+    assert temporary_bytes(dot_product_attention) <= temporary_bytes(theirs)
 
 
 @pytest.mark.parametrize(("of_queries", "most"), [(False, 1.25), (True, 1.6)])
@@ -145,7 +143,7 @@ def test_cudnn_with_lengths_beside_jax_s_own_call(of_queries, most):
         return out, pull_back(d_out)
 
     ours, jax_s = (
-        temporary_on_one_gpu(
+        temporary_bytes_on_one_gpu(
             functools.partial(run, attend), *[(8, 4096, 16, 128)] * 4, ("int32", 8)
         )
         for attend in (dot_product_attention, jax.nn.dot_product_attention)
@@ -156,7 +154,7 @@ def test_cudnn_with_lengths_beside_jax_s_own_call(of_queries, most):
 @pytest.mark.parametrize("heads", [16, 1])
 @pytest.mark.long
 def test_a_bias_for_each_key_takes_no_square(heads):
-    def temporary(*bias):
+    def temporary_bytes(*bias):
         with compile_target("h100") as devices:
             rows = jax.ShapeDtypeStruct(
                 (1, 2**15, 16, 64), "bfloat16", sharding=meshes.rows_on(devices)
@@ -168,4 +166,4 @@ def test_a_bias_for_each_key_takes_no_square(heads):
             compiled = jax.jit(jax.grad(loss)).lower([rows, rows, rows, *bias]).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    assert temporary(jax.ShapeDtypeStruct((1, heads, 1, 2**15), "float32")) < 260 * 2**20
+    assert temporary_bytes(jax.ShapeDtypeStruct((1, heads, 1, 2**15), "float32")) < 260 * 2**20

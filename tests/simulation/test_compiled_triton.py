@@ -9,12 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from praxis_cudnn_attn import (
-    DistanceBias,
-    Mask,
-    compile_target,
-    dot_product_attention,
-)
+from praxis_cudnn_attn import DistanceBias, Mask, compile_target, dot_product_attention
 from praxis_cudnn_attn.attention import tuning
 from praxis_cudnn_attn.attention.tuning import file
 from praxis_cudnn_attn.attention.tuning.file import Tiling
@@ -23,9 +18,7 @@ from praxis_cudnn_attn.tools import hlo
 from scripts.profile_triton import counts, machine_code
 from tests.support import meshes
 from tests.support.backends import needs_triton_on_b200
-from tests.support.programs import (
-    lowered_on_one_gpu,
-)
+from tests.support.programs import lowered_on_one_gpu
 
 SHARED_KIB = {"a100": 163, "h100": 227, "b200": 227}
 

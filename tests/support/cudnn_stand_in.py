@@ -31,15 +31,15 @@ _CAPTURING = 200  # more than the device's own stream
 _UNREADABLE = 2**55  # a host that reads at an address this much higher crashes
 
 
-def _names(prefix):
-    """cuDNN's own names for the numbers of one of its enumerations."""
+def _enum_names(prefix):
+    """Returns cuDNN's own names for the numbers of one of its enumerations."""
     files = importlib.metadata.files("nvidia-cudnn-cu12")
-    header = next(one for one in files if one.name == "cudnn_graph_v9.h").read_text()
-    found = re.findall(rf"\b{prefix}(\w+)\s+(?:CUDNN_DEPRECATED_ENUM\s+)?= (\d+)", header)
-    return {int(number): name for name, number in found}
+    header = next(file for file in files if file.name == "cudnn_graph_v9.h").read_text()
+    entries = re.findall(rf"\b{prefix}(\w+)\s+(?:CUDNN_DEPRECATED_ENUM\s+)?= (\d+)", header)
+    return {int(number): name for name, number in entries}
 
 
-_ATTRIBUTES, _MODES = _names("CUDNN_ATTR_"), _names("CUDNN_POINTWISE_")
+_ATTRIBUTES, _MODES = _enum_names("CUDNN_ATTR_"), _enum_names("CUDNN_POINTWISE_")
 _FOUR_BYTES = re.compile("DATA_TYPE|_MODE|MATH_PREC")
 
 
@@ -54,10 +54,10 @@ def _move_buffers(frame, distance):
 
 
 class StandIn:
-    """Each method whose name starts with `cu` is a function of one of the two libraries.
+    """A fake of both libraries, whose functions are the methods that start with `cu`.
 
-    The first element of the queries picks the device. Its stream is 100 plus that number, and its
-    context 200 plus that number.
+    The first element of the queries picks the device: 0 if it is zero, and otherwise 1. A device's
+    stream is 100 plus its number, and its context is 200 plus its number.
 
     With `recorded` set to a dictionary, it acts as XLA does in a command buffer. The handler is
     called only for new addresses, on a stream that records. The emulator then runs that recording.
@@ -69,18 +69,20 @@ class StandIn:
         self._descriptors, self._numbers = collections.defaultdict(dict), itertools.count(1000)
         self._thread, self._streams = threading.local(), {}
         self._message = ctypes.create_string_buffer(b"the stand-in was told to fail")
-        self._handler = handler.opened(str(self._library()))
+        self._handler = handler.opened(str(self._build_library()))
         self._forwarder = _HANDLER(self._forward)
         jax.ffi.register_ffi_target(handler.TARGET, jax.ffi.pycapsule(self._forwarder), "cpu")
         cudnn_graph.register = lambda: None
 
     @property
     def contexts(self):
+        """This thread's stack of CUDA contexts."""
         return self._thread.__dict__.setdefault("contexts", [])
 
-    def _library(self):
+    def _build_library(self):
+        """Compiles a library whose functions call our methods, and returns its path."""
         names = [name for name in dir(self) if name.startswith("cu")]
-        words = ", ".join(f"long {one}" for one in "abcdef")
+        words = ", ".join(f"long {letter}" for letter in "abcdef")
         source = "".join(
             f"long (*to_{name})({words});"
             f"long {name}({words}) {{ return to_{name}(a, b, c, d, e, f); }}"
@@ -91,30 +93,35 @@ class StandIn:
         command = ["gcc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-o", path, "-xc", "-"]
         subprocess.run(command, input=source, text=True, check=True)
         library = ctypes.CDLL(str(path))
-        self._functions = [_FUNCTION(self._unless_it_fails(name)) for name in names]
+        self._functions = [_FUNCTION(self._as_c_function(name)) for name in names]
         for name, function in zip(names, self._functions, strict=True):
             c_void_p.in_dll(library, f"to_{name}").value = ctypes.cast(function, c_void_p).value
         return path
 
-    def _unless_it_fails(self, name):
+    def _as_c_function(self, name):
+        """Wraps a method so that it returns a status, which is an error if `fails` names it."""
         method = getattr(self, name)
 
         def function(*words):
             getattr(self._thread, "call", {}).get("while recording", set()).add(name)
-            return _NOT_SUPPORTED if self.fails == name else method(*words) or 0
+            if self.fails == name:
+                return _NOT_SUPPORTED
+            return method(*words) or 0  # a method that returns nothing has succeeded
 
         return function
 
     def _forward(self, pointer):
+        """Passes one of XLA's calls on to the real handler, and notes it in `calls`."""
         frame = pointer.contents
-        initialize, execute = (_HANDLER((one, self._handler)) for one in ("initialize", "execute"))
+        initialize = _HANDLER(("initialize", self._handler))
+        execute = _HANDLER(("execute", self._handler))
         if frame.extension:  # XLA asks for the handler's version and traits
             error = execute(pointer)
             self.traits = frame.extension.contents.metadata.contents.traits
             return error
         call = ffi.read(frame)
         graph = json.loads(call.texts["graph"])
-        query = next(one["buffer"] for one in graph["tensors"] if one["name"] == "query")
+        query = next(tensor["buffer"] for tensor in graph["tensors"] if tensor["name"] == "query")
         device = ctypes.c_uint16.from_address(call.buffers[query].address).value > 0
 
         stream = 100 + device
@@ -125,27 +132,28 @@ class StandIn:
         def get_stream(arguments):
             arguments[_STREAM_IN_ITS_ARGUMENTS] = stream
 
+        # The handler gets a copy of XLA's frame, whose API answers with that stream.
         size = frame.api.contents.struct_size
         api = (c_void_p * 64).from_buffer_copy(ctypes.string_at(frame.api, size).ljust(512, b"\0"))
         api[_STREAM_GET_IN_THE_API] = ctypes.cast(get_stream, c_void_p).value
         copy = ctypes.create_string_buffer(ctypes.string_at(pointer, frame.struct_size), 512)
-        own = ctypes.cast(copy, POINTER(ffi.Frame))
-        own.contents.api = ctypes.cast(api, type(frame.api))
+        our_frame = ctypes.cast(copy, POINTER(ffi.Frame))
+        our_frame.contents.api = ctypes.cast(api, type(frame.api))
         self._thread.call = {"graph": graph, "buffers": call.buffers, "device": int(device)}
         self.calls.append(self._thread.call)
-        own.contents.stage = _INITIALIZE
-        error = initialize(own)
+        our_frame.contents.stage = _INITIALIZE
+        error = initialize(our_frame)
         self._thread.call["was_built_early"] = len(self.plans)
-        own.contents.stage = frame.stage
+        our_frame.contents.stage = frame.stage
         if self.recorded is None:
-            error = error or execute(own)
+            error = error or execute(our_frame)
             self._thread.call["contexts_left"] = list(self.contexts)
             return error
 
         stream += _CAPTURING
         self._thread.call["while recording"] = set()
         _move_buffers(frame, _UNREADABLE)
-        error = error or execute(own)
+        error = error or execute(our_frame)
         _move_buffers(frame, -_UNREADABLE)
         self.recorded[str(call)] = self._thread.call
         return error or self._replay(call)
@@ -204,7 +212,8 @@ class StandIn:
         ctypes.memmove(text, self._message, len(self._message))
 
     def cudnnCreate(self, handle, *_):
-        self.handles[number := next(self._numbers)] = self.contexts[-1]
+        number = next(self._numbers)
+        self.handles[number] = self.contexts[-1]
         _store(handle, number)
 
     def cudnnSetStream(self, handle, stream, *_):
@@ -228,7 +237,7 @@ class StandIn:
         if "EXECUTION_PLAN_ENGINE_CONFIG" in self._descriptors[descriptor]:
             self.plans.append(descriptor)
         elif "OPERATIONGRAPH_OPS" in self._descriptors[descriptor]:
-            self._thread.call["told"] = self._told(descriptor)
+            self._thread.call["told"] = self._describe_graph(descriptor)
 
     def cudnnBackendGetAttribute(self, descriptor, attribute, kind, room, count, values):
         name = _ATTRIBUTES[attribute & 0xFFFF]
@@ -243,21 +252,23 @@ class StandIn:
         if self._streams[handle] == self._thread.call.get("capturing"):
             self._thread.call["rehearsed"] = plan
             return
-        given = self._descriptors[pack]
+        attributes = self._descriptors[pack]
         pointers = zip(
-            given["VARIANT_PACK_UNIQUE_IDS"], given["VARIANT_PACK_DATA_POINTERS"], strict=True
+            attributes["VARIANT_PACK_UNIQUE_IDS"],
+            attributes["VARIANT_PACK_DATA_POINTERS"],
+            strict=True,
         )
         self._thread.call |= {
             "pointers": dict(pointers),
-            "workspace": given["VARIANT_PACK_WORKSPACE"][0],
+            "workspace": attributes["VARIANT_PACK_WORKSPACE"][0],
             "stream": self._streams[handle],
             "context": self.contexts[-1],
             "handle's context": self.handles[handle],
             "plan": plan,
         }
 
-    def _told(self, graph):
-        """What the frontend said of each tensor, by its number, and the operations on logits."""
+    def _describe_graph(self, graph):
+        """Returns each tensor's axes and offsets by its number, and the operations on logits."""
         tensors, modes = {}, []
         for operation in self._descriptors[graph]["OPERATIONGRAPH_OPS"]:
             if "OPERATION_DIAGONAL_BAND_MASK_XDESC" in self._descriptors[operation]:
@@ -267,8 +278,8 @@ class StandIn:
                 modes += [_MODES[mode] for mode in part.get("POINTWISE_MODE", ())]
                 if "TENSOR_UNIQUE_ID" in part:
                     offsets = part.get("TENSOR_RAGGED_OFFSET_DESC")
-                    tensors[part["TENSOR_UNIQUE_ID"][0]] = (
-                        sorted(zip(part["TENSOR_DIMENSIONS"], part["TENSOR_STRIDES"], strict=True)),
-                        offsets and self._descriptors[offsets[0]]["TENSOR_UNIQUE_ID"][0],
-                    )
+                    if offsets:
+                        offsets = self._descriptors[offsets[0]]["TENSOR_UNIQUE_ID"][0]
+                    axes = zip(part["TENSOR_DIMENSIONS"], part["TENSOR_STRIDES"], strict=True)
+                    tensors[part["TENSOR_UNIQUE_ID"][0]] = sorted(axes), offsets
         return {"tensors": tensors, "modes": modes}

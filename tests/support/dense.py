@@ -9,8 +9,10 @@ from tests.support import plain
 
 
 def dense_attention(query, key, value, mask=None, mask_mod=None, score_mod=None, cap=None):
-    """A query that sees nothing gets the mean of the values, as in Praxis."""
-    (batch, q_len, heads, size), kv_len, mask = query.shape, key.shape[1], mask or Mask()
+    """Returns attention's output. As in Praxis, a query that sees nothing gets the mean value."""
+    batch, q_len, heads, size = query.shape
+    kv_len = key.shape[1]
+    mask = mask or Mask()
     key, value = (jnp.repeat(rows, heads // rows.shape[2], axis=2) for rows in (key, value))
     b, h, q, kv = map(jnp.asarray, np.indices((batch, heads, q_len, kv_len), np.int32))
     if mask.q_offset is not None:

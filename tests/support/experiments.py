@@ -15,6 +15,8 @@ from tests.support import subclasses
 
 
 class Tiny:
+    """A mixin that shrinks an experiment, and trains it for three steps."""
+
     NUM_LAYERS = 2
     MODEL_DIMS = HIDDEN_DIMS = 32
     DIMS_PER_HEAD = 16
@@ -59,6 +61,8 @@ class LongContext(Tiny, long_context.Gpt3XlLongContext):
 
 @experiment_registry.register
 class WithoutMixin(Tiny, demo.HelpTextLm):
+    """The demo's model on stock attention, which most of the experiments below start from."""
+
     NUM_LAYERS = 1
     FPROP_DTYPE = jnp.bfloat16
     CUDNN_ATTENTION_BACKEND = None
@@ -66,11 +70,15 @@ class WithoutMixin(Tiny, demo.HelpTextLm):
 
 @experiment_registry.register
 class Packed(CudnnAttentionMixin, WithoutMixin):
+    """The same model, fused by the mixin."""
+
     USE_CUDNN_FLASH_ATTENTION = True
     MAX_SEQ_LEN = 256
 
 
 class OnlyCausal(CudnnDotProductAttention):
+    """A faulty layer, which ignores the mask that it is given."""
+
     def _dot_atten(self, query, key, value, atten_mask, relative_bias=None):
         return super()._dot_atten(query, key, value, Mask(causal=True), relative_bias)
 
@@ -87,7 +95,7 @@ class DropsTheMask(WithoutMixin):
 
 
 def losses(output):
-    """By step."""
+    """Returns the loss at each step that a job's output shows."""
     return {int(step): float(loss) for step, loss in re.findall(r"step +(\d+)  loss (\S+)", output)}
 
 
@@ -122,6 +130,8 @@ class Samples(Decodes):
 
 @experiment_registry.register
 class TwoObstacles(WithoutMixin):
+    """Both its summaries and its kind of dropout keep its fused layer on stock attention."""
+
     def task(self):
         task = super().task()
         task.summary_verbosity = 4
@@ -133,6 +143,8 @@ class TwoObstacles(WithoutMixin):
 
 @experiment_registry.register
 class Lone(WithoutMixin):
+    """Only the attention layer is fused, so the model still builds a T×S mask."""
+
     def task(self):
         task = super().task()
         stack = task.model.lm_tpl.stacked_transformer_tpl
@@ -142,6 +154,8 @@ class Lone(WithoutMixin):
 
 @experiment_registry.register
 class HandsOn(WithoutMixin):
+    """Its attention is a team's own class, which hands the mask on untouched."""
+
     ATTENTION = subclasses.QkNorm
 
     def task(self):
@@ -153,6 +167,8 @@ class HandsOn(WithoutMixin):
 
 @experiment_registry.register
 class Reads(HandsOn):
+    """Its attention reads the probabilities."""
+
     ATTENTION = subclasses.ReadsTheProbabilities
 
 

@@ -41,7 +41,7 @@ PLAINEST = {name: values[0] for name, values in FEATURES.items()}
 
 
 def only_if(name, values, other, allowed):
-    """A constraint: `name` has one of `values` only if `other` has one of `allowed`."""
+    """Returns a constraint: `name` has one of `values` only if `other` has one of `allowed`."""
     first = {"operator": "in", "left": name, "values": values}
     then = {"operator": "in", "left": other, "values": allowed}
     return {"operator": "or", "conditions": [{"operator": "not", "condition": first}, then]}
@@ -138,12 +138,13 @@ _FOR_A_MESH = [
 
 @functools.cache
 def cases_on_a_mesh(strength=2):
-    found = covertable.make(ON_A_MESH, strength=strength, constraints=_FOR_A_MESH, salt="mesh")
-    return [{name: case[name] for name in ON_A_MESH} for case in found]
+    """Returns cases in which every `strength` features of `ON_A_MESH` meet."""
+    table = covertable.make(ON_A_MESH, strength=strength, constraints=_FOR_A_MESH, salt="mesh")
+    return [{name: case[name] for name in ON_A_MESH} for case in table]
 
 
 def limits(form):
-    """The values of each feature, and the constraints between them.
+    """Returns the values that a form takes for each feature, and the constraints between them.
 
     Triton takes them all. Training has cases of its own, so that each pair meets in the gradients.
     """
@@ -159,13 +160,17 @@ def limits(form):
 
 @functools.cache
 def cases(form, strength=2):
-    """Each choice of values for any `strength` features is in one of them. They never change."""
+    """Returns a form's cases, which are the same in every run.
+
+    Each allowed choice of values for any `strength` features is in at least one of them.
+    """
     values, constraints = limits(form)
-    found = covertable.make(values, strength=strength, constraints=constraints, salt=form)
-    return [{name: case[name] for name in FEATURES} for case in found]
+    table = covertable.make(values, strength=strength, constraints=constraints, salt=form)
+    return [{name: case[name] for name in FEATURES} for case in table]
 
 
 def name_of(case):
+    """Returns a case's id, which lists the features that are not at their plainest."""
     return ", ".join(
         name if value is True else f"{name}={value}"
         for name, value in case.items()

@@ -10,7 +10,7 @@ FOLDER = Path(__file__).parents[2] / "docs" / "hardware"
 
 
 class Record:
-    """A pytest plugin."""
+    """A pytest plugin that counts the outcomes, and writes them to a JSON file in `folder`."""
 
     def __init__(self, folder=FOLDER):
         self.folder, self.failures = folder, []

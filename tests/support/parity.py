@@ -18,13 +18,13 @@ FLOAT32_TOLERANCE = 2e-5
 
 
 def noise(seed, *shape):
-    """Values that bfloat16 holds exactly, so that every precision starts from the same numbers."""
+    """Returns normal noise that bfloat16 holds exactly, so every precision starts the same."""
     values = np.random.default_rng(seed).normal(size=shape)
     return values.astype(jnp.bfloat16).astype(np.float32)
 
 
 def errors(got, reference):
-    """Each array's distance from the reference, relative to the reference's size.
+    """Returns each array's distance from the reference, relative to the reference's norm.
 
     A gradient that should be 0, such as a key bias's, is measured against the largest instead.
     """
@@ -38,12 +38,18 @@ def errors(got, reference):
         distance = np.linalg.norm(np.asarray(array, np.float64) - np.asarray(wanted, np.float64))
         return distance / (size if size > 1e-5 * largest else largest)
 
-    found = jax.tree.map(error, got, reference, sizes)
-    return {jax.tree_util.keystr(path): value for path, value in jax.tree.leaves_with_path(found)}
+    distances = jax.tree.map(error, got, reference, sizes)
+    return {
+        jax.tree_util.keystr(path): value for path, value in jax.tree.leaves_with_path(distances)
+    }
 
 
 def assert_matches(got, reference, stock=None, *, rounding=0):
-    """In float32, nearly equal. In 16 bits, at most twice as far off as `stock` in 16 bits."""
+    """Asserts that each array of `got` is close to that of the float32 `reference`.
+
+    Its relative error may be the largest of `FLOAT32_TOLERANCE`, `rounding`, and twice the error of
+    `stock`, which is stock's result in 16 bits.
+    """
     allowed = errors(stock, reference) if stock is not None else {}
     for name, error in errors(got, reference).items():
         limit = max(2 * allowed.get(name, 0), rounding, FLOAT32_TOLERANCE)
@@ -51,7 +57,7 @@ def assert_matches(got, reference, stock=None, *, rounding=0):
 
 
 def precision(dtype):
-    """A GPU's float32 products are otherwise good to only three digits."""
+    """Returns a context that makes float32 products exact. A GPU's are good to only 3 digits."""
     exact = dtype == jnp.float32
     return jax.default_matmul_precision("highest") if exact else contextlib.nullcontext()
 
@@ -85,6 +91,7 @@ class Pair:
         self.runner = functools.cache(self.runner)
 
     def check(self, backend, inputs, *data):
+        """Asserts that the fused layer matches stock on a `backends.Backend`."""
         got = self.run(backend.name, backend.dtype, inputs, *data)
         stock = None
         if backend.dtype != jnp.float32:
@@ -93,10 +100,11 @@ class Pair:
         assert_matches(got, self.run(None, jnp.float32, inputs, *data), stock)
 
     def run(self, backend, dtype, inputs, *data):
+        """Returns the output and the gradients on the backend of this name, or stock's for None."""
         return self.runner(backend, dtype)((self.variables(inputs, *data), inputs), *data)
 
     def variables(self, inputs, *data):
-        """Stock's variables, all random: those that start at 0 would hide their own use."""
+        """Returns stock's variables, all random: those that start at 0 would hide their use."""
         if self._variables is None:
             shapes = self.shapes(None, inputs, *data)
             leaves, tree = jax.tree.flatten(shapes)
@@ -106,23 +114,25 @@ class Pair:
         return self._variables
 
     def shapes(self, backend, inputs, *data):
-        layer, found = self._layer(backend, jnp.float32), []
+        """Traces the layer, and returns the shapes of its variables."""
+        layer, shapes = self._layer(backend, jnp.float32), []
 
         def init(*args, **kwargs):
             out, variables = layer.init_with_output(jax.random.key(0), *args, **kwargs)
             params = base_layer.maybe_unbox_value(variables["params"])
-            found.append(jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype), params))
+            shapes.append(jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype), params))
             return out
 
         with base_layer.JaxContext.new_context(hparams=self._context):
             jax.eval_shape(functools.partial(self._call, init), inputs, *data)
-        return {"params": found[0]}
+        return {"params": shapes[0]}
 
     def _layer(self, backend, dtype):
         config = self._config.clone().set(fprop_dtype=dtype)
         return base_layer.instantiate(self._fuse(config, backend) if backend else config)
 
     def runner(self, backend, dtype):
+        """Returns the function that `run` calls, which takes `(variables, inputs)` and the data."""
         layer = self._layer(backend, dtype)
 
         def forward(floats, *data):

@@ -33,6 +33,8 @@ SPECS = {
 
 
 class Program:
+    """The arrays, shardings and transforms of one case. `has` gives each feature's value."""
+
     def __init__(self, has):
         self.has = has
         self.mesh = jax.make_mesh((2, 2, 2), AXES, AXIS_TYPES[has["mesh"]])
@@ -55,13 +57,13 @@ class Program:
             self.specs = {name: P(first, *spec) for name, spec in self.specs.items()}
 
     def on_one_device(self, attention):
+        """Runs the program around `attention` with no mesh, and returns its results."""
         return jax.jit(self._transformed(attention, on_a_mesh=False))(self.arrays)
 
     def on_the_mesh(self, attention):
-        if (
-            self.has["mesh"] == "automatic, stated"
-            and attention is not jax.nn.dot_product_attention
-        ):
+        """Runs the program around `attention` on sharded arrays, and returns its results."""
+        takes_a_sharding = attention is not jax.nn.dot_product_attention
+        if self.has["mesh"] == "automatic, stated" and takes_a_sharding:
             stated = NamedSharding(self.mesh, self.queries)
             attention = functools.partial(attention, sharding=stated)
         shardings = {name: NamedSharding(self.mesh, spec) for name, spec in self.specs.items()}
@@ -77,6 +79,7 @@ class Program:
             return run(arrays)
 
     def _transformed(self, attention, on_a_mesh):
+        """Returns a function of the arrays, which calls `attention` under the case's transforms."""
         has = self.has
         run = functools.partial(self._attend, attention)
         if has["around"] == "remat":

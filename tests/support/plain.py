@@ -13,12 +13,17 @@ from tests.support.parity import assert_matches, noise, with_gradients
 
 
 def operands(batch, q_len, heads, head_dim, *, kv_len=None, kv_heads=None, bias=None):
-    keys = batch, kv_len or q_len, kv_heads or heads, head_dim
-    arrays = [noise(0, batch, q_len, heads, head_dim), noise(1, *keys), noise(2, *keys)]
+    """Returns a list of random queries, keys and values, and a bias if its shape is given."""
+    kv_shape = batch, kv_len or q_len, kv_heads or heads, head_dim
+    arrays = [noise(0, batch, q_len, heads, head_dim), noise(1, *kv_shape), noise(2, *kv_shape)]
     return arrays if bias is None else [*arrays, noise(3, *bias)]
 
 
 def fused(dtype, **options):
+    """Returns a function of the operands and a mask, which gives our output and gradients.
+
+    It runs under JAX's strictest rules for promoting ranks and dtypes.
+    """
     run = with_gradients(lambda x, mask: dot_product_attention(*x, mask=mask, **options), dtype)
 
     def strictly(*args):
@@ -28,9 +33,9 @@ def fused(dtype, **options):
     return strictly
 
 
-def attend(x, allowed, *, logit_cap=None, extra_logit=None, zero_fully_masked=False):
-    """Stock Praxis. It takes `[B,1,T,S]` booleans for its mask."""
-    query, key, value, *bias = x
+def attend(arrays, allowed, *, logit_cap=None, extra_logit=None, zero_fully_masked=False):
+    """Returns stock Praxis's output on the operands. `allowed` is `[B,1,T,S]` booleans."""
+    query, key, value, *bias = arrays
     _, q_len, heads, head_dim = query.shape
     config = samples.attention(
         num_heads=heads,
@@ -51,11 +56,12 @@ def attend(x, allowed, *, logit_cap=None, extra_logit=None, zero_fully_masked=Fa
 
 
 def stock(dtype, **options):
+    """Returns a function of the operands and `allowed`, for stock's output and gradients."""
     return with_gradients(functools.partial(attend, **options), dtype)
 
 
 def allowed_by(mask, batch, q_len, kv_len):
-    """`Mask`'s meaning, written out again in NumPy."""
+    """Returns a `Mask` as `[B,#N,T,S]` booleans, by NumPy alone. It ignores `mask_mod`."""
     left, right = mask.window or (None, None)
     kv_ids = mask.segment_ids if mask.kv_segment_ids is None else mask.kv_segment_ids
     b, t, s = np.indices((batch, q_len, kv_len))
@@ -78,14 +84,15 @@ def allowed_by(mask, batch, q_len, kv_len):
     return allowed[:, None] if mask.dense is None else allowed[:, None] & mask.dense
 
 
-def check(got, x, mask=None, *, dtype, **options):
-    """Holds `got` to the standard of tests/support/parity.py."""
-    allowed = allowed_by(mask or Mask(), *x[0].shape[:2], x[1].shape[1])
-    rounded = None if dtype == jnp.float32 else stock(dtype, **options)(x, allowed)
-    assert_matches(got, stock(jnp.float32, **options)(x, allowed), rounded)
+def check(got, arrays, mask=None, *, dtype, **options):
+    """Asserts that `got` matches stock Praxis, to the standard of tests/support/parity.py."""
+    allowed = allowed_by(mask or Mask(), *arrays[0].shape[:2], arrays[1].shape[1])
+    rounded = None if dtype == jnp.float32 else stock(dtype, **options)(arrays, allowed)
+    assert_matches(got, stock(jnp.float32, **options)(arrays, allowed), rounded)
 
 
-def check_backend(backend, x, mask=None, **options):
-    got = fused(backend.dtype, backend=backend.name, **options)(x, mask)
-    check(got, x, mask, dtype=backend.dtype, **options)
+def check_backend(backend, arrays, mask=None, **options):
+    """Runs the plain function on a backend, checks its results, and returns them."""
+    got = fused(backend.dtype, backend=backend.name, **options)(arrays, mask)
+    check(got, arrays, mask, dtype=backend.dtype, **options)
     return got

@@ -13,7 +13,7 @@ HEAD_DIM = 32
 
 
 def ids(*rows):
-    """Segment ids from `(id, length)` runs."""
+    """Returns `[B,T]` segment ids. Each row is given as a list of `(id, length)` runs."""
     return np.stack([np.repeat(*zip(*row, strict=True)) for row in rows]).astype(np.int32)
 
 
@@ -33,26 +33,31 @@ PACKED = SEGMENTS["packed"]
 
 
 def positions(segment_ids):
+    """Returns each token's position within its run of equal ids."""
     index = np.arange(segment_ids.shape[1])
     starts = np.diff(segment_ids, prepend=segment_ids[:, :1] - 1) != 0
     return (index - np.maximum.accumulate(np.where(starts, index, 0), axis=1)).astype(np.int32)
 
 
 def additive(allowed):
+    """Turns booleans into a mask as Praxis has it: 0 if allowed, and otherwise very negative."""
     return np.where(allowed, 0, py_utils.get_large_negative_number(jnp.float32)).astype(np.float32)
 
 
 def packed_mask(segment_ids=PACKED):
+    """Returns Praxis's causal mask for these segment ids."""
     return attentions.causal_segment_mask(jnp.asarray(segment_ids))
 
 
 def attention(cls=layers.DotProductAttention, **fields):
+    """Returns the config of a small attention layer."""
     sizes = {"input_dim": WIDTH, "hidden_dim": WIDTH, "num_heads": HEADS, "dim_per_head": HEAD_DIM}
     # A key bias's gradient is 0 but for rounding, so it would compare noise with noise.
     return pax_fiddle.Config(cls, name="attention", **(sizes | {"use_bias": False} | fields))
 
 
 def call_attention(apply, inputs, mask):
+    """Calls an attention layer for a `Pair`, on the inputs that `sequences` gives."""
     query, source = inputs[0], inputs[-1]
     # Positions that restart tell a bias or rotation by position from one by index.
     q_pos, kv_pos = (jnp.tile(jnp.arange(x.shape[1]) % 29, (len(x), 1)) for x in (query, source))
@@ -60,15 +65,20 @@ def call_attention(apply, inputs, mask):
 
 
 def attention_pair(cls=layers.DotProductAttention, *, do_eval=False, jit=False, **fields):
+    """Returns the `Pair` of a small attention layer."""
     return Pair(attention(cls, **fields), call_attention, do_eval=do_eval, jit=jit)
 
 
 def sequences(*lengths, batch=BATCH):
-    """Inputs for self attention from one length, or for cross attention from two."""
+    """Returns inputs for self attention from one length, or for cross attention from two."""
     return [noise(50 + i, batch, size, WIDTH) for i, size in enumerate(lengths or [LENGTH])]
 
 
 def stack(kind="plain", *, atten=None, policy=None, **fields):
+    """Returns the config of a small stack: "plain", "repeated", "pipelined" or "circular".
+
+    `atten` is its attention's config, and `policy` is its remat policy.
+    """
     block = pax_fiddle.Config(
         layers.StackedTransformer,
         num_layers=1,
@@ -100,8 +110,13 @@ def stack(kind="plain", *, atten=None, policy=None, **fields):
 
 
 def language_model(stack_config=None, **fields):
-    defaults = {"model_dims": WIDTH, "vocab_size": VOCAB, "packed_input": True}
-    defaults["skip_compute_loss"] = True
+    """Returns the config of a small language model on packed rows, which computes no loss."""
+    defaults = {
+        "model_dims": WIDTH,
+        "vocab_size": VOCAB,
+        "packed_input": True,
+        "skip_compute_loss": True,
+    }
     return pax_fiddle.Config(
         layers.TransformerLm,
         name="lm",
@@ -111,15 +126,17 @@ def language_model(stack_config=None, **fields):
 
 
 def tokens(like):
+    """Returns random token ids in the shape of an array."""
     return np.random.default_rng(3).integers(VOCAB, size=like.shape, dtype=np.int32)
 
 
 def paddings(segment_ids):
-    """In the narrower dtype, since Praxis lets them widen a layer's output."""
+    """Returns 1 where the id is 0. It is bfloat16, since Praxis lets it widen a layer's output."""
     return (segment_ids == 0).astype(jnp.bfloat16)
 
 
 def call_language_model(apply, _, segment_ids, follows=None):
+    """Calls a language model for a `Pair`. `follows` is 0 in a prefix, and 1 after it."""
     return apply(
         tokens(segment_ids),
         paddings(segment_ids),
@@ -130,6 +147,7 @@ def call_language_model(apply, _, segment_ids, follows=None):
 
 
 def encoder_decoder(kind="plain", **fields):
+    """Returns the config of a small encoder-decoder, with two stacks of this kind."""
     sizes = {"model_dims": fields.get("model_dims", WIDTH)}
     # Unscaled, the tokens would be drowned by what all positions share. On such keys the gradient
     # of any flash attention rounds several times as much in 16 bits as stock's does.
@@ -150,6 +168,8 @@ def encoder_decoder(kind="plain", **fields):
 
 
 def call_encoder_decoder(apply, _, source_ids, target_ids):
+    """Calls an encoder-decoder for a `Pair`, and returns its logits."""
+
     def side(name, segment_ids):
         index = jnp.broadcast_to(jnp.arange(segment_ids.shape[1]), segment_ids.shape)
         return {f"{name}_segment_ids": segment_ids, f"{name}_segment_pos": index}
@@ -159,7 +179,7 @@ def call_encoder_decoder(apply, _, source_ids, target_ids):
 
 
 def sharded(lm, sizes):
-    """A language model with Praxis's own annotations, on the axes stage, data, seq and mdl."""
+    """Gives a language model Praxis's own annotations, on the axes stage, data, seq and mdl."""
     lm = layers.TransformerLm.set_sharding_params_v1(
         lm,
         replica_axis=None,

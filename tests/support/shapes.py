@@ -28,7 +28,10 @@ _UNCHECKED_INPUT = {"dot_product_attention", "Mask", "DistanceBias", "Inputs", "
 
 
 def install():
-    """Call this before the package's modules are imported. Triton's source must stay as it is."""
+    """Turns the checks on, and must run before the package's modules are imported.
+
+    Modules that hold Triton's source are left out, since that must stay as it is.
+    """
     files = (
         path for name in _FOLDERS for path in (_ROOT / "praxis_cudnn_attn" / name).rglob("*.py")
     )
@@ -41,7 +44,10 @@ def install():
 
 
 def checked(function):
-    """`function` has an empty body, and the signature of the one that is being called."""
+    """Returns a function that checks the arguments and the result against their annotations.
+
+    jaxtyping passes a `function` with an empty body, and the signature of the one being called.
+    """
     signature = inspect.signature(function)
     if function.__qualname__.partition(".__init__")[0] in _UNCHECKED_INPUT:
         return function
@@ -72,8 +78,9 @@ def _check(name, value, hint):
 
 
 def _check_record(record):
-    """The fields of one record agree on what each letter means. Two records need not."""
-    if (kind := type(record)).__name__ not in _UNCHECKED_INPUT:
+    """Checks that a named tuple's fields agree on each axis's size. Two tuples need not agree."""
+    kind = type(record)
+    if kind.__name__ not in _UNCHECKED_INPUT:
         with jaxtyping.jaxtyped("context"):
             for field, hint in inspect.get_annotations(kind).items():
                 _check(f"{kind.__name__}.{field}", getattr(record, field), hint)

@@ -51,6 +51,6 @@ def allowed(mask, q_len, kv_len):
 def inside(ranges, size):
     """Returns whether each of `size` positions, along a new last axis, lies in each range."""
     index = np.arange(size)
-    return (np.asarray(ranges.start)[..., None] <= index) & (
-        index < np.asarray(ranges.end)[..., None]
-    )
+    start = np.asarray(ranges.start)[..., None]
+    end = np.asarray(ranges.end)[..., None]
+    return (start <= index) & (index < end)

@@ -68,20 +68,28 @@ class BiasInAStep(layers.attentions.DotProductAttentionWithLPB):
 
 
 class OwnLogits(layers.DotProductAttention):
+    """Overrides a method that a kernel would skip."""
+
     def _atten_logits(self, query, key):
         return 2 * super()._atten_logits(query, key)
 
 
 class OwnAttention(layers.DotProductAttention):
+    """Never calls Praxis's attention."""
+
     def _dot_atten(self, query, key, value, atten_mask, relative_bias=None):
         return value, None
 
 
 class OwnBackend(layers.DotProductAttention):
+    """Has a field whose name clashes with one of the fused layer's."""
+
     backend: str = "mine"
 
 
 class Alibi(base_layer.BaseLayer):
+    """A learned bias by distance, which offers both an array and a `DistanceBias`."""
+
     num_heads: int = 1
 
     def setup(self):
@@ -97,7 +105,7 @@ class Alibi(base_layer.BaseLayer):
 
 
 def model(*, lm=None, stack=None, block=None, atten=None, kind="plain", bias=None, **fields):
-    """A language model with these classes in the place of Praxis's."""
+    """Returns the config of a language model with these classes in the place of Praxis's."""
     if not isinstance(atten, pax_fiddle.Config):
         atten = pax_fiddle.Config(atten or layers.DotProductAttention)
     if bias:
@@ -112,7 +120,7 @@ def model(*, lm=None, stack=None, block=None, atten=None, kind="plain", bias=Non
 
 
 def long_step(backend, config):
-    """A fused language model's outputs and gradients, lowered for rows of 2,056 tokens."""
+    """Returns a fused language model's training step, lowered for rows of 2,056 tokens."""
     pair = Pair(config, samples.call_language_model)
     variables, ids = pair.shapes(None, (), samples.PACKED), jnp.ones((2, 2056), jnp.int32)
     return pair.runner(backend.name, backend.dtype).lower((variables, ()), ids)
