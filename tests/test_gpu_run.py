@@ -152,7 +152,9 @@ def test_the_stages_name_workloads_and_flags_that_exist(tmp_path, monkeypatch):
 )
 def test_only_a_real_card_meets_or_misses_a_goal(emulated, words):
     seconds = {"fused": 1.02, "triton": 1.4, "cudnn-causal": 1.0}
-    rows = [Row("kernel-causal-8k", peer, 8192, seconds=one) for peer, one in seconds.items()]
+    rows = [
+        Row("kernel-causal-8k", peer, 8192, seconds=duration) for peer, duration in seconds.items()
+    ]
     results = {"emulated": emulated, "timings": [{"facts": vars(row)} for row in rows]}
     assert [verdict.word for verdict in summary.verdicts(results)] == words
 

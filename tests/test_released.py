@@ -50,7 +50,7 @@ def test_options_are_listed_as_arguments(function):
 
 def test_the_benchmark_s_file_keeps_its_keys():
     sizes = {"fused": 12, "cudnn-causal": 10}
-    rows = [Row("layer-web-32k", peer, 2**15, temporary_bytes=one) for peer, one in sizes.items()]
+    rows = [Row("layer-web-32k", peer, 2**15, temporary_bytes=size) for peer, size in sizes.items()]
     results = Report("compiled", rows).as_json()
     keys = (
         "workload peer tokens problem backend launches logits_over_need temporary_bytes "

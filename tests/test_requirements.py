@@ -14,17 +14,19 @@ PAX = [Requirement(line) for line in PROJECT["optional-dependencies"]["pax"]]
 
 
 def has_an_upper_bound(requirement):
-    return any(one.operator in ("<", "<=", "==") for one in requirement.specifier)
+    return any(clause.operator in ("<", "<=", "==") for clause in requirement.specifier)
 
 
 def test_only_those_who_take_the_pax_extra_are_held_back():
-    assert [one.name for one in PAX if not has_an_upper_bound(one)] == []
+    assert [requirement.name for requirement in PAX if not has_an_upper_bound(requirement)] == []
     assert not any(has_an_upper_bound(Requirement(line)) for line in PROJECT["dependencies"])
 
 
 def test_the_bounds_admit_the_tested_versions():
     tested = checks.tested_versions()
-    assert [one for one in PAX if tested[canonicalize_name(one.name)] not in one.specifier] == []
+    assert [
+        bound for bound in PAX if tested[canonicalize_name(bound.name)] not in bound.specifier
+    ] == []
 
 
 def test_the_constraints_are_the_pins_that_the_tests_run_on():

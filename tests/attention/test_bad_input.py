@@ -117,7 +117,7 @@ def at_a_million_tokens(**arguments):
 
     shapes = ((1, 2**20, 2, 64), jnp.bfloat16), ((1, 2**20), jnp.int32)
     with testing.emulated_cudnn():
-        return str(jax.make_jaxpr(attend)(*(jax.ShapeDtypeStruct(*one) for one in shapes)))
+        return str(jax.make_jaxpr(attend)(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)))
 
 
 def test_more_slots_than_cudnn_can_count():

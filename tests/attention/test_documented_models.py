@@ -20,14 +20,10 @@ MODELS = re.findall(
 @pytest.mark.parametrize("chip", ["h100", "b200"])
 def test_each_model_gets_the_kernel_in_its_row(chip, model, call, kernel):
     head_size = {"Gemma": 256, "gpt-o": 64, "DeepS": 192}.get(model[:5], 128)
-    query, key, value = (
-        jax.ShapeDtypeStruct((1, 8192, heads, size), "bfloat16")
-        for heads, size in (
-            (8, head_size),
-            (4, head_size),
-            (4, 128 if head_size == 192 else head_size),
-        )
-    )
+    value_size = 128 if head_size == 192 else head_size
+    query = jax.ShapeDtypeStruct((1, 8192, 8, head_size), "bfloat16")
+    key = jax.ShapeDtypeStruct((1, 8192, 4, head_size), "bfloat16")
+    value = jax.ShapeDtypeStruct((1, 8192, 4, value_size), "bfloat16")
     names = {"Mask": Mask, "DistanceBias": DistanceBias, "sinks": jnp.ones(8)}
     names |= {"table": jnp.ones((8, 32)), "buckets": np.arange(31)}
     with testing.emulated_cudnn(chip), selection.recording() as choices:

@@ -63,7 +63,10 @@ LONG_ROWS = {"mask": packed(2**18), "q_len": 2**18}  # web text would fill more 
 def test_auto(chip, case, chosen, reason):
     choice = choose(chip, **case)
     assert choice.expected_backend == chosen
-    assert reason in str(choice) if reason else not choice.declined
+    if reason:
+        assert reason in str(choice)
+    else:
+        assert not choice.declined
 
 
 @pytest.mark.parametrize(
@@ -112,6 +115,7 @@ def test_each_backend_knows_its_name_in_the_table():
 
 
 def packed_form(chip="h100", q_len=4096, **options):
+    """Returns the log line for packed rows when cuDNN is asked for by name."""
     return str(choose(chip, q_len=q_len, mask=packed(q_len), backend="cudnn", **options))
 
 
@@ -130,7 +134,11 @@ def test_without_triton_blockwise_is_the_fallback_with_a_warning(monkeypatch, lo
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(owner, name) for owner, one in backends.every().items() for name in one.private_imports],
+    [
+        (owner, name)
+        for owner, backend in backends.every().items()
+        for name in backend.private_imports
+    ],
     ids=str,
 )
 def test_a_private_name_that_moved_turns_off_its_backend(monkeypatch, owner, name):

@@ -14,7 +14,7 @@ MASK = Mask(causal=True, segment_ids=PACKED)
 
 
 def scanned(function):
-    return lambda *args: jax.lax.map(lambda one: jax.checkpoint(function)(*one), args)
+    return lambda *args: jax.lax.map(lambda row: jax.checkpoint(function)(*row), args)
 
 
 @only("cudnn", "triton", "blockwise")

@@ -71,7 +71,7 @@ def test_a_sound_kernel_with_a_rough_tanh_passes_on_the_larger_queries(cap):
 
 
 def test_it_reports_the_kernel_that_the_data_reached():
-    x = [one.astype(jnp.bfloat16) for one in plain.operands(1, 256, 1, 16)]
+    x = [array.astype(jnp.bfloat16) for array in plain.operands(1, 256, 1, 16)]
     with testing.emulated_cudnn():
         few, many = (
             testing.assert_matches_reference(
@@ -98,14 +98,20 @@ def test_require_gpu_fails_if_a_self_check_passed_over_the_kernel(
     monkeypatch.setattr(
         witness, "current_target", lambda: dataclasses.replace(emulated(), surroundings=None)
     )
-    x = [one.astype(jnp.bfloat16) for one in plain.operands(1, 256, 1, 16)]
+    x = [array.astype(jnp.bfloat16) for array in plain.operands(1, 256, 1, 16)]
     with testing.emulated_cudnn():
         assert testing.assert_matches_reference(*x, require_gpu=True).backends == {"cudnn"}
         with pytest.raises(AssertionError, match=r"GPU's own kernel.* got stock"):
             testing.assert_matches_reference(*x, require_gpu=True, backend="stock")
     monkeypatch.setenv(self_check.SETTING, "1")
     monkeypatch.setattr(cudnn, "_forward", None)
-    request.addfinalizer(lambda: (monkeypatch.undo(), cudnn.register(), self_check.forget()))
+
+    def restore():
+        monkeypatch.undo()
+        cudnn.register()
+        self_check.forget()
+
+    request.addfinalizer(restore)
     jax.clear_caches()
     with (
         testing.emulated_cudnn(),

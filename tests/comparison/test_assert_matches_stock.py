@@ -94,10 +94,10 @@ def test_a_part_of_a_model_is_checked_on_the_mask_s_structure(config, monkeypatc
     right = praxis_masks.from_praxis
 
     def drops_the_documents(*args):
-        given = right(*args)
-        return (
-            given if given.mask.segment_ids is None else praxis_masks.LayerMask(Mask(causal=True))
-        )
+        layer_mask = right(*args)
+        if layer_mask.mask.segment_ids is None:
+            return layer_mask
+        return praxis_masks.LayerMask(Mask(causal=True))
 
     monkeypatch.setattr(praxis_masks, "from_praxis", drops_the_documents)
     with pytest.raises(AssertionError, match="On the packed batch"):
@@ -113,7 +113,8 @@ def test_the_job_s_length_picks_the_kernel(log):
         short, long = (
             testing.assert_matches_stock(config, seq_len=132, job_seq_len=n) for n in (None, 8192)
         )
-    assert ("cudnn" in short.backends, long.backends) == (False, {"cudnn"})
+    assert "cudnn" not in short.backends
+    assert long.backends == {"cudnn"}
     assert log()[-1].startswith("Matches stock Praxis: cudnn on h100 (emulated)")
 
 
@@ -132,9 +133,12 @@ def test_the_job_s_length_also_picks_the_kernel_of_a_layer_s_own_call():
 
 def test_a_fault_in_decoding_alone_is_caught(monkeypatch):
     model, right = subclasses.model().set(skip_compute_loss=False), steps.attend
-    monkeypatch.setattr(
-        steps, "attend", lambda *args: None if (out := right(*args)) is None else -out
-    )
+
+    def negated(*args):
+        out = right(*args)
+        return None if out is None else -out
+
+    monkeypatch.setattr(steps, "attend", negated)
     with pytest.raises(
         AssertionError, match=r"(?s)Praxis.\nIn decoding, the output of extend_step is off"
     ):
@@ -175,7 +179,7 @@ def test_a_layer_is_called_with_the_keywords_and_random_keys_that_a_job_gives():
 
 
 def int8_cache(old="", new=""):
-    """The class of docs/serving.md, with a change to its source."""
+    """Returns the class of docs/serving.md, with `old` replaced by `new` in its source."""
     examples = blocks(PAGES[ROOT / "docs/serving.md"], "python")
     (step,) = [example for example in examples if "def quantised" in example]
     (layer,) = [example for example in examples if "class Int8Cache" in example]
@@ -304,8 +308,8 @@ def test_only_a_steady_finite_error_is_forgiven(factors, passes):
 
     right = model(itertools.repeat(1))
     models = measure.Models(right, right, model(iter(factors)), jnp.float32)
-    _, found, _ = measure.compare(models, {"params": {}}, [None], lambda _: None)
-    assert measure.passes(found) == passes
+    _, comparison, _ = measure.compare(models, {"params": {}}, [None], lambda _: None)
+    assert measure.passes(comparison) == passes
 
 
 def test_a_config_that_it_cannot_call():

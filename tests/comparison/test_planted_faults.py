@@ -20,7 +20,7 @@ def run_from_the_manual(test):
 
 
 def in_the_graph(change):
-    """A fault in what the emulated cuDNN makes of each graph."""
+    """Returns a function that plants a fault, by changing each graph that the emulator runs."""
 
     def plant(monkeypatch):
         right = cudnn_graph.run
@@ -43,7 +43,8 @@ def raise_the_scale_by_5_percent(graph):
 
 
 def widen_the_window_by_one_key(graph):
-    if "window" in (band := graph["score"][-1]):
+    band = graph["score"][-1]
+    if "window" in band:
         band["window"] += 1
 
 

@@ -14,20 +14,21 @@ import jax.numpy as jnp
 
 
 def state(modules):
-    """The environment, the settings, and the functions and classes of these modules."""
-    found = {f"os.environ.{name}": value for name, value in os.environ.items()}
-    found |= {f"jax.config.{name}": value for name, value in jax.config.values.items()}
+    """Returns the environment, the settings, and the functions and classes of these modules."""
+    snapshot = {f"os.environ.{name}": value for name, value in os.environ.items()}
+    snapshot |= {f"jax.config.{name}": value for name, value in jax.config.values.items()}
     for logger in (logging.getLogger(), logging.getLogger("jax")):
-        found[f"logging.{logger.name}"] = repr((logger.level, logger.handlers, logger.filters))
-    found["warnings.filters"] = repr(warnings.filters)
+        snapshot[f"logging.{logger.name}"] = repr((logger.level, logger.handlers, logger.filters))
+    snapshot["warnings.filters"] = repr(warnings.filters)
     for module in modules:
         for name, value in vars(module).items():
             if callable(value) and not isinstance(value, types.ModuleType):
-                found[f"{module.__name__}.{name}"] = id(value), value
-    return found
+                snapshot[f"{module.__name__}.{name}"] = id(value), value
+    return snapshot
 
 
 def use():
+    """Uses the plain function in one way after another, and yields a name after each."""
     from praxis_cudnn_attn import Mask, dot_product_attention, testing
 
     def loss(x, backend):
@@ -52,6 +53,7 @@ def use():
 
 
 def differences(before, after):
+    """Returns the names whose values differ between two results of `state`."""
     same = {name for name in before.keys() & after if before[name] == after[name]}
     # A library that has been imported since may define settings of its own.
     new_settings = {name for name in after.keys() - before if name.startswith("jax.config.")}
@@ -61,7 +63,9 @@ def differences(before, after):
 if __name__ == "__main__":
     jax.devices()
     importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
-    watched = [one for name, one in sys.modules.items() if name.split(".")[0] in ("jax", "numpy")]
+    watched = [
+        module for name, module in sys.modules.items() if name.split(".")[0] in ("jax", "numpy")
+    ]
     changes, before = {}, state(watched)
     for way in use():
         after = state(watched)

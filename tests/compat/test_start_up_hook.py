@@ -11,6 +11,7 @@ IS_MENDED = "print('praxis_cudnn_attn' in sys.modules)"
 
 
 def printed(program, folder, **settings):
+    """Runs a program in a new interpreter, and returns the words that it prints."""
     command = [sys.executable, "-c", f"import sys\n{program}"]
     done = subprocess.run(
         command, cwd=folder, env=os.environ | settings, capture_output=True, text=True
@@ -54,7 +55,8 @@ def test_each_package_sets_it_off_once_and_keeps_no_trace(package, stand_ins):
 import {package}
 print("imported")
 import praxis, paxml, lingvo
-print([type(one.__loader__).__name__ for one in (praxis, paxml, lingvo)].count("MendingLoader"))
+loaders = [type(module.__loader__).__name__ for module in (praxis, paxml, lingvo)]
+print(loaders.count("MendingLoader"))
 """
     folder = stand_ins("def old(tree): return jax.tree_map(abs, tree)")
     assert printed(program, folder) == ["mending", "imported", "0"]

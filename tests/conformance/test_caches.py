@@ -22,15 +22,17 @@ SLOTS = np.arange(ROOM)[None]
 
 
 def cache(tokens, kv_heads=2):
+    """Returns the queries of this many tokens, and the cache's keys and values."""
     return plain.operands(ROWS, tokens, HEADS, 16, kv_len=ROOM, kv_heads=kv_heads)
 
 
 def causal(tokens, **parts):
+    """Returns the causal mask of each row's last `tokens` tokens."""
     return Mask(causal=True, q_offset=LENGTHS - tokens, **parts)
 
 
 def draft_tree():
-    """Each of four tokens sees the prompt and its ancestors. No token sees slot 5."""
+    """Returns a mask in which four tokens see the prompt, but for slot 5, and their ancestors."""
     allowed = np.repeat((LENGTHS[:, None] - 4 > SLOTS)[:, None, None], 4, axis=2) & (SLOTS != 5)
     for row, end in enumerate(LENGTHS):
         allowed[row, 0, :, end - 4 : end] = [[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]
@@ -56,13 +58,16 @@ CASES = {
 }
 
 
-def spoilt(x, mask):
+def with_nan_in_unused_slots(x, mask):
     used = plain.allowed_by(mask, ROWS, x[0].shape[1], ROOM).any(axis=(1, 2))
     return [x[0], *(np.where(used[..., None, None], rows, np.nan) for rows in x[1:])]
 
 
 def in_pages(x, size):
-    """The pages are shuffled, and the table holds nonsense for those that are not in use."""
+    """Returns the operands with the cache in shuffled pages, and the page table.
+
+    The table holds nonsense for the pages that are all NaN.
+    """
     order = np.random.default_rng(0).permutation(ROWS * ROOM // size)
     pools = [rows.reshape(-1, size, *rows.shape[2:])[np.argsort(order)] for rows in x[1:]]
     is_unused = np.isnan(x[1]).reshape(ROWS, ROOM // size, -1).all(axis=2)
@@ -92,14 +97,14 @@ def check(got, x, mask, **options):
 def test_a_step(backend, case):
     tokens, mask, options = CASES[case]
     x = cache(tokens)
-    check(attend(backend, spoilt(x, mask), mask, **options), x, mask, **options)
+    check(attend(backend, with_nan_in_unused_slots(x, mask), mask, **options), x, mask, **options)
 
 
 @each("cache", also=["triton-bfloat16-h100"])
 @pytest.mark.parametrize(("tokens", "page_size"), [(1, 20), (40, 275)], ids=["step", "chunk"])
 def test_pages(backend, tokens, page_size):
     x, mask = cache(tokens), causal(tokens, window=(700, None))
-    paged, table = in_pages(spoilt(x, mask), page_size)
+    paged, table = in_pages(with_nan_in_unused_slots(x, mask), page_size)
     check(attend(backend, paged, mask, page_table=table), x, mask)
 
 
@@ -134,7 +139,7 @@ def test_gradients_of_a_few_queries_with_an_empty_row(backend):
 @each("cache")
 def test_an_empty_row_of_a_cache_that_holds_nan_is_finite(backend):
     x, mask = cache(1), Mask(kv_lengths=np.array([0, 900]))
-    got = attend(backend, spoilt(x, mask), mask)
+    got = attend(backend, with_nan_in_unused_slots(x, mask), mask)
     check(got, x, mask, zero_fully_masked=True)
 
 
@@ -149,7 +154,7 @@ def test_a_bias_that_hides_every_key_gives_the_mean(backend):
 @each("cache", fused=True)
 def test_an_empty_query_brings_no_nan_to_the_gradients(backend):
     x, mask = cache(2), Mask(kv_lengths=LENGTHS, q_padding=np.array([[False, True]] * ROWS))
-    got = plain.fused(backend.dtype, backend=backend.name)(spoilt(x, mask), mask)
+    got = plain.fused(backend.dtype, backend=backend.name)(with_nan_in_unused_slots(x, mask), mask)
     plain.check(got, x, mask, dtype=backend.dtype, zero_fully_masked=True)
 
 
@@ -160,7 +165,7 @@ def test_a_bias_by_distance_and_a_cache_of_another_dtype(backend):
     with precision(jnp.float32):
         got = dot_product_attention(
             x[0],
-            *(rows.astype(jnp.bfloat16) for rows in spoilt(x, mask)[1:]),
+            *(rows.astype(jnp.bfloat16) for rows in with_nan_in_unused_slots(x, mask)[1:]),
             bias=DistanceBias(slopes=slopes),
             mask=mask,
             backend=backend.name,
@@ -172,15 +177,15 @@ def test_a_bias_by_distance_and_a_cache_of_another_dtype(backend):
 @pytest.mark.parametrize("is_paged", [False, True], ids=["rows", "pages"])
 def test_on_a_mesh_that_divides_rows_and_heads(backend, is_paged):
     x, mask, sharding = cache(1), causal(1), meshes.rows_on(data=2, model=2)
-    given, options = spoilt(x, mask), {"sharding": sharding}
+    arrays, options = with_nan_in_unused_slots(x, mask), {"sharding": sharding}
     if is_paged:  # the compiler then finds the sharding
-        given, table = in_pages(given, 50)
+        arrays, table = in_pages(arrays, 50)
         options = {"page_table": table}
-    of_keys = NamedSharding(
+    cache_sharding = NamedSharding(
         sharding.mesh, PartitionSpec(None if is_paged else "data", None, "model")
     )
-    given = jax.device_put(given, [sharding, of_keys, of_keys])
-    check(attend(backend, given, mask, **options), x, mask)
+    arrays = jax.device_put(arrays, [sharding, cache_sharding, cache_sharding])
+    check(attend(backend, arrays, mask, **options), x, mask)
 
 
 @only("blockwise")
@@ -251,9 +256,9 @@ def test_pages_have_no_gradient():
 )
 def test_bad_pages(changes, message):
     pool = noise(0, 4, 8, 1, 16)
-    given = {"key": pool, "value": pool, "page_table": np.zeros((2, 2), np.int32)} | changes
+    arguments = {"key": pool, "value": pool, "page_table": np.zeros((2, 2), np.int32)} | changes
     with pytest.raises(ValueError, match=message):
-        dot_product_attention(noise(1, 2, 1, 1, 16), **given)
+        dot_product_attention(noise(1, 2, 1, 1, 16), **arguments)
 
 
 @each("cache")
@@ -266,25 +271,27 @@ def test_freed_pages_that_hold_nan(backend, queries, kind):
     def sinks_and_window(b, h, q, kv):
         return (kv < 4) | (q - kv < 40)
 
-    given = sinks_and_window
     if kind == "dense":
-        given = given(0, 0, *np.ogrid[256 - queries : 256, :256])[None, None]
+        dense = sinks_and_window(0, 0, *np.ogrid[256 - queries : 256, :256])
+        mask = Mask(**fields, dense=dense[None, None])
+    else:
+        mask = Mask(**fields, mask_mod=sinks_and_window)
     pages = [rows.reshape(32, 8, 1, 16).copy() for rows in (key, value)]
-    for one in pages:
-        one[1:24] = np.nan
+    for pool in pages:
+        pool[1:24] = np.nan
     options = {"page_table": np.arange(32)[None], "backend": backend.name}
     with precision(jnp.float32):
-        got = dot_product_attention(query, *pages, mask=Mask(**fields, **{kind: given}), **options)
+        got = dot_product_attention(query, *pages, mask=mask, **options)
         assert_matches(got, dense_attention(query, key, value, Mask(**fields), sinks_and_window))
 
 
 @each("cache")
-@pytest.mark.parametrize("given", [np.uint32, jnp.uint32, np.int64])
-def test_a_huge_page_number_is_clamped(backend, given):
+@pytest.mark.parametrize("as_table", [np.uint32, jnp.uint32, np.int64])
+def test_a_huge_page_number_is_clamped(backend, as_table):
     query, key, value = plain.operands(3, 1, 1, 16, kv_len=16)
     huge, last = (
         dot_product_attention(query[:1], key, value, page_table=table, backend=backend.name)
-        for table in (given(np.array([[2**32 - 1]], np.uint32)), np.int32([[2]]))
+        for table in (as_table(np.array([[2**32 - 1]], np.uint32)), np.int32([[2]]))
     )
     np.testing.assert_array_equal(huge, last)
 

@@ -25,7 +25,7 @@ FORMS = ["triton", "triton serving", "blockwise serving", *features.CUDNN_FORMS]
 
 @pytest.fixture(scope="module")
 def kernels_run():
-    """The emulated kernels that have really run, as opposed to those that a program holds."""
+    """Gives the set of emulated kernels that have really run, and not only been compiled."""
     names = set()
     run_graph, interpret = cudnn_graph.run, triton_emulator.interpret
     forward = cudnn_emulator._forward
@@ -58,6 +58,7 @@ def kernels_run():
 
 @pytest.fixture
 def check(request, monkeypatch, tmp_path_factory, kernels_run):
+    """Gives a function that checks one case of a form, and which of cuDNN's kernels it ran."""
     is_real = request.config.getoption("gpu")
     if not is_real:  # so that short rows have several tiles
         tilings = file.Tilings(Tiling(32, 16, 4, 1), *[Tiling(32, 32, 4, 1)] * 2)
@@ -105,16 +106,20 @@ def test_every_three_features(check, form, part, subtests, fresh_traces):
 @pytest.mark.parametrize("form", FORMS)
 def test_no_pair_is_left_out(form):
     values, constraints = features.limits(form)
-    met = {
-        pair for case in features.cases(form) for pair in itertools.combinations(case.items(), 2)
-    }
-    for names in itertools.combinations(features.FEATURES, 2):
-        for pair in itertools.product(*([(name, one) for one in values[name]] for name in names)):
-            given = {name: one[0] for name, one in values.items() if len(one) == 1} | dict(pair)
-            is_possible = all(evaluate(rule, given) is not False for rule in constraints)
+    met = set()
+    for case in features.cases(form):
+        met.update(itertools.combinations(case.items(), 2))
+    fixed = {name: choices[0] for name, choices in values.items() if len(choices) == 1}
+
+    for first, second in itertools.combinations(features.FEATURES, 2):
+        for first_value, second_value in itertools.product(values[first], values[second]):
+            pair = (first, first_value), (second, second_value)
+            known = fixed | dict(pair)
+            is_possible = all(evaluate(rule, known) is not False for rule in constraints)
             assert pair in met or not is_possible, pair
 
 
+# Each of these plants a fault. It returns a form, and a test for the cases that may show the fault.
 def a_bias_s_gradient_draws_its_own_noise(patch):
     run = triton_call.Call.run
 

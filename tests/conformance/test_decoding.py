@@ -25,7 +25,7 @@ BEAMS = decoder_hparams.BeamSearchHParams(beam_size=2, **_LENGTHS)
 
 
 def decode(config):
-    """The new tokens, and their log-probabilities."""
+    """Decodes three prompts, and returns the new tokens and their log-probabilities."""
     model = base_layer.instantiate(config)
     lengths = np.array([PROMPT, 3, 6], np.int32)  # the shorter prompts get padded on the left
     paddings = (np.arange(PROMPT) >= lengths[:, None]).astype(np.float32)
@@ -45,8 +45,8 @@ def decode(config):
             rngs={"random": jax.random.PRNGKey(0)},
         )
         return [
-            jnp.stack([one[row, :, at : at + STEPS] for row, at in enumerate(lengths)])
-            for one in (results.output_ids, results.logprobs)
+            jnp.stack([array[row, :, at : at + STEPS] for row, at in enumerate(lengths)])
+            for array in (results.output_ids, results.logprobs)
         ]
 
     context = base_layer.JaxContext.HParams(do_eval=True)
@@ -105,7 +105,9 @@ def test_a_backend_that_is_not_for_decoding_serves_only_the_prefill(backend):
     stock = model(*ROTARY, GREEDY)
     with selection.recording() as choices:
         tokens, _ = decode(fuse_attention(stock, backend.name, attention_dtype=backend.dtype))
-    asked = {steps.ONE_TOKEN in name: one.problem.options.backend for name, one in choices.items()}
+    asked = {
+        steps.ONE_TOKEN in name: choice.problem.options.backend for name, choice in choices.items()
+    }
     assert asked == {False: backend.name, True: "auto"}
     np.testing.assert_array_equal(tokens, decode(stock)[0])
     assert len(np.unique(tokens)) > 2  # so they depend on the context

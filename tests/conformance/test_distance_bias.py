@@ -17,7 +17,11 @@ BUCKETS = np.array([0, 0, 1, 2, 3, 4, 4], np.int32)
 PLACES = samples.positions(PACKED) * 2
 
 
-def compare(backend, mask, q_places, kv_places, given, *, heads=3, sharding=None, **options):
+def compare(backend, mask, q_places, kv_places, positions, *, heads=3, sharding=None, **options):
+    """Checks a `DistanceBias` that has the fields in `positions`.
+
+    The reference's bias is an array, made from the distances between `q_places` and `kv_places`.
+    """
     q_len, kv_len = q_places.shape[1], kv_places.shape[1]
     x = [
         *plain.operands(2, q_len, heads, 8, kv_len=kv_len),
@@ -28,7 +32,7 @@ def compare(backend, mask, q_places, kv_places, given, *, heads=3, sharding=None
     allowed = plain.allowed_by(mask, 2, q_len, kv_len)
 
     def fused(x):
-        bias = DistanceBias(table=x[3], buckets=BUCKETS, slopes=x[4], **given)
+        bias = DistanceBias(table=x[3], buckets=BUCKETS, slopes=x[4], **positions)
         return dot_product_attention(
             *x[:3], bias, mask, backend=backend.name, sharding=sharding, **options
         )
@@ -46,8 +50,8 @@ def compare(backend, mask, q_places, kv_places, given, *, heads=3, sharding=None
 @pytest.mark.long(but=["triton-float32-h100", "stock-float32"])
 @only("triton", "blockwise", "stock")
 def test_positions_of_the_callers_own(backend):
-    given = {"q_positions": PLACES, "kv_positions": PLACES}
-    compare(backend, Mask(segment_ids=PACKED), PLACES, PLACES, given, logit_cap=3.0)
+    positions = {"q_positions": PLACES, "kv_positions": PLACES}
+    compare(backend, Mask(segment_ids=PACKED), PLACES, PLACES, positions, logit_cap=3.0)
 
 
 @each("functions", fused=True, also=["triton-float32-a100"])

@@ -45,13 +45,12 @@ def test_sinks_a_traced_scale_a_value_size_and_the_residual(backend):
         out = jnp.einsum("bnts,bsv->btnv", probs, x[2][:, :, 0])
         return joined(out, jax.nn.logsumexp(logits, axis=-1).swapaxes(1, 2))
 
+    def with_a_fixed_scale(attend):
+        return lambda x: attend([*x[:4], jnp.full((), 0.25, x[0].dtype)])
+
     if backend.dtype != jnp.float32:  # one number's rounding error is too often small by luck
         x[4] = None
-        compare(
-            backend,
-            *(lambda x, f=f: f([*x[:4], jnp.full((), 0.25, x[0].dtype)]) for f in (ours, by_hand)),
-            x,
-        )
+        compare(backend, with_a_fixed_scale(ours), with_a_fixed_scale(by_hand), x)
     else:
         compare(backend, ours, by_hand, x)
 

@@ -14,7 +14,7 @@ from tests.support.parity import assert_matches, with_gradients
 @only("cudnn", "blockwise")
 def test_a_traced_scale_that_takes_float16_queries_out_of_range(backend):
     query, key, value = plain.operands(2, 16, 2, 16)
-    x = [one.astype(np.float16) for one in (query * 2000, key / 2**16, value)]
+    x = [array.astype(np.float16) for array in (query * 2000, key / 2**16, value)]
     assert abs(x[0]).max() > np.finfo(np.float16).max / 30
 
     def attend(scale):
@@ -22,7 +22,7 @@ def test_a_traced_scale_that_takes_float16_queries_out_of_range(backend):
 
     got = jax.jit(attend)(30.0)
     assert got.dtype == jnp.float16
-    wanted = jax.nn.dot_product_attention(*(one.astype(np.float32) for one in x), scale=30.0)
+    wanted = jax.nn.dot_product_attention(*(array.astype(np.float32) for array in x), scale=30.0)
     np.testing.assert_allclose(got, wanted, atol=1e-2)
 
 
@@ -43,7 +43,7 @@ def test_no_keys(backend, is_causal):
     x = plain.operands(2, 4, 2, 8)
     got = with_gradients(attend, backend.dtype)([x[0], x[1][:, :0], x[2][:, :0]])
     assert got["out"].shape == x[0].shape
-    assert not any(np.any(one) for one in jax.tree.leaves(got))
+    assert not any(np.any(array) for array in jax.tree.leaves(got))
 
 
 @only("blockwise", "stock")
@@ -74,10 +74,10 @@ def test_numpy_integers_for_a_window(backend, size):
 
 @only("blockwise")
 def test_float8_with_an_attention_dtype(backend):
-    x = [one.astype(jnp.float8_e4m3fn) for one in plain.operands(1, 8, 2, 8)]
+    x = [array.astype(jnp.float8_e4m3fn) for array in plain.operands(1, 8, 2, 8)]
     options = {"key_value_seq_lengths": np.array([5]), "backend": backend.name}
     got = dot_product_attention(*x, attention_dtype=jnp.float32, **options)
-    wanted = dot_product_attention(*(one.astype(np.float32) for one in x), **options)
+    wanted = dot_product_attention(*(array.astype(np.float32) for array in x), **options)
     np.testing.assert_array_equal(got, wanted.astype(jnp.float8_e4m3fn))
 
 
@@ -87,10 +87,10 @@ def test_float8_with_an_attention_dtype(backend):
 def test_a_float8_query_s_output_holds_values_that_float8_cannot(backend, values, size):
     query = key = jnp.ones((1, 4, 1, 16), jnp.float8_e4m3fn)
     if values == "scaled":
-        given = {"value": key, "key_scale": 1.0, "value_scale": size}
+        arguments = {"value": key, "key_scale": 1.0, "value_scale": size}
     else:
-        given = {"value": jnp.full(key.shape, size, jnp.bfloat16)}
+        arguments = {"value": jnp.full(key.shape, size, jnp.bfloat16)}
     options = {"attention_dtype": jnp.bfloat16, "backend": backend.name}
-    got = dot_product_attention(query, key, **given, **options)
+    got = dot_product_attention(query, key, **arguments, **options)
     assert got.dtype == jnp.bfloat16
     np.testing.assert_allclose(got.astype(np.float32), size, rtol=2**-7)

@@ -26,7 +26,9 @@ BACKENDS = [
 ]
 
 
-def pulled_back(function, dtype):
+def with_cotangent(function, dtype):
+    """Returns a function of the operands and a cotangent, for the output and the gradients."""
+
     @jax.jit
     def run(x, cotangent):
         with precision(dtype):
@@ -50,16 +52,18 @@ def by_hand(query, key, value, bias=0.0):
 def test_biases_and_cotangents_of_any_size_match_dense_attention(seed):
     random, backend = np.random.default_rng(seed), BACKENDS[seed % len(BACKENDS)]
     shape = [size if random.random() < 0.6 else 1 for size in (2, HEADS, LENGTH, LENGTH)]
-    shape[3] = (
-        LENGTH if shape[2] == 1 else shape[3]
-    )  # a bias that no key differs in has no gradient
-    fused = pulled_back(lambda *x: dot_product_attention(*x, backend=backend.name), backend.dtype)
-    dense = [pulled_back(by_hand, dtype) for dtype in (jnp.float32, backend.dtype)]
+    if shape[2] == 1:  # a bias that is the same for every key has no gradient
+        shape[3] = LENGTH
+    fused = with_cotangent(
+        lambda *x: dot_product_attention(*x, backend=backend.name), backend.dtype
+    )
+    dense = [with_cotangent(by_hand, dtype) for dtype in (jnp.float32, backend.dtype)]
     for _ in range(DRAWS):
         x = plain.operands(2, LENGTH, HEADS, SIZE, bias=shape)
         hidden = random.choice([-1e9, -1e30, np.finfo(np.float32).min])
         x[3] = np.where(random.random(shape) < 0.2, hidden, x[3] + random.choice([0, 20, -20]))
-        x[3][:, :, -1] = hidden if shape[2] > 1 else x[3][:, :, -1]  # a query's keys, all of them
+        if shape[2] > 1:
+            x[3][:, :, -1] = hidden  # all the keys of the last query
         x[3] = x[3].astype(np.float32)
         cotangent = noise(7, *x[0].shape) * np.float32(2.0 ** random.choice([-40, 0, 40]))
         with backend.in_force():
@@ -67,18 +71,21 @@ def test_biases_and_cotangents_of_any_size_match_dense_attention(seed):
         reference, stock = (run(x, cotangent) for run in dense)
         stock = None if backend.dtype == jnp.float32 else stock
         for part in ("out", "grad"):
-            found, wanted = (jax.tree.leaves(one[part]) for one in (got, reference))
+            ours = jax.tree.leaves(got[part])
+            wanted = jax.tree.leaves(reference[part])
             if shape[3] == 1:
-                found, wanted = found[:3], wanted[:3]
-            rounded = stock and jax.tree.leaves(stock[part])[: len(found)]
-            assert_matches(found, wanted, rounded, rounding=2 * float(jnp.finfo(backend.dtype).eps))
+                ours, wanted = ours[:3], wanted[:3]
+            rounded = None if stock is None else jax.tree.leaves(stock[part])[: len(ours)]
+            assert_matches(ours, wanted, rounded, rounding=2 * float(jnp.finfo(backend.dtype).eps))
 
 
 @only("triton", "triton-bfloat16-h100", "blockwise", "stock")
 @pytest.mark.parametrize("size", [12, 16], ids=["an inexact scale", "a power of two"])
 def test_weights_sum_to_1_at_any_size_of_logit(backend, size):
     """Three keys tie for the largest logit, and the others are far below."""
-    fused = pulled_back(lambda *x: dot_product_attention(*x, backend=backend.name), backend.dtype)
+    fused = with_cotangent(
+        lambda *x: dot_product_attention(*x, backend=backend.name), backend.dtype
+    )
     query, key, value = np.zeros((3, 1, 8, 1, size), np.float32)
     for exponent in (0, 4, 12, 24, 48):
         query[..., 0] = 7424 * 2.0**exponent
@@ -96,7 +103,9 @@ def test_a_query_whose_bias_hides_every_key(backend, hidden):
     x[3][0, 0, 5] = hidden
     cotangent = np.zeros_like(x[0])
     cotangent[0, 5] = 1
-    fused = pulled_back(lambda *x: dot_product_attention(*x, backend=backend.name), backend.dtype)
+    fused = with_cotangent(
+        lambda *x: dot_product_attention(*x, backend=backend.name), backend.dtype
+    )
     np.testing.assert_allclose(fused(x, cotangent)["grad"][2], 1 / LENGTH, rtol=2**-7)
 
 
@@ -128,7 +137,7 @@ def test_the_documented_remedy_for_keys_that_share_an_offset(backend):
         return dot_product_attention(query, key - mean, value, backend=backend.name)
 
     cotangent = noise(7, *x[0].shape)
-    got, wanted = pulled_back(centred, backend.dtype), pulled_back(by_hand, jnp.float32)
+    got, wanted = with_cotangent(centred, backend.dtype), with_cotangent(by_hand, jnp.float32)
     assert (
         max(errors(got(x, cotangent)["grad"][0], wanted(x, cotangent)["grad"][0]).values()) < 0.01
     )

@@ -13,20 +13,20 @@ from tests.support.parity import assert_matches, errors, noise, with_gradients
 
 
 def beside_dense(backend, weights, make, *, reference=None, sizes=(20, 20), mask=None, heads=2):
-    """The results for the score function `make(weights)`, and those of dense attention."""
-    given = {"x": plain.operands(2, sizes[0], heads, 16, kv_len=sizes[1]), "weights": weights}
+    """Returns the results for the score function `make(weights)`, and dense attention's."""
+    arrays = {"x": plain.operands(2, sizes[0], heads, 16, kv_len=sizes[1]), "weights": weights}
 
-    def fused(given):
-        score_mod = make(given["weights"])
+    def fused(arrays):
+        score_mod = make(arrays["weights"])
         return dot_product_attention(
-            *given["x"], mask=mask, score_mod=score_mod, backend=backend.name
+            *arrays["x"], mask=mask, score_mod=score_mod, backend=backend.name
         )
 
-    def dense(given):
-        score_mod = jnp.vectorize((reference or make)(given["weights"]))
-        return dense_attention(*given["x"], mask, None, score_mod)
+    def dense(arrays):
+        score_mod = jnp.vectorize((reference or make)(arrays["weights"]))
+        return dense_attention(*arrays["x"], mask, None, score_mod)
 
-    return [with_gradients(one, jnp.float32)(given) for one in (fused, dense)]
+    return [with_gradients(attend, jnp.float32)(arrays) for attend in (fused, dense)]
 
 
 @each("functions")
@@ -62,7 +62,9 @@ def test_stock_keeps_its_forward_mode_through_a_guarded_term(backend):
     x, weights = plain.operands(1, 8, 1, 8), 1 + abs(noise(4, 8))
 
     def loss(w):
-        score_mod = lambda s, b, h, q, kv: s + jnp.log(w[kv])  # noqa: E731
+        def score_mod(s, b, h, q, kv):
+            return s + jnp.log(w[kv])
+
         return dot_product_attention(*x, score_mod=score_mod, backend="stock").sum()
 
     assert_matches(jax.jacfwd(loss)(weights), jax.grad(loss)(weights))
@@ -101,5 +103,7 @@ def test_functions_that_triton_once_mistook(backend, make):
 @only("triton")
 @pytest.mark.parametrize("shape", [(1023,), (1025,), (64, 64)], ids=str)
 def test_the_gradient_of_a_table_of_each_size(backend, shape):
-    make = lambda w: lambda s, b, h, q, kv: s + w[*(13 * (q - kv) % n for n in shape)]  # noqa: E731
+    def make(w):
+        return lambda s, b, h, q, kv: s + w[*(13 * (q - kv) % n for n in shape)]
+
     assert_matches(*beside_dense(backend, noise(4, *shape), make, sizes=(70, 70), heads=1))

@@ -24,6 +24,7 @@ PACKED = {"causal": True, "segment_ids": IDS}
 
 
 def arrays(length=LENGTH, heads=HEADS):
+    """Returns the operands, under "x", and the arrays that a score function may close over."""
     return {
         "x": plain.operands(ROWS, length, heads, 16, kv_heads=heads // 2),
         "gate": noise(4, ROWS, heads, length),
@@ -32,14 +33,14 @@ def arrays(length=LENGTH, heads=HEADS):
     }
 
 
-def gated(given):
-    """It closes over an array for each of the query, the key, the head and the distance."""
+def gated(inputs):
+    """Returns a score function that looks up the query, the key, the head and the distance."""
 
     def score_mod(score, b, h, q, kv):
-        near = given["table"][h, jnp.clip(q - kv, -10, 10) + 10]
+        near = inputs["table"][h, jnp.clip(q - kv, -10, 10) + 10]
         return (
-            score * given["temperature"][h]
-            + jnp.tanh(given["gate"][b, h, q] - given["gate"][b, h, kv])
+            score * inputs["temperature"][h]
+            + jnp.tanh(inputs["gate"][b, h, q] - inputs["gate"][b, h, kv])
             + near
         )
 
@@ -51,19 +52,21 @@ def banded(b, h, q, kv):
     return ((q - kv < 70 + 9 * b) | (kv < h)) & ((q < 140) | (h > 0))
 
 
-def compare(backend, given, fields, score=gated, mask_mod=banded, **options):
-    def fused(given):
+def compare(backend, inputs, fields, score=gated, mask_mod=banded, **options):
+    """Checks a backend against dense attention. `score` makes the score function from `inputs`."""
+
+    def fused(inputs):
         mask = Mask(mask_mod=mask_mod, **fields)
         return dot_product_attention(
-            *given["x"], mask=mask, score_mod=score(given), backend=backend.name, **options
+            *inputs["x"], mask=mask, score_mod=score(inputs), backend=backend.name, **options
         )
 
-    def dense(given):
+    def dense(inputs):
         cap = options.get("logit_cap")
-        return dense_attention(*given["x"], Mask(**fields), mask_mod, score(given), cap)
+        return dense_attention(*inputs["x"], Mask(**fields), mask_mod, score(inputs), cap)
 
-    got = with_gradients(fused, jnp.float32)(given)
-    assert_matches(got, with_gradients(dense, jnp.float32)(given))
+    got = with_gradients(fused, jnp.float32)(inputs)
+    assert_matches(got, with_gradients(dense, jnp.float32)(inputs))
 
 
 @each("functions")
@@ -74,27 +77,27 @@ def test_both_functions_under_packing_and_a_cap(backend):
 @each("functions")
 @pytest.mark.long(but=["triton-float32", "stock"])
 def test_a_step_of_decoding_counts_from_the_offset(backend):
-    given = arrays()
-    given["x"][0] = given["x"][0][:, :2]
-    compare(backend, given, {"causal": True, "q_offset": np.array([139, 60], np.int32)})
+    inputs = arrays()
+    inputs["x"][0] = inputs["x"][0][:, :2]
+    compare(backend, inputs, {"causal": True, "q_offset": np.array([139, 60], np.int32)})
 
 
 @pytest.mark.long(but=["triton-float32"])
 @each("functions")
 def test_a_score_that_is_nan_where_it_is_hidden(backend):
-    def weight(given, h, q, kv):
-        return given["temperature"][h] + given["table"][h, abs(q - kv) % 21]
+    def weight(inputs, h, q, kv):
+        return inputs["temperature"][h] + inputs["table"][h, abs(q - kv) % 21]
 
-    def score(given):
-        return lambda s, b, h, q, kv: s - weight(given, h, q, kv) * jnp.log(1.0 + q - kv)
+    def score(inputs):
+        return lambda s, b, h, q, kv: s - weight(inputs, h, q, kv) * jnp.log(1.0 + q - kv)
 
-    def finite(given):
-        return lambda s, b, h, q, kv: s - weight(given, h, q, kv) * jnp.log(1.0 + abs(q - kv))
+    def finite(inputs):
+        return lambda s, b, h, q, kv: s - weight(inputs, h, q, kv) * jnp.log(1.0 + abs(q - kv))
 
     def attend(score):
         return with_gradients(
-            lambda given: dot_product_attention(
-                *given["x"], is_causal=True, score_mod=score(given), backend=backend.name
+            lambda inputs: dot_product_attention(
+                *inputs["x"], is_causal=True, score_mod=score(inputs), backend=backend.name
             ),
             jnp.float32,
         )(arrays(20, heads=2))
@@ -105,12 +108,12 @@ def test_a_score_that_is_nan_where_it_is_hidden(backend):
 @pytest.mark.long
 @only("triton")
 def test_a_table_too_large_for_a_program_to_sum(backend):
-    given = arrays(40) | {"table": noise(5, HEADS, 40, 40)}
+    inputs = arrays(40) | {"table": noise(5, HEADS, 40, 40)}
     compare(
         backend,
-        given,
+        inputs,
         {},
-        lambda given: lambda s, b, h, q, kv: s + given["table"][h, q % 37, kv - q],
+        lambda inputs: lambda s, b, h, q, kv: s + inputs["table"][h, q % 37, kv - q],
     )
 
 
@@ -149,8 +152,8 @@ def test_indices_are_those_of_the_whole_call_on_a_mesh(backend, mesh, fields):
 
 @only("blockwise")
 def test_the_rows_that_a_mesh_adds_reach_no_gradient(backend):
-    def score(given):
-        return lambda s, b, h, q, kv: given["table"][0, 0] * s / (3 + given["gate"][b, 0, 0])
+    def score(inputs):
+        return lambda s, b, h, q, kv: inputs["table"][0, 0] * s / (3 + inputs["gate"][b, 0, 0])
 
     compare(backend, arrays(16), {}, score, None, sharding=meshes.rows_on(data=3))
 
@@ -159,27 +162,27 @@ def test_the_rows_that_a_mesh_adds_reach_no_gradient(backend):
 @only("blockwise")
 def test_on_a_mesh_with_explicit_axes(backend):
     meshes.mesh(data=2, model=2)
-    grid, given = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2), arrays(24)
+    grid, inputs = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2), arrays(24)
 
-    def attend(given):
+    def attend(inputs):
         mask = Mask(mask_mod=banded)
         return dot_product_attention(
-            *given["x"],
+            *inputs["x"],
             mask=mask,
-            score_mod=gated(given),
+            score_mod=gated(inputs),
             backend=backend.name,
             return_max_logit=True,
         )
 
     with precision(jnp.float32):
-        wanted = attend(jax.tree.map(jnp.asarray, given))
+        wanted = attend(jax.tree.map(jnp.asarray, inputs))
         specs = {
             "x": [P("data", None, "model")] * 3,
             "gate": P("data", "model"),
             "table": P("model"),
             "temperature": P(),
         }
-        placed = jax.device_put(given, jax.tree.map(lambda spec: NamedSharding(grid, spec), specs))
+        placed = jax.device_put(inputs, jax.tree.map(lambda spec: NamedSharding(grid, spec), specs))
         with jax.set_mesh(grid):
             assert_matches(jax.jit(attend)(placed), wanted)
 
@@ -201,8 +204,8 @@ def test_operations_that_hold_functions_on_a_current_mesh(backend, kind):
     """A branch or a custom derivative remembers the mesh that it was traced on."""
     meshes.mesh(data=2, model=2)
     axis_type = AxisType.Explicit if kind == "explicit" else AxisType.Auto
-    grid, given = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2), arrays(24)
-    given = {"x": given["x"], "table": given["table"]}
+    grid, inputs = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2), arrays(24)
+    inputs = {"x": inputs["x"], "table": inputs["table"]}
     specs = {"x": [P("data", None, "model")] * 3, "table": P("model")}
     buckets = np.arange(21, dtype=np.int32)[::-1]
 
@@ -210,30 +213,30 @@ def test_operations_that_hold_functions_on_a_current_mesh(backend, kind):
         score = with_twice_the_gradient(jax.nn.softplus(score), 1 + q % 2)
         return jax.lax.cond(score > 1, lambda: jnp.sqrt(score), lambda: jax.nn.relu(score))
 
-    def fused(given):
-        bias = DistanceBias(table=given["table"], buckets=buckets)
-        return dot_product_attention(*given["x"], bias, score_mod=bent, backend=backend.name)
+    def fused(inputs):
+        bias = DistanceBias(table=inputs["table"], buckets=buckets)
+        return dot_product_attention(*inputs["x"], bias, score_mod=bent, backend=backend.name)
 
-    def dense(given):
+    def dense(inputs):
         def score_mod(score, b, h, q, kv):
-            score += given["table"][h, 10 - jnp.clip(kv - q, -10, 10)]
+            score += inputs["table"][h, 10 - jnp.clip(kv - q, -10, 10)]
             score = jnp.log1p(jnp.exp(score)) * (1 + q % 2)
             score = 2 * score - jax.lax.stop_gradient(score)
             return jnp.where(score > 1, jnp.sqrt(score), score)
 
-        return dense_attention(*given["x"], Mask(), None, score_mod, None)
+        return dense_attention(*inputs["x"], Mask(), None, score_mod, None)
 
     if kind == "shard_map":
         fused = jax.shard_map(fused, mesh=grid, in_specs=(specs,), out_specs=specs["x"][0])
 
-    def loss(attend, given):
-        out = attend(given)
+    def loss(attend, inputs):
+        out = attend(inputs)
         return jnp.sum(out * noise(99, *out.shape)), out
 
     with precision(jnp.float32):
         step = jax.jit(jax.grad(loss, argnums=1, has_aux=True), static_argnums=0)
-        wanted = step(dense, given)
-        placed = jax.device_put(given, jax.tree.map(lambda spec: NamedSharding(grid, spec), specs))
+        wanted = step(dense, inputs)
+        placed = jax.device_put(inputs, jax.tree.map(lambda spec: NamedSharding(grid, spec), specs))
         with jax.set_mesh(grid):
             assert_matches(step(fused, placed), wanted)
 
@@ -315,7 +318,7 @@ def test_bad_functions(options, error, message):
 
 @only("cudnn", "splash")
 def test_the_libraries_decline(backend):
-    x = [one.astype(jnp.bfloat16) for one in plain.operands(1, 128, 1, 64)]
+    x = [array.astype(jnp.bfloat16) for array in plain.operands(1, 128, 1, 64)]
     for options in ({"score_mod": lambda s, *_: s}, {"mask": Mask(mask_mod=banded)}):
         with pytest.raises(selection.BackendError, match="takes no mask or score function"):
             dot_product_attention(*x, backend=backend.name, **options)

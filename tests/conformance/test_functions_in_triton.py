@@ -58,7 +58,10 @@ def test_a_mask_has_the_cells_that_numpy_s_operations_give(backend, mask_mod):
 @only("triton")
 def test_a_float64_step_in_a_function(backend):
     x = plain.operands(1, 16, 1, 16)
-    score_mod = lambda s, b, h, q, kv: s - 0.1 * (q - kv).astype(jnp.int64)  # noqa: E731
+
+    def score_mod(s, b, h, q, kv):
+        return s - 0.1 * (q - kv).astype(jnp.int64)
+
     with precision(jnp.float32):
         wanted = dense_attention(*x, score_mod=lambda s, b, h, q, kv: s - 0.1 * (q - kv))
         with jax.enable_x64():
@@ -69,7 +72,11 @@ def test_a_float64_step_in_a_function(backend):
 def test_heads_that_share_their_tiles_kinds(backend, monkeypatch, fresh_traces):
     monkeypatch.setattr(call, "_FEW_KINDS", 0)
     monkeypatch.setattr(call, "_NUMBERS_A_KIND", 2**30)
-    x, mask_mod = plain.operands(1, 150, 2, 16), lambda b, h, q, kv: abs(q - kv) < 20 + 90 * h
+    x = plain.operands(1, 150, 2, 16)
+
+    def mask_mod(b, h, q, kv):
+        return abs(q - kv) < 20 + 90 * h
+
     with precision(jnp.float32):
         got = dot_product_attention(*x, mask=Mask(mask_mod=mask_mod), backend="triton")
         assert_matches(got, dense_attention(*x, mask_mod=mask_mod))
@@ -91,10 +98,11 @@ def test_auto_moves_on_from_a_custom_derivative_that_closes_over_an_array():
 @only("triton")
 def test_an_index_narrower_than_its_table(backend):
     tokens, table = jnp.arange(0, 256, 16, dtype=jnp.uint8), jnp.asarray(noise(0, 300))
-    x, score_mod = (
-        plain.operands(1, 16, 1, 16),
-        lambda s, b, h, q, kv: s + table[tokens[q] ^ tokens[kv]],
-    )
+    x = plain.operands(1, 16, 1, 16)
+
+    def score_mod(s, b, h, q, kv):
+        return s + table[tokens[q] ^ tokens[kv]]
+
     with precision(jnp.float32):
         got = dot_product_attention(*x, score_mod=score_mod, backend=backend.name)
     assert_matches(got, dense_attention(*x, score_mod=score_mod))

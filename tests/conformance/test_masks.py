@@ -15,13 +15,14 @@ from tests.support.samples import LENGTH, PACKED, SEGMENTS, additive
 
 
 def stack_mask(segment_ids, *, causal, packed):
-    """What a stack builds when it is not inside a language model. It has fully masked rows."""
+    """Returns the mask that a stack builds outside a language model. It has fully masked rows."""
     segments = attentions.segment_mask(jnp.asarray(segment_ids)) if packed else None
     inputs, paddings = jnp.zeros((*segment_ids.shape, 1)), jnp.asarray(segment_ids == 0, float)
     return transformers.compute_attention_masks_for_fprop(inputs, paddings, causal, segments)[0]
 
 
 def square_masks():
+    """Yields a name and a mask, for each kind that self attention may be handed."""
     random = np.random.default_rng(0).random((2, 1, LENGTH, LENGTH))
     behind = np.arange(LENGTH)[:, None] - np.arange(LENGTH)
     follows = jnp.asarray(samples.positions(PACKED) >= 5, float)

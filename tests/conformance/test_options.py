@@ -16,7 +16,7 @@ GroupedQuery = grouped_query_attention.GroupedQueryAttention
 
 
 def check(backend, pair):
-    """On packed rows, without and with fully masked queries."""
+    """Checks a layer on packed rows, without and with fully masked queries."""
     mask = samples.packed_mask()
     pair.check(backend, samples.sequences(), mask)
     hidden = additive(PACKED != 0)[:, None, :, None]

@@ -36,6 +36,8 @@ DOCUMENTED_FACTOR = 25  # times the rounding error
 
 
 class Random:
+    """A seeded source of choices and of a mask's arrays."""
+
     def __init__(self, *seed):
         self.numpy = np.random.default_rng(seed)
 
@@ -51,13 +53,13 @@ class Random:
         return ids % 3 if self.chance(0.2) else ids
 
     def flags(self, batch, size):
-        """True at the end, at the start, or anywhere."""
+        """Returns booleans that are True at the end of each row, at its start, or anywhere."""
         place, edge = np.arange(size), self.numpy.integers(size + 1, size=(batch, 1))
         return self.pick(place >= edge, place < edge // 2, self.numpy.random((batch, size)) < 0.2)
 
 
 class Case:
-    """What is fixed when tracing."""
+    """The sizes and options that a seed picks. They are fixed when the program is traced."""
 
     def __init__(self, seed):
         self.seed, random = seed, Random(seed)
@@ -88,12 +90,13 @@ class Case:
         self.sinks = self.options["extra_logit"] is not None and random.chance(0.5)
         self.traced_scale = random.chance(0.2)
 
-    def place(self, config):
+    def use_a_real_gpu_if_asked(self, config):
         """With `--gpu`, the real card takes the place of the emulated chip."""
         if config.getoption("gpu"):
             self.backend = backends.Backend(self.backend.name, self.backend.dtype)
 
     def mask(self, draw):
+        """Returns the mask for one draw of the data."""
         random, batch, q_len, kv_len = Random(self.seed, draw), self.batch, self.q_len, self.kv_len
         data = {
             "segment_ids": random.ids(batch, q_len),
@@ -121,12 +124,16 @@ class Case:
             assert_matches(got, reference, stock, rounding=2 * rounding)
             return
         assert_matches(got["out"], reference["out"], stock["out"], rounding=2 * rounding)
-        stock_s = errors(stock, reference)
+        stock_errors = errors(stock, reference)
         for name, error in errors(got, reference).items():
-            assert error <= DOCUMENTED_FACTOR * max(stock_s[name], rounding), name
+            assert error <= DOCUMENTED_FACTOR * max(stock_errors[name], rounding), name
 
     def expected_refusal(self):
-        """The limits in docs/support.md, written out again, so that a new refusal is a failure."""
+        """Returns part of the error that the backend should raise, or None if it should run.
+
+        These are the limits in docs/support.md, written out again, so that a new refusal is a
+        failure.
+        """
         name = self.backend.name
         has_bias = "relative_bias_tpl" in self._layer()[1] if self.through_layer else self.bias
         if name == "splash" and has_bias:
@@ -140,9 +147,9 @@ class Case:
         left, right = self.window or (None, None)
         causal = self.causal or right == 0
         has_prefix = self.causal and right != 0 and "prefix" in self.fields
-        left_bites = left is not None and left < self.q_len - 1
-        right_bites = bool(right) and right < self.kv_len - 1 and (has_prefix or not causal)
-        has_window, same_lengths = left_bites or right_bites, self.q_len == self.kv_len
+        left_hides_keys = left is not None and left < self.q_len - 1
+        right_hides_keys = bool(right) and right < self.kv_len - 1 and (has_prefix or not causal)
+        has_window, same_lengths = left_hides_keys or right_hides_keys, self.q_len == self.kv_len
         head_shards = self.mesh.get("model", 1)
         heads = self.heads + -self.heads % head_shards
         on_ring = self.transform == "mesh" and heads % (head_shards * self.mesh["seq"])
@@ -157,14 +164,53 @@ class Case:
         return None
 
     def run(self):
+        """Checks the case against stock Praxis, on each draw of the data."""
         with self.backend.in_force():
-            (self._check_layer if self.through_layer else self._check_function)()
+            if self.through_layer:
+                self._check_layer()
+            else:
+                self._check_function()
 
     def _check_function(self):
         dtype = self.backend.dtype
-        sharding = meshes.rows_on(**self.mesh) if self.transform == "mesh" else None
+        fused = with_gradients(self._fused_function(), dtype)
+        stock = {kind: with_gradients(self._on_praxis, kind) for kind in (jnp.float32, dtype)}
+        random = Random(self.seed, DRAWS)
+        x = self._operands(random)
+        for draw in range(DRAWS):
+            mask, allowed = self.mask(draw), self.allowed(draw)
+            got = fused(x, mask)
+            self.compare(got, stock[jnp.float32](x, allowed), stock[dtype](x, allowed))
 
-        distance = np.arange(self.kv_len) - np.arange(self.q_len)[:, None]
+            # A token has no effect at all on a query that may not see it.
+            token = random.numpy.integers(self.kv_len)
+            changed = [array.copy() for array in x]
+            changed[1][:, token] += 3
+            changed[2][:, token] += 3
+            blind = allowed[:, 0].any(axis=-1) & ~allowed[:, 0, :, token]
+            before = np.asarray(got["out"])[blind]
+            after = np.asarray(fused(changed, mask)["out"])[blind]
+            np.testing.assert_array_equal(before, after)
+
+    def _operands(self, random):
+        bias_shape = random.pick(1, self.batch), random.pick(1, self.heads), self.q_len, self.kv_len
+        x = plain.operands(
+            self.batch,
+            self.q_len,
+            self.heads,
+            self.head_dim,
+            kv_len=self.kv_len,
+            kv_heads=self.kv_heads,
+            bias=bias_shape if self.bias else None,
+        )
+        x[2] = noise(2, *x[2].shape[:3], self.value_dim)
+        if self.by_distance:
+            x[3] = x[3][:1]
+        return x
+
+    def _fused_function(self):
+        """Returns our attention as a function of the operands and a mask, under its transform."""
+        sharding = meshes.rows_on(**self.mesh) if self.transform == "mesh" else None
 
         def attend(x, mask):
             options = {"backend": self.backend.name, "sharding": sharding, **self.options}
@@ -177,47 +223,26 @@ class Case:
                 options["scale"] = 1 / jnp.sqrt(self.head_dim)
             return dot_product_attention(*x, mask=mask, **options)
 
-        def on_praxis(x, allowed):
-            query, key, value, *bias = x
-            if self.by_distance:
-                table = jnp.resize(bias[0][0, :, 0], (bias[0].shape[1], 5))
-                bias = [table[None, :, np.clip(distance, -2, 2) + 2]]
-            # Praxis needs one head size, so the values go through it a slice at a time.
-            size = self.head_dim
-            value = jnp.pad(value, [(0, 0)] * 3 + [(0, -self.value_dim % size)])
-            parts = jnp.split(value, value.shape[3] // size, axis=3)
-            outs = [plain.attend([query, key, v, *bias], allowed, **self.options) for v in parts]
-            return jnp.concatenate(outs, axis=3)[..., : self.value_dim]
-
         def row_by_row(x, mask):
-            x = [jnp.broadcast_to(one, (self.batch, *one.shape[1:])) for one in x]
-            return jax.vmap(attend)(*jax.tree.map(lambda one: one[:, None], (x, mask)))[:, 0]
+            x = [jnp.broadcast_to(array, (self.batch, *array.shape[1:])) for array in x]
+            return jax.vmap(attend)(*jax.tree.map(lambda array: array[:, None], (x, mask)))[:, 0]
 
         transformed = {"remat": jax.checkpoint(attend), "vmap": row_by_row}
-        fused = with_gradients(transformed.get(self.transform, attend), dtype)
-        stock = {kind: with_gradients(on_praxis, kind) for kind in (jnp.float32, dtype)}
-        random = Random(self.seed, DRAWS)
-        bias = random.pick(1, self.batch), random.pick(1, self.heads), self.q_len, self.kv_len
-        x = plain.operands(
-            self.batch, self.q_len, self.heads, self.head_dim,
-            kv_len=self.kv_len, kv_heads=self.kv_heads, bias=bias if self.bias else None,
-        )  # fmt: skip
-        x[2] = noise(2, *x[2].shape[:3], self.value_dim)
-        if self.by_distance:
-            x[3] = x[3][:1]
-        for draw in range(DRAWS):
-            mask, allowed = self.mask(draw), self.allowed(draw)
-            got = fused(x, mask)
-            self.compare(got, *(stock[kind](x, allowed) for kind in (jnp.float32, dtype)))
+        return transformed.get(self.transform, attend)
 
-            # No effect at all on a query that may not see it: earlier, or in another document.
-            token = random.numpy.integers(self.kv_len)
-            changed = [one.copy() for one in x]
-            changed[1][:, token] += 3
-            changed[2][:, token] += 3
-            blind = allowed[:, 0].any(axis=-1) & ~allowed[:, 0, :, token]
-            before, after = (np.asarray(one["out"])[blind] for one in (got, fused(changed, mask)))
-            np.testing.assert_array_equal(before, after)
+    def _on_praxis(self, x, allowed):
+        """Returns stock Praxis's output for the same call."""
+        query, key, value, *bias = x
+        if self.by_distance:
+            distance = np.arange(self.kv_len) - np.arange(self.q_len)[:, None]
+            table = jnp.resize(bias[0][0, :, 0], (bias[0].shape[1], 5))
+            bias = [table[None, :, np.clip(distance, -2, 2) + 2]]
+        # Praxis needs one head size, so the values go through it a slice at a time.
+        size = self.head_dim
+        value = jnp.pad(value, [(0, 0)] * 3 + [(0, -self.value_dim % size)])
+        parts = jnp.split(value, value.shape[3] // size, axis=3)
+        outs = [plain.attend([query, key, v, *bias], allowed, **self.options) for v in parts]
+        return jnp.concatenate(outs, axis=3)[..., : self.value_dim]
 
     def _check_layer(self):
         cls, fields = self._layer()
@@ -234,6 +259,7 @@ class Case:
             self.compare(*(pair.run(*run, inputs, mask) for run in runs))
 
     def _layer(self):
+        """Returns the class and the fields of the case's Praxis layer."""
         random = Random(self.seed, DRAWS)
         fields = {
             "num_heads": self.heads,
@@ -269,16 +295,19 @@ class Case:
 @pytest.mark.parametrize("seed", range(60), ids="seed {}.".format)
 def test_matches_stock_or_declines_as_expected(seed, fresh_traces, request):
     case = Case(seed)
-    case.place(request.config)
-    if reason := case.backend.skip_reason():
+    case.use_a_real_gpu_if_asked(request.config)
+    reason = case.backend.skip_reason()
+    if reason:
         pytest.skip(reason)
-    if expected := case.expected_refusal():
+    expected = case.expected_refusal()
+    if expected:
         with pytest.raises(selection.BackendError, match=expected):
             case.run()
     else:
         case.run()
 
 
+# Each of these plants a fault, and returns a test for the cases that reach it.
 def drop_the_mask(patch):
     patch.setattr(praxis_masks, "from_praxis", lambda *_: LayerMask(Mask(causal=True)))
     return lambda case: case.through_layer and "segment_ids" in case.fields and not case.window
@@ -304,13 +333,18 @@ def leave_the_bias_unscaled(patch):
 @pytest.mark.parametrize("plant", [drop_the_mask, widen_the_window, leave_the_bias_unscaled])
 def test_a_planted_fault_is_caught(plant, monkeypatch, fresh_traces, request):
     reaches = plant(monkeypatch)
-    cases = map(Case, itertools.count())
-    case = next(
-        case for case in cases
-        if case.backend.name == "cudnn" and case.q_len == case.kv_len > 16 and reaches(case)
-        and set(case.fields) <= {"segment_ids"} and case.window != (2, 5)
-        and case.transform != "mesh"
-    )  # fmt: skip
-    case.place(request.config)
+
+    def shows_the_fault(case):
+        return (
+            case.backend.name == "cudnn"
+            and case.q_len == case.kv_len > 16
+            and reaches(case)
+            and set(case.fields) <= {"segment_ids"}
+            and case.window != (2, 5)
+            and case.transform != "mesh"
+        )
+
+    case = next(filter(shows_the_fault, map(Case, itertools.count())))
+    case.use_a_real_gpu_if_asked(request.config)
     with pytest.raises(AssertionError, match="is off by"):
         case.run()

@@ -23,6 +23,7 @@ QUERY, CACHE = noise(0, 9, 2, 16), noise(1, 3, 40, 1, 16)
 
 @pytest.fixture(scope="module")
 def manual():
+    """Runs the code of docs/serving.md, and gives the names that it defines."""
     names = {"__name__": "serving"}
     exec("\n".join(blocks(PAGES[ROOT / "docs/serving.md"], "python")), names)
     return names
@@ -33,7 +34,7 @@ def manual():
 def test_every_value_of_8_bits_is_widened_exactly(backend, dtype, monkeypatch, fresh_traces):
     if dtype == "by its bits":  # as on an A100
         monkeypatch.setattr(
-            call.Call, "_fp8_format", lambda _, x: "e4m3, by its bits" * (x.itemsize == 1)
+            call.Call, "_fp8_format", lambda _, x: "e4m3, by its bits" if x.itemsize == 1 else ""
         )
         dtype = jnp.float8_e4m3fn
     value = np.arange(256, dtype=np.uint8).view(dtype).reshape(1, 1, 1, 256)
@@ -60,8 +61,12 @@ def test_the_largest_logits_of_a_mixed_batch_on_an_explicit_mesh(backend):
     cache = np.repeat(CACHE, 2, axis=2)
 
     def largest(query, cache, name):
-        given = {"query_starts": np.int32([0, 4, 4, 8]), "return_max_logit": True, "backend": name}
-        return dot_product_attention(query, cache, cache, **given)[1][::2]
+        options = {
+            "query_starts": np.int32([0, 4, 4, 8]),
+            "return_max_logit": True,
+            "backend": name,
+        }
+        return dot_product_attention(query, cache, cache, **options)[1][::2]
 
     with precision(jnp.float32):
         logits = np.einsum("tnh,bsnh->btns", QUERY, cache) / 4
@@ -92,9 +97,8 @@ def test_one_program_serves_any_mix_and_any_traced_starts(backend):
                 wanted[tokens] = dense_attention(query[None, tokens], keys, -keys, mask)[0]
             np.testing.assert_allclose(attend(jnp.array(starts)), wanted, atol=1e-5)
     with precision(jnp.float32):  # the emulator raises at any load outside the arrays
-        got, clamped = (
-            attend(jnp.array(one)) for one in ([-5, 90, 7, 2**30, 0], [0, 90, 90, 150, 150])
-        )
+        got = attend(jnp.array([-5, 90, 7, 2**30, 0]))
+        clamped = attend(jnp.array([0, 90, 90, 150, 150]))
     np.testing.assert_array_equal(got, clamped)
     assert attend._cache_size() == 1
 
@@ -118,17 +122,17 @@ def test_one_program_serves_any_mix_and_any_traced_starts(backend):
     ],
 )
 def test_bad_input(arguments, message):
-    given = {"query": QUERY, "key": CACHE, "value": CACHE, "query_starts": [0, 1, 2, 9]}
+    valid = {"query": QUERY, "key": CACHE, "value": CACHE, "query_starts": [0, 1, 2, 9]}
     with pytest.raises(ValueError, match=message):
-        dot_product_attention(**given | arguments)
+        dot_product_attention(**valid | arguments)
 
 
 @each("cache")
 @pytest.mark.parametrize("name", ["key_scale", "value_scale", "query_starts", "value_size"])
 def test_there_is_no_gradient(backend, name):
-    given = {name: {"query_starts": [0, 1, 2, 9], "value_size": 8}.get(name, 0.5)}
+    options = {name: {"query_starts": [0, 1, 2, 9], "value_size": 8}.get(name, 0.5)}
     query = QUERY if name == "query_starts" else QUERY.reshape(3, 3, 2, 16)
-    attend = functools.partial(dot_product_attention, backend=backend.name, **given)
+    attend = functools.partial(dot_product_attention, backend=backend.name, **options)
     with pytest.raises(NotImplementedError, match=f"{name} has no gradient"):
         jax.eval_shape(
             jax.grad(lambda q: attend(q, CACHE, None if name == "value_size" else CACHE).sum()),
@@ -141,12 +145,12 @@ def test_the_self_check_covers_a_served_call(monkeypatch, fresh_traces, request)
     request.addfinalizer(self_check.forget)
 
     def trace():
-        pool, options = (
-            jnp.zeros((6, 16, 1, 24), jnp.int8),
-            {"page_table": np.zeros((3, 2), np.int32)},
-        )
-        options |= {"key_scale": jnp.ones((6, 16, 1, 1)), "value_size": 16, "backend": "triton"}
-        options |= {
+        pool = jnp.zeros((6, 16, 1, 24), jnp.int8)
+        options = {
+            "page_table": np.zeros((3, 2), np.int32),
+            "key_scale": jnp.ones((6, 16, 1, 1)),
+            "value_size": 16,
+            "backend": "triton",
             "query_starts": [0, 1, 2, 9],
             "mask": Mask(causal=True, q_offset=np.int32([1, 2, 3])),
         }
@@ -173,17 +177,20 @@ def test_the_manual_s_server_generates_what_plain_attention_does(backend, dtype,
         x = weights["embedding"][jnp.array(tokens)] + weights["position"][: len(tokens)]
         query, key, value = (jnp.einsum("td,dnh->tnh", x, weights[name])[None] for name in "qkv")
         if dtype == jnp.int8:
-            key, value = (jnp.multiply(*manual["quantised"](one, dtype)) for one in (key, value))
+            key, value = (jnp.multiply(*manual["quantised"](rows, dtype)) for rows in (key, value))
         out = jax.nn.dot_product_attention(query, key, value, is_causal=True)[0, -1]
         return int(((x[-1] + out.ravel()) @ weights["output"]).argmax())
 
     with precision(jnp.float32):
         jax.clear_caches()
-        got, wanted = manual["generate"](prompts, 4, dtype), [list(one) for one in prompts]
+        got, wanted = (
+            manual["generate"](prompts, 4, dtype),
+            [list(sequence) for sequence in prompts],
+        )
         for _ in range(4):
-            wanted = [[*one, next_token(one)] for one in wanted]
+            wanted = [[*sequence, next_token(sequence)] for sequence in wanted]
     assert got == wanted
-    assert len({token for one in got for token in one[-4:]}) > 4
+    assert len({token for sequence in got for token in sequence[-4:]}) > 4
 
 
 @only("blockwise")
@@ -207,7 +214,9 @@ def test_the_manual_s_pax_layer_decodes_from_8_bits(backend, manual):
             variables | cache, decoder_utils.pad_state_fn(5), method=model.transform_decode_state
         )
         out, cache = apply(variables | cache, tokens[:, 11], method=model.extend_step)
-        return out.logits, {one.dtype.name for one in jax.tree.leaves(cache) if np.size(one) > 500}
+        return out.logits, {
+            leaf.dtype.name for leaf in jax.tree.leaves(cache) if np.size(leaf) > 500
+        }
 
     with base_layer.JaxContext.new_context(), precision(jnp.float32):
         (got, kept), (wanted, _) = logits(manual["Int8Cache"]), logits(layers.DotProductAttention)

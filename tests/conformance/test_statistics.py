@@ -20,9 +20,17 @@ def test_the_largest_visible_logit(backend):
 
     def attend(query):
         return dot_product_attention(
-            query, key, value, mask=mask, scale=-0.5, logit_cap=9.0, extra_logit=20.0,
-            return_residual=True, return_max_logit=True, backend=backend.name,
-        )  # fmt: skip
+            query,
+            key,
+            value,
+            mask=mask,
+            scale=-0.5,
+            logit_cap=9.0,
+            extra_logit=20.0,
+            return_residual=True,
+            return_max_logit=True,
+            backend=backend.name,
+        )
 
     with precision(jnp.float32):
         (_, lse, largest), pull_back = jax.vjp(attend, query)

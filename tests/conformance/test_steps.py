@@ -27,7 +27,7 @@ PROMPT, ROOM = 6, 16
 def step(
     cls, backend, *, tokens=1, prefixes=(), copies=1, slope=0.0, spare=0, cross=False, **fields
 ):
-    """The output of a step in a cache that holds 11 tokens. The last row sees nothing.
+    """Returns the output of a step in a cache that holds 11 tokens. The last row sees nothing.
 
     `prefixes` has the number of samples for each lazy prefix, and `copies` the number of queries
     that share a row of an ordinary cache. `slope` gives the mask values other than 0, and
@@ -71,12 +71,13 @@ def step(
 
 
 def check(cls, backend, expected, **settings):
+    """Asserts that a step on `backend` runs on `expected`, and matches stock."""
     with selection.recording() as choices:
         got = step(cls, backend, **settings)
-    of_steps = [choice for name, choice in choices.items() if "extend_step" in name]
-    assert {choice.backend for choice in of_steps} == {expected}
+    step_choices = [choice for name, choice in choices.items() if "extend_step" in name]
+    assert {choice.backend for choice in step_choices} == {expected}
     assert_matches(got, step(cls, None, **settings))
-    return of_steps
+    return step_choices
 
 
 CAPPED = {"atten_logit_cap": 1.0}
@@ -215,6 +216,11 @@ def test_on_a_mesh_no_step_moves_the_cache(sizes, expected):
     annotations = LAZY.ActivationSharding(blnh=["data", "seq", "model", None])
     with meshes.mesh(**sizes):
         check(
-            LAZY, "blockwise", expected, prefixes=(2,), mesh_axis_names=list(sizes),
-            ici_mesh_shape=list(sizes.values()), activation_split_dims_mapping=annotations,
-        )  # fmt: skip
+            LAZY,
+            "blockwise",
+            expected,
+            prefixes=(2,),
+            mesh_axis_names=list(sizes),
+            ici_mesh_shape=list(sizes.values()),
+            activation_split_dims_mapping=annotations,
+        )

@@ -18,9 +18,9 @@ every_variant = pytest.mark.parametrize("variant", VARIANTS)
 
 
 def by_definition(case, query, key, value, d_out):
-    """The output and the gradients, in float64, with no automatic differentiation."""
+    """Returns the output and the gradients, in float64, with no automatic differentiation."""
     query, key, value, d_out = (
-        np.float64(one).swapaxes(1, 2) for one in (query, key, value, d_out)
+        np.float64(array).swapaxes(1, 2) for array in (query, key, value, d_out)
     )
     scale, has_gates = query.shape[3] ** -0.5, case.name == "forgetting_gate"
     allowed = [case.allowed(row, range(case.q_len), SHAPE.length) for row in range(SHAPE.rows)]
@@ -33,8 +33,8 @@ def by_definition(case, query, key, value, d_out):
     weights /= weights.sum(axis=3, keepdims=True)
     out = weights @ value
     d_logits = weights * (d_out @ value.mT - (d_out * out).sum(axis=3, keepdims=True))
-    found = out, scale * d_logits @ key, scale * d_logits.mT @ query, weights.mT @ d_out
-    results = [one.swapaxes(1, 2) for one in found]
+    by_head = out, scale * d_logits @ key, scale * d_logits.mT @ query, weights.mT @ d_out
+    results = [array.swapaxes(1, 2) for array in by_head]
     if has_gates:
         d_gates = [d_logits[..., token:, :token].sum(axis=(2, 3)) for token in range(SHAPE.length)]
         results.append(np.stack(d_gates, axis=2))

@@ -50,8 +50,8 @@ def test_every_template_is_found_and_the_original_is_left_alone():
     before = copy.deepcopy(config)
     fused = fuse_attention(config, "cudnn", attention_dtype=jnp.bfloat16, max_segments=3)
     assert config == before
-    found = list(selectors.select(fused, layers.DotProductAttention))
-    assert [(one.cls, one.backend, one.max_segments) for one in found] == [
+    templates = list(selectors.select(fused, layers.DotProductAttention))
+    assert [(atten.cls, atten.backend, atten.max_segments) for atten in templates] == [
         (CudnnDotProductAttention, "cudnn", 3)
     ] * 3
     assert fuse_attention(fused) == fused

@@ -27,6 +27,8 @@ class Gate:
 
 
 class Forgets(Gate):
+    """A mixin with a forgetting gate as its score function, and sinks and a window as its mask."""
+
     def make_score_mod(self, inputs, segment_pos):
         log_kept = jax.nn.log_sigmoid(inputs @ self.theta.gate)
         total = jnp.cumsum(self.for_all_keys("log_kept", log_kept), axis=1)
@@ -38,7 +40,7 @@ class Forgets(Gate):
 
 
 class ForgetsByArrays(Gate):
-    """On one of Praxis's classes."""
+    """The same attention as `Forgets`, with a dense bias and mask, for one of Praxis's classes."""
 
     def __call__(self, inputs, keys, values, mask, positions, _):
         index = np.arange(inputs.shape[1])
@@ -85,7 +87,10 @@ def test_training_on_packed_rows(backend, stock, ours):
 
 
 def decoded_and_whole(base, backend, *, mixin=Forgets, copies=0, tokens=1, **fields):
-    """The last 2 of 10 tokens, from steps and from one call. A lazy prefix has `copies` samples."""
+    """Returns the outputs for the last 2 of 10 tokens, from steps and from one call.
+
+    With `copies`, the first 8 are a lazy prefix that so many samples share.
+    """
     layer = base_layer.instantiate(
         samples.attention(with_mixin(mixin, base), backend=backend, **fields)
     )
@@ -103,13 +108,13 @@ def decoded_and_whole(base, backend, *, mixin=Forgets, copies=0, tokens=1, **fie
             layer.lazy_broadcast_prefix(copies, 2)
         else:
             layer.transform_decode_state(decoder_utils.pad_state_fn(2))
-        causal, found = attentions.causal_mask(whole), []
+        causal, outputs = attentions.causal_mask(whole), []
         for at in range(0, 2, tokens):
             new, mask = rest[:, at : at + tokens], causal[:, :, 8 + at : 8 + at + tokens]
             new, mask = (new[:, 0], mask[:, :, 0]) if tokens == 1 else (new, mask)
             out = layer.extend_step(new, atten_mask=mask, time_step=8 + at, segment_pos=None)
-            found.append(out.reshape(len(rest), tokens, -1))
-        return jnp.concatenate(found, axis=1), whole[:, 8:]
+            outputs.append(out.reshape(len(rest), tokens, -1))
+        return jnp.concatenate(outputs, axis=1), whole[:, 8:]
 
     context = base_layer.JaxContext.HParams(do_eval=True)
     with base_layer.JaxContext.new_context(hparams=context), precision(jnp.float32):
@@ -145,7 +150,7 @@ def test_decoding_equals_the_whole_sequence(case, name):
 
 
 def looking_up(look_up):
-    """A mixin whose score function adds a lookup in the inputs, with no `for_all_keys`."""
+    """Returns a mixin whose score function adds a lookup in the inputs, with no `for_all_keys`."""
 
     def make_score_mod(self, inputs, segment_pos):
         by_token = jnp.asarray(inputs[..., 0])

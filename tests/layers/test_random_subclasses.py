@@ -24,12 +24,13 @@ HIDDEN = samples.additive(False)
 
 
 def window(array):
+    """Returns a mask in the array's shape, which hides the keys over five places back."""
     ahead = jnp.arange(array.shape[-1]) - jnp.arange(array.shape[-2])[:, None]
     return jnp.broadcast_to(jnp.where(ahead < -5, HIDDEN, 0), array.shape)
 
 
 def summary(array):
-    """A number that changes if the array's values move, and is finite for a mask."""
+    """Returns a number that changes if the array's values move, and is finite for a mask."""
     return jnp.mean(jnp.tanh(array) * jnp.cos(jnp.arange(array.shape[-1]))) * 20
 
 
@@ -85,6 +86,8 @@ PLACES = {
 
 @dataclasses.dataclass
 class Case:
+    """A language model, and the ways in which its subclasses use their arrays."""
+
     attention: str
     kind: str
     remat: bool
@@ -93,7 +96,7 @@ class Case:
     ways: dict[tuple[str, str], str]  # by place and array
 
     @classmethod
-    def of(cls, seed):
+    def from_seed(cls, seed):
         random = np.random.default_rng(seed)
 
         def pick(options):
@@ -106,7 +109,8 @@ class Case:
         bias = bias if attention in TAKES_A_BIAS else None
         uses = [(place, "mask") for place in PLACES]
         uses += [(place, "probabilities") for place in PLACES if place != "stack"]
-        uses += [("_dot_atten", "bias")] * 3 * bool(bias)
+        if bias:
+            uses += [("_dot_atten", "bias")] * 3
         # Praxis's pipeline insists on its own stack, and the grouped layer has no `_dot_atten`.
         absent = {"stack": kind == "pipelined", "_dot_atten": attention == "grouped"}
         uses = [use for use in uses if not absent.get(use[0])]
@@ -116,6 +120,7 @@ class Case:
         return cls(attention, kind, pick([False, True]), bias, pick([False, True]), ways)
 
     def config(self, runs):
+        """Returns the model's config. Its overrides count their calls in `runs`."""
         atten, fields = ATTENTIONS[self.attention]
         if self.attention != "grouped" and self.as_mixin:
             atten = counting_scale_query(atten, runs)
@@ -153,8 +158,8 @@ class Case:
                 return result + total * jnp.sin(result)
             out, probabilities = result
             if "probabilities" in ways:
-                own = probabilities.self_atten if place == "block" else probabilities
-                total += ways["probabilities"](own)[1]
+                of_attention = probabilities.self_atten if place == "block" else probabilities
+                total += ways["probabilities"](of_attention)[1]
             return out + total * jnp.sin(out), probabilities
 
         owner = type("Generated", () if self.as_mixin else (base,), {method: override})
@@ -173,11 +178,12 @@ def counting_scale_query(base, runs):
 # Each of these sees through an object that only imitates an array.
 TELLING_USES = {
     "isinstance": (
-        "plain", {("block", "mask"): "if an array", ("_dot_atten", "bias"): "if an array"}
+        "plain",
+        {("block", "mask"): "if an array", ("_dot_atten", "bias"): "if an array"},
     ),
     "is not None": ("two key heads", {("_dot_atten", "probabilities"): "reads if not None"}),
     "tree.leaves": ("plain", {("block", "probabilities"): "reads the leaves"}),
-}  # fmt: skip
+}
 
 
 @only("blockwise")
@@ -192,7 +198,7 @@ def test_code_that_inspects_an_array_matches_stock(backend, name):
 @pytest.mark.long(but=["seed 0.", "seed 2."])
 @pytest.mark.parametrize("seed", range(24), ids="seed {}.".format)
 def test_a_generated_subclass_matches_stock(backend, seed):
-    check(backend, Case.of(seed))
+    check(backend, Case.from_seed(seed))
 
 
 def check(backend, case):
@@ -211,8 +217,8 @@ def check(backend, case):
     assert_matches(*results)
     assert counts[0] == counts[1]
 
-    with linearity.recording() as found:
+    with linearity.recording() as findings:
         step = subclasses.long_step(backend, config)
     is_linear = set(case.ways.values()) <= HANDS_ON.keys()
-    assert is_linear == (not found and not linearity.arrays_read(step))
+    assert is_linear == (not findings and not linearity.arrays_read(step))
     assert not is_linear or subclasses.SQUARE not in step.as_text()

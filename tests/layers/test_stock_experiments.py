@@ -44,7 +44,7 @@ def test_all_convert_with_no_dense_mask_left(classes):
 
 
 def forward_pass(config):
-    """Compiled for the experiment's mesh. The whole step takes minutes; test_explain.py has one."""
+    """Compiles only the forward pass for the experiment's mesh: the whole step takes minutes."""
     model = base_layer.instantiate(fuse_attention(config.task)).model
     specs = batches.specs(config)
     with compile_target("h100", config.device_count) as devices:
@@ -78,8 +78,8 @@ def forward_pass(config):
 @pytest.mark.long
 def test_one_of_each_family_keeps_its_variables_and_compiles(classes, name, changes, kernels):
     config = stock_experiments.read(classes[name], **SMALL | changes)
-    found = stock_experiments.survey(config)
-    assert found.same_variables
-    assert {group.backend for group in found.layers} <= {"cudnn", "triton"}
-    found = hlo.kernels(forward_pass(config))
-    assert {re.match("fmha|cudnn|triton", name)[0] for name in found} == kernels
+    survey = stock_experiments.survey(config)
+    assert survey.same_variables
+    assert {group.backend for group in survey.layers} <= {"cudnn", "triton"}
+    launched = hlo.kernels(forward_pass(config))
+    assert {re.match("fmha|cudnn|triton", name)[0] for name in launched} == kernels

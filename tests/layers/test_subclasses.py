@@ -26,13 +26,16 @@ from tests.support.subclasses import model
 
 HANDS_ON = {
     "model, stack and block": {
-        "lm": subclasses.Lm, "stack": subclasses.Stack, "block": subclasses.Block,
-        "atten": subclasses.QkNorm, "kind": "repeated",
+        "lm": subclasses.Lm,
+        "stack": subclasses.Stack,
+        "block": subclasses.Block,
+        "atten": subclasses.QkNorm,
+        "kind": "repeated",
     },
     "parallel": {"block": saxml_layers.ParallelTransformer, "atten": subclasses.LearnedQkNorm},
     "multi-query": {"atten": subclasses.MultiQueryQkNorm, "bias": layers.RelativeBias},
     "own ALiBi": {"atten": subclasses.QkNorm, "bias": subclasses.Alibi},
-}  # fmt: skip
+}
 
 
 def check(backend, config):
@@ -42,16 +45,17 @@ def check(backend, config):
 
 
 def assert_linear(backend, config):
-    with linearity.recording() as found:
+    with linearity.recording() as findings:
         assert subclasses.SQUARE not in subclasses.long_step(backend, config).as_text()
-    assert found == []
+    assert findings == []
 
 
 @only("blockwise")
 @pytest.mark.parametrize("name", HANDS_ON)
 @pytest.mark.long(but=["model, stack and block", "multi-query"])
 def test_classes_that_hand_the_mask_on_match_stock_with_no_square_array(backend, name):
-    check(backend, config := model(**HANDS_ON[name]))
+    config = model(**HANDS_ON[name])
+    check(backend, config)
     assert_linear(backend, config)
 
 
@@ -66,7 +70,8 @@ def test_a_class_may_hand_the_mask_through_its_own_remat(backend):
             return super().__call__(inputs, paddings, attention_mask, *args, **kwargs)
 
     original = flax.core.lift.checkpoint
-    check(backend, config := model(block=Rematerialises))
+    config = model(block=Rematerialises)
+    check(backend, config)
     assert_linear(backend, config)
     assert flax.core.lift.checkpoint is original
 
@@ -94,7 +99,8 @@ def test_any_module_name_and_any_way_to_reach_super_is_fused(backend):
         def _dot_atten(self, query, *rest):
             return attend(super(), 2 * query, *rest)
 
-    check(backend, config := model(atten=ThroughAHelper))
+    config = model(atten=ThroughAHelper)
+    check(backend, config)
     assert_linear(backend, config)
 
 
@@ -118,9 +124,8 @@ def test_a_multi_query_class_passes_its_own_bias_or_mask(backend, own):
 @only("blockwise")
 def test_a_subclass_may_pass_a_mask_for_each_head(backend):
     """Praxis's attention takes none, so here the stock class gets it as a bias."""
-    allowed = (noise(2, 1, samples.HEADS, samples.LENGTH, samples.LENGTH) > 0) | np.eye(
-        48, dtype=bool
-    )
+    allowed = noise(2, 1, samples.HEADS, samples.LENGTH, samples.LENGTH) > 0
+    allowed |= np.eye(samples.LENGTH, dtype=bool)
 
     class ByHead(layers.DotProductAttention):
         def _dot_atten(self, query, key, value, atten_mask, relative_bias=None):
@@ -163,10 +168,10 @@ def test_callbacks_run_once_and_later_dropout_has_stock_s_keys(backend):
 
 
 def test_a_class_that_never_calls_super_is_named():
-    with linearity.recording() as found:
+    with linearity.recording() as findings:
         pair = Pair(model(atten=subclasses.OwnAttention), samples.call_language_model)
         pair.shapes("auto", (), PACKED)
-    (finding,) = found
+    (finding,) = findings
     assert finding.reason.startswith("OwnAttention does not call super()._dot_atten")
 
 
@@ -180,9 +185,9 @@ def test_the_advice_about_a_bias_fits_the_layer(name, is_edited, remedy):
             return super()._dot_atten(*args[:-1], 2 * args[-1] if is_edited else args[-1])
 
     pair = Pair(model(atten=Edits, bias=layers.RelativeBias), samples.call_language_model)
-    with testing.emulated_cudnn(), linearity.recording() as found:
+    with testing.emulated_cudnn(), linearity.recording() as findings:
         pair.runner(name, jnp.bfloat16).trace((pair.variables((), PACKED), ()), PACKED)
-    (finding,) = found
+    (finding,) = findings
     assert remedy in finding.reason
     assert ("backend='auto'" in finding.reason) == (name != "auto")
 

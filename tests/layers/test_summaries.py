@@ -1,5 +1,6 @@
 """Pax's summaries say which kernels a step's own data reached."""
 
+import functools
 import re
 
 import jax
@@ -19,18 +20,20 @@ GROUPED = pax_fiddle.Config(multi_query_attention.MultiQueryDotProductAttention,
 
 
 def reporter(config):
+    """Returns a function that runs the fused model on rows of ids, and gives its summaries."""
     shapes = Pair(config, samples.call_language_model).shapes(None, (), np.tile(SPARSE, (2, 1)))
     lm = base_layer.instantiate(fuse_attention(config.set(fprop_dtype=jnp.bfloat16)))
 
     @jax.jit
     def summaries(ids):
-        variables = jax.tree.map(lambda one: jnp.zeros(one.shape), shapes)
-        apply = lambda *a, **k: lm.apply(variables, *a, **k, mutable=[base_layer.SUMMARIES])  # noqa: E731
+        variables = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), shapes)
+        apply = functools.partial(lm.apply, variables, mutable=[base_layer.SUMMARIES])
         with base_layer.JaxContext.new_context():
-            found = samples.call_language_model(apply, (), ids)[1]
+            collections = samples.call_language_model(apply, (), ids)[1]
         by_name = {}
-        for path, value in jax.tree.leaves_with_path(found):
-            if name := re.search("share_on_[a-z]+|documents_a_row", jax.tree_util.keystr(path)):
+        for path, value in jax.tree.leaves_with_path(collections):
+            name = re.search("share_on_[a-z]+|documents_a_row", jax.tree_util.keystr(path))
+            if name:
                 by_name.setdefault(name[0], []).append(jnp.mean(value))
         return {name: sum(values) / len(values) for name, values in by_name.items()}
 

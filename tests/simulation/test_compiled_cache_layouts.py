@@ -20,7 +20,7 @@ ROWS_AND_HEADS = P("data", None, "model")
 
 @dataclasses.dataclass(frozen=True)
 class Server:
-    """On 2 × 4 devices, each of which holds 512 MiB of keys and values."""
+    """A layout of a cache on 2 × 4 devices, each of which holds 512 MiB of keys and values."""
 
     cache: P
     kv_heads: int = 8
@@ -36,6 +36,7 @@ class Server:
         return dot_product_attention(query, key, value, **options)
 
     def compiled(self, kind):
+        """Compiles a step. `kind` is "automatic", "explicit", or "stated" to pass `sharding=`."""
         divided = (*self.cache, None, None, None)
         replicas = 2 if divided[0] else 1
         rows = 32 * replicas // (self.kv_heads // 4 if divided[2] else self.kv_heads)

@@ -13,19 +13,22 @@ ROWS, ROOM = 8, 32768
 
 
 def step(tokens, *, pages=None, head_dim=128, dtype="bfloat16", backend="auto", **where):
-    """With heads of 128 in bfloat16, the cache is 1 GiB."""
+    """Returns a step's lowering and its program. By default, the cache takes 1 GiB."""
 
     def attend(query, key, value, lengths, table):
         mask = Mask(causal=True, q_offset=lengths - tokens) if tokens > 1 else None
         return dot_product_attention(
-            query, key, value, mask=mask, key_value_seq_lengths=lengths, backend=backend,
+            query,
+            key,
+            value,
+            mask=mask,
+            key_value_seq_lengths=lengths,
+            backend=backend,
             page_table=table if pages else None,
-        )  # fmt: skip
+        )
 
-    cache = (
-        ((pages, ROWS * ROOM // pages, 8, head_dim) if pages else (ROWS, ROOM, 8, head_dim)),
-        dtype,
-    )
+    slots = (pages, ROWS * ROOM // pages) if pages else (ROWS, ROOM)
+    cache = (*slots, 8, head_dim), dtype
     table = (ROWS, (pages or ROWS) // ROWS), "int32"
     query = (ROWS, tokens, 32, head_dim), dtype
     return compile_on_a_mesh(attend, query, cache, cache, ((ROWS,), "int32"), table, **where)
@@ -40,9 +43,9 @@ def step(tokens, *, pages=None, head_dim=128, dtype="bfloat16", backend="auto", 
 def test_a_step_makes_nothing_of_the_cache_s_length(call):
     _, compiled = step(**call)
     assert compiled.memory_analysis().temp_size_in_bytes < 32 * MIB
-    made = re.findall(r"= \(?\w+\[([\d,]*)\]\S* (?:fusion|copy|iota)\(", compiled.as_text())
-    assert made
-    assert not [shape for shape in made if str(ROOM) in shape.split(",")]
+    shapes = re.findall(r"= \(?\w+\[([\d,]*)\]\S* (?:fusion|copy|iota)\(", compiled.as_text())
+    assert shapes
+    assert not [shape for shape in shapes if str(ROOM) in shape.split(",")]
 
 
 def test_cudnn_by_name_copies_no_cache():
@@ -61,10 +64,11 @@ def test_a_mesh_that_divides_rows_and_heads_exchanges_nothing():
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_a_step_fits_in_shared_memory(chip, dtype, head_dim):
     lowering, _ = step(16, pages=16384, head_dim=head_dim, dtype=dtype, chip=chip)
-    found = hlo.triton_programs(lowering)
-    assert found
+    programs = hlo.triton_programs(lowering)
+    assert programs
     assert (
-        max(program.shared_bytes for program in found) <= (chips.GPUS[chip].shared_kib - 1) * 1024
+        max(program.shared_bytes for program in programs)
+        <= (chips.GPUS[chip].shared_kib - 1) * 1024
     )
 
 

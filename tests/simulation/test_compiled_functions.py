@@ -53,13 +53,15 @@ def test_vmap_copies_nothing_that_is_shared(kind):
 @pytest.mark.long
 def test_a_product_of_two_vectors_takes_a_program_for_each():
     def loss(weights, x):
-        score_mod = lambda s, b, h, q, kv: s + (weights[q] * weights[kv]).sum()  # noqa: E731
+        def score_mod(s, b, h, q, kv):
+            return s + (weights[q] * weights[kv]).sum()
+
         return dot_product_attention(x, x, x, score_mod=score_mod).sum()
 
     programs = hlo.triton_programs(
         lowered_on_one_gpu(jax.grad(loss), ("float32", 512, 16), (1, 512, 1, 64))
     )
-    assert [one.name for one in programs].count("term_gradient") == 2
+    assert [program.name for program in programs].count("term_gradient") == 2
 
 
 def test_a_function_s_last_product_is_fused_with_nothing():
@@ -73,14 +75,15 @@ def test_a_function_s_last_product_is_fused_with_nothing():
 @pytest.mark.long
 @pytest.mark.parametrize("table", tables.TABLES)
 def test_a_table_s_machine_code(table):
-    found = {
-        one.program: one for one in tables.of_a_table(counts.Case("h100", "bfloat16", 128), table)
+    profiles = {
+        profile.program: profile
+        for profile in tables.of_a_table(counts.Case("h100", "bfloat16", 128), table)
     }
-    ours, queries = found["term_gradient"], found["query_gradient"]
+    ours, queries = profiles["term_gradient"], profiles["query_gradient"]
     assert ours.full <= 3 * queries.full
     assert ours.edge <= 3 * queries.edge
     assert ours.atomics <= 1 / 8
-    assert found["forward"].full <= 25
+    assert profiles["forward"].full <= 25
 
 
 @pytest.mark.long
@@ -94,8 +97,10 @@ def test_the_gradient_of_a_large_table_compiles_to_atomics():
 
     with compile_target("h100") as devices:
         x = jax.ShapeDtypeStruct((1, 4096, 4, 128), jnp.bfloat16, sharding=meshes.rows_on(devices))
-        program = jax.jit(jax.grad(loss)).lower(jax.ShapeDtypeStruct((4, 8192), jnp.float32), x)
-    (gradient,) = (one for one in hlo.triton_programs(program) if one.name == "term_gradient")
+        lowered = jax.jit(jax.grad(loss)).lower(jax.ShapeDtypeStruct((4, 8192), jnp.float32), x)
+    (gradient,) = (
+        program for program in hlo.triton_programs(lowered) if program.name == "term_gradient"
+    )
     assert "atom.global" in gradient.ptx
     assert gradient.spilled_bytes == 0
 

@@ -23,7 +23,7 @@ PROMPT = jax.ShapeDtypeStruct((ROWS, ROOM, samples.WIDTH), jnp.bfloat16)
 
 
 def assert_in_place(step, cache, *rest):
-    """`step(cache, *rest)` must return the new cache, which is then updated where it lies."""
+    """Asserts that `step(cache, *rest)`, which returns the new cache, copies none of it."""
     with compile_target("h100") as devices:
         anywhere = NamedSharding(meshes.mesh(devices, only=1), PartitionSpec())
         jitted = jax.jit(step, in_shardings=anywhere, donate_argnums=0)
@@ -32,7 +32,7 @@ def assert_in_place(step, cache, *rest):
     one_head_of_keys = ROWS * ROOM * HEAD_DIM
     assert compiled.memory_analysis().temp_size_in_bytes < one_head_of_keys  # half of its bytes
     copies = re.findall(r"= bf16\[([\d,]+)\]\S* (?:copy|transpose)\(", compiled.as_text())
-    assert all(math.prod(map(int, one.split(","))) < one_head_of_keys for one in copies)
+    assert all(math.prod(map(int, shape.split(","))) < one_head_of_keys for shape in copies)
 
 
 def long(*values):
@@ -63,14 +63,19 @@ def test_a_praxis_step_copies_no_cache(cls, fields, samples_of_prefix):
             layer.lazy_broadcast_prefix(samples_of_prefix, 64)
 
     def step(cache, others, x, time):
-        length = ROOM + 64 * bool(samples_of_prefix)
+        length = ROOM + 64 if samples_of_prefix else ROOM
         index = jnp.arange(length)
         seen = (index <= time) & (index >= jnp.arange(rows)[:, None, None])
         mask = jnp.where(seen, 0, py_utils.get_large_negative_number(jnp.float32))
         return layer.apply(
-            others | cache, x, atten_mask=mask, time_step=time, segment_pos=None,
-            method="extend_step", mutable=[base_layer.DECODE_CACHE],
-        )  # fmt: skip
+            others | cache,
+            x,
+            atten_mask=mask,
+            time_step=time,
+            segment_pos=None,
+            method="extend_step",
+            mutable=[base_layer.DECODE_CACHE],
+        )
 
     with base_layer.JaxContext.new_context():
         init = functools.partial(layer.init, jax.random.key(0), method=start, mutable=True)

@@ -31,13 +31,15 @@ class Call:
 
     def __str__(self):
         changed = (
-            one.name for one in dataclasses.fields(self) if getattr(self, one.name) != one.default
+            field.name
+            for field in dataclasses.fields(self)
+            if getattr(self, field.name) != field.default
         )
         return " ".join(f"{name}={getattr(self, name)}" for name in changed)
 
 
-def temporary_bytes(call, backend):
-    """Bytes, with cuDNN's workspace, and the first backend that the call may reach."""
+def memory_and_backend(call, backend):
+    """Returns a call's temporary bytes, with cuDNN's workspace, and its first backend."""
     batch, q_len, kv_len = KEYS // call.length, call.queries or call.length, call.length
     parts = {
         "causal": {},
@@ -72,7 +74,8 @@ def temporary_bytes(call, backend):
         value_dim = call.value_dim or call.head_dim
         x = [rows(q_len, HEADS, call.head_dim)]
         x += [rows(kv_len, call.kv_heads, size) for size in (call.head_dim, value_dim)]
-        x += [jax.ShapeDtypeStruct((1, HEADS, q_len, kv_len), call.dtype)] * call.bias
+        if call.bias:
+            x.append(jax.ShapeDtypeStruct((1, HEADS, q_len, kv_len), call.dtype))
         compiled = jax.jit(run).lower(x, parts, rows(q_len, HEADS, value_dim), 0).compile()
     (choice,) = choices.values()
     return hlo.memory(compiled).temporary, choice.backend
@@ -126,6 +129,9 @@ CALLS = [
 def test_auto_needs_no_more_memory_than_stock(call, monkeypatch):
     if not call.has_triton:
         monkeypatch.setitem(sys.modules, "jax_triton", None)
-    (ours, backend), (stock, _) = temporary_bytes(call, "auto"), temporary_bytes(call, "stock")
+    (ours, backend), (stock, _) = (
+        memory_and_backend(call, "auto"),
+        memory_and_backend(call, "stock"),
+    )
     print(f"{call}: {backend}, {ours / 2**20:.0f} MiB against stock's {stock / 2**20:.0f}")
     assert ours <= stock

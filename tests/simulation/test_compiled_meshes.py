@@ -44,9 +44,12 @@ def test_no_transfer_of_a_ring_waits_for_the_kernel_beside_it():
         kinds = {}  # for each value, what it was computed from
         for line in lines:
             name, *sources = re.findall(r"%[\w.\-]+", line)
-            is_transfer = re.search(r" (collective-permute|async)-start\(", line)
-            own = "kernel" if "__cudnn$fmha" in line else is_transfer and "transfer"
-            before = set().union(*(kinds.get(one, ()) for one in sources))
-            assert not own or before <= {own}, line[:200]
-            kinds[name] = before | {own} - {None}
+            kind = set()
+            if "__cudnn$fmha" in line:
+                kind = {"kernel"}
+            elif re.search(r" (collective-permute|async)-start\(", line):
+                kind = {"transfer"}
+            before = set().union(*(kinds.get(source, ()) for source in sources))
+            assert not kind or before <= kind, line[:200]
+            kinds[name] = before | kind
         assert set().union(*kinds.values()) == {"kernel", "transfer"}

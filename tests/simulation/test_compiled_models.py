@@ -17,7 +17,7 @@ Policy = layers.AutodiffCheckpointType
 
 
 def lowered_model(config, call, *data, fuse=fuse_attention, backend="cudnn"):
-    """The text that XLA is given for both passes."""
+    """Returns both passes of a model, lowered for an H100."""
     with compile_target("h100") as (device,):
         pair = Pair(config, call, fuse=fuse)
         arguments = jax.tree.map(
@@ -47,7 +47,7 @@ def test_a_fused_model_has_no_square_array_and_no_bias(kind):
 
 
 def analyses(jaxpr, in_loop=False):
-    """For each analysis of a mask in a program, whether it is in a loop."""
+    """Yields, for each analysis of a mask in a program, whether it is in a loop."""
     for equation in jaxpr.eqns:
         if equation.params.get("name") == "analyse":
             yield in_loop

@@ -26,13 +26,11 @@ def test_a_step_copies_no_cache_and_reads_only_its_bytes(cache, chip):
     loops = machine_code.tile_loops(hlo.triton_programs(lowered)[0])
     assert len(loops) == 2
     if chip == "h100":
-        assert not any(one.spill_instructions for one in loops)
-        keys_a_tile, bytes_a_key = {"latent": (16, 2 * 576), "mixed": (64, 512)}.get(
-            cache, (64, 256 + 8)
-        )
-        assert (
-            loops[0].loaded_bytes <= 1.12 * keys_a_tile * bytes_a_key
-        )  # threads repeat some loads
+        assert not any(loop.spill_instructions for loop in loops)
+        sizes = {"latent": (16, 2 * 576), "mixed": (64, 512)}
+        keys_a_tile, bytes_a_key = sizes.get(cache, (64, 256 + 8))
+        # Threads repeat some loads.
+        assert loops[0].loaded_bytes <= 1.12 * keys_a_tile * bytes_a_key
 
 
 KEYS, PAGE, SIZE = 2**15, 16, 128
@@ -87,8 +85,8 @@ def test_the_queries_lengths_add_no_array_of_the_keys_size():
     """XLA took many times as long to compile such an array, since it worked it out beforehand."""
 
     def step(query, key, value, lengths, table):
-        given = {"key_value_seq_lengths": lengths, "query_seq_lengths": lengths}
-        return dot_product_attention(query, key, value, page_table=table, **given)
+        options = {"key_value_seq_lengths": lengths, "query_seq_lengths": lengths}
+        return dot_product_attention(query, key, value, page_table=table, **options)
 
     pool = (4096, PAGE, 8, SIZE), "bfloat16"
     by_row = ((64,), "int32"), ((64, KEYS // PAGE), "int32")

@@ -114,7 +114,7 @@ def test_the_saved_values_can_be_offloaded():
 
 
 def test_lengths_in_training_take_no_more_than_with_jax_nn():
-    def temporary_bytes(attention):
+    def bytes_for(attention):
         def loss(query, key, value, lengths):
             both = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
             return attention(query, key, value, is_causal=True, **both).astype("float32").sum()
@@ -123,10 +123,10 @@ def test_lengths_in_training_take_no_more_than_with_jax_nn():
         _, compiled = compile_on_a_mesh(
             jax.grad(loss, (0, 1, 2)), rows, rows, rows, ((8,), "int32")
         )
-        return compiled.memory_analysis().temp_size_in_bytes
+        return temporary_bytes(compiled)
 
     theirs = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
-    assert temporary_bytes(dot_product_attention) <= temporary_bytes(theirs)
+    assert bytes_for(dot_product_attention) <= bytes_for(theirs)
 
 
 @pytest.mark.parametrize(("of_queries", "most"), [(False, 1.25), (True, 1.6)])
@@ -154,7 +154,7 @@ def test_cudnn_with_lengths_beside_jax_s_own_call(of_queries, most):
 @pytest.mark.parametrize("heads", [16, 1])
 @pytest.mark.long
 def test_a_bias_for_each_key_takes_no_square(heads):
-    def temporary_bytes(*bias):
+    def bytes_for(*bias):
         with compile_target("h100") as devices:
             rows = jax.ShapeDtypeStruct(
                 (1, 2**15, 16, 64), "bfloat16", sharding=meshes.rows_on(devices)
@@ -164,6 +164,6 @@ def test_a_bias_for_each_key_takes_no_square(heads):
                 return dot_product_attention(*x, mask=Mask(causal=True)).astype("float32").sum()
 
             compiled = jax.jit(jax.grad(loss)).lower([rows, rows, rows, *bias]).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
+        return temporary_bytes(compiled)
 
-    assert temporary_bytes(jax.ShapeDtypeStruct((1, heads, 1, 2**15), "float32")) < 260 * 2**20
+    assert bytes_for(jax.ShapeDtypeStruct((1, heads, 1, 2**15), "float32")) < 260 * 2**20

@@ -26,7 +26,8 @@ SHARED_KIB = {"a100": 163, "h100": 227, "b200": 227}
 EVERYTHING = {"logit_cap": 50, "dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
 
 
-def triton_needs(chip, head_dim, dtype, *, bias=False, table=False, kv_heads=4, **options):
+def checked_programs(chip, head_dim, dtype, *, bias=False, table=False, kv_heads=4, **options):
+    """Returns the Triton programs of both passes, after checking their count and shared memory."""
     with compile_target(chip) as devices:
         rows = meshes.rows_on(devices)
 
@@ -38,8 +39,10 @@ def triton_needs(chip, head_dim, dtype, *, bias=False, table=False, kv_heads=4, 
 
         shapes = [(1, 8192, heads, head_dim) for heads in (16, kv_heads, kv_heads)]
         x = [jax.ShapeDtypeStruct(shape, dtype, sharding=rows) for shape in shapes]
-        x += [jax.ShapeDtypeStruct((1, 16, 8192, 8192), jnp.float32)] * bias
-        x += [jax.ShapeDtypeStruct((16, 32), jnp.float32)] * table
+        if bias:
+            x.append(jax.ShapeDtypeStruct((1, 16, 8192, 8192), jnp.float32))
+        if table:
+            x.append(jax.ShapeDtypeStruct((16, 32), jnp.float32))
         lowered = jax.jit(jax.grad(loss)).lower(x, jax.ShapeDtypeStruct((1, 8192), jnp.int32))
     programs = hlo.triton_programs(lowered)
     # A table is read twice. XLA later drops the program for the lookup that has no gradient.
@@ -65,7 +68,7 @@ def test_triton_spills_in_no_tile_loop_in_16_bits(chip, head_dim, case):
         "by distance": {"table": True},
         "all": EVERYTHING | {"bias": True},
     }.get(case, {"logit_cap": 50})
-    programs = triton_needs(
+    programs = checked_programs(
         chip, head_dim, "float16" if case == "float16" else "bfloat16", **options
     )
     for program in programs:
@@ -76,15 +79,15 @@ def test_triton_spills_in_no_tile_loop_in_16_bits(chip, head_dim, case):
 def test_full_tiles_cost_little_more_than_the_bare_loop():
     case = counts.Case("h100", "bfloat16", 128)
     profiles = list(counts.of_the_kernel(case))
-    assert [one.full.products for one in profiles] == [2, 3, 4]
+    assert [profile.full.products for profile in profiles] == [2, 3, 4]
     # The goal is 1.25, which Triton 3.6 misses for the keys' gradients, as docs/versions.md says.
     most = 1.3 if importlib.metadata.version("triton").startswith("3.6") else 1.25
-    for one in profiles:
-        bare = counts.of_the_bare_loop(case, one.program.name, one.tiling)
-        assert one.full.products == bare.products
-        assert bare.instructions <= one.full.instructions <= most * bare.instructions
-        assert 4 <= bare.loaded_bytes <= one.full.loaded_bytes <= 1.25 * bare.loaded_bytes
-        assert one.edge.instructions > one.full.instructions
+    for profile in profiles:
+        bare = counts.of_the_bare_loop(case, profile.program.name, profile.tiling)
+        assert profile.full.products == bare.products
+        assert bare.instructions <= profile.full.instructions <= most * bare.instructions
+        assert 4 <= bare.loaded_bytes <= profile.full.loaded_bytes <= 1.25 * bare.loaded_bytes
+        assert profile.edge.instructions > profile.full.instructions
 
 
 @pytest.mark.long(but=["128-float32-None-h100"])
@@ -95,7 +98,7 @@ def test_full_tiles_cost_little_more_than_the_bare_loop():
 )
 def test_triton_fits_the_shared_memory_at_any_size(chip, head_dim, dtype, precision):
     with jax.default_matmul_precision(precision):
-        triton_needs(chip, head_dim, dtype, bias=True, **EVERYTHING)
+        checked_programs(chip, head_dim, dtype, bias=True, **EVERYTHING)
 
 
 def test_built_in_tiles_shrink_to_fit_a_chip_with_99_kib(monkeypatch):
@@ -107,16 +110,15 @@ def test_built_in_tiles_shrink_to_fit_a_chip_with_99_kib(monkeypatch):
     )
     arrays = (8, 16, 32, 128), *[("float32", 8, 8192, 8, 128)] * 2, ("float32", 8, 32, 16, 8192)
     programs = hlo.triton_programs(lowered_on_one_gpu(attend, *arrays, chip="a100"))
-    assert all(".target sm_89" in one.ptx for one in programs)
-    assert max(one.shared_bytes for one in programs) <= 99 * 1024
+    assert all(".target sm_89" in program.ptx for program in programs)
+    assert max(program.shared_bytes for program in programs) <= 99 * 1024
 
 
 def test_a_tuning_file_s_tiles_that_do_not_fit_are_named(tmp_path, monkeypatch):
     tilings = file.Tilings(*[Tiling(128, 256, 8, 4)] * 3)
     entries = tuple(file.Entry({"cap": cap}, tilings, "Too large.") for cap in (True, False))
-    (path := tmp_path / "tuning.json").write_text(
-        file.as_text(file.TuningFile("H100", ("9.0",), tiles=entries))
-    )
+    path = tmp_path / "tuning.json"
+    path.write_text(file.as_text(file.TuningFile("H100", ("9.0",), tiles=entries)))
     monkeypatch.setenv(tuning.SETTING, str(path))
     message = rf"tiles\[1\] of the tuning file {path}, .*`forward` needs \d+ KiB .* has 227"
     with pytest.raises(ValueError, match=message):

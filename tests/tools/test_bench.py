@@ -18,14 +18,14 @@ from praxis_cudnn_attn.tools.cli import main
 
 
 def bench(monkeypatch, folder, base, *flags, **changes):
+    """Runs `bench` on a tiny form of a workload. Returns the exit status, and each peer's row."""
     tiny = dataclasses.replace(
         workloads.WORKLOADS[base], name="tiny", batch=1, tokens=512, heads=2, head_dim=16, **changes
     )
     monkeypatch.setitem(workloads.WORKLOADS, "tiny", tiny)
     status = main(["bench", "--workloads=tiny", f"--out={folder}", *flags])
-    return status, {
-        row["peer"]: row for row in json.loads((folder / "results.json").read_text())["rows"]
-    }
+    rows = json.loads((folder / "results.json").read_text())["rows"]
+    return status, {row["peer"]: row for row in rows}
 
 
 def test_bench_checks_and_times_and_survives_a_lack_of_memory(monkeypatch, tmp_path):
@@ -82,8 +82,10 @@ def test_bench_without_a_gpu_compiles_and_gives_no_time(tmp_path):
     del settings["JAX_PLATFORMS"]
     done = subprocess.run(
         [sys.executable, "-m", "praxis_cudnn_attn", "bench", *flags],
-        env=settings, capture_output=True, text=True,
-    )  # fmt: skip
+        env=settings,
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     (row,) = report["rows"]
@@ -101,7 +103,7 @@ def test_real_rows_have_uneven_documents(pattern, mean):
 
 
 def logits_over_need(ids, queries, keys):
-    """For a kernel that computes just those tiles in which some query sees some key."""
+    """Returns the logits in the tiles where any query sees a key, over the visible logits."""
     sees = np.tril(ids[:, None] == ids)
     tiles = sees.reshape(-1, queries, len(ids) // keys, keys).any(axis=(1, 3))
     return tiles.sum() * queries * keys / sees.sum()

@@ -20,14 +20,14 @@ def checks(text):
 def test_a_sound_installation_passes(capsys):
     assert main(["doctor", "--json"]) == 0
     output = capsys.readouterr().out
-    found = checks(output)
+    by_name = checks(output)
     listed = [name for change in json.loads(output)["changes"] for name in change["names"]]
     wrapper = "praxis.layers.transformers.compute_attention_masks_for_fprop"
     assert wrapper in listed
-    assert wrapper in found["compatibility fixes"]["detail"]
-    assert [found[name]["status"] for name in ("backend blockwise", "Praxis layer")] == ["ok"] * 2
-    assert "needs an NVIDIA GPU" in found["backend cudnn"]["detail"]
-    assert found["compatibility fixes"]["status"] == "ok"
+    assert wrapper in by_name["compatibility fixes"]["detail"]
+    assert [by_name[name]["status"] for name in ("backend blockwise", "Praxis layer")] == ["ok"] * 2
+    assert "needs an NVIDIA GPU" in by_name["backend cudnn"]["detail"]
+    assert by_name["compatibility fixes"]["status"] == "ok"
 
 
 def test_the_verdict_and_the_remedies_come_first(monkeypatch, capsys):
@@ -43,10 +43,10 @@ def test_the_verdict_and_the_remedies_come_first(monkeypatch, capsys):
 def test_a_wrong_backend_fails(monkeypatch, fresh_traces):
     """The fault is in code that all backends share, so a reference among them would share it."""
     monkeypatch.setattr(Mask, "to_dense", lambda _, *sizes: jnp.ones((1, 1, *sizes), bool))
-    found = {check.name: check for check in doctor._backends()}
+    by_name = {check.name: check for check in doctor._backends()}
     for name in ("backend blockwise", "backend stock"):
-        assert found[name].status == "failed"
-        assert "wrong results" in found[name].detail
+        assert by_name[name].status == "failed"
+        assert "wrong results" in by_name[name].detail
 
 
 def test_a_gpu_with_no_cuda_plugin_fails(monkeypatch):
@@ -65,8 +65,10 @@ def test_a_broken_package_gets_its_remedy(tmp_path, package, name, remedy):
     (tmp_path / package / "__init__.py").write_text("raise OSError('a file is damaged')")
     done = subprocess.run(
         [sys.executable, "-m", "praxis_cudnn_attn", "doctor", "--json"],
-        env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True,
-    )  # fmt: skip
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
     check = checks(done.stdout)[name]
     assert (done.returncode, check["detail"]) == (1, "OSError: a file is damaged")
     assert remedy in check["remedy"]
@@ -82,7 +84,7 @@ def test_a_failed_import_names_the_package_that_differs_from_the_tested_set(monk
     monkeypatch.setattr(doctor, "installed_version", (versions | {"numpy": "2.6.0"}).get)
     monkeypatch.setattr(doctor, "_praxis", fails)
     monkeypatch.setattr(doctor, "_backends", tuple)  # only to save time
-    (check,) = (one for one in doctor.examine() if one.status == "failed")
+    (check,) = (result for result in doctor.examine() if result.status == "failed")
     assert check.remedy.startswith(
         f"These packages differ from the tested set: numpy 2.6.0 (tested: {tested})."
     )

@@ -26,7 +26,9 @@ def test_the_gate_fails_a_layer_that_auto_moves_by_choice(capsys):
     status, report = explain(capsys, *flags)
     (layers,) = report["layers"]
     assert (status, layers["backend"], report["converted"]) == (1, "triton", True)
-    assert [(one["backend"], one["by_choice"]) for one in layers["declined"]] == [("cudnn", True)]
+    assert [(refusal["backend"], refusal["by_choice"]) for refusal in layers["declined"]] == [
+        ("cudnn", True)
+    ]
     assert report["mesh"] == {"replica": 1, "data": 4, "mdl": 1}
     assert "gets triton, not cudnn" in report["failures"][0]
 
@@ -46,7 +48,8 @@ def test_the_gate_judges_a_job_whose_flag_is_off_as_it_would_run(capsys, flags, 
     assert (status, report["converted"]) == (1 if failure else 0, True)
     if failure:
         (said,) = report["failures"]
-        assert (failure in said, "--fuse" in said) == (True, True)
+        assert failure in said
+        assert "--fuse" in said
 
 
 @pytest.mark.parametrize("mesh", [None, [1, 2, 1]], ids=["pmap", "pjit"])
@@ -70,10 +73,14 @@ def test_praxis_s_own_cudnn_layer_is_said_to_drop_the_mask(capsys):
 def test_every_obstacle_is_named_at_once(capsys):
     flags = OURS, "--fdl.FPROP_DTYPE='float32'", "--fdl.DIMS_PER_HEAD=256", "--fdl.MODEL_DIMS=256"
     status, report = explain(capsys, *flags, "--target=a100", "--require=cudnn", "--no-memory")
-    dtype, size = (one for one in report["layers"][0]["declined"] if one["backend"] == "cudnn")
-    assert ("float32" in dtype["reason"], dtype["changes_maths"]) == (True, True)
+    dtype, size = (
+        refusal for refusal in report["layers"][0]["declined"] if refusal["backend"] == "cudnn"
+    )
+    assert "float32" in dtype["reason"]
+    assert dtype["changes_maths"] is True
     assert "at most 128" in size["reason"]
-    assert (status, "gets triton, not cudnn" in report["failures"][0]) == (1, True)
+    assert status == 1
+    assert "gets triton, not cudnn" in report["failures"][0]
 
 
 @pytest.mark.long
@@ -118,7 +125,7 @@ def test_prefill_and_decoding_are_covered(capsys, name):
     assert (prefill["backend"], step["backend"]) == ("cudnn", "stock")
     assert "T=56" in prefill["shape"]
     assert "T=1 S=64" in step["shape"]
-    assert any("a cache this small" in one["reason"] for one in step["declined"])
+    assert any("a cache this small" in refusal["reason"] for refusal in step["declined"])
 
 
 @pytest.mark.long

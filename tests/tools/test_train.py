@@ -26,14 +26,20 @@ ROOT = Path(__file__).parents[2]
 
 
 def start(*flags, devices=1, errors=subprocess.PIPE, folder=ROOT):
+    """Starts `train` in a new process, and returns that process."""
     settings = {"JAX_NUM_CPU_DEVICES": str(devices)}
     return subprocess.Popen(
         [sys.executable, "-m", "praxis_cudnn_attn", "train", *flags],
-        cwd=folder, env=os.environ | settings, text=True, stdout=subprocess.PIPE, stderr=errors,
-    )  # fmt: skip
+        cwd=folder,
+        env=os.environ | settings,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=errors,
+    )
 
 
 def command(*flags, **settings):
+    """Runs `train` to a successful end, and returns its output and its log."""
     with start(*flags, **settings) as job:
         output, errors = job.communicate()
     assert job.returncode == 0, errors[-4000:]
@@ -42,6 +48,8 @@ def command(*flags, **settings):
 
 @pytest.fixture
 def run(capsys):
+    """Gives a function that trains an experiment in this process, and returns its losses."""
+
     def run(experiment, folder, **settings):
         train.train_and_evaluate(
             type("Variant", (experiment,), settings)(),
@@ -115,7 +123,10 @@ def test_the_main_job_follows_stock_on_the_triton_kernel(run, tmp_path):
 def test_the_main_job_follows_stock_with_a_file_that_tune_wrote(tmp_path, monkeypatch, capsys):
     settings = ["NUM_LAYERS=1", "MAX_SEQ_LEN=256", "MODEL_DIMS=64", "PERCORE_BATCH_SIZE=1"]
     settings += ["STEPS_PER_RUN=8", "PRINT_EVERY_N_STEPS=1", "CUDNN_ATTENTION_BACKEND='triton'"]
-    job = ["--fdl_config=praxis_cudnn_attn.demo.TinyLm", *(f"--fdl.{one}" for one in settings)]
+    job = [
+        "--fdl_config=praxis_cudnn_attn.demo.TinyLm",
+        *(f"--fdl.{setting}" for setting in settings),
+    ]
     output, _ = command(
         *job, "--fdl.USE_CUDNN_FLASH_ATTENTION=False", f"--job_log_dir={tmp_path}/a"
     )
@@ -187,7 +198,8 @@ def test_a_job_in_two_processes_is_killed_and_resumes_with_the_same_losses(tmp_p
         ):
             try:
                 while max(losses(output), default=0) < last:
-                    output += (line := first.stdout.readline())
+                    line = first.stdout.readline()
+                    output += line
                     assert line, log.read_text()[-4000:]
             finally:
                 first.kill()
@@ -206,11 +218,12 @@ def test_a_damaged_checkpoint_and_an_impossible_folder_get_one_line(run, tmp_pat
             "--exp=tests.support.experiments.WithoutMixin", f"--job_log_dir={folder}"
         ) as job:
             _, errors = job.communicate()
-        assert (job.returncode, "Traceback" in errors) == (1, False)
+        assert job.returncode == 1
+        assert "Traceback" not in errors
         return errors.splitlines()[-1]
 
     run(experiments.WithoutMixin, tmp_path)
-    files = [one for one in tmp_path.glob("checkpoints/checkpoint_*3/**/*") if one.is_file()]
+    files = [path for path in tmp_path.glob("checkpoints/checkpoint_*3/**/*") if path.is_file()]
     damaged = max(files, key=lambda file: file.stat().st_size)
     damaged.write_bytes(damaged.read_bytes()[:100])
     assert re.search("does not open .* move it away", last_line(tmp_path))

@@ -36,15 +36,15 @@ def small_calls(**options):
 
 @pytest.fixture
 def card(monkeypatch):
-    """In the place of trials, a card whose best tiles take half the steps of the built-in ones."""
+    """Replaces the trials with a card whose best tiles have half the built-in ones' step."""
 
     class Card:
         times = {"auto": 4, "cudnn": 4, "triton": 5, "blockwise": 20, "stock": 30}
         on_trial = staticmethod(lambda program, tiling: None)
 
-        def __init__(self, given):
-            self.calls = given
-            self.built_in = given.choice.route.tuned.tilings
+        def __init__(self, traced_calls):
+            self.calls = traced_calls
+            self.built_in = traced_calls.choice.route.tuned.tilings
 
         def backend_seconds(self, route):
             name = route.problem.options.backend
@@ -110,17 +110,17 @@ def test_a_step_of_decoding_gets_an_entry_of_its_own(card, tmp_path):
     out = tmp_path / "tuning.json"
     assert main(["tune", "--emulate=h100", "--workload=decode-full-32k", f"--out={out}"]) == 0
     written, step = file.read(out), choice_for("decode-full-32k")
-    found, built_in = tuning.set_by([written], step.problem).tilings, step.route.tuned.tilings
-    assert found.forward != built_in.forward
-    assert found[1:] == built_in[1:]
+    tuned, built_in = tuning.set_by([written], step.problem).tilings, step.route.tuned.tilings
+    assert tuned.forward != built_in.forward
+    assert tuned[1:] == built_in[1:]
     training = choice_for("kernel-causal-32k").problem
     assert tuning.set_by([written], training) == tuning.Tuned()
 
 
 def test_a_backend_is_timed_only_if_it_is_right(monkeypatch, fresh_traces):
     def rows():
-        found = findings.grouped([small_calls()])
-        return {row.backend: row for row in tuner.Tuner(math.inf).run(found)}
+        groups = findings.grouped([small_calls()])
+        return {row.backend: row for row in tuner.Tuner(math.inf).run(groups)}
 
     assert all(row.milliseconds and not row.problem for row in rows().values())
     kernel = blockwise._kernel
@@ -157,7 +157,7 @@ def test_a_tiling_is_timed_only_if_it_is_right(monkeypatch, fresh_traces):
 
 def test_a_second_run_starts_from_the_first_one_s_best():
     built_in, earlier = Tiling(64, 64, 4, 2), Tiling(128, 64, 8, 2)
-    first, second = (tuner.candidate_tilings(built_in, one) for one in (built_in, earlier))
+    first, second = (tuner.candidate_tilings(built_in, start) for start in (built_in, earlier))
     assert len(set(first)) == len(first) < 10
     assert earlier in first
     assert second[:2] == [built_in, earlier]
@@ -171,9 +171,9 @@ def test_a_job_uses_what_was_found(card, tmp_path, monkeypatch):
     after, longer = choice_for(), choice_for("kernel-web-16k")
     assert (before.backend, after.backend) == ("cudnn", "triton")
     assert not {"blockwise", "stock"} & set(after.route.tuned.order)
-    found, built_in = after.route.tuned.tilings, before.route.tuned.tilings
-    assert [one.step for one in found] == [max(one.step // 2, 16) for one in built_in]
-    assert longer.route.tuned.tilings == found
+    tuned, built_in = after.route.tuned.tilings, before.route.tuned.tilings
+    assert [tiling.step for tiling in tuned] == [max(tiling.step // 2, 16) for tiling in built_in]
+    assert longer.route.tuned.tilings == tuned
     assert "try triton" not in longer.route.tuned.notice
 
 
@@ -231,9 +231,9 @@ def test_a_later_run_adds_to_the_file_and_a_short_one_loses_nothing(card, tmp_pa
 def test_the_recommendation(card, times, expected):
     card.times |= times
     with testing.emulated_cudnn("h100"):
-        found = findings.grouped([calls.of_workload(WORKLOADS["kernel-web-8k"])])
-        list(tuner.Tuner(math.inf).run(found))
-        assert output.after_timing(found, "a.json").startswith(expected)
+        groups = findings.grouped([calls.of_workload(WORKLOADS["kernel-web-8k"])])
+        list(tuner.Tuner(math.inf).run(groups))
+        assert output.after_timing(groups, "a.json").startswith(expected)
 
 
 @pytest.mark.parametrize(
@@ -247,7 +247,8 @@ def test_the_recommendation(card, times, expected):
     ],
 )
 def test_bad_input_leaves_the_file_alone(tmp_path, capsys, flags, text, message):
-    (out := tmp_path / "tuning.json").write_text(text)
+    out = tmp_path / "tuning.json"
+    out.write_text(text)
     assert main([*flags, f"--out={out}"]) == 1
     assert message in capsys.readouterr().err
     assert out.read_text() == text

@@ -82,4 +82,4 @@ def test_a_backward_pass_that_varies_is_reported(monkeypatch, fresh_traces):
         return grads._replace(key=grads.key.at[0, 5].add(glitch))
 
     monkeypatch.setattr(blockwise.Tiles, "backward", racing)
-    assert [one.passed for one in repeats.of(choices.values())] == [False]
+    assert [repeat.passed for repeat in repeats.of(choices.values())] == [False]

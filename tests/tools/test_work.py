@@ -11,13 +11,13 @@ from scripts.profile_triton.counts import placed
 
 def test_a_loop_over_layers_counts_each_turn_and_reads_each_layer_once():
     def layers(x, weights):
-        return jax.lax.scan(lambda x, one: (x @ one, None), x, weights)[0]
+        return jax.lax.scan(lambda x, weight: (x @ weight, None), x, weights)[0]
 
     with compile_target("h100") as (device,):
         arrays = (placed(shape, "bfloat16", device) for shape in ((256, 1024), (10, 1024, 1024)))
         compiled = jax.jit(layers).lower(*arrays).compile()
-    found, one_turn = work.count(compiled.as_text(), GPUS["h100"]).rest, 2 * 256 * 1024**2
-    assert found.flops == 10 * one_turn
-    assert found.product_seconds == pytest.approx(10 * one_turn / 989e12)
+    counted, one_turn = work.count(compiled.as_text(), GPUS["h100"]).rest, 2 * 256 * 1024**2
+    assert counted.flops == 10 * one_turn
+    assert counted.product_seconds == pytest.approx(10 * one_turn / 989e12)
     least = 10 * 2 * (1024**2 + 2 * 256 * 1024)
-    assert least <= found.bytes <= 5 * least  # XLA copies a layer's slice, and may split a sum
+    assert least <= counted.bytes <= 5 * least  # XLA copies a layer's slice, and may split a sum

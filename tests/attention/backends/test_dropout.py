@@ -24,7 +24,7 @@ def attend(backend, x, seed=0, **options):
 
 
 def kept(backend, seed=0, *, heads=4, kv_heads=None, size=SIZE, **options):
-    """`[B,N,T,S]`: which probabilities survive, read off with equal logits and one-hot values."""
+    """Returns which probabilities survive. Equal logits and one-hot values reveal them."""
     query, key = (jnp.zeros((2, size, count, size)) for count in (heads, kv_heads or heads))
     out = attend(backend, [query, key, key + jnp.eye(size)[:, None]], seed, **options)
     factors = np.asarray(out).swapaxes(1, 2) * size
@@ -75,8 +75,8 @@ def test_a_bias_s_gradient_drops_what_grouped_heads_did(backend, kind):
     start = noise(4, 1, 2, SIZE, SIZE) if kind == "array" else np.float32([0.05, 0.1])
 
     @jax.jit
-    def loss(given):
-        bias = given if kind == "array" else DistanceBias(slopes=given)
+    def loss(parameters):
+        bias = parameters if kind == "array" else DistanceBias(slopes=parameters)
         return jnp.sum(attend(backend, [query, key[:, :, :1], value[:, :, :1], bias]) * weights)
 
     grad = jax.grad(loss)(start)

@@ -57,7 +57,10 @@ def test_triton_s_cache_stays_where_the_user_put_it(first_use, tmp_path):
 
 @pytest.fixture
 def start(monkeypatch, tmp_path):
-    """Lowers a call as a new process would. Returns its PTX, and whether that was compiled."""
+    """Gives a function that lowers a call as a new process would.
+
+    That function returns the call's PTX, and whether it had to be compiled.
+    """
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     library, compiled = launch.library().triton_lib, []
     compile_to_ptx = library.compile_ttir_to_ptx_inplace
@@ -118,7 +121,7 @@ def test_only_our_own_unused_calls_are_dropped():
     with compile_target("h100"):
         whole = jax.make_jaxpr(unused)(ROWS).jaxpr
     pruned, _ = partial_eval.dce_jaxpr(whole, [])
-    assert [str(one).count("triton_kernel_call") for one in (whole, pruned)] == [2, 1]
+    assert [str(jaxpr).count("triton_kernel_call") for jaxpr in (whole, pruned)] == [2, 1]
     assert "name=theirs" in str(pruned)
 
 
@@ -146,7 +149,7 @@ def test_triton_refuses_a_chip_that_it_does_not_know(capability):
 def test_triton_is_not_imported_for_a_chip_that_it_does_not_serve(monkeypatch):
     """That import would go unguarded, and so lose the user's Triton cache."""
     imported = []
-    monkeypatch.setattr(private.Private, "get", lambda one: imported.append(one.module))
+    monkeypatch.setattr(private.Private, "get", lambda name: imported.append(name.module))
     assert "and the device is" in refusals("triton", (7, 5))
     assert not imported
 
@@ -167,4 +170,4 @@ def test_under_the_determinism_flags_cudnn_runs_only_if_named(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_exclude_nondeterministic_ops")
     by_auto, named = choose("h100"), choose("h100", backend="cudnn")
     assert (by_auto.backend, named.backend) == ("triton", "cudnn")
-    assert all("XLA fails on two like backward calls" in str(one) for one in (by_auto, named))
+    assert all("XLA fails on two like backward calls" in str(choice) for choice in (by_auto, named))

@@ -37,8 +37,8 @@ def _checking(monkeypatch, tmp_path, fresh_traces):
     cudnn.register()
 
 
-def chosen(mask=None, *, heads=1, **options):
-    """Traces a step on a mesh, as Pax would."""
+def trace_a_step(mask=None, *, heads=1, **options):
+    """Traces a step on a mesh, as Pax would, and returns the choice that it makes."""
     x = jax.ShapeDtypeStruct((2, 2048, heads, 16), jnp.bfloat16)
 
     def loss(x):
@@ -52,11 +52,17 @@ def chosen(mask=None, *, heads=1, **options):
 
 
 def spoil(patch, owner, name, change):
-    right = owner[name] if isinstance(owner, dict) else getattr(owner, name)
-    wrong = lambda *args, **kwargs: change(right(*args, **kwargs))  # noqa: E731
-    (patch.setitem if isinstance(owner, dict) else patch.setattr)(owner, name, wrong)
+    """Patches a function so that its result passes through `change`."""
+    right = getattr(owner, name)
+
+    def wrong(*args, **kwargs):
+        return change(right(*args, **kwargs))
+
+    patch.setattr(owner, name, wrong)
 
 
+# Each of these plants a fault. It returns the emulation to run in, the call's options, the faulty
+# backend, the backend that should take its place, and the symptom that the log should give.
 def cudnn_leaves_a_key_unwritten(patch):
     spoil(patch, cudnn, "_backward", lambda g: [g[0], g[1].at[0, -1].set(jnp.nan), *g[2:]])
     return testing.emulated_cudnn(), {}, "cudnn", "triton", "gradient of the key is not finite"
@@ -155,9 +161,9 @@ def blockwise_trusts_a_wrong_to_dense(patch):
 def test_a_faulty_kernel_is_passed_over_or_raises_if_named(plant, monkeypatch, log, tmp_path):
     emulation, options, faulty, next_best, symptom = plant(monkeypatch)
     with emulation:
-        assert chosen(**options).backend == next_best
+        assert trace_a_step(**options).backend == next_best
         with pytest.raises(selection.BackendError, match="failed its self-check"):
-            chosen(backend=faulty, **options)
+            trace_a_step(backend=faulty, **options)
     line = next(line for line in log() if re.match(f"{faulty}.* is not used", line))
     assert symptom in line
     assert f"jax {jax.__version__}" in line
@@ -167,7 +173,10 @@ def test_a_faulty_kernel_is_passed_over_or_raises_if_named(plant, monkeypatch, l
 def test_a_faulty_handler_costs_only_the_calls_that_need_it(monkeypatch):
     monkeypatch.setattr(cudnn_graph, "run", lambda *_: 1 / 0)
     with testing.emulated_cudnn():
-        packed, causal = chosen(Mask(causal=True, segment_ids=IDS)), chosen(Mask(causal=True))
+        packed, causal = (
+            trace_a_step(Mask(causal=True, segment_ids=IDS)),
+            trace_a_step(Mask(causal=True)),
+        )
     assert (packed.backend, causal.backend) == ("triton", "cudnn")
     assert "failed its self-check" in str(packed)
 
@@ -199,22 +208,30 @@ def test_a_faulty_handler_costs_only_the_calls_that_need_it(monkeypatch):
 @pytest.mark.long(but=["packed"])
 def test_sound_kernels_pass(options, name, log):
     with testing.emulated_cudnn():
-        assert chosen(**options).backend == name
+        assert trace_a_step(**options).backend == name
     assert log() == []
 
 
 @pytest.fixture
 def checks_on_a_real_chip(monkeypatch):
-    """Counts the checks on a device that has only the portable backends, and is not emulated."""
+    """Gives a function that traces as a new process would, and returns how many checks ran.
+
+    The device has only the portable backends, and is not emulated.
+    """
     runs, run = [], hard_case.run
     monkeypatch.delenv(self_check.SETTING)
     monkeypatch.setattr(target, "_default_device", lambda: target.Target("other", "a new chip"))
-    monkeypatch.setattr(hard_case, "run", lambda case: runs.append(case) or run(case))
+
+    def counted(case):
+        runs.append(case)
+        return run(case)
+
+    monkeypatch.setattr(hard_case, "run", counted)
 
     def in_a_new_process():
         self_check.forget()
         runs.clear()
-        assert chosen().backend == "blockwise"
+        assert trace_a_step().backend == "blockwise"
         return len(runs)
 
     return in_a_new_process
@@ -239,14 +256,20 @@ def test_a_stored_failure_ends_with_a_new_assembler_or_new_flags(
     checks_on_a_real_chip, tmp_path, monkeypatch
 ):
     def install_ptxas(version):
-        (program := tmp_path / "ptxas").write_text(f"#!/bin/sh\necho {version}")
+        program = tmp_path / "ptxas"
+        program.write_text(f"#!/bin/sh\necho {version}")
         program.chmod(0o755)
 
     def is_checked_again():
         self_check.forget()
         runs = []
-        monkeypatch.setattr(hard_case, "run", lambda case: runs.append(case) or "it is off")
-        assert "delete praxis-cudnn-attn/self-check" in str(chosen())
+
+        def failing(case):
+            runs.append(case)
+            return "it is off"
+
+        monkeypatch.setattr(hard_case, "run", failing)
+        assert "delete praxis-cudnn-attn/self-check" in str(trace_a_step())
         return bool(runs)
 
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
@@ -269,8 +292,8 @@ def test_a_lack_of_memory_is_no_verdict(checks_on_a_real_chip, monkeypatch):
     monkeypatch.setattr(hard_case, "run", run)
     monkeypatch.setattr(self_check, "_PAUSES_SECONDS", (0,))
     with pytest.raises(MemoryError, match="no memory left for the self-check of blockwise"):
-        chosen()
-    assert chosen().backend == "blockwise"  # at the second try of this call
+        trace_a_step()
+    assert trace_a_step().backend == "blockwise"  # at the second try of this call
     assert not failures
 
 
@@ -290,8 +313,8 @@ def test_a_kernel_that_kills_the_device_is_named_and_not_run_again(
 
         process.setattr(hard_case, "run", run)
         with pytest.raises(RuntimeError, match=r"blockwise failed.*ILLEGAL_ADDRESS. Start it"):
-            chosen()
-    assert chosen().backend == "stock"
+            trace_a_step()
+    assert trace_a_step().backend == "stock"
 
 
 ENDS_DURING_THE_CHECK = """
@@ -329,7 +352,7 @@ def test_a_narrow_window_and_strict_settings_raise_no_false_alarm(checks_on_a_re
         jax.config.update(name, value)
     with jax.transfer_guard("allow"):
         bias = DistanceBias(table=jnp.ones((1, 5)))
-        assert chosen(Mask(window=(0, 0)), bias=bias).backend == "blockwise"
+        assert trace_a_step(Mask(window=(0, 0)), bias=bias).backend == "blockwise"
 
 
 def test_it_can_be_turned_off(checks_on_a_real_chip, monkeypatch):
@@ -371,12 +394,9 @@ def logs_of_two_hosts(script):
         hosts = []
         for index in "01":
             command = [sys.executable, "-c", script, address, index]
-            hosts.append(
-                stack.enter_context(
-                    subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ)
-                )
-            )
-            stack.callback(hosts[-1].kill)
+            host = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ)
+            hosts.append(stack.enter_context(host))
+            stack.callback(host.kill)
         return [host.communicate(timeout=200)[1] for host in hosts]
 
 

@@ -27,7 +27,7 @@ PAIRS = {
 
 
 def attention(settings, sharding=None):
-    """The error against one device, whose program has a body, and whether the cache hit."""
+    """Runs a sharded call. Returns its error against one device, and whether the cache hit."""
     options = {"backend": "blockwise", "dropout_key": jax.random.key(0)} | settings
 
     def both_passes(x, sharding):
@@ -51,7 +51,7 @@ def attention(settings, sharding=None):
 
 
 def another_library(factor):
-    """Multiplies ones by `factor`, which only its partitioning rule knows."""
+    """Returns a function and an array of ones. Only its partitioning rule knows its `factor`."""
 
     def partition(factor, mesh, *_):
         return mesh, lambda x: x * factor, ROWS, (ROWS,)

@@ -23,6 +23,7 @@ attend = functools.partial(dot_product_attention, backend="blockwise")
 
 @pytest.fixture
 def step():
+    """Gives the query, the keys and the values of one step of decoding."""
     return noise(0, 2, 1, 8, 8), noise(1, 2, 256, 4, 8), noise(2, 2, 256, 4, 8)
 
 
@@ -31,7 +32,7 @@ def mesh_of(axis_types):
 
 
 def run(mesh, function, arrays, specs):
-    """The result, and the collectives that it took."""
+    """Runs a function on sharded arrays. Returns its result, and the collectives that it took."""
     placed = jax.device_put(list(arrays), [NamedSharding(mesh, spec) for spec in specs])
     with jax.set_mesh(mesh):
         compiled = jax.jit(function).lower(*placed).compile()

@@ -18,7 +18,7 @@ A_MISS = "compilation cache will miss"
 
 @pytest.fixture
 def job(tmp_path):
-    """Runs cases in a new process. All the processes of a test share one cache."""
+    """Gives a function that runs cases in a new process. A test's processes share one cache."""
 
     def run(*cases, **settings):
         settings |= {

@@ -22,18 +22,18 @@ def name_of(case):
 
 
 def jax_s_shardings(program):
-    """None where JAX's own function fails, as it does on some layouts of explicit axes."""
+    """Returns the shardings of JAX's own results, or None where it fails on explicit axes."""
     try:
         results = program.on_the_mesh(jax.nn.dot_product_attention)
     except Exception:
         if program.has["mesh"].startswith("automatic"):
             raise
         return None
-    return [one.sharding for one in jax.tree.leaves(results)]
+    return [array.sharding for array in jax.tree.leaves(results)]
 
 
 def leaves_the_sharding_open(case):
-    """Along an automatic axis, the compiler may place a result otherwise in these cases."""
+    """Returns whether the compiler may shard our results otherwise than JAX's in this case."""
     if case["mesh"] == "explicit":
         return False
     is_stated = case["mesh"] == "automatic, stated"
@@ -95,10 +95,10 @@ def test_parameters_whose_gradient_is_left_unreduced(kind):
         def score_mod(score, b, h, q, kv):
             return score - slopes[h] * abs(q - kv)
 
-        given = (
+        options = (
             {"bias": DistanceBias(slopes=slopes)} if kind == "slopes" else {"score_mod": score_mod}
         )
-        return (dot_product_attention(rows, rows, rows, backend="blockwise", **given) ** 2).sum()
+        return (dot_product_attention(rows, rows, rows, backend="blockwise", **options) ** 2).sum()
 
     def by_jax(slopes):
         bias = -slopes[:, None, None] * abs(np.arange(16)[:, None] - np.arange(16))

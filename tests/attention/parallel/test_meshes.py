@@ -29,11 +29,10 @@ ARBITRARY = Mask(dense=noise(5, 2, 1, LENGTH, LENGTH) > 0)
 
 
 def check(backend, sharding, x, mask, **options):
-    """Returns the route that the sequence took."""
+    """Checks a sharded call against stock, and returns the route that the sequence took."""
     with selection.recording() as choices:
-        got = plain.fused(backend.dtype, backend=backend.name, sharding=sharding, **options)(
-            x, mask
-        )
+        run = plain.fused(backend.dtype, backend=backend.name, sharding=sharding, **options)
+        got = run(x, mask)
     plain.check(got, x, mask, dtype=backend.dtype, **options)
     (choice,) = choices.values()
     return choice.across_devices
@@ -223,13 +222,14 @@ def test_a_model_with_praxis_s_own_seq_axis(backend, kind, sizes, atten, route):
 @pytest.mark.long
 def test_a_balanced_ring_keeps_the_order_of_the_tokens(backend, size):
     mask = Mask(causal=True, segment_ids=PACKED, kv_padding=PACKED == 0, q_padding=PACKED == 2)
-    assert check(
-        backend, meshes.rows_on(seq=size), plain.operands(2, LENGTH, 1, 8), mask
-    ).startswith("ring")
+    route = check(backend, meshes.rows_on(seq=size), plain.operands(2, LENGTH, 1, 8), mask)
+    assert route.startswith("ring")
 
 
 @dataclasses.dataclass
 class Counting(Nothing):
+    """A kernel that reports its number of logits as its launches, so that a ring adds them up."""
+
     logits: jax.Array
 
     def launches(self, backend):

@@ -30,8 +30,11 @@ TEXT = file.as_text(OWN)
 
 @pytest.fixture
 def use(tmp_path, monkeypatch):
+    """Gives a function that makes a text the job's tuning file, and returns the file's path."""
+
     def use(text):
-        (path := tmp_path / "tuning.json").write_text(text)
+        path = tmp_path / "tuning.json"
+        path.write_text(text)
         monkeypatch.setenv(tuning.SETTING, str(path))
         return path
 

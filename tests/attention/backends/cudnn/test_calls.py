@@ -22,7 +22,7 @@ Policy = layers.AutodiffCheckpointType
 
 @pytest.fixture(scope="module")
 def calls_of():
-    """Runs a function, and returns the lengths of each forward call, by its form."""
+    """Gives a runner, which returns the lengths in each of a function's forward calls, by form."""
     calls = collections.defaultdict(list)
     forward, run_graph = cudnn_emulator._forward, cudnn_graph.run
 
@@ -31,8 +31,10 @@ def calls_of():
         if "d_out" not in tensors.named:
             flags = {"capped": "score" in graph, "packed": "q_offsets" in tensors.named}
             flags["causal"] = "'causal': True" in str(graph)
-            slots = range(tensors.named["query"]["dim"][0] * ("q_lengths" in tensors.named))
-            lengths = [tensors.entry("q_lengths", slot) for slot in slots]
+            lengths = []
+            if "q_lengths" in tensors.named:
+                slots = range(tensors.named["query"]["dim"][0])
+                lengths = [tensors.entry("q_lengths", slot) for slot in slots]
             calls[" ".join(name for name in flags if flags[name])].append(lengths)
         run_graph(graph, buffers)
 
@@ -155,6 +157,7 @@ def test_a_pipeline_runs_one_form_in_each_of_its_three_steps(calls_of):
 
 
 def saves_context(policy):
+    """Returns whether a remat policy saves or offloads the values that are named 'context'."""
     from jax._src.ad_checkpoint import name_p
 
     try:

@@ -28,12 +28,13 @@ def new_process():
 
 @pytest.fixture(scope="module")
 def beside_the_stand_in():
+    """Gives a runner, which calls a function in the process that is kept for the stand-in."""
     with new_process() as process:
         yield lambda function, *args, **kwargs: process.submit(function, *args, **kwargs).result()
 
 
 def both_passes(devices, *, length=48, cap=50.0, needs_workspace=0, fails=None):
-    """The handler's calls, the handles that exist after them, and the error if there is one."""
+    """Runs a step on each device at once. Returns the calls, the handles, and any error."""
     library = stand_in()
     library.calls.clear()
     library.needs_workspace, library.fails = needs_workspace, fails
@@ -80,7 +81,7 @@ def test_each_pointer_stream_and_device_reaches_cudnn(beside_the_stand_in):
 
 
 def scanned_in_a_command_buffer():
-    """Three turns of one loop, on other documents each: the recordings, and how far off it is."""
+    """Runs a loop over three packed batches. Returns the recordings, and the relative error."""
     library = stand_in()
     library.needs_workspace, library.fails = 0, None
     ids = np.arange(48)[None, None] // np.array([20, 7, 31])[:, None, None]
@@ -106,7 +107,7 @@ def scanned_in_a_command_buffer():
 def test_a_call_is_recorded_once_and_replayed_on_other_data(beside_the_stand_in):
     recordings, error = beside_the_stand_in(scanned_in_a_command_buffer)
     assert error < 0.02
-    assert [(one["stream"], one["replays"]) for one in recordings] == [(301, 3)] * 2
+    assert [(call["stream"], call["replays"]) for call in recordings] == [(301, 3)] * 2
     # CUDA forbids loading a kernel, making a stream or waiting while a stream records.
     forbidden = re.compile("cuStreamCreate|cudnnCreate|Capture|Synchronize")
     for recording in recordings:
@@ -168,7 +169,8 @@ def test_an_error_reaches_python_and_leaves_the_handler_usable(beside_the_stand_
 def test_a_handle_that_cannot_be_made_is_an_error():
     with new_process() as process:
         _, handles, error = process.submit(both_passes, [0], fails="cudnnCreate").result()
-    assert (handles, "the stand-in was told to fail" in error) == ({}, True)
+    assert handles == {}
+    assert "the stand-in was told to fail" in error
 
 
 def test_the_handler_knows_nothing_of_python():
@@ -178,6 +180,7 @@ def test_the_handler_knows_nothing_of_python():
 
 
 def faults_on_an_h100(sizes):
+    """Returns cuDNN's faults for both passes, for too small a workspace, and for an old engine."""
     from scripts import ask_cudnn  # it loads cuDNN
 
     calls = [call for call in collect("h100", sizes) if isinstance(call, GraphCall)]

@@ -22,7 +22,7 @@ from tests.support.samples import PACKED
 
 @pytest.fixture
 def compiler(tmp_path, monkeypatch):
-    """Installs a compiler that runs these lines, with the path of its result in `$out`."""
+    """Gives a function that installs a shell script as the compiler. It must write to `$out`."""
     monkeypatch.setenv(handler.SETTING, str(tmp_path / "handlers"))
 
     def install(lines):
@@ -162,11 +162,13 @@ def test_without_it_triton_takes_a_cap_and_packed_rows(absent, compiler, monkeyp
     remedy = {"compiler": "install g++, or run", "frontend": "install the cuda12"}[absent]
     for cap in (50, None):
         choice = choose("h100", mask=packed(4096), logit_cap=cap)
-        assert (choice.expected_backend, remedy in str(choice)) == ("triton", True)
+        assert choice.expected_backend == "triton"
+        assert remedy in str(choice)
     with pytest.raises(selection.BackendError, match=re.escape(remedy)):
         choose("h100", logit_cap=50, backend="cudnn")
     (check,) = checks._cudnn_handler()
-    assert (check.status, remedy in check.remedy.lower()) == ("warning", True)
+    assert check.status == "warning"
+    assert remedy in check.remedy.lower()
 
     with testing.emulated_cudnn():
         x, mask = plain.operands(*PACKED.shape, 2, 16), Mask(causal=True, segment_ids=PACKED)

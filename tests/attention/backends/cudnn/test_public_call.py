@@ -75,7 +75,7 @@ def test_a_user_may_put_our_function_in_jax_s_place():
 
 @pytest.fixture
 def opaque_pullback(monkeypatch):
-    """A JAX whose pullback keeps only its inputs."""
+    """Imitates a JAX whose pullback keeps only its inputs."""
 
     def public(*arrays, **options):
         return jax.checkpoint(lambda *arrays: PUBLIC(*arrays, **options))(*arrays)

@@ -33,12 +33,14 @@ MASKS = {
     "ids that recur": Mask(causal=True, segment_ids=RECURRING),
     "prefix": Mask(causal=True, segment_ids=IDS, prefix=samples.positions(IDS) < 40),
     "scattered prefix and padding": Mask(
-        causal=True, prefix=RANDOM[:, 0, 0] < 0.1, kv_padding=RANDOM[:, 0, 1] < 0.3,
+        causal=True,
+        prefix=RANDOM[:, 0, 0] < 0.1,
+        kv_padding=RANDOM[:, 0, 1] < 0.3,
         q_padding=RANDOM[:, 0, 2] < 0.3,
     ),
     "offset window": Mask(window=(50, 20), q_offset=np.array([-30])),
     "dense": Mask(dense=(RANDOM[:, :1] < 0.5) & (RECURRING[0] == 1)),
-}  # fmt: skip
+}
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +51,7 @@ def _emulated():
 
 @pytest.fixture
 def small_tiles(monkeypatch, fresh_traces):
-    """Short rows then have tiles that are empty, full and partial."""
+    """Shrinks the tiles, so that short rows have some that are empty, full and partial."""
     small = Tiling(32, 32, 4, 2)
     tuned = tuning.Tuned(Tilings._make([small] * 3))
     monkeypatch.setattr(tuning, "for_problem", lambda _: tuned)
@@ -58,7 +60,7 @@ def small_tiles(monkeypatch, fresh_traces):
 
 @pytest.fixture
 def products(monkeypatch):
-    """The sizes of the products of queries and keys that the interpreter makes."""
+    """Gives a list that collects the size of each matrix product that the interpreter makes."""
     sizes, stock = [], interpreter._AsOnAGpu.create_dot
 
     def record(self, left, right, *rest):
@@ -96,6 +98,7 @@ def test_a_sweep_of_more_than_32_tiles(small_tiles):
 
 
 def kernel_for(mask, length, tilings=None, heads=1, kv_heads=1):
+    """Returns the Triton kernel for one row with heads of 128, and placeholder operands."""
     sizes = 1, length, length, heads, kv_heads, 128
     problem = Problem(current_target(), *sizes, jnp.dtype("bfloat16"), mask)
     query, keys = (np.zeros((1, length, count, 1)) for count in (heads, kv_heads))
@@ -105,6 +108,7 @@ def kernel_for(mask, length, tilings=None, heads=1, kv_heads=1):
 
 
 def key_gradients(attend, operands):
+    """Returns the specification of the program that computes the keys' gradients."""
     return attend.main_spec(attend.call(operands), "key_gradients")
 
 
@@ -121,9 +125,8 @@ def test_split_sweeps_add_up_to_the_keys_gradients(small_tiles):
 
 def test_the_count_of_logits_is_what_the_programs_visit(small_tiles, products):
     # With heads of 32, each product is as large as a tile of logits.
-    jax.block_until_ready(plain.fused(jnp.float32, backend="triton")(
-        plain.operands(1, 131, 1, 32), MASKS["documents"]
-    ))  # fmt: skip
+    run = plain.fused(jnp.float32, backend="triton")
+    jax.block_until_ready(run(plain.operands(1, 131, 1, 32), MASKS["documents"]))
     attend, operands = kernel_for(MASKS["documents"], 131, small_tiles)
     visited = attend.visited_logits(operands)
     each_tile = {"forward": 2, "query_gradient": 3, "key_gradients": 4}
@@ -151,7 +154,7 @@ def test_grouped_heads_waste_fewer_logits():
 
 def test_float32_follows_jax_s_matmul_precision():
     x = plain.operands(1, 40, 1, 32)
-    x = [one * np.float32(1.001) for one in x]  # now too fine for TF32
+    x = [array * np.float32(1.001) for array in x]  # now too fine for TF32
 
     def run(backend, precision):
         with jax.default_matmul_precision(precision):
@@ -161,7 +164,8 @@ def test_float32_follows_jax_s_matmul_precision():
     reference = run("stock", "highest")
     assert max(errors(run("triton", "highest"), reference).values()) < 2e-6
     assert all(
-        5e-5 < e < 1.2e-3 for e in errors(run("triton", "tensorfloat32"), reference).values()
+        5e-5 < error < 1.2e-3
+        for error in errors(run("triton", "tensorfloat32"), reference).values()
     )
 
 
@@ -188,17 +192,20 @@ def test_offsets_past_32_bits():
     bias, lse = untouched(np.float32, length, length), untouched(np.float32, heads, length)
     small = np.random.default_rng(0).normal(size=(4, 16, 16)).astype(np.float32)
     query[-16:, -1], key[-16:, -1], value[-16:, -1], bias[-16:, -16:] = small
-    given = {"query": query, "key": key, "value": value, "bias": bias}
-    given |= {
+    inputs = {"query": query, "key": key, "value": value, "bias": bias}
+    inputs |= {
         "start": np.full(length, length - 16, np.int32),
         "end": np.full(length, length, np.int32),
         "exact": np.ones(length, bool),
     }
-    buffers = [(one.ctypes.data, one.nbytes, one.dtype) for one in (*given.values(), out, lse, lse)]
+    buffers = [
+        (array.ctypes.data, array.nbytes, array.dtype)
+        for array in (*inputs.values(), out, lse, lse)
+    ]
     # The last eight heads start together, each with its last tile.
     program = (heads - 8) * length // 16 + 7
     interpreter.interpret(
-        call.source("written").entry("forward", given, 3), [program], spec, buffers
+        call.source("written").entry("forward", inputs, 3), [program], spec, buffers
     )
     wanted = jax.nn.softmax(small[0] @ small[1].T + small[3]) @ small[2]
     np.testing.assert_allclose(out[-16:, -1], wanted, atol=1e-5)

@@ -54,13 +54,15 @@ FUNCTIONS = functions_of_a_number, choices, shifts, short_vectors, ties
 
 
 def attention(function, attend, **options):
-    def run(given):
+    """Returns a function of the arrays, which runs `attend` with `function` on its scores."""
+
+    def run(arrays):
         def score_mod(score, b, h, q, kv):
-            return function(score, q, kv, given["points"])
+            return function(score, q, kv, arrays["points"])
 
         if attend is dense_attention:
             score_mod = jnp.vectorize(score_mod)
-        return attend(*given["x"], score_mod=score_mod, **options)
+        return attend(*arrays["x"], score_mod=score_mod, **options)
 
     return run
 
@@ -68,10 +70,10 @@ def attention(function, attend, **options):
 @only("triton")
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_outputs_and_gradients(backend, function):
-    given = {"x": plain.operands(1, LENGTH, 1, 16), "points": noise(7, LENGTH, 3)}
+    arrays = {"x": plain.operands(1, LENGTH, 1, 16), "points": noise(7, LENGTH, 3)}
     fused = attention(function, dot_product_attention, backend=backend.name)
-    got = with_gradients(fused, jnp.float32)(given)
-    assert_matches(got, with_gradients(attention(function, dense_attention), jnp.float32)(given))
+    got = with_gradients(fused, jnp.float32)(arrays)
+    assert_matches(got, with_gradients(attention(function, dense_attention), jnp.float32)(arrays))
 
 
 @pytest.mark.long

@@ -26,8 +26,9 @@ def named(module, names):
     return {name: getattr(module, name) for name in names.split()}
 
 
-def of_the_first(operations):
-    return {name: lambda x, _, one=one: one(x) for name, one in operations.items()}
+def ignoring_y(operations):
+    """Gives each operation of one argument a second, which it ignores."""
+    return {name: lambda x, _, unary=unary: unary(x) for name, unary in operations.items()}
 
 
 ON_ANY = named(lax, "eq ne lt le gt ge max min") | {
@@ -35,12 +36,12 @@ ON_ANY = named(lax, "eq ne lt le gt ge max min") | {
     **{f"as {dtype}": lambda x, _, dtype=dtype: x.astype(dtype) for dtype in DTYPES},
 }
 ON_NUMBERS = named(lax, "add sub mul div rem") | named(jnp, "floor_divide mod")
-ON_NUMBERS |= of_the_first(named(jnp, "negative abs sign square") | {"cube": lambda x: x**3})
-ON_BITS = named(jnp, "bitwise_and bitwise_or bitwise_xor") | of_the_first({"not": jnp.invert})
+ON_NUMBERS |= ignoring_y(named(jnp, "negative abs sign square") | {"cube": lambda x: x**3})
+ON_BITS = named(jnp, "bitwise_and bitwise_or bitwise_xor") | ignoring_y({"not": jnp.invert})
 ON_INTEGERS = named(lax, "shift_left shift_right_arithmetic shift_right_logical")
-ON_FLOATS = of_the_first(named(lax, "floor ceil round is_finite sqrt") | named(jnp, "rint"))
+ON_FLOATS = ignoring_y(named(lax, "floor ceil round is_finite sqrt") | named(jnp, "rint"))
 # Two libraries may round these differently in the last places.
-NEARLY = named(lax, "pow") | of_the_first(
+NEARLY = named(lax, "pow") | ignoring_y(
     named(lax, "exp expm1 log log1p rsqrt sin cos tan sinh cosh tanh erf erfc logistic")
     | named(jnp, "exp2 log2")
 )
@@ -53,22 +54,26 @@ def operations(dtype):
 
 
 def numbers(dtype):
-    """XLA flushes numbers that are too small to be normal, so none is near those."""
+    """Returns a strategy for a dtype's numbers. None is subnormal, since XLA flushes those."""
     if dtype == "bool":
         return st.booleans()
     if dtype in INTEGERS:
         limits = np.iinfo(dtype)
-        edges = [one for one in (limits.min, -1, 0, 1, 7, 8, 32, limits.max) if one >= limits.min]
+        edges = [
+            edge for edge in (limits.min, -1, 0, 1, 7, 8, 32, limits.max) if edge >= limits.min
+        ]
         return st.sampled_from(edges) | st.integers(limits.min, limits.max)
     edges = [0.0, -0.0, 0.1, 0.5, 1.0, -1.0, 2.5, 256.0, 2.0**31, -3e9, np.inf, -np.inf, np.nan]
     return st.sampled_from(edges) | st.floats(0.01, 8) | st.floats(-8, -0.01)
 
 
 def in_triton(dtype, capability=(9, 0)):
-    """One program, which gives each operation's result."""
-    table, like = operations(dtype), jax.ShapeDtypeStruct((), dtype)
+    """Returns a function that runs one Triton program, which gives each operation's result."""
+    table, scalar = operations(dtype), jax.ShapeDtypeStruct((), dtype)
     with jax.disable_jit():
-        traced = jax.make_jaxpr(lambda x, y: [one(x, y) for one in table.values()])(like, like)
+        traced = jax.make_jaxpr(lambda x, y: [apply(x, y) for apply in table.values()])(
+            scalar, scalar
+        )
     writer = translate._Writer("0")
     results = writer.write(traced, ["x", "y"])
     held = translate._type(jnp.dtype(dtype))
@@ -81,7 +86,7 @@ def in_triton(dtype, capability=(9, 0)):
     outputs = ", ".join(f"out{n}" for n in range(len(results)))
     parameters = f"xs, ys, {outputs}, spec: tl.constexpr"
     program = call.source("written")._function(f"on_{dtype}", parameters, "\n".join(lines))
-    types = [jax.ShapeDtypeStruct((COUNT,), one.dtype) for one in traced.out_avals]
+    types = [jax.ShapeDtypeStruct((COUNT,), aval.dtype) for aval in traced.out_avals]
     options = {"count": 1, "spec": 0, "tiling": Tiling(16, 16, 1, 1), "capability": capability}
     return jax.jit(lambda *inputs: launch.launch(program, inputs, types, **options))
 
@@ -99,20 +104,22 @@ def test_each_operation_gives_jax_s_result(dtype):
                 jnp.asarray(np.array(side, jnp.dtype(dtype))) for side in zip(*pairs, strict=True)
             )
         with targets.simulated("h100", "emulated").in_force():
-            found = run(x, y)
-        for (name, operation), got in zip(operations(dtype).items(), found, strict=True):
+            results = run(x, y)
+        for (name, operation), got in zip(operations(dtype).items(), results, strict=True):
             with jax.disable_jit():  # so that nothing is fused
                 wanted = operation(x, y)
-            same = np.testing.assert_array_equal
+            assert_same = np.testing.assert_array_equal
             if name in NEARLY:
                 limits = jnp.finfo(dtype)
-                same = functools.partial(
+                assert_same = functools.partial(
                     np.testing.assert_allclose,
                     rtol=32 * float(limits.eps) if limits.bits > 16 else float(limits.eps),
                     atol=float(limits.tiny),
                 )
             wide = np.float64 if jnp.issubdtype(got.dtype, jnp.floating) else got.dtype
-            same(np.asarray(got, wide), np.asarray(wanted, wide), err_msg=f"{name} of {x}, {y}")
+            assert_same(
+                np.asarray(got, wide), np.asarray(wanted, wide), err_msg=f"{name} of {x}, {y}"
+            )
 
     check()
 
