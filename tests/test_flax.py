@@ -129,7 +129,8 @@ def test_decoding_equals_the_whole_sequence(given_as):
 
     module = nn.MultiHeadDotProductAttention(4, attention_fn=function)
     whole, variables = module.init_with_output(jax.random.key(0), x, **passed)
-    module, steps = module.clone(decode=True), []
+    module = module.clone(decode=True)
+    steps = []
     cache = {"cache": module.init(jax.random.key(0), x)["cache"]}
     for at in range(8):
         out, cache = module.apply(variables | cache, x[:, at : at + 1], mutable="cache", **passed)
@@ -160,7 +161,8 @@ BOUND = {
 
 
 def test_functions_in_training_and_while_nnx_decodes():
-    x, behind = INPUTS[:, :STEPS], np.subtract(*np.indices((STEPS, STEPS)))
+    x = INPUTS[:, :STEPS]
+    behind = np.subtract(*np.indices((STEPS, STEPS)))
     seen = (behind >= 0) & ((np.arange(STEPS) == 0) | (behind <= np.arange(4)[:, None, None] % 2))
     stock = functools.partial(nn.dot_product_attention, bias=GATE[:, :, None] * behind)
     ours = functools.partial(BLOCKWISE, **FUNCTIONS)
@@ -178,7 +180,8 @@ def test_functions_in_training_and_while_nnx_decodes():
 @pytest.mark.parametrize("bound", BOUND.values(), ids=BOUND)
 def test_what_is_bound_holds_while_linen_decodes(bound):
     """The caller's array hides one token, even from itself, so it does not say the position."""
-    x, seen = INPUTS[:, :STEPS], np.tile(np.arange(STEPS) != 2, (2, 1, 1, 1))
+    x = INPUTS[:, :STEPS]
+    seen = np.tile(np.arange(STEPS) != 2, (2, 1, 1, 1))
     module = nn.MultiHeadDotProductAttention(
         4, attention_fn=functools.partial(attention_fn, **bound)
     )
@@ -202,11 +205,9 @@ def test_a_window_and_a_distance_bias_while_nnx_decodes(sow_weights):
     def layer(function):
         return nnx.MultiHeadAttention(4, WIDTH, attention_fn=function, rngs=nnx.Rngs(0))
 
-    x, slopes, behind = (
-        INPUTS[:, :STEPS],
-        abs(noise(2, 4)),
-        np.subtract(*np.indices((STEPS, STEPS))),
-    )
+    x = INPUTS[:, :STEPS]
+    slopes = abs(noise(2, 4))
+    behind = np.subtract(*np.indices((STEPS, STEPS)))
     stock = layer(
         functools.partial(nnx.dot_product_attention, bias=-slopes[:, None, None] * behind)
     )

@@ -19,7 +19,8 @@ from tests.support import samples
 from tests.support.choices import call_layer
 
 ROWS, IDS = np.zeros((2, 6, 4, 8), np.float32), np.zeros((2, 6), np.int32)
-TABLE, FAR = np.zeros((4, 3), np.float32), IDS + 2**30
+TABLE = np.zeros((4, 3), np.float32)
+FAR = IDS + 2**30
 
 
 @pytest.mark.parametrize(

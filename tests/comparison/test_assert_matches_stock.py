@@ -63,7 +63,8 @@ def test_a_class_that_drops_the_mask_fails(cls, batch):
 
 @pytest.mark.long
 def test_a_faulty_kernel_is_named_with_the_batch_and_the_variable(monkeypatch, fresh_traces):
-    config, right = samples.attention(fprop_dtype=jnp.bfloat16), cudnn._backward
+    config = samples.attention(fprop_dtype=jnp.bfloat16)
+    right = cudnn._backward
 
     def wrong(*arrays, **settings):
         grads = right(*arrays, **settings)
@@ -132,7 +133,8 @@ def test_the_job_s_length_also_picks_the_kernel_of_a_layer_s_own_call():
 
 
 def test_a_fault_in_decoding_alone_is_caught(monkeypatch):
-    model, right = subclasses.model().set(skip_compute_loss=False), steps.attend
+    model = subclasses.model().set(skip_compute_loss=False)
+    right = steps.attend
 
     def negated(*args):
         out = right(*args)

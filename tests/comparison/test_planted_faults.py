@@ -56,7 +56,8 @@ def start_each_document_s_keys_one_early(monkeypatch):
     right = cudnn_graph._Tensors._places
 
     def wrong(tensors, name, sequence, length):
-        places, tensor = right(tensors, name, sequence, length), tensors.named[name]
+        places = right(tensors, name, sequence, length)
+        tensor = tensors.named[name]
         if name in ("key", "value") and "offsets" in tensor:
             places[:, 0] = np.maximum(places[:, 0] - tensor["stride"][2], 0)
         return places

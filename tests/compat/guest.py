@@ -66,9 +66,11 @@ if __name__ == "__main__":
     watched = [
         module for name, module in sys.modules.items() if name.split(".")[0] in ("jax", "numpy")
     ]
-    changes, before = {}, state(watched)
+    changes = {}
+    before = state(watched)
     for way in use():
         after = state(watched)
-        changes[way], before = differences(before, after), after
+        changes[way] = differences(before, after)
+        before = after
     changes["loaded"] = sorted({"praxis", "paxml", "tensorflow"} & sys.modules.keys())
     print(json.dumps(changes))

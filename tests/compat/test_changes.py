@@ -53,7 +53,8 @@ def test_the_stack_s_wrapper_passes_on_an_argument_that_it_does_not_know(carried
 
     array = attentions.segment_mask(PACKED)
     segments = CarriedMask.of(Mask(segment_ids=PACKED), "float32") if carried else array
-    inputs, paddings = np.zeros((*PACKED.shape, 1), np.float32), (PACKED == 0).astype(np.float32)
+    inputs = np.zeros((*PACKED.shape, 1), np.float32)
+    paddings = (PACKED == 0).astype(np.float32)
     combine = accepting_stack_masks(newer)
     got, _ = combine(inputs, paddings, True, segments, transposed=True)
     np.testing.assert_array_equal(got, newer(inputs, paddings, True, array, transposed=True)[0])

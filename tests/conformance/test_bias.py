@@ -33,7 +33,8 @@ def test_a_float32_bias_of_each_shape_gets_its_gradient(backend, shape):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_a_large_float32_bias_is_not_rounded_to_16_bits(backend, dtype):
     """ALiBi is often written as a slope times the key's position."""
-    x, size = plain.operands(1, 1024, 1, 32), 1024
+    x = plain.operands(1, 1024, 1, 32)
+    size = 1024
     position = np.arange(size, dtype=np.float32)
 
     def attend(x):
@@ -56,7 +57,8 @@ def test_a_large_float32_bias_is_not_rounded_to_16_bits(backend, dtype):
 )
 def test_probabilities_sum_to_1_under_a_huge_bias(backend, mask):
     query, key, _ = (rows.astype(backend.dtype) for rows in plain.operands(2, LENGTH, 2, 16))
-    bias, ones = np.full(LENGTH, -1e9, np.float32), jnp.ones_like(key)
+    bias = np.full(LENGTH, -1e9, np.float32)
+    ones = jnp.ones_like(key)
     for name in (backend.name, "stock"):
         out = dot_product_attention(query, key, ones, bias, mask, backend=name)
         np.testing.assert_allclose(out.astype(np.float32), 1, atol=2**-7)

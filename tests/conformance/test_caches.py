@@ -103,7 +103,8 @@ def test_a_step(backend, case):
 @each("cache", also=["triton-bfloat16-h100"])
 @pytest.mark.parametrize(("tokens", "page_size"), [(1, 20), (40, 275)], ids=["step", "chunk"])
 def test_pages(backend, tokens, page_size):
-    x, mask = cache(tokens), causal(tokens, window=(700, None))
+    x = cache(tokens)
+    mask = causal(tokens, window=(700, None))
     paged, table = in_pages(with_nan_in_unused_slots(x, mask), page_size)
     check(attend(backend, paged, mask, page_table=table), x, mask)
 
@@ -138,14 +139,16 @@ def test_gradients_of_a_few_queries_with_an_empty_row(backend):
 
 @each("cache")
 def test_an_empty_row_of_a_cache_that_holds_nan_is_finite(backend):
-    x, mask = cache(1), Mask(kv_lengths=np.array([0, 900]))
+    x = cache(1)
+    mask = Mask(kv_lengths=np.array([0, 900]))
     got = attend(backend, with_nan_in_unused_slots(x, mask), mask)
     check(got, x, mask, zero_fully_masked=True)
 
 
 @only("blockwise")
 def test_a_bias_that_hides_every_key_gives_the_mean(backend):
-    x, bias = cache(1), np.float32([0, -np.inf])[:, None, None, None] + np.zeros(ROOM, np.float32)
+    x = cache(1)
+    bias = np.float32([0, -np.inf])[:, None, None, None] + np.zeros(ROOM, np.float32)
     got = attend(backend, x, Mask(kv_lengths=LENGTHS), bias=bias)
     assert_matches(got[1, 0], x[2][1].mean(axis=0).repeat(2, axis=0))
 
@@ -153,14 +156,17 @@ def test_a_bias_that_hides_every_key_gives_the_mean(backend):
 @pytest.mark.long(but=["triton-float32-h100"])
 @each("cache", fused=True)
 def test_an_empty_query_brings_no_nan_to_the_gradients(backend):
-    x, mask = cache(2), Mask(kv_lengths=LENGTHS, q_padding=np.array([[False, True]] * ROWS))
+    x = cache(2)
+    mask = Mask(kv_lengths=LENGTHS, q_padding=np.array([[False, True]] * ROWS))
     got = plain.fused(backend.dtype, backend=backend.name)(with_nan_in_unused_slots(x, mask), mask)
     plain.check(got, x, mask, dtype=backend.dtype, zero_fully_masked=True)
 
 
 @each("cache", fused=True)
 def test_a_bias_by_distance_and_a_cache_of_another_dtype(backend):
-    x, mask, slopes = cache(2), causal(2), np.array([0.01, 0.1, 0.03, 0.5], np.float32)
+    x = cache(2)
+    mask = causal(2)
+    slopes = np.array([0.01, 0.1, 0.03, 0.5], np.float32)
     distance = (LENGTHS[:, None, None, None] - 2 + np.arange(2)[:, None]) - SLOTS
     with precision(jnp.float32):
         got = dot_product_attention(
@@ -176,8 +182,11 @@ def test_a_bias_by_distance_and_a_cache_of_another_dtype(backend):
 @only("triton", "blockwise")
 @pytest.mark.parametrize("is_paged", [False, True], ids=["rows", "pages"])
 def test_on_a_mesh_that_divides_rows_and_heads(backend, is_paged):
-    x, mask, sharding = cache(1), causal(1), meshes.rows_on(data=2, model=2)
-    arrays, options = with_nan_in_unused_slots(x, mask), {"sharding": sharding}
+    x = cache(1)
+    mask = causal(1)
+    sharding = meshes.rows_on(data=2, model=2)
+    arrays = with_nan_in_unused_slots(x, mask)
+    options = {"sharding": sharding}
     if is_paged:  # the compiler then finds the sharding
         arrays, table = in_pages(arrays, 50)
         options = {"page_table": table}
@@ -191,7 +200,8 @@ def test_on_a_mesh_that_divides_rows_and_heads(backend, is_paged):
 @only("blockwise")
 @pytest.mark.parametrize("own_pages", [False, True])
 def test_vmap_over_pages(backend, own_pages):
-    x, mask = cache(1), causal(1)
+    x = cache(1)
+    mask = causal(1)
     (query, *pools), table = in_pages(x, 50)
     factors = np.array([1, -2], np.float32)
 
@@ -205,7 +215,8 @@ def test_vmap_over_pages(backend, own_pages):
 
 @only("triton")
 def test_the_kernel_loads_only_the_live_keys_and_values(backend, monkeypatch):
-    loaded, load = [], interpreter._AsOnAGpu.create_masked_load
+    loaded = []
+    load = interpreter._AsOnAGpu.create_masked_load
 
     def counting(self, pointers, mask, *rest):
         if pointers.data.shape[1:] == (16,):  # rows of queries, keys or values
@@ -213,7 +224,8 @@ def test_the_kernel_loads_only_the_live_keys_and_values(backend, monkeypatch):
         return load(self, pointers, mask, *rest)
 
     monkeypatch.setattr(interpreter._AsOnAGpu, "create_masked_load", counting)
-    x, mask = cache(1), causal(1, window=(800, None))
+    x = cache(1)
+    mask = causal(1, window=(800, None))
     attend(backend, x, mask).block_until_ready()
     live = 2 * x[1][0, 0].size * plain.allowed_by(mask, ROWS, 1, ROOM).sum()
     assert live <= sum(loaded) <= 1.1 * live

@@ -65,7 +65,8 @@ def test_default_positions_follow_the_offset_over_several_tiles(backend):
 @only("blockwise")
 @pytest.mark.parametrize("heads", [3, 4], ids=["ring", "all-to-all"])
 def test_on_a_mesh(backend, heads):
-    places, mesh = np.arange(LENGTH)[None], meshes.rows_on(data=2, seq=4)
+    places = np.arange(LENGTH)[None]
+    mesh = meshes.rows_on(data=2, seq=4)
     mask = Mask(causal=True, segment_ids=PACKED)
     compare(backend, mask, places, places, {}, heads=heads, sharding=mesh)
 

@@ -90,7 +90,8 @@ def test_no_batch_axis_and_any_spelling_of_a_number_or_array(backend):
 @pytest.mark.parametrize(("offset", "kv_len"), [(40, 48), (9, 48), (0, 48)])
 @pytest.mark.long(but=["cudnn-bfloat16-h100-40-48"])
 def test_causal_with_a_known_offset_stays_on_cudnn(backend, offset, kv_len):
-    x, padding = plain.operands(2, 8, 2, 16, kv_len=kv_len), np.arange(kv_len) < [[3], [0]]
+    x = plain.operands(2, 8, 2, 16, kv_len=kv_len)
+    padding = np.arange(kv_len) < [[3], [0]]
     fields = {"kv_padding": padding} if backend.name == "cudnn" else {}
     mask = Mask(causal=True, q_offset=np.full(2, offset), **fields)
     with selection.recording() as choices:

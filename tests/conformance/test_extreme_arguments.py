@@ -48,7 +48,8 @@ def test_no_keys(backend, is_causal):
 
 @only("blockwise", "stock")
 def test_an_extra_logit_of_minus_infinity_is_none(backend):
-    x, mask = plain.operands(1, 8, 2, 8), Mask(q_padding=np.arange(8)[None] > 5)
+    x = plain.operands(1, 8, 2, 8)
+    mask = Mask(q_padding=np.arange(8)[None] > 5)
 
     @jax.jit
     def attend(extra):

@@ -50,7 +50,8 @@ def by_hand(query, key, value, bias=0.0):
 @pytest.mark.long(but=["seed 0.", "seed 2.", "seed 3."])
 @pytest.mark.parametrize("seed", range(24), ids="seed {}.".format)
 def test_biases_and_cotangents_of_any_size_match_dense_attention(seed):
-    random, backend = np.random.default_rng(seed), BACKENDS[seed % len(BACKENDS)]
+    random = np.random.default_rng(seed)
+    backend = BACKENDS[seed % len(BACKENDS)]
     shape = [size if random.random() < 0.6 else 1 for size in (2, HEADS, LENGTH, LENGTH)]
     if shape[2] == 1:  # a bias that is the same for every key has no gradient
         shape[3] = LENGTH

@@ -59,7 +59,8 @@ def test_a_vector_that_meets_a_hidden_nan(backend, join):
 
 @only("stock")
 def test_stock_keeps_its_forward_mode_through_a_guarded_term(backend):
-    x, weights = plain.operands(1, 8, 1, 8), 1 + abs(noise(4, 8))
+    x = plain.operands(1, 8, 1, 8)
+    weights = 1 + abs(noise(4, 8))
 
     def loss(w):
         def score_mod(s, b, h, q, kv):

@@ -120,7 +120,8 @@ def test_a_table_too_large_for_a_program_to_sum(backend):
 @pytest.mark.long(but=["triton-float32", "stock"])
 @each("functions")
 def test_the_function_comes_after_the_bias(backend):
-    x, slopes = plain.operands(1, 20, 2, 8), np.float32([0.1, 0.4])
+    x = plain.operands(1, 20, 2, 8)
+    slopes = np.float32([0.1, 0.4])
     with precision(jnp.float32):
         got = dot_product_attention(
             *x,
@@ -162,7 +163,8 @@ def test_the_rows_that_a_mesh_adds_reach_no_gradient(backend):
 @only("blockwise")
 def test_on_a_mesh_with_explicit_axes(backend):
     meshes.mesh(data=2, model=2)
-    grid, inputs = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2), arrays(24)
+    grid = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
+    inputs = arrays(24)
 
     def attend(inputs):
         mask = Mask(mask_mod=banded)
@@ -204,7 +206,8 @@ def test_operations_that_hold_functions_on_a_current_mesh(backend, kind):
     """A branch or a custom derivative remembers the mesh that it was traced on."""
     meshes.mesh(data=2, model=2)
     axis_type = AxisType.Explicit if kind == "explicit" else AxisType.Auto
-    grid, inputs = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2), arrays(24)
+    grid = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)
+    inputs = arrays(24)
     inputs = {"x": inputs["x"], "table": inputs["table"]}
     specs = {"x": [P("data", None, "model")] * 3, "table": P("model")}
     buckets = np.arange(21, dtype=np.int32)[::-1]
@@ -268,7 +271,8 @@ def test_an_operation_that_the_kernel_lacks_is_named_with_its_line(log):
     def score_mod(score, b, h, q, kv):
         return jax.lax.lgamma(2 + abs(score))
 
-    x, line = plain.operands(1, 40, 2, 16), score_mod.__code__.co_firstlineno + 1
+    x = plain.operands(1, 40, 2, 16)
+    line = score_mod.__code__.co_firstlineno + 1
     message = f"`lgamma`, at .*test_functions.py:{line}"
     with testing.emulated_cudnn(), precision(jnp.float32):
         with pytest.raises(selection.BackendError, match=message):

@@ -17,7 +17,8 @@ from tests.support.parity import assert_matches, noise, precision, with_gradient
 
 @only("triton")
 def test_a_table_with_over_two_billion_entries(backend):
-    side, corner = 33_000, noise(4, 2, 16, 16) > 0
+    side = 33_000
+    corner = noise(4, 2, 16, 16) > 0
     table = np.zeros((2, side, side), bool)
     table[:, -16:, :16] = corner
     x = plain.operands(2, 16, 1, 16)
@@ -47,7 +48,8 @@ def test_a_table_with_over_two_billion_entries(backend):
     ids=["bfloat16", "a root", "a cast", "a division by 0", "a shift", "a sign"],
 )
 def test_a_mask_has_the_cells_that_numpy_s_operations_give(backend, mask_mod):
-    query, units = jnp.zeros((1, 32, 1, 32)), jnp.eye(32)[None, :, None]
+    query = jnp.zeros((1, 32, 1, 32))
+    units = jnp.eye(32)[None, :, None]
     mask = Mask(mask_mod=lambda b, h, q, kv: mask_mod(q, kv))
     out = dot_product_attention(
         query, query, units, mask=mask, zero_fully_masked=True, backend="triton"
@@ -97,7 +99,8 @@ def test_auto_moves_on_from_a_custom_derivative_that_closes_over_an_array():
 
 @only("triton")
 def test_an_index_narrower_than_its_table(backend):
-    tokens, table = jnp.arange(0, 256, 16, dtype=jnp.uint8), jnp.asarray(noise(0, 300))
+    tokens = jnp.arange(0, 256, 16, dtype=jnp.uint8)
+    table = jnp.asarray(noise(0, 300))
     x = plain.operands(1, 16, 1, 16)
 
     def score_mod(s, b, h, q, kv):

@@ -15,7 +15,8 @@ from tests.support.samples import LENGTH, PACKED, SEGMENTS
 @pytest.mark.long(but=["cudnn-bfloat16-h100", "triton-bfloat16", "blockwise-float32"])
 def test_documents_and_the_future_have_no_effect_at_all(backend):
     """On grouped heads, whose packed keys JAX once misplaced."""
-    x, mask = plain.operands(2, LENGTH, 4, 16, kv_heads=2), Mask(causal=True, segment_ids=PACKED)
+    x = plain.operands(2, LENGTH, 4, 16, kv_heads=2)
+    mask = Mask(causal=True, segment_ids=PACKED)
     run = plain.fused(backend.dtype, backend=backend.name)
     before = run(x, mask)
     plain.check(before, x, mask, dtype=backend.dtype)
@@ -34,10 +35,12 @@ def test_documents_and_the_future_have_no_effect_at_all(backend):
 @pytest.mark.long(but=["cudnn-bfloat16-h100"])
 @only("cudnn", "triton")
 def test_a_left_padded_prompt_equals_the_prompt_alone(backend):
-    x, pads = plain.operands(1, LENGTH, 2, 16), 13
+    x = plain.operands(1, LENGTH, 2, 16)
+    pads = 13
     mask = Mask(causal=True, segment_ids=SEGMENTS["left padded"][:1])
     out = plain.fused(backend.dtype, backend=backend.name)(x, mask)["out"]
-    alone, causal = [rows[:, pads:] for rows in x], np.tri(LENGTH - pads, dtype=bool)[None, None]
+    alone = [rows[:, pads:] for rows in x]
+    causal = np.tri(LENGTH - pads, dtype=bool)[None, None]
     reference, stock = (
         plain.stock(dtype)(alone, causal)["out"] for dtype in (jnp.float32, backend.dtype)
     )
@@ -49,7 +52,8 @@ def test_a_left_padded_prompt_equals_the_prompt_alone(backend):
 def test_what_a_padded_key_holds_never_matters(backend):
     padding = SEGMENTS["right padded"] == 0
     bias = (1, 1, LENGTH, LENGTH) if "bias" in backends.get(backend.name).features else None
-    x, mask = plain.operands(2, LENGTH, 2, 16, bias=bias), Mask(kv_padding=padding)
+    x = plain.operands(2, LENGTH, 2, 16, bias=bias)
+    mask = Mask(kv_padding=padding)
     run = plain.fused(backend.dtype, backend=backend.name)
     for junk in (3e4, 1e30, np.nan):
         dirty = [np.where(padding[..., None, None], np.float32(junk), rows) for rows in x[1:3]]
@@ -77,7 +81,8 @@ def test_a_huge_key_does_not_leak_through_a_float16_bias(backend, hidden_from):
 @only("cudnn")
 def test_a_very_negative_bias_does_not_reveal_hidden_keys(backend):
     x = [rows.astype(backend.dtype) for rows in plain.operands(2, LENGTH, 2, 16)]
-    bias, mask = jnp.where(jnp.arange(LENGTH) >= 30, -1e30, 0), Mask(segment_ids=PACKED)
+    bias = jnp.where(jnp.arange(LENGTH) >= 30, -1e30, 0)
+    mask = Mask(segment_ids=PACKED)
     attend = jax.jit(
         lambda value: dot_product_attention(*x[:2], value, bias, mask, backend="cudnn")
     )

@@ -61,7 +61,8 @@ def test_windows_and_offsets_do_not_overflow(backend, window, offset):
 @pytest.mark.long(but=["blockwise-float32"])
 @only("cudnn", "blockwise")
 def test_ids_at_the_ends_of_their_dtype(backend):
-    x, padding = plain.operands(2, LENGTH, 2, 16), SEGMENTS["right padded"] == 0
+    x = plain.operands(2, LENGTH, 2, 16)
+    padding = SEGMENTS["right padded"] == 0
     for ids in (
         np.int32(2**31 - 1) - PACKED % 2 * PACKED,
         np.uint32(2**32 - 1) - PACKED.astype(np.uint32),
@@ -71,7 +72,8 @@ def test_ids_at_the_ends_of_their_dtype(backend):
 
 @only("blockwise")
 def test_traced_64_bit_ids_are_not_merged(backend):
-    x, ids = plain.operands(2, LENGTH, 2, 16), PACKED.astype(np.int64) << 32
+    x = plain.operands(2, LENGTH, 2, 16)
+    ids = PACKED.astype(np.int64) << 32
     with jax.enable_x64():
         got = plain.fused(backend.dtype, backend=backend.name)(x, Mask(segment_ids=ids))
     plain.check(got, x, Mask(segment_ids=PACKED), dtype=backend.dtype)

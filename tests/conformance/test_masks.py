@@ -17,7 +17,8 @@ from tests.support.samples import LENGTH, PACKED, SEGMENTS, additive
 def stack_mask(segment_ids, *, causal, packed):
     """Returns the mask that a stack builds outside a language model. It has fully masked rows."""
     segments = attentions.segment_mask(jnp.asarray(segment_ids)) if packed else None
-    inputs, paddings = jnp.zeros((*segment_ids.shape, 1)), jnp.asarray(segment_ids == 0, float)
+    inputs = jnp.zeros((*segment_ids.shape, 1))
+    paddings = jnp.asarray(segment_ids == 0, float)
     return transformers.compute_attention_masks_for_fprop(inputs, paddings, causal, segments)[0]
 
 
@@ -100,7 +101,8 @@ def test_rows_of_several_tiles(backend):
 def test_float16_masks_are_honoured(backend):
     """Stock Praxis ignores them, so the reference gets the same mask in float32."""
     layer = pair(internal_enable_per_dim_scale=False)
-    inputs, mask = samples.sequences(), samples.packed_mask()
+    inputs = samples.sequences()
+    mask = samples.packed_mask()
     narrow = attentions.causal_segment_mask(jnp.asarray(PACKED), jnp.float16)
     reference, stock = (
         layer.run(None, dtype, inputs, mask) for dtype in (jnp.float32, jnp.float16)

@@ -54,7 +54,8 @@ class Random:
 
     def flags(self, batch, size):
         """Returns booleans that are True at the end of each row, at its start, or anywhere."""
-        place, edge = np.arange(size), self.numpy.integers(size + 1, size=(batch, 1))
+        place = np.arange(size)
+        edge = self.numpy.integers(size + 1, size=(batch, 1))
         return self.pick(place >= edge, place < edge // 2, self.numpy.random((batch, size)) < 0.2)
 
 
@@ -62,7 +63,8 @@ class Case:
     """The sizes and options that a seed picks. They are fixed when the program is traced."""
 
     def __init__(self, seed):
-        self.seed, random = seed, Random(seed)
+        self.seed = seed
+        random = Random(seed)
         self.backend = random.pick(*BACKENDS)
         self.through_layer = random.chance(0.35)
         self.batch, self.q_len = random.pick(1, 2, 3), random.pick(*LENGTHS)
@@ -97,7 +99,10 @@ class Case:
 
     def mask(self, draw):
         """Returns the mask for one draw of the data."""
-        random, batch, q_len, kv_len = Random(self.seed, draw), self.batch, self.q_len, self.kv_len
+        random = Random(self.seed, draw)
+        batch = self.batch
+        q_len = self.q_len
+        kv_len = self.kv_len
         data = {
             "segment_ids": random.ids(batch, q_len),
             "q_padding": random.flags(batch, q_len),
@@ -149,7 +154,8 @@ class Case:
         has_prefix = self.causal and right != 0 and "prefix" in self.fields
         left_hides_keys = left is not None and left < self.q_len - 1
         right_hides_keys = bool(right) and right < self.kv_len - 1 and (has_prefix or not causal)
-        has_window, same_lengths = left_hides_keys or right_hides_keys, self.q_len == self.kv_len
+        has_window = left_hides_keys or right_hides_keys
+        same_lengths = self.q_len == self.kv_len
         head_shards = self.mesh.get("model", 1)
         heads = self.heads + -self.heads % head_shards
         on_ring = self.transform == "mesh" and heads % (head_shards * self.mesh["seq"])
@@ -178,7 +184,8 @@ class Case:
         random = Random(self.seed, DRAWS)
         x = self._operands(random)
         for draw in range(DRAWS):
-            mask, allowed = self.mask(draw), self.allowed(draw)
+            mask = self.mask(draw)
+            allowed = self.allowed(draw)
             got = fused(x, mask)
             self.compare(got, stock[jnp.float32](x, allowed), stock[dtype](x, allowed))
 

@@ -92,7 +92,8 @@ def test_one_program_serves_any_mix_and_any_traced_starts(backend):
         wanted = np.zeros_like(query)
         with precision(jnp.float32):
             for row, offset in enumerate([3, 0, 9, 10]):
-                tokens, keys = slice(*starts[row : row + 2]), key[row : row + 1]
+                tokens = slice(*starts[row : row + 2])
+                keys = key[row : row + 1]
                 mask = Mask(causal=True, q_offset=np.int32([offset]))
                 wanted[tokens] = dense_attention(query[None, tokens], keys, -keys, mask)[0]
             np.testing.assert_allclose(attend(jnp.array(starts)), wanted, atol=1e-5)
@@ -183,10 +184,8 @@ def test_the_manual_s_server_generates_what_plain_attention_does(backend, dtype,
 
     with precision(jnp.float32):
         jax.clear_caches()
-        got, wanted = (
-            manual["generate"](prompts, 4, dtype),
-            [list(sequence) for sequence in prompts],
-        )
+        got = manual["generate"](prompts, 4, dtype)
+        wanted = [list(sequence) for sequence in prompts]
         for _ in range(4):
             wanted = [[*sequence, next_token(sequence)] for sequence in wanted]
     assert got == wanted
@@ -203,7 +202,8 @@ def test_the_manual_s_pax_layer_decodes_from_8_bits(backend, manual):
         stack.transformer_layer_params_tpl.tr_atten_tpl = pax_fiddle.Config(
             cls, atten_logit_cap=2.0
         )
-        model, paddings = base_layer.instantiate(config), np.zeros((2, 11))
+        model = base_layer.instantiate(config)
+        paddings = np.zeros((2, 11))
         variables = model.init(jax.random.key(0), tokens[:, :11], paddings)
         apply = functools.partial(model.apply, mutable=[base_layer.DECODE_CACHE])
         _, cache = apply(
@@ -227,14 +227,16 @@ def test_the_manual_s_pax_layer_decodes_from_8_bits(backend, manual):
 @each("cache", fused=True)
 def test_a_mixed_batch_skips_tiles_by_its_mask_function(backend):
     """A prompt of several tiles, an empty row and single tokens, each at an offset of its own."""
-    counts, offsets = np.array([1, 150, 0, 1, 37]), np.int32([290, 100, 5, 64, 200])
+    counts = np.array([1, 150, 0, 1, 37])
+    offsets = np.int32([290, 100, 5, 64, 200])
     query, key, value = plain.operands(5, 150, 2, 16, kv_len=300, kv_heads=1)
     mask = Mask(causal=True, q_offset=offsets, mask_mod=lambda b, h, q, kv: q // 128 == kv // 128)
 
     def end_to_end(rows):
         return np.concatenate([row[:count] for row, count in zip(rows, counts, strict=True)])
 
-    position, place = offsets[:, None, None] + np.arange(150)[:, None], np.arange(300)
+    position = offsets[:, None, None] + np.arange(150)[:, None]
+    place = np.arange(300)
     allowed = (place <= position) & (place // 128 == position // 128)
     with precision(jnp.float32):
         wanted = jax.nn.dot_product_attention(query, key, value, mask=allowed[:, None])

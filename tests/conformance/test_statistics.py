@@ -54,7 +54,8 @@ def test_a_visible_nan_is_the_largest_logit(backend):
 @only("blockwise")
 def test_the_residual_when_an_explicit_mesh_divides_the_head_size(backend):
     meshes.mesh(model=2)
-    x, grid = plain.operands(1, 8, 2, 8), jax.make_mesh((2,), ("model",), (AxisType.Explicit,))
+    x = plain.operands(1, 8, 2, 8)
+    grid = jax.make_mesh((2,), ("model",), (AxisType.Explicit,))
     options = {"return_residual": True, "return_max_logit": True, "backend": backend.name}
     wanted = dot_product_attention(*x, **options)
     with jax.set_mesh(grid):

@@ -35,7 +35,8 @@ def step(
     """
     config = samples.attention(cls, **fields)
     layer = base_layer.instantiate(fuse_attention(config, backend) if backend else config)
-    rows, at = 2 * copies * int(np.prod(prefixes)), 11
+    rows = 2 * copies * int(np.prod(prefixes))
+    at = 11
     prompt, new = noise(1, 2, PROMPT, samples.WIDTH), noise(2, rows, tokens, samples.WIDTH)
     index = np.arange(PROMPT + ROOM + spare)
     allowed = (index <= at + np.arange(tokens)[:, None]) & (index >= np.arange(rows)[:, None, None])

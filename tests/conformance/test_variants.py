@@ -22,7 +22,8 @@ def by_definition(case, query, key, value, d_out):
     query, key, value, d_out = (
         np.float64(array).swapaxes(1, 2) for array in (query, key, value, d_out)
     )
-    scale, has_gates = query.shape[3] ** -0.5, case.name == "forgetting_gate"
+    scale = query.shape[3] ** -0.5
+    has_gates = case.name == "forgetting_gate"
     allowed = [case.allowed(row, range(case.q_len), SHAPE.length) for row in range(SHAPE.rows)]
     weights = np.exp(scale * query @ key.mT) * np.stack(allowed)[:, None]
     if has_gates:  # a token's gate stands between the keys before it and the queries from it on

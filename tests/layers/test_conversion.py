@@ -36,10 +36,8 @@ def test_each_class_keeps_its_fields_and_variables(cls):
     assert fused.cls is getattr(praxis_cudnn_attn, f"Cudnn{cls.__name__}")
     assert issubclass(fused.cls, cls)
     assert fdl.ordered_arguments(config).items() <= fdl.ordered_arguments(fused).items()
-    pair, inputs = (
-        samples.attention_pair(cls, **CLASSES[cls]),
-        (samples.sequences(), samples.packed_mask()),
-    )
+    pair = samples.attention_pair(cls, **CLASSES[cls])
+    inputs = (samples.sequences(), samples.packed_mask())
     assert pair.shapes("blockwise", *inputs) == pair.shapes(None, *inputs)
 
 

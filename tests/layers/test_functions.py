@@ -48,7 +48,9 @@ class ForgetsByArrays(Gate):
         log_kept = jax.nn.log_sigmoid(inputs @ self.theta.gate)
         bias = jnp.einsum("tsu,bun->bnts", is_between.astype(log_kept.dtype), log_kept)
         seen = (positions < SINKS)[:, None, None] | (index[:, None] - index < WINDOW)
-        query, key, value = self.query(inputs), self.key(keys), self.value(values)
+        query = self.query(inputs)
+        key = self.key(keys)
+        value = self.value(values)
         encoded, _ = self._dot_atten(query, key, value, jnp.where(seen, mask, -3e38), bias)
         return self.post(encoded), None
 
@@ -94,7 +96,8 @@ def decoded_and_whole(base, backend, *, mixin=Forgets, copies=0, tokens=1, **fie
     layer = base_layer.instantiate(
         samples.attention(with_mixin(mixin, base), backend=backend, **fields)
     )
-    repeats, prompt = copies or 1, noise(1, 2, 8, samples.WIDTH)
+    repeats = copies or 1
+    prompt = noise(1, 2, 8, samples.WIDTH)
     rest = noise(2, 2 * repeats, 2, samples.WIDTH)
 
     def call(layer, x):
@@ -108,7 +111,8 @@ def decoded_and_whole(base, backend, *, mixin=Forgets, copies=0, tokens=1, **fie
             layer.lazy_broadcast_prefix(copies, 2)
         else:
             layer.transform_decode_state(decoder_utils.pad_state_fn(2))
-        causal, outputs = attentions.causal_mask(whole), []
+        causal = attentions.causal_mask(whole)
+        outputs = []
         for at in range(0, 2, tokens):
             new, mask = rest[:, at : at + tokens], causal[:, :, 8 + at : 8 + at + tokens]
             new, mask = (new[:, 0], mask[:, :, 0]) if tokens == 1 else (new, mask)
@@ -202,7 +206,8 @@ def test_decoding_on_the_gpu_s_kernel(backend, case):
 @pytest.mark.long
 @pytest.mark.parametrize("seq", [1, 2], ids=["rows and heads", "length"])
 def test_decoding_on_a_mesh(seq):
-    sizes, base = {"data": 2 // seq, "seq": seq, "model": 2}, fused.CudnnDotProductAttention
+    sizes = {"data": 2 // seq, "seq": seq, "model": 2}
+    base = fused.CudnnDotProductAttention
     fields = {
         "mesh_axis_names": list(sizes),
         "ici_mesh_shape": list(sizes.values()),

@@ -147,7 +147,8 @@ class Case:
 
         def override(layer, *args, **kwargs):
             runs[place] += 1
-            args, total = list(args), 0
+            args = list(args)
+            total = 0
             for array, position in (("mask", mask_position), ("bias", 4)):
                 if array in ways:
                     holder, at = (args, position) if position < len(args) else (kwargs, mask_name)
@@ -205,7 +206,9 @@ def check(backend, case):
     runs = collections.Counter()
     print(case)
     config = case.config(runs)
-    pair, results, counts = Pair(config, samples.call_language_model), [], []
+    pair = Pair(config, samples.call_language_model)
+    results = []
+    counts = []
     ids = np.concatenate([samples.PACKED, samples.SEGMENTS["left padded"]])
     pair.variables((), ids)
     with selection.recording() as choices:

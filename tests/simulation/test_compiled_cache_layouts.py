@@ -13,7 +13,9 @@ from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
 from praxis_cudnn_attn.tools import hlo
 from tests.support.programs import MIB
 
-KEYS, PAGE, SIZE = 2**15, 16, 128
+KEYS = 2**15
+PAGE = 16
+SIZE = 128
 HEADS = P(None, None, "model")
 ROWS_AND_HEADS = P("data", None, "model")
 

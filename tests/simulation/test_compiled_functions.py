@@ -46,7 +46,8 @@ def test_vmap_copies_nothing_that_is_shared(kind):
             options = {"score_mod": lambda s, b, h, q, kv: s + shared[h, q, kv]}
         return jax.vmap(lambda x: dot_product_attention(x, x, x, **options))(x).sum()
 
-    x, one_copy = (32, 2048, 8, 16), 16 * MIB
+    x = (32, 2048, 8, 16)
+    one_copy = 16 * MIB
     assert temporary_bytes_on_one_gpu(jax.grad(loss), x, (8, 2048, 2048)) < 8 * one_copy
 
 

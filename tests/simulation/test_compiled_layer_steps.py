@@ -54,7 +54,8 @@ def long(*values):
 )
 def test_a_praxis_step_copies_no_cache(cls, fields, samples_of_prefix):
     config = samples.attention(cls, dim_per_head=HEAD_DIM, fprop_dtype=jnp.bfloat16, **fields)
-    layer, rows = base_layer.instantiate(fuse_attention(config)), ROWS * (samples_of_prefix or 1)
+    layer = base_layer.instantiate(fuse_attention(config))
+    rows = ROWS * (samples_of_prefix or 1)
 
     def start(layer, x):
         positions = jnp.zeros(x.shape[:2], jnp.int32)

@@ -40,7 +40,9 @@ class Call:
 
 def memory_and_backend(call, backend):
     """Returns a call's temporary bytes, with cuDNN's workspace, and its first backend."""
-    batch, q_len, kv_len = KEYS // call.length, call.queries or call.length, call.length
+    batch = KEYS // call.length
+    q_len = call.queries or call.length
+    kv_len = call.length
     parts = {
         "causal": {},
         "packed": {"segment_ids": jax.ShapeDtypeStruct((batch, kv_len), "int32")},
@@ -129,9 +131,7 @@ CALLS = [
 def test_auto_needs_no_more_memory_than_stock(call, monkeypatch):
     if not call.has_triton:
         monkeypatch.setitem(sys.modules, "jax_triton", None)
-    (ours, backend), (stock, _) = (
-        memory_and_backend(call, "auto"),
-        memory_and_backend(call, "stock"),
-    )
+    (ours, backend) = memory_and_backend(call, "auto")
+    (stock, _) = memory_and_backend(call, "stock")
     print(f"{call}: {backend}, {ours / 2**20:.0f} MiB against stock's {stock / 2**20:.0f}")
     assert ours <= stock

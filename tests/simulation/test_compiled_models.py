@@ -59,7 +59,8 @@ def analyses(jaxpr, in_loop=False):
 @pytest.mark.parametrize("kind", ["plain", "repeated", "pipelined", "encoder-decoder"])
 def test_a_fused_model_analyses_each_mask_once_a_step(kind):
     stack = samples.stack(kind, num_layers=2, policy=Policy.SAVE_NOTHING)
-    pair, data = Pair(samples.language_model(stack), samples.call_language_model), [LONG]
+    pair = Pair(samples.language_model(stack), samples.call_language_model)
+    data = [LONG]
     if kind == "encoder-decoder":
         pair = Pair(samples.encoder_decoder("repeated"), samples.call_encoder_decoder)
         data = [LONG, LONG]

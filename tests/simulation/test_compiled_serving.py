@@ -33,7 +33,9 @@ def test_a_step_copies_no_cache_and_reads_only_its_bytes(cache, chip):
         assert loops[0].loaded_bytes <= 1.12 * keys_a_tile * bytes_a_key
 
 
-KEYS, PAGE, SIZE = 2**15, 16, 128
+KEYS = 2**15
+PAGE = 16
+SIZE = 128
 
 
 def on_one_gpu(step, *shapes):

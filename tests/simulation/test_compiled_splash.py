@@ -20,7 +20,8 @@ def test_splash_lowers_inside_a_callers_shard_map():
         mesh = jax.sharding.AbstractMesh((2, 1, 1), ("data", "seq", "model"), (AxisType.Auto,) * 3)
         return jax.shard_map(attend, mesh=mesh, in_specs=rows, out_specs=rows)
 
-    shape, mesh = (2, 256, 2, 128), {"data": 2}
+    shape = (2, 256, 2, 128)
+    mesh = {"data": 2}
     options = {"logit_cap": 50, "backend": "splash"}
     program = causal_program(
         "v6e", shape, compiled=False, around=around, stated=False, mesh=mesh, **options

@@ -64,10 +64,16 @@ class StandIn:
     """
 
     def __init__(self):
-        self.needs_workspace, self.fails, self.recorded = 0, None, None
-        self.handles, self.plans, self.calls = {}, [], []
-        self._descriptors, self._numbers = collections.defaultdict(dict), itertools.count(1000)
-        self._thread, self._streams = threading.local(), {}
+        self.needs_workspace = 0
+        self.fails = None
+        self.recorded = None
+        self.handles = {}
+        self.plans = []
+        self.calls = []
+        self._descriptors = collections.defaultdict(dict)
+        self._numbers = itertools.count(1000)
+        self._thread = threading.local()
+        self._streams = {}
         self._message = ctypes.create_string_buffer(b"the stand-in was told to fail")
         self._handler = handler.opened(str(self._build_library()))
         self._forwarder = _HANDLER(self._forward)
@@ -269,7 +275,8 @@ class StandIn:
 
     def _describe_graph(self, graph):
         """Returns each tensor's axes and offsets by its number, and the operations on logits."""
-        tensors, modes = {}, []
+        tensors = {}
+        modes = []
         for operation in self._descriptors[graph]["OPERATIONGRAPH_OPS"]:
             if "OPERATION_DIAGONAL_BAND_MASK_XDESC" in self._descriptors[operation]:
                 modes.append("BAND")

@@ -13,7 +13,8 @@ class Record:
     """A pytest plugin that counts the outcomes, and writes them to a JSON file in `folder`."""
 
     def __init__(self, folder=FOLDER):
-        self.folder, self.failures = folder, []
+        self.folder = folder
+        self.failures = []
         self.outcomes, self.seconds = collections.Counter(), collections.Counter()
 
     def pytest_runtest_logreport(self, report):
@@ -31,7 +32,8 @@ class Record:
 
         if not self.outcomes:
             return
-        target, count = current_target(), jax.local_device_count()
+        target = current_target()
+        count = jax.local_device_count()
         record = {
             "card": target.name,
             "count": count,

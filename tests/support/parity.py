@@ -85,7 +85,10 @@ class Pair:
     """
 
     def __init__(self, config, call, *, do_eval=False, fuse=fuse_attention, jit=True):
-        self._config, self._call, self._fuse, self._jit = config, call, fuse, jit
+        self._config = config
+        self._call = call
+        self._fuse = fuse
+        self._jit = jit
         self._context = base_layer.JaxContext.HParams(do_eval=do_eval)
         self._variables = None
         self.runner = functools.cache(self.runner)
@@ -115,7 +118,8 @@ class Pair:
 
     def shapes(self, backend, inputs, *data):
         """Traces the layer, and returns the shapes of its variables."""
-        layer, shapes = self._layer(backend, jnp.float32), []
+        layer = self._layer(backend, jnp.float32)
+        shapes = []
 
         def init(*args, **kwargs):
             out, variables = layer.init_with_output(jax.random.key(0), *args, **kwargs)

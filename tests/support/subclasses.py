@@ -122,5 +122,6 @@ def model(*, lm=None, stack=None, block=None, atten=None, kind="plain", bias=Non
 def long_step(backend, config):
     """Returns a fused language model's training step, lowered for rows of 2,056 tokens."""
     pair = Pair(config, samples.call_language_model)
-    variables, ids = pair.shapes(None, (), samples.PACKED), jnp.ones((2, 2056), jnp.int32)
+    variables = pair.shapes(None, (), samples.PACKED)
+    ids = jnp.ones((2, 2056), jnp.int32)
     return pair.runner(backend.name, backend.dtype).lower((variables, ()), ids)

@@ -142,7 +142,8 @@ def test_the_gain_agrees_with_the_arithmetic_for_gpt_3(capsys):
     layers, width, length, rows = 3, 768, 2048, 4
     flags = "--fdl_config=configs.gpt3.Gpt3Small", f"--fdl.NUM_LAYERS={layers}"
     _, report = explain(capsys, *flags, "--document-length=512")
-    gain, tokens = report["gain"], rows * length
+    gain = report["gain"]
+    tokens = rows * length
     # Two products forward, one again under remat, and four backward.
     assert gain["stock_attention"]["flops"] == pytest.approx(
         layers * 7 * 2 * tokens * length * width, 0.01

@@ -190,7 +190,8 @@ def test_a_job_in_two_processes_is_killed_and_resumes_with_the_same_losses(tmp_p
             address = f"127.0.0.1:{free.getsockname()[1]}"
         flags = ["--exp=tests.support.experiments.LongContext", f"--job_log_dir={tmp_path}"]
         flags += ["--multiprocess_gpu", f"--server_addr={address}", "--num_hosts=2"]
-        output, log = "", tmp_path / "log"
+        output = ""
+        log = tmp_path / "log"
         with (
             log.open("a") as errors,
             start(*flags, "--host_idx=0", devices=2, errors=errors) as first,

@@ -109,8 +109,10 @@ def test_a_workload_needs_no_pax(tmp_path):
 def test_a_step_of_decoding_gets_an_entry_of_its_own(card, tmp_path):
     out = tmp_path / "tuning.json"
     assert main(["tune", "--emulate=h100", "--workload=decode-full-32k", f"--out={out}"]) == 0
-    written, step = file.read(out), choice_for("decode-full-32k")
-    tuned, built_in = tuning.set_by([written], step.problem).tilings, step.route.tuned.tilings
+    written = file.read(out)
+    step = choice_for("decode-full-32k")
+    tuned = tuning.set_by([written], step.problem).tilings
+    built_in = step.route.tuned.tilings
     assert tuned.forward != built_in.forward
     assert tuned[1:] == built_in[1:]
     training = choice_for("kernel-causal-32k").problem
@@ -165,7 +167,8 @@ def test_a_second_run_starts_from_the_first_one_s_best():
 
 
 def test_a_job_uses_what_was_found(card, tmp_path, monkeypatch):
-    out, before = tmp_path / "tuning.json", choice_for()
+    out = tmp_path / "tuning.json"
+    before = choice_for()
     monkeypatch.setenv(tuning.SETTING, str(out))  # it does not exist yet
     assert main([*REHEARSAL, f"--out={out}"]) == 0
     after, longer = choice_for(), choice_for("kernel-web-16k")
@@ -195,7 +198,8 @@ def test_a_tiling_that_does_not_fit_is_skipped(card, capsys):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_the_best_so_far_is_kept_if_it_is_stopped(card, tmp_path, capsys, number):
-    out, start = tmp_path / "tuning.json", choice_for().route.tuned.tilings
+    out = tmp_path / "tuning.json"
+    start = choice_for().route.tuned.tilings
 
     def stop(program, tiling):
         if program == "forward" and tiling.step < start.forward.step:

@@ -32,7 +32,8 @@ def test_a_checkpoint_passes_on_cudnn_and_is_left_as_it_was(tmp_path, capsys):
         eval_on_test=False,
         enable_summary_writer=False,
     )
-    before, trained = contents(tmp_path), experiments.losses(capsys.readouterr().out)
+    before = contents(tmp_path)
+    trained = experiments.losses(capsys.readouterr().out)
     relative = os.path.relpath(tmp_path)
     flags = "--exp=tests.support.experiments.Packed", f"--checkpoint={relative}", "--emulate=h100"
     assert main(["verify", "--json", *flags]) == 0
@@ -74,7 +75,8 @@ def test_a_backward_pass_that_varies_is_reported(monkeypatch, fresh_traces):
     (steady,) = repeats.of(choices.values())
     assert (steady.passed, steady.variation) == (True, 0)
 
-    right, draws = blockwise.Tiles.backward, itertools.count()
+    right = blockwise.Tiles.backward
+    draws = itertools.count()
 
     def racing(*args):
         grads = right(*args)

@@ -16,7 +16,8 @@ def test_a_loop_over_layers_counts_each_turn_and_reads_each_layer_once():
     with compile_target("h100") as (device,):
         arrays = (placed(shape, "bfloat16", device) for shape in ((256, 1024), (10, 1024, 1024)))
         compiled = jax.jit(layers).lower(*arrays).compile()
-    counted, one_turn = work.count(compiled.as_text(), GPUS["h100"]).rest, 2 * 256 * 1024**2
+    counted = work.count(compiled.as_text(), GPUS["h100"]).rest
+    one_turn = 2 * 256 * 1024**2
     assert counted.flops == 10 * one_turn
     assert counted.product_seconds == pytest.approx(10 * one_turn / 989e12)
     least = 10 * 2 * (1024**2 + 2 * 256 * 1024)

@@ -53,7 +53,9 @@ def test_each_key_row_head_and_position_draws_anew(backend):
 @pytest.mark.parametrize("remat", [False, True])
 @with_dropout
 def test_the_backward_pass_drops_what_the_forward_pass_did(backend, remat):
-    x, keep, causal = plain.operands(2, SIZE, 4, 8), kept(backend), np.tri(SIZE, dtype=bool)
+    x = plain.operands(2, SIZE, 4, 8)
+    keep = kept(backend)
+    causal = np.tri(SIZE, dtype=bool)
 
     def by_hand(x):
         logits = jnp.einsum("btnh,bsnh->bnts", x[0], x[1]) / 8**0.5
@@ -71,7 +73,8 @@ def test_the_backward_pass_drops_what_the_forward_pass_did(backend, remat):
 @each("dropout", "functions", fused=True)
 def test_a_bias_s_gradient_drops_what_grouped_heads_did(backend, kind):
     query, key, value = plain.operands(1, SIZE, 2, 8)
-    weights, step = noise(3, *query.shape), 1e-2
+    weights = noise(3, *query.shape)
+    step = 1e-2
     start = noise(4, 1, 2, SIZE, SIZE) if kind == "array" else np.float32([0.05, 0.1])
 
     @jax.jit
@@ -124,7 +127,8 @@ def test_layers_follow_pax_s_keys_and_stop_in_eval(backend):
     """Two calls get the same weights and input, so only dropout tells them apart."""
     config = samples.attention(atten_dropout_prob=RATE)
     layer = base_layer.instantiate(fuse_attention(config, backend.name))
-    x, mask = noise(0, 2, samples.LENGTH, samples.WIDTH), samples.packed_mask()
+    x = noise(0, 2, samples.LENGTH, samples.WIDTH)
+    mask = samples.packed_mask()
 
     def twice(layer):
         return layer(x, x, x, mask)[0], layer(x, x, x, mask)[0]

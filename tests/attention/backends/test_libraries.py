@@ -62,7 +62,8 @@ def start(monkeypatch, tmp_path):
     That function returns the call's PTX, and whether it had to be compiled.
     """
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    library, compiled = launch.library().triton_lib, []
+    library = launch.library().triton_lib
+    compiled = []
     compile_to_ptx = library.compile_ttir_to_ptx_inplace
 
     def counted(*arguments):

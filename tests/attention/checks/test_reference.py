@@ -24,7 +24,8 @@ IDS = np.array([[1, 1, 2, 2, 2, 3], [1, 1, 1, 1, 2, 2]])
 )
 def test_it_agrees_with_jax_s_attention(mask):
     query, key, value = noise(1, 2, 6, 4, 8), noise(2, 2, 6, 2, 8), noise(3, 2, 6, 2, 8)
-    bias, allowed = noise(4, 1, 4, 6, 6), mask.to_dense(6, 6)
+    bias = noise(4, 1, 4, 6, 6)
+    allowed = mask.to_dense(6, 6)
     wanted = jax.nn.dot_product_attention(query, key, value, bias, allowed, scale=0.5)
     for heads in (slice(None), slice(2, 4)):
         got = reference.attend(query, key, value, mask, scale=0.5, bias=bias, heads=heads)

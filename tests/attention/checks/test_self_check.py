@@ -97,11 +97,13 @@ def cudnn_mishandles_an_empty_slot(patch):
 
 
 def cudnn_replays_the_lengths_that_it_recorded(patch):
-    run, recorded = cudnn_graph.run, {}
+    run = cudnn_graph.run
+    recorded = {}
 
     def replaying(graph, buffers):
         """Each program's first turn records, and its second replays."""
-        table, call = buffers[0], json.dumps(graph)
+        table = buffers[0]
+        call = json.dumps(graph)
         if "q_offsets" in call and call in recorded:
             copy = ctypes.create_string_buffer(recorded.pop(call))
             run(graph, [table._replace(address=ctypes.addressof(copy)), *buffers[1:]])
@@ -173,10 +175,8 @@ def test_a_faulty_kernel_is_passed_over_or_raises_if_named(plant, monkeypatch, l
 def test_a_faulty_handler_costs_only_the_calls_that_need_it(monkeypatch):
     monkeypatch.setattr(cudnn_graph, "run", lambda *_: 1 / 0)
     with testing.emulated_cudnn():
-        packed, causal = (
-            trace_a_step(Mask(causal=True, segment_ids=IDS)),
-            trace_a_step(Mask(causal=True)),
-        )
+        packed = trace_a_step(Mask(causal=True, segment_ids=IDS))
+        causal = trace_a_step(Mask(causal=True))
     assert (packed.backend, causal.backend) == ("triton", "cudnn")
     assert "failed its self-check" in str(packed)
 
@@ -218,7 +218,8 @@ def checks_on_a_real_chip(monkeypatch):
 
     The device has only the portable backends, and is not emulated.
     """
-    runs, run = [], hard_case.run
+    runs = []
+    run = hard_case.run
     monkeypatch.delenv(self_check.SETTING)
     monkeypatch.setattr(target, "_default_device", lambda: target.Target("other", "a new chip"))
 

@@ -30,7 +30,8 @@ def cells(mask):
 
 def test_and_and_or_of_any_two_masks():
     random = np.random.default_rng(0)
-    ids, flags = random.integers(2, size=(2, 2, 9)), random.random((3, 2, 9)) < 0.3
+    ids = random.integers(2, size=(2, 2, 9))
+    flags = random.random((3, 2, 9)) < 0.3
     choices = [
         {"causal": True},
         {"causal": True, "prefix": flags[0], "segment_ids": ids[0]},

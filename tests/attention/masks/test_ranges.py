@@ -13,7 +13,8 @@ from praxis_cudnn_attn.attention.masks.ranges import Ranges
 from tests.support.small_masks import ROWS, allowed, inside, random_mask
 
 # The keys fill two bytes and one bit. With this many queries, ids are sorted and not compared.
-KEYS, MANY_QUERIES = 17, ranges.FEW_QUERIES + 3
+KEYS = 17
+MANY_QUERIES = ranges.FEW_QUERIES + 3
 
 # Each case has a mask's fields and its number of queries.
 WITHOUT_HOLES = "causal q_offset kv_lengths", 5

@@ -37,7 +37,9 @@ def attention(settings, sharding=None):
         out, pull_back = jax.vjp(attend, x)
         return jnp.stack([out, *pull_back(x)]).astype(jnp.float32)
 
-    jitted, divided, events = jax.jit(both_passes, static_argnums=1), jax.device_put(X, ROWS), []
+    jitted = jax.jit(both_passes, static_argnums=1)
+    divided = jax.device_put(X, ROWS)
+    events = []
     with testing.emulated_cudnn() if "backend" in settings else contextlib.nullcontext():
         lowered = jitted.lower(divided, sharding)
         jax.monitoring.register_event_listener(lambda event, **_: events.append(event))

@@ -57,7 +57,8 @@ def test_examples_that_lie_along_an_axis_which_the_stated_sharding_leaves_out(st
 
 
 def test_a_stated_sharding_of_arrays_with_no_batch_axis(step):
-    mesh, heads = mesh_of(AUTOMATIC), P(None, "model")
+    mesh = mesh_of(AUTOMATIC)
+    heads = P(None, "model")
     stated = functools.partial(attend, sharding=NamedSharding(mesh, heads))
     row = [array[0] for array in step]
     out, collectives = run(mesh, stated, row, [heads] * 3)

@@ -49,7 +49,8 @@ def leaves_the_sharding_open(case):
 def check(case):
     if jax.device_count() < 8:
         pytest.skip("it needs 8 devices")
-    program, name = Program(case), case["backend"]
+    program = Program(case)
+    name = case["backend"]
     dtype = jnp.dtype("bfloat16" if name == "cudnn" else "float32")
     ours = functools.partial(dot_product_attention, backend=name, attention_dtype=dtype)
     chip = "h100" if name in ("triton", "cudnn") and jax.default_backend() == "cpu" else None
@@ -89,7 +90,8 @@ def test_an_exported_program_says_that_it_may_gather(log):
 def test_parameters_whose_gradient_is_left_unreduced(kind):
     """A step that adds up several batches' gradients sums them over the devices only once."""
     grid = meshes.mesh(data=2).update(axis_types=(AxisType.Explicit,))
-    rows, slopes = noise(0, 2, 16, 4, 8), abs(noise(1, 4))
+    rows = noise(0, 2, 16, 4, 8)
+    slopes = abs(noise(1, 4))
 
     def loss(slopes, rows):
         def score_mod(score, b, h, q, kv):

@@ -56,7 +56,8 @@ def test_a_layer_s_mask_by_head_when_the_mesh_does_not_divide_the_heads(backend)
     config = samples.attention(num_heads=3, ici_mesh_shape=[2], mesh_axis_names=["model"])
     config.activation_split_dims_mapping.blnh = [None, None, "model", None]
     layer = base_layer.instantiate(fuse_attention(config, backend.name))
-    x, allowed = noise(0, 2, LENGTH, samples.WIDTH), noise(1, 2, 3, LENGTH, LENGTH) > 0
+    x = noise(0, 2, LENGTH, samples.WIDTH)
+    allowed = noise(1, 2, 3, LENGTH, LENGTH) > 0
 
     def run():
         call = jax.jit(lambda *arguments: layer.init_with_output(*arguments)[0][0])
@@ -92,10 +93,8 @@ def test_an_unstated_sequence_sharding_is_divided_by_heads_or_reported(backend, 
 @each(fused=True)
 @pytest.mark.long(but=["cudnn", "blockwise"])
 def test_all_to_all_beside_data_and_tensor_parallelism(backend):
-    x, sharding = (
-        plain.operands(2, LENGTH, 8, 8, kv_heads=2),
-        meshes.rows_on(data=2, seq=2, model=2),
-    )
+    x = plain.operands(2, LENGTH, 8, 8, kv_heads=2)
+    sharding = meshes.rows_on(data=2, seq=2, model=2)
     cap = 2.0 if "logit_cap" in backends.get(backend.name).features else None
     assert check(backend, sharding, x, CAUSAL_PACKED, logit_cap=cap).startswith("all-to-all")
 
@@ -103,7 +102,8 @@ def test_all_to_all_beside_data_and_tensor_parallelism(backend):
 @each(fused=True)
 @pytest.mark.long(but=["triton-float32"])
 def test_ring_where_the_heads_do_not_divide(backend):
-    x, sharding = plain.operands(2, LENGTH, 2, 8, kv_heads=1), meshes.rows_on(data=2, seq=4)
+    x = plain.operands(2, LENGTH, 2, 8, kv_heads=1)
+    sharding = meshes.rows_on(data=2, seq=4)
     assert check(backend, sharding, x, CAUSAL_PACKED, extra_logit=0.0).startswith("ring")
 
 
@@ -238,7 +238,8 @@ class Counting(Nothing):
 
 @only("triton")
 def test_the_busiest_device_of_a_causal_ring_does_little_more_than_the_mean(backend):
-    length, mask = 2**12, Mask(causal=True)
+    length = 2**12
+    mask = Mask(causal=True)
     problem = Problem(current_target(), 1, length, length, 1, 1, 128, jnp.dtype("bfloat16"), mask)
     route = selection.choose(problem, selection.Caller()).route
     (triton,) = backends.get("triton").branches(problem)

@@ -47,14 +47,17 @@ def trace(**options):
 
 
 def test_its_tiles_and_order_are_used_and_logged(use, log, monkeypatch):
-    path, launched, real = use(TEXT), [], launch.launch
+    path = use(TEXT)
+    launched = []
+    real = launch.launch
 
     def watched(*args, tiling, **options):
         launched.append(tiling)
         return real(*args, tiling=tiling, **options)
 
     monkeypatch.setattr(launch, "launch", watched)
-    x, mask = plain.operands(2, 48, 1, 16), Mask(causal=True, segment_ids=samples.PACKED)
+    x = plain.operands(2, 48, 1, 16)
+    mask = Mask(causal=True, segment_ids=samples.PACKED)
     with testing.emulated_cudnn("h100"):
         plain.check(plain.fused(jnp.bfloat16)(x, mask), x, mask, dtype=jnp.bfloat16)
         assert len(launched) >= 3

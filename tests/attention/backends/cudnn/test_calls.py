@@ -88,7 +88,8 @@ def packed_attention(backend="cudnn", **options):
 @pytest.mark.parametrize("gpu", ["a100", "h100"])
 def test_slots_are_pooled_over_the_batch(calls_of, gpu):
     """The first row has 4 documents, and each row has 3 slots."""
-    attend, mask = packed_attention(max_segments=3), Mask(causal=True, segment_ids=PACKED)
+    attend = packed_attention(max_segments=3)
+    mask = Mask(causal=True, segment_ids=PACKED)
     assert calls_of(attend, mask, gpu=gpu) == {"packed causal": [[9, 1, 26, 12, 30, 18]]}
 
 
@@ -102,7 +103,8 @@ def test_cudnn_runs_only_while_one_call_takes_the_batch(calls_of, asked_for):
 
 
 def test_only_a_cap_or_packed_rows_leave_jax_s_own_call(calls_of):
-    attend, one_a_row = packed_attention("auto", logit_cap=5), PACKED * 0
+    attend = packed_attention("auto", logit_cap=5)
+    one_a_row = PACKED * 0
     assert calls_of(attend, Mask(causal=True, segment_ids=one_a_row)) == {"capped causal": [[]]}
     assert calls_of(attend, Mask(kv_padding=PACKED == 0)) == {"capped": [[LENGTH, LENGTH]]}
     assert list(calls_of(attend, Mask(causal=True, segment_ids=PACKED))) == ["capped packed causal"]
@@ -114,7 +116,8 @@ def test_only_a_cap_or_packed_rows_leave_jax_s_own_call(calls_of):
 def test_slots_are_pooled_over_many_rows(calls_of):
     """More rows than XLA is given one by one."""
     ids = np.arange(20)[None] // np.arange(3, 14)[:, None]
-    x, mask = plain.operands(*ids.shape, 2, 8), Mask(causal=True, segment_ids=ids)
+    x = plain.operands(*ids.shape, 2, 8)
+    mask = Mask(causal=True, segment_ids=ids)
     attend = plain.fused(jnp.bfloat16, backend="cudnn", logit_cap=3, max_segments=4)
     ((lengths,),) = calls_of(attend, x, mask).values()
     wanted = np.concatenate([np.bincount(row) for row in ids])

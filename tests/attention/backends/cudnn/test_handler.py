@@ -37,7 +37,8 @@ def both_passes(devices, *, length=48, cap=50.0, needs_workspace=0, fails=None):
     """Runs a step on each device at once. Returns the calls, the handles, and any error."""
     library = stand_in()
     library.calls.clear()
-    library.needs_workspace, library.fails = needs_workspace, fails
+    library.needs_workspace = needs_workspace
+    library.fails = fails
     mask = Mask(window=(9, 0), segment_ids=np.arange(length)[None] // 20)
 
     def loss(query, key):
@@ -83,7 +84,8 @@ def test_each_pointer_stream_and_device_reaches_cudnn(beside_the_stand_in):
 def scanned_in_a_command_buffer():
     """Runs a loop over three packed batches. Returns the recordings, and the relative error."""
     library = stand_in()
-    library.needs_workspace, library.fails = 0, None
+    library.needs_workspace = 0
+    library.fails = None
     ids = np.arange(48)[None, None] // np.array([20, 7, 31])[:, None, None]
     rows = -np.abs(np.random.default_rng(0).normal(size=(3, 1, 48, 2, 16)))  # negative is device 1
     rows = rows.astype(jnp.bfloat16)
@@ -186,7 +188,8 @@ def faults_on_an_h100(sizes):
     calls = [call for call in collect("h100", sizes) if isinstance(call, GraphCall)]
     main_job = [call for call in calls if call.kind == "graph: capped packed"][:2]
     too_small = GraphCall(main_job[1].description, main_job[1].workspace * 9 // 10)
-    gpu, plan_for = ask_cudnn.GPUS["h100"], ask_cudnn.absent_gpu.plan_for
+    gpu = ask_cudnn.GPUS["h100"]
+    plan_for = ask_cudnn.absent_gpu.plan_for
     faults = [ask_cudnn.fault_in(gpu, call) for call in (*main_job, too_small)]
 
     def with_a_cap_on_ampere_s_engine(description, gpu):

@@ -171,7 +171,8 @@ def test_without_it_triton_takes_a_cap_and_packed_rows(absent, compiler, monkeyp
     assert remedy in check.remedy.lower()
 
     with testing.emulated_cudnn():
-        x, mask = plain.operands(*PACKED.shape, 2, 16), Mask(causal=True, segment_ids=PACKED)
+        x = plain.operands(*PACKED.shape, 2, 16)
+        mask = Mask(causal=True, segment_ids=PACKED)
         plain.check_backend(Backend("cudnn", jnp.bfloat16), x, mask)
     assert log()[-1].startswith("Attention backend: triton")
     assert remedy in log()[-1]

@@ -61,7 +61,8 @@ def small_tiles(monkeypatch, fresh_traces):
 @pytest.fixture
 def products(monkeypatch):
     """Gives a list that collects the size of each matrix product that the interpreter makes."""
-    sizes, stock = [], interpreter._AsOnAGpu.create_dot
+    sizes = []
+    stock = interpreter._AsOnAGpu.create_dot
 
     def record(self, left, right, *rest):
         sizes.append(left.data.shape[0] * right.data.shape[1])
@@ -171,14 +172,40 @@ def test_float32_follows_jax_s_matmul_precision():
 
 def test_offsets_past_32_bits():
     """The last head of the last queries, in arrays of 2³² elements that are barely touched."""
-    length, heads, size = 2**13, 2**15, 16
+    length = 2**13
+    heads = 2**15
+    size = 16
     spec = Spec(
-        batch=1, q_len=length, kv_len=length, heads=heads, kv_heads=heads, head_dim=size,
-        value_dim=size, scale=1.0, logit_cap=0.0, dropout_rate=0.0, precision="ieee",
-        bias_batch=1, bias_heads=1, dense_batch=0, dense_heads=0, kinds_batch=0, kinds_heads=0,
-        has_labels=False, has_prefix=False, unused_from="ranges", unused_heads=1, by_keys=False,
-        own=16, step=16, warps=4, stages=1, stacked=1, splits=1, stored_heads=heads,
-    )  # fmt: skip
+        batch=1,
+        q_len=length,
+        kv_len=length,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=size,
+        value_dim=size,
+        scale=1.0,
+        logit_cap=0.0,
+        dropout_rate=0.0,
+        precision="ieee",
+        bias_batch=1,
+        bias_heads=1,
+        dense_batch=0,
+        dense_heads=0,
+        kinds_batch=0,
+        kinds_heads=0,
+        has_labels=False,
+        has_prefix=False,
+        unused_from="ranges",
+        unused_heads=1,
+        by_keys=False,
+        own=16,
+        step=16,
+        warps=4,
+        stages=1,
+        stacked=1,
+        splits=1,
+        stored_heads=heads,
+    )
 
     def untouched(dtype, *shape):
         no_reserve = 0x4000

@@ -19,7 +19,8 @@ from tests.support import meshes
 
 FLOATS = ["float32", "bfloat16", "float16", "float64"]
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint32"]
-DTYPES, COUNT = [*FLOATS, *INTEGERS, "bool"], 32
+DTYPES = [*FLOATS, *INTEGERS, "bool"]
+COUNT = 32
 
 
 def named(module, names):
@@ -69,7 +70,8 @@ def numbers(dtype):
 
 def in_triton(dtype, capability=(9, 0)):
     """Returns a function that runs one Triton program, which gives each operation's result."""
-    table, scalar = operations(dtype), jax.ShapeDtypeStruct((), dtype)
+    table = operations(dtype)
+    scalar = jax.ShapeDtypeStruct((), dtype)
     with jax.disable_jit():
         traced = jax.make_jaxpr(lambda x, y: [apply(x, y) for apply in table.values()])(
             scalar, scalar
