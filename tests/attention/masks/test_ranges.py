@@ -12,9 +12,8 @@ from praxis_cudnn_attn.attention.masks import ranges
 from praxis_cudnn_attn.attention.masks.ranges import Ranges
 from tests.support.small_masks import ROWS, allowed, inside, random_mask
 
-# The keys fill two bytes and one bit. With this many queries, ids are sorted and not compared.
-KEYS = 17
-MANY_QUERIES = ranges.FEW_QUERIES + 3
+KEYS = 17  # they fill two bytes and one bit
+MANY_QUERIES = 19  # for more than 16 queries, ids are sorted and not compared
 
 # Each case has a mask's fields and its number of queries.
 WITHOUT_HOLES = "causal q_offset kv_lengths", 5
