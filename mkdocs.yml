@@ -13,28 +13,23 @@ validation:
 
 nav:
   - index.md
-  - Guides:
-      - tour.md
-      - recipes.md
-      - preflight.md
+  - With Pax:
+      - training.md
+      - cluster.md
       - testing.md
-      - jax.md
-      - models.md
-      - generation.md
-      - serving.md
-      - subclasses.md
-      - variants.md
-      - long-context.md
-      - tuning.md
       - troubleshooting.md
-  - Reference:
-      - api.md
-      - reference.md
+      - versions.md
       - backends.md
+      - performance.md
+      - subclasses.md
+  - Beyond training:
+      - jax.md
+      - variants.md
+      - serving.md
+  - Look-up:
+      - api.md
       - support.md
       - experiments.md
-      - performance.md
-      - versions.md
       - hardware.md
       - CHANGELOG.md
   - For contributors:

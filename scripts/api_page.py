@@ -53,7 +53,7 @@ def text() -> str:
 # API
 
 `make tables` writes this page from the docstrings. Every name is imported from `praxis_cudnn_attn`,
-and loads JAX or Praxis only when it is first used. The [tour](tour.md) explains the shapes.
+and loads JAX or Praxis only when it is first used. [Training](training.md) explains the shapes.
 
 ## Fusing a Pax model
 

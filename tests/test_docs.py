@@ -40,7 +40,7 @@ def test_links_lead_somewhere():
             assert target.exists(), (page, file)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", PAGES[target].lower(), re.MULTILINE)
-                anchors = [re.sub(r"[^\w-]", "", one.replace(" ", "-")) for one in headings]
+                anchors = [re.sub(r"[^\w-]", "", title.replace(" ", "-")) for title in headings]
                 assert anchor in anchors, (page, anchor)
 
 

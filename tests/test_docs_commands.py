@@ -33,7 +33,6 @@ NOT_RUN = {
 SHORTENED_BY = {
     "make train*": "ARGS+='--fdl_config=praxis_cudnn_attn.demo.TinyLm --fdl.STEPS_PER_RUN=2'",
     "praxis-cudnn-attn bench": "--workloads=kernel-web-1k --peers=stock,fused",
-    "praxis-cudnn-attn bench --workloads=*": "--workloads=layer-web-1k --peers=stock,fused",
 }
 
 # What a page takes for granted that its reader has done.
@@ -48,7 +47,7 @@ def entries(table, command):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("command", [one for one in COMMANDS if not entries(NOT_RUN, one)])
+@pytest.mark.parametrize("command", [line for line in COMMANDS if not entries(NOT_RUN, line)])
 def test_a_command_succeeds(command, tmp_path):
     programs = Path(sys.executable).parent
     settings = {
@@ -56,7 +55,7 @@ def test_a_command_succeeds(command, tmp_path):
         "PYTHONPATH": str(ROOT),
         "ARGS": "",  # make exports those that this run of the tests was given
         "MAKEFLAGS": f"BIN={programs} RUNTIME= COMPILERS=",  # use this environment as it is
-        "JAX_NUM_CPU_DEVICES": "4" if "Fused2B" in command else "1",
+        "JAX_NUM_CPU_DEVICES": "4" if "my_experiments" in command else "1",
     }
     (tmp_path / "Makefile").symlink_to(ROOT / "Makefile")
     manual.write_the_readme_s_experiment(tmp_path)

@@ -9,15 +9,20 @@ README = ROOT / "README.md"
 _FILES = README, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))
 PAGES = {path: path.read_text(encoding="utf-8") for path in _FILES}
 
-# The README's model has 2B parameters, and trains for ever.
+# The README's models have 2B parameters, and train for ever.
 _SHRINK = """
-Fused2B.NUM_LAYERS, Fused2B.MODEL_DIMS, Fused2B.HIDDEN_DIMS = 1, 128, 128
-Fused2B.VOCAB_SIZE, Fused2B.MAX_SEQ_LEN = 64, 320
-def task(self):
-    config = lm_cloud.LmCloudSpmd2B.task(self)
-    config.train.set(num_train_steps=2, save_interval_steps=2)
-    return config
-Fused2B.task = task
+def shrink(experiment, long_task):
+    def task(self):
+        config = long_task(self)
+        config.train.set(num_train_steps=2, save_interval_steps=2)
+        return config
+
+    experiment.task = task
+    experiment.NUM_LAYERS, experiment.MODEL_DIMS, experiment.HIDDEN_DIMS = 1, 128, 128
+    experiment.VOCAB_SIZE, experiment.MAX_SEQ_LEN = 64, 320
+
+shrink(Layer2B, Layer2B.task)
+shrink(Fused2B, lm_cloud.LmCloudSpmd2B.task)
 """
 
 
