@@ -1,4 +1,8 @@
-"""Attention as a plain JAX function."""
+"""`dot_product_attention`, which is attention as a plain JAX function.
+
+This file checks the user's arguments, and rewrites them as the `Inputs`, `Mask` and `Formula` from
+which `plan.py` makes a plan. It then gives the plan's result the form that the user asked for.
+"""
 
 import dataclasses
 import functools
@@ -19,6 +23,7 @@ from praxis_cudnn_attn.attention.inputs import (
     cache_from_arguments,
     checked,
     with_constant_scale,
+    with_four_axes,
 )
 from praxis_cudnn_attn.attention.kv_cache import Cache, Tokens
 from praxis_cudnn_attn.attention.masks import Mask
@@ -26,6 +31,11 @@ from praxis_cudnn_attn.attention.options import Options, shown_in_signature
 from praxis_cudnn_attn.attention.plan import AttentionPlan
 from praxis_cudnn_attn.attention.selection import Caller
 from praxis_cudnn_attn.attention.types import Formula, LogSumExp
+
+# The axes of each result, as letters.
+_OUT_AXES = "btnv"
+_RESIDUAL_AXES = "btn"
+_MAX_LOGIT_AXES = "bn"
 
 
 @shown_in_signature
@@ -60,210 +70,251 @@ def dot_product_attention(
     implementation: Literal["xla", "cudnn"] | None = None,
     **options: Any,
 ) -> Any:
-    """Attention, on a fused kernel wherever one is exact. It can replace `jax.nn`'s.
+    """Computes attention, on a fused kernel wherever one gives the exact result.
 
-    For each row and head, with j running over the keys that the mask lets query i see:
+    It can replace `jax.nn.dot_product_attention`. For each row and head, with j running over the
+    keys that the mask lets query i see:
 
         logit[i,j] = cap(score_mod(scale · query[i]·key[j] + bias[i,j]))
         lse[i]     = log(exp(extra_logit) + Σⱼ exp(logit[i,j]))
         out[i]     = Σⱼ dropout(exp(logit[i,j] - lse[i])) · value[j]
 
     Args:
-      query: B rows of T queries, each with N heads of size H. B may be left out of all three.
-      key: S keys a row. K divides N, and each run of N/K query heads shares one key head.
-      value: One for each key, with a head size of its own. None with `value_size`.
-      bias: It gets a gradient. Leading axes may be left out. A `DistanceBias` needs no T×S array.
-      mask: Which keys each query sees. By default, all. An array is True for those that it sees.
-      scale: One number, by default 1/√H. If it is traced, it is applied to the queries, and gets a
+      query: `[B,T,N,H]`, for B rows of T queries, each with N heads of size H. The axis B may be
+        left out of `query`, `key` and `value` together, and the results then lack it too.
+      key: `[B,S,K,H]`, for S keys a row. K must divide N, and each run of N/K query heads shares
+        one key head.
+      value: `[B,S,K,V]`, where the head size V may differ from H. Pass None with `value_size`.
+      bias: An array that broadcasts to `[B,N,T,S]`, or a `DistanceBias`, which needs no T×S array.
+        It is added to the logits, and gets a gradient.
+      mask: Which keys each query sees. It is a `Mask`, or booleans that broadcast to `[B,N,T,S]`
+        and are True where a query sees a key. By default, every query sees every key.
+      scale: One number, by default 1/√H. A traced scale is applied to the queries, and gets a
         gradient. A float16 call then runs in float32, unless its options ask for 16 bits.
-      score_mod: `score_mod(score, b, h, q_idx, kv_idx)` is the new logit. Write it for single
+      score_mod: `score_mod(score, b, h, q_idx, kv_idx)` returns the new logit. Write it for single
         numbers, in `jax.numpy`. It may index arrays that it closes over, which get gradients.
         `q_idx` includes the mask's `q_offset`.
-      logit_cap: Makes `cap(x) = logit_cap · tanh(x / logit_cap)`. By default, and from 10³⁰ on,
-        `cap(x) = x`.
-      extra_logit: A number, or a sink for each head, which gets a gradient. Minus infinity means
-        none, which is the default.
+      logit_cap: Makes `cap(x) = logit_cap · tanh(x / logit_cap)`. With None, 0, or 10³⁰ and more,
+        there is no cap.
+      extra_logit: A logit that joins the softmax and has no value, also called an attention sink.
+        It is one number, or one for each head, and gets a gradient. Minus infinity means none.
       zero_fully_masked: Whether a query that sees nothing gives 0. By default it gives the mean
-        of all values, as in Praxis and `jax.nn`, or 0 if there are no keys.
+        of all values, as in Praxis and `jax.nn`, or 0 if there is an extra logit or no key at all.
       dropout_rate: The share of probabilities to drop.
-      dropout_key: The random key for dropout.
+      dropout_key: The random key for dropout. It is required unless `dropout_rate` is 0.
       broadcast_dropout: Whether all rows and heads drop the same probabilities.
       return_residual: Whether to return `lse` too. It is float32 and `[B,T,N]`, and minus infinity
         if its sum is empty. It has a gradient, which costs a second backward pass.
-      return_max_logit: Whether to return each row's and head's largest visible logit too, as
-        QK-clip needs. It is float32 and `[B,N]`, and has no gradient. Where there is none, it is
-        minus infinity.
-      page_table: For a paged cache, each row's pages in order. `key` and `value` are then
-        `[pages, page_size, K, H]`, and masks and lengths count positions in a row. An entry for
-        positions that nothing sees may hold any number. This and the next four are for serving,
-        and a call with any of them has no gradient.
-      key_scale: The keys are `key * key_scale`, and may then be int8, float8_e4m3fn or
-        float8_e5m2. It is a number, or broadcasts against `key` with a last axis of 1.
-      value_scale: The same, for the values.
-      query_starts: For a mixed batch. `query` and the output are then `[tokens,N,H]`, and row b
-        has the tokens from `query_starts[b]` up to the next start. Later tokens give 0. Masks,
-        biases and functions count a query from the start of its row, as if T were `tokens`.
-      value_size: For a latent cache: the values are the first `value_size` numbers of each key.
-      sharding: How `query` lies on a mesh. Needed only to divide a sequence round a ring.
-      is_causal: This and the next three are as in `jax.nn`, and apply together with `mask`.
-      query_seq_lengths: Later queries see nothing, and give 0.
-      key_value_seq_lengths: Nothing sees later keys.
-      local_window_size: `(left, right)`, or one number for both.
-      implementation: "cudnn" means `backend="cudnn"`. "xla" leaves the choice to `backend`.
+      return_max_logit: Whether to return the largest visible logit of each row and head too, as
+        QK-clip needs. It is float32 and `[B,N]`, and minus infinity if no logit is visible. It has
+        no gradient.
+      page_table: For a paged cache, the pages of each row in order. `key` and `value` are then
+        `[pages, page_size, K, H]`, while masks and lengths still count positions in a row. The
+        entry for a page that no query sees may hold any number. This argument and the next four
+        are for serving, and a call with any of them has no gradient.
+      key_scale: For a quantised cache. The keys are `key * key_scale`, and `key` may then be int8,
+        float8_e4m3fn or float8_e5m2. It is a number, or an array that broadcasts against `key`
+        and has a last axis of size 1.
+      value_scale: The same as `key_scale`, for the values.
+      query_starts: For a mixed batch, whose rows have different numbers of queries. `query` and
+        the output are then `[tokens,N,H]`, and row b has the tokens from `query_starts[b]` up to
+        `query_starts[b + 1]`. Tokens after the last row give 0. Masks, biases and functions count
+        a query from the start of its row, as if T were `tokens`.
+      value_size: For a latent cache, whose values are the first `value_size` numbers of each key.
+      sharding: How `query` is sharded over a mesh. By default the call follows the arrays. Pass it
+        to keep a sequence sharded along an automatic mesh axis: see docs/long-context.md.
+      is_causal: Whether to hide the keys that come after each query. This argument and the next
+        three are as in `jax.nn`, and apply together with `mask`.
+      query_seq_lengths: How many queries each row has. Later ones see nothing, and give 0.
+      key_value_seq_lengths: How many keys each row has. No query sees later ones.
+      local_window_size: `(left, right)`, which is how many keys a query sees before and after its
+        own position, or one number for both sides.
+      implementation: Accepted as in `jax.nn`. "cudnn" makes "cudnn" the default of `backend`, and
+        "xla" has no effect.
       **options: `backend`, `attention_dtype` and `max_segments`, as on the layers.
 
     Returns:
-      The `[B,T,N,V]` output. If `lse` or the largest logit is asked for, a tuple in that order.
+      The `[B,T,N,V]` output. If `lse` or the largest logit is asked for, the result is a tuple of
+      the output and those, in that order.
     """
-    if dropout_rate and dropout_key is None:
-        raise ValueError(f"dropout_rate is {dropout_rate}, but there is no dropout_key. Pass one.")
-    if implementation not in (None, "xla", "cudnn"):
-        raise ValueError(
-            f"Expected implementation to be None, 'xla' or 'cudnn', got {implementation!r}."
-        )
+    # Check the arguments.
+    _check_keywords(dropout_rate, dropout_key, implementation, sharding)
     if implementation == "cudnn":
         options = {"backend": "cudnn"} | options
-    if sharding is not None and not isinstance(sharding, NamedSharding):
-        raise TypeError(
-            f"Expected sharding to be a NamedSharding, got {sharding!r}. Pass "
-            "`NamedSharding(mesh, spec)`, or leave it out to follow the queries' own."
-        )
     settings = Options.from_keywords(options)
-    rows: Any = [None if one is None else jnp.asarray(one) for one in (query, key, value)]
-    serving: dict[str, Any] = {
+    serving = {
         "page_table": page_table,
         "key_scale": key_scale,
         "value_scale": value_scale,
         "query_starts": query_starts,
         "value_size": value_size,
     }
-    cache = cache_from_arguments(rows[0], rows[1], value, serving)
-    served_by = [name for name, one in serving.items() if one is not None]
+    served_by = [name for name, argument in serving.items() if argument is not None]
+    unchecked = _collect_inputs(query, key, value, bias, extra_logit, serving)
     if dropout_rate and (query_starts is not None or value_size):
         raise ValueError(f"Expected no dropout with {served_by[-1]}, which is only for serving.")
-    given = Inputs(*rows)._replace(bias=bias, extra_logit=extra_logit, cache=cache)
-    inputs, has_batch, out_dtype = _inputs(given, settings)
+
+    # Rewrite them in the form that a plan takes.
+    inputs, has_batch, out_dtype = _normalise_inputs(unchecked, settings)
     inputs, scale = with_constant_scale(inputs, scale, settings)
-    batch, _, q_len, _ = inputs.shape
-
-    structure = _structure(mask, is_causal, local_window_size)
-    if key_value_seq_lengths is not None:
-        structure = masks.shortened(structure, _lengths(key_value_seq_lengths, batch))
-    unused_queries = None
-    if query_seq_lengths is not None:
-        if query_starts is not None:
-            raise ValueError("Expected query_seq_lengths or query_starts, got both. Pass one.")
-        unused_queries = jnp.arange(q_len)[None] >= _lengths(query_seq_lengths, batch)[:, None]
-        structure = masks.hide_queries(structure, unused_queries)
-
-    flags = {
-        "shares_dropout": broadcast_dropout,
-        "returns_lse": return_residual,
-        "returns_max_logit": return_max_logit,
-    }
+    mask = _build_mask(mask, is_causal, local_window_size)
+    mask, unused_queries = _apply_lengths(mask, inputs, query_seq_lengths, key_value_seq_lengths)
     if sharding is not None and not has_batch:
         sharding = sharding.update(spec=jax.P(None, *sharding.spec))
-    plan = AttentionPlan.create(
-        inputs,
-        structure,
-        Formula.of(scale, logit_cap, dropout_rate, **flags),
-        settings,
-        sharding,
-        Caller(),
-        score_mod,
+    formula = Formula.of(
+        scale,
+        logit_cap,
+        dropout_rate,
+        shares_dropout=broadcast_dropout,
+        returns_lse=return_residual,
+        returns_max_logit=return_max_logit,
     )
 
+    # Choose the backend.
+    plan = AttentionPlan.create(inputs, mask, formula, settings, sharding, Caller(), score_mod)
+
+    # Run it. Any explicit mesh axes are automatic meanwhile, so the rest knows only one kind.
     def run(plan: AttentionPlan, dropout_key: Array | None, unused: Array | None) -> list[Array]:
         out, lse = plan.result(dropout_key, zero_fully_masked, unused_queries=unused)
         results = [out.astype(out_dtype)]
         if return_residual:
             results.append(_residual(lse, plan.inputs.extra_logit))
         if return_max_logit:
-            peaks = jax.lax.stop_gradient(lse.peak).swapaxes(1, 2).astype(jnp.float32)
-            results.append(_largest_of_each_row(peaks, plan.inputs.cache))
+            results.append(_max_logit(lse, plan.inputs.cache))
         return _without_gradient(served_by[0], results) if served_by else results
 
-    axes = ["btnv"] + ["btn"] * bool(return_residual) + ["bn"] * bool(return_max_logit)
-    run_anywhere = meshes.with_automatic_axes(run, inputs.explicit_sharding, axes)
-    results = run_anywhere(plan, dropout_key, unused_queries)
-    largest = [results.pop()] if return_max_logit else []
-    results = [one if has_batch else one[0] for one in results]
-    results += [one if has_batch or query_starts is not None else one[0] for one in largest]
+    result_axes = _result_axes(return_residual, return_max_logit)
+    run_on_any_mesh = meshes.with_automatic_axes(run, inputs.explicit_sharding, result_axes)
+    results = run_on_any_mesh(plan, dropout_key, unused_queries)
+
+    if not has_batch:
+        results = _remove_batch_axis(results, result_axes, is_mixed=query_starts is not None)
     return tuple(results) if len(results) > 1 else results[0]
 
 
-def _inputs(given: Inputs, options: Options) -> tuple[Inputs, bool, Any]:
-    """Checked and with four axes, whether the queries came with four, and the output's dtype."""
-    cache, rows = given.cache, (given.query, given.key, given.value)
-    are_one_row = cache.page_table is None and {x.ndim for x in jax.tree.leaves(rows)} == {3}
-    is_mixed = cache.query_starts is not None
-    if are_one_row and not is_mixed:
-        rows = jax.tree.map(lambda one: one[None], rows)
-    elif is_mixed:
-        rows = rows[0][None], *rows[1:]
-    scales = None, cache.key_scale, cache.value_scale
+def _check_keywords(
+    dropout_rate: float, dropout_key: Array | None, implementation: Any, sharding: Any
+) -> None:
+    """Raises if dropout has no key, or if `implementation` or `sharding` is of the wrong kind."""
+    if dropout_rate and dropout_key is None:
+        raise ValueError(f"dropout_rate is {dropout_rate}, but there is no dropout_key. Pass one.")
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(
+            f"Expected implementation to be None, 'xla' or 'cudnn', got {implementation!r}."
+        )
+    if sharding is not None and not isinstance(sharding, NamedSharding):
+        raise TypeError(
+            f"Expected sharding to be a NamedSharding, got {sharding!r}. Pass "
+            "`NamedSharding(mesh, spec)`, or leave it out to follow the queries' own."
+        )
+
+
+def _collect_inputs(
+    query: Any, key: Any, value: Any, bias: Any, extra_logit: Any, serving: dict[str, Any]
+) -> Inputs:
+    """Gathers the user's arrays as `Inputs`, in the shapes that the user gave them."""
     query, key, value = (
-        _without_float8(one, options) if scale is None and one is not None else one
-        for one, scale in zip(rows, scales, strict=True)
+        None if array is None else jnp.asarray(array) for array in (query, key, value)
     )
-    inputs = checked(given._replace(query=query, key=key, value=value))
-    # The output is an average of the values, so FP8 holds it only if it holds them with no scale.
-    dtypes = {one.dtype for one in jax.tree.leaves(rows)}
+    cache = cache_from_arguments(query, key, value, serving)
+    return Inputs(query, key, value, bias, extra_logit, cache)
+
+
+def _normalise_inputs(unchecked: Inputs, options: Options) -> tuple[Inputs, bool, Any]:
+    """Gives the queries, keys and values four axes each, and checks all the inputs.
+
+    Returns:
+      The checked inputs, whether the queries came with a batch axis, and the output's dtype.
+    """
+    cache = unchecked.cache
+    query, key, value = unchecked.query, unchecked.key, unchecked.value
+    originals = jax.tree.leaves((query, key, value))  # a latent cache has no values
+
+    is_mixed = cache.query_starts is not None
+    is_single_row = cache.page_table is None and {array.ndim for array in originals} == {3}
+    if is_mixed:
+        query = query[None]
+    elif is_single_row:
+        query, key, value = jax.tree.map(lambda array: array[None], (query, key, value))
+    has_batch = not (is_mixed or is_single_row)
+
+    # With a scale, 8-bit keys or values are a quantised cache, which keeps its dtype.
+    query = _cast_float8(query, options)
+    if cache.key_scale is None:
+        key = _cast_float8(key, options)
+    if cache.value_scale is None:
+        value = _cast_float8(value, options)
+    inputs = checked(unchecked._replace(query=query, key=key, value=value))
+
+    # The output is an average of the values, so it fits in FP8 only if they do with no scale.
+    dtypes = {array.dtype for array in originals}
     has_a_scale = cache.key_scale is not None or cache.value_scale is not None
-    dtype = dtypes.pop() if len(dtypes) == 1 and not has_a_scale else inputs.dtype
-    return inputs, not (are_one_row or is_mixed), dtype
+    out_dtype = dtypes.pop() if len(dtypes) == 1 and not has_a_scale else inputs.dtype
+    return inputs, has_batch, out_dtype
 
 
-def _largest_of_each_row(peaks: Float[Array, "rows T N"], cache: Cache) -> Float[Array, "B N"]:
-    if (starts := cache.query_starts) is None:
-        return peaks.max(axis=1, initial=-jnp.inf)
-    row = Tokens.of(starts, peaks.shape[1]).row
-    largest = jnp.full_like(peaks, -jnp.inf, shape=(len(starts) - 1, peaks.shape[2]))
-    return largest.at[row].max(peaks[0])
-
-
-def _residual(lse: LogSumExp, extra_logit: Any) -> Float[Array, "B T N"]:
-    whole = (jax.lax.stop_gradient(lse.peak) + lse.rest).swapaxes(1, 2)
-    if extra_logit is not None:
-        is_empty = jnp.isneginf(whole)
-        joined = jnp.logaddexp(jnp.where(is_empty, 0, whole), extra_logit)
-        whole = jnp.where(is_empty, extra_logit, joined)
-    return whole.astype(jnp.float32)
-
-
-def _without_float8(array: Array, options: Options) -> Array:
-    """Without a scale it is no cache, and is cast to `attention_dtype`."""
+def _cast_float8(array: Any, options: Options) -> Any:
+    """Casts an FP8 array to `attention_dtype`, if that is set. Anything else is left as it is."""
+    if array is None or options.attention_dtype is None:
+        return array
     is_float8 = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize == 1
-    needs_cast = is_float8 and options.attention_dtype is not None
-    return array.astype(options.attention_dtype) if needs_cast else array
+    return array.astype(options.attention_dtype) if is_float8 else array
 
 
-def _structure(mask: Any, is_causal: bool, window: Any) -> Mask:
+def _build_mask(mask: Any, is_causal: bool, local_window_size: Any) -> Mask:
+    """Returns one `Mask` that hides whatever any of these three arguments hides."""
     if isinstance(is_causal, jax.core.Tracer):
         raise TypeError(
             "Expected is_causal to be known when tracing, got a traced value. Pass True or False, "
             "as a static argument of `jax.jit`."
         )
+    combined = masks.with_arrays(_as_mask(mask))
+    if is_causal:
+        combined = dataclasses.replace(combined, causal=True, prefix=None)
+    return masks.within(combined, masks.local_window(local_window_size))
+
+
+def _as_mask(mask: Any) -> Mask:
+    """Turns the argument `mask`, which may also be None or a boolean array, into a `Mask`."""
     if callable(mask):
         raise TypeError(
             "Expected mask to be a Mask or an array, got a function. Pass Mask(mask_mod=f)."
         )
-    if mask is not None and not isinstance(mask, Mask):
-        allowed = jnp.asarray(mask)
-        if allowed.dtype != bool or allowed.ndim > 4:
-            raise TypeError(
-                "Expected mask to be a Mask, or booleans that broadcast to [B,N,T,S] and are True "
-                f"where a query sees a key, got {allowed.dtype} {allowed.shape}."
-            )
-        mask = Mask(dense=allowed.reshape((1,) * (4 - allowed.ndim) + allowed.shape))
-    structure = masks.with_arrays(mask or Mask())
-    if is_causal:
-        structure = dataclasses.replace(structure, causal=True, prefix=None)
-    return masks.within(structure, masks.local_window(window))
+    if mask is None:
+        return Mask()
+    if isinstance(mask, Mask):
+        return mask
+    allowed = jnp.asarray(mask)
+    if allowed.dtype != bool or allowed.ndim > 4:
+        raise TypeError(
+            "Expected mask to be a Mask, or booleans that broadcast to [B,N,T,S] and are True "
+            f"where a query sees a key, got {allowed.dtype} {allowed.shape}."
+        )
+    return Mask(dense=allowed.reshape(with_four_axes(allowed.shape)))
 
 
-def _lengths(given: Any, batch: int) -> Int[Array, " B"]:
-    lengths = jnp.asarray(given)
+def _apply_lengths(
+    mask: Mask, inputs: Inputs, q_lengths: Any, kv_lengths: Any
+) -> tuple[Mask, Array | None]:
+    """Hides the queries and keys that lie beyond their row's length.
+
+    Returns:
+      The new mask, and a `[B,T]` array that is True for the hidden queries, which must give 0.
+      That is None if there are no `q_lengths`.
+    """
+    batch, _, q_len, _ = inputs.shape
+    if kv_lengths is not None:
+        mask = masks.shortened(mask, _checked_lengths(kv_lengths, batch))
+    if q_lengths is None:
+        return mask, None
+    if inputs.cache.query_starts is not None:
+        raise ValueError("Expected query_seq_lengths or query_starts, got both. Pass one.")
+    unused_queries = jnp.arange(q_len)[None] >= _checked_lengths(q_lengths, batch)[:, None]
+    return masks.hide_queries(mask, unused_queries), unused_queries
+
+
+def _checked_lengths(argument: Any, batch: int) -> Int[Array, " B"]:
+    lengths = jnp.asarray(argument)
     if lengths.shape != (batch,) or not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise ValueError(
             f"Expected an integer length for each of {batch} rows, got "
@@ -272,8 +323,55 @@ def _lengths(given: Any, batch: int) -> Int[Array, " B"]:
     return lengths
 
 
+def _residual(lse: LogSumExp, extra_logit: Any) -> Float[Array, "B T N"]:
+    """Returns the log-sum-exp as the user gets it: in one array, and with the extra logit."""
+    total = (jax.lax.stop_gradient(lse.peak) + lse.rest).swapaxes(1, 2)
+    if extra_logit is not None:
+        is_empty = jnp.isneginf(total)
+        with_extra = jnp.logaddexp(jnp.where(is_empty, 0, total), extra_logit)
+        total = jnp.where(is_empty, extra_logit, with_extra)
+    return total.astype(jnp.float32)
+
+
+def _max_logit(lse: LogSumExp, cache: Cache) -> Float[Array, "B N"]:
+    """Returns the largest logit of each row and head, from the largest of each query."""
+    peaks = jax.lax.stop_gradient(lse.peak).swapaxes(1, 2).astype(jnp.float32)
+    starts = cache.query_starts
+    if starts is None:
+        return peaks.max(axis=1, initial=-jnp.inf)
+
+    # In a mixed batch, the queries of all rows lie end to end.
+    _, token_count, heads = peaks.shape
+    row_of_token = Tokens.of(starts, token_count).row
+    largest = jnp.full_like(peaks, -jnp.inf, shape=(len(starts) - 1, heads))
+    return largest.at[row_of_token].max(peaks[0])
+
+
+def _result_axes(return_residual: bool, return_max_logit: bool) -> list[str]:
+    """Returns the axis letters of each array that the call returns, in order."""
+    axes = [_OUT_AXES]
+    if return_residual:
+        axes.append(_RESIDUAL_AXES)
+    if return_max_logit:
+        axes.append(_MAX_LOGIT_AXES)
+    return axes
+
+
+def _remove_batch_axis(results: list[Array], axes: list[str], *, is_mixed: bool) -> list[Array]:
+    """Takes the batch axis that `_normalise_inputs` added off the results.
+
+    The largest logits of a mixed batch keep their first axis, which counts the batch's real rows.
+    """
+    unbatched = []
+    for result, letters in zip(results, axes, strict=True):
+        has_real_rows = is_mixed and letters == _MAX_LOGIT_AXES
+        unbatched.append(result if has_real_rows else result[0])
+    return unbatched
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _without_gradient(argument: str, results: list[Array]) -> list[Array]:
+    """Returns `results`. Differentiating them raises an error that blames the named argument."""
     return results
 
 

@@ -1,4 +1,4 @@
-"""What the package keeps between processes: where it lies, and the versions in its keys."""
+"""Helpers for what the package caches on disk: the folders, and the versions in its keys."""
 
 import contextlib
 import functools
@@ -14,34 +14,40 @@ _LIBRARIES = ("jax", "jaxlib", "triton", "jax-triton", "nvidia-cudnn-frontend", 
 
 
 def folder(part: str) -> Path:
-    return absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / NAME / part
+    """Returns the folder for one part of the package's cache. It may not exist yet."""
+    users_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return absolute(users_cache) / NAME / part
 
 
 def absolute(setting: str) -> Path:
-    """Reads a path from a variable. In a Dockerfile, for one, no shell has expanded `~`."""
+    """Turns the value of an environment variable into an absolute path.
+
+    It expands `~`, since no shell has done so if the variable was set in a Dockerfile, say.
+    """
     return Path(os.path.abspath(os.path.expanduser(setting)))
 
 
 def check_writable(path: Path) -> None:
-    """Raises `OSError` unless this folder could be made and written to. It makes nothing."""
-    nearest = next(one for one in (path, *path.parents) if os.path.exists(one))
-    with tempfile.TemporaryFile(dir=nearest):
+    """Raises `OSError` unless this folder could be made and written to. It creates no folder."""
+    nearest_existing = next(place for place in (path, *path.parents) if os.path.exists(place))
+    with tempfile.TemporaryFile(dir=nearest_existing):
         pass
 
 
 @functools.cache
 def library_versions() -> tuple[str, ...]:
-    """The name and version of each installed library that a kernel is made with."""
-    found = []
+    """Returns the name and version of each installed library that kernels are made with."""
+    versions = []
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found.append(f"{name} {importlib.metadata.version(name)}")
-    return tuple(found)
+            versions.append(f"{name} {importlib.metadata.version(name)}")
+    return tuple(versions)
 
 
 @functools.cache
 def source_digest() -> str:
-    """A hash of the attention's source, which can change while the version number does not."""
-    folder = Path(__file__).parents[1]
-    files = sorted([*folder.rglob("*.py"), *folder.rglob("*.cc")])
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+    """Returns a hash of the source in `attention/`, which can change within one version."""
+    root = Path(__file__).parents[1]
+    files = sorted([*root.rglob("*.py"), *root.rglob("*.cc")])
+    source = b"".join(file.read_bytes() for file in files)
+    return hashlib.sha256(source).hexdigest()[:16]

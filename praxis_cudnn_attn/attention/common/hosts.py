@@ -1,4 +1,9 @@
-"""Makes the processes of one job agree on a verdict, since they must compile the same program."""
+"""Makes the processes of one job agree on whether a kernel works.
+
+They must all compile the same program, so a kernel that fails on one host must be used on none.
+They talk through JAX's distributed key-value store, where a wait can have a time limit. A
+collective would hang for ever if one process alone traced a model.
+"""
 
 import contextlib
 import hashlib
@@ -11,43 +16,55 @@ import jax
 from praxis_cudnn_attn.attention.common.log import log_once
 from praxis_cudnn_attn.compat.private import Private
 
-# A collective would hang for ever if one process alone traced a model. This store has a time limit.
 _STATE = Private("jax._src.distributed", "global_state")
-_PATIENCE_SECONDS = 120
-_QUIET_SECONDS = 5
+_PATIENCE_SECONDS = 120  # how long to wait for the other processes
+_QUIET_SECONDS = 5  # how long to wait before saying so in the log
 
-# Those that missed a deadline. They are probably not tracing, so later cases do not wait for them.
+# The processes that missed a deadline. They are probably not tracing, so later cases do not wait.
 _absent: set[int] = set()
 
 
 def agree(case: str, fault: str) -> str:
-    """The first fault that any process found. `fault` is this one's, and is empty for none."""
+    """Returns a fault that some process found, or "" if none did. All get the same answer.
+
+    Args:
+      case: What was checked, in the same words on every process.
+      fault: What this process found to be wrong, or "" for nothing.
+
+    Raises:
+      RuntimeError: If this process found a fault after the others had agreed that there is none.
+    """
     if not jax.distributed.is_initialized() or jax.process_count() == 1:
         return fault
     store = _STATE.get().client
     folder = f"praxis-cudnn-attn/self-check/{hashlib.sha256(case.encode()).hexdigest()}"
-    own = fault and f"on process {jax.process_index()}, {fault}"
-    store.key_value_set(f"{folder}/found/{jax.process_index()}", own, allow_overwrite=True)
 
-    faults = _gather(store, f"{folder}/found")
-    # The first process to decide does so for all.
+    local_verdict = f"on process {jax.process_index()}, {fault}" if fault else ""
+    store.key_value_set(
+        f"{folder}/found/{jax.process_index()}", local_verdict, allow_overwrite=True
+    )
+    verdicts = _wait_for_verdicts(store, f"{folder}/found")
+    first_fault = next((verdict for verdict in verdicts if verdict), "")
+
+    # This key can be set only once, so the first process to decide does so for all.
     with contextlib.suppress(jax.errors.JaxRuntimeError):
-        store.key_value_set(f"{folder}/agreed", next(filter(None, faults), ""))
+        store.key_value_set(f"{folder}/agreed", first_fault)
     agreed: str = store.blocking_key_value_get(f"{folder}/agreed", 1000 * _PATIENCE_SECONDS)
     if fault and not agreed:
         raise RuntimeError(
-            f"A kernel failed here after the other processes had chosen it: {own}. "
+            f"A kernel failed here after the other processes had chosen it: {local_verdict}. "
             "Name another backend, or replace this host."
         )
     return agreed
 
 
-def _gather(store: Any, folder: str) -> list[str]:
-    """The verdicts of the processes that give one in time."""
+def _wait_for_verdicts(store: Any, folder: str) -> list[str]:
+    """Returns the verdicts of the processes that give one in time, and notes the rest as absent."""
     start = time.monotonic()
     while True:
-        found = dict(store.key_value_dir_get(folder))
-        late = {one for one in range(jax.process_count()) if f"{folder}/{one}" not in found}
+        verdicts = dict(store.key_value_dir_get(folder))
+        processes = range(jax.process_count())
+        late = {process for process in processes if f"{folder}/{process}" not in verdicts}
         waited = time.monotonic() - start
         if late <= _absent or waited > _PATIENCE_SECONDS:
             break
@@ -60,4 +77,4 @@ def _gather(store: Any, folder: str) -> list[str]:
         time.sleep(0.2)
     _absent.clear()
     _absent.update(late)
-    return list(found.values())
+    return list(verdicts.values())

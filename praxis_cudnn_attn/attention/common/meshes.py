@@ -1,6 +1,7 @@
-"""The mesh in force, which of its axes are ours to use, and the types of arrays on it.
+"""Finds the current mesh and who controls its axes, and reads how arrays are sharded on it.
 
-Inside a `shard_map`, an array's type says along which mesh axes it differs between devices.
+An array's type can say two things about a mesh. Along explicit axes, it holds the array's sharding.
+Inside a `shard_map`, it lists the axes along which the array *varies*, or differs between devices.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from praxis_cudnn_attn.compat.private import Private
 _ENTERED_MESH = Private("jax._src.mesh", "thread_resources")
 # Turns `shard_map`'s checks off for a part of its body.
 CHECK_VARIANCE = Private("jax._src.config", "_check_vma")
-# They tell which explicit axes the `vmap`s around a call have taken, and hide those for a while.
+# The first tells which explicit axes the `vmap`s around a call have taken. The second hides that.
 _AXIS_NAMES = Private("jax._src.core", "get_axis_env")
 _WITHOUT_NAMES = Private("jax._src.core", "remove_explicit_mesh_axis_names")
 
@@ -27,17 +28,25 @@ type Axes = tuple[str, ...]
 
 
 class MeshAxes(NamedTuple):
-    """Who controls each axis of a mesh, at this point of a program. Each is in one of these."""
+    """The axes of a mesh, sorted by who controls them at this point of a program.
 
-    manual: Axes  # a caller's `shard_map`, so that our arrays are already shares
-    mapped: Axes  # a caller's `vmap`, whose examples it divides
-    explicit: Axes  # we do, and an array's type says how it lies along them
-    automatic: Axes  # we do, and only the compiler knows how an array lies
+    Attributes:
+      manual: A caller's `shard_map` does, so our arrays are already one device's shards.
+      mapped: A caller's `vmap` does, and its examples are sharded along them.
+      explicit: We do, and an array's type says how it is sharded along them.
+      automatic: We do, and only the compiler knows how an array is sharded along them.
+    """
+
+    manual: Axes
+    mapped: Axes
+    explicit: Axes
+    automatic: Axes
 
     @classmethod
     def of(cls, mesh: Mesh | AbstractMesh) -> "MeshAxes":
+        """Sorts the axes of `mesh`, given the `shard_map`s and `vmap`s that are being traced."""
         manual = jax.sharding.get_abstract_mesh().manual_axes
-        mapped = _taken_by_vmap()
+        mapped = _axes_taken_by_vmap()
         others = [name for name in mesh.axis_names if name not in (*manual, *mapped)]
         return cls(
             manual=tuple(name for name in mesh.axis_names if name in manual),
@@ -48,24 +57,34 @@ class MeshAxes(NamedTuple):
 
     @property
     def ours(self) -> Axes:
+        """The axes along which this package may divide a call."""
         return self.explicit + self.automatic
 
     @property
     def are_all_manual(self) -> bool:
+        """Whether a caller's `shard_map` covers the whole mesh."""
         return bool(self.manual) and not (self.ours or self.mapped)
 
 
-def _taken_by_vmap() -> frozenset[str]:
-    return _AXIS_NAMES.get()().explicit_mesh_axis_names if _AXIS_NAMES.exists() else frozenset()
+def _axes_taken_by_vmap() -> frozenset[str]:
+    if not _AXIS_NAMES.exists():
+        return frozenset()
+    axis_env = _AXIS_NAMES.get()()
+    names: frozenset[str] = axis_env.explicit_mesh_axis_names
+    return names
 
 
 def with_mapped_axes_free() -> contextlib.AbstractContextManager[None]:
-    """Lets a `shard_map` span the axes that a `vmap` took, once those have been made automatic."""
-    mapped = _taken_by_vmap()
+    """Returns a context in which a `shard_map` may span the axes that a `vmap` has taken.
+
+    Those axes must have been made automatic first.
+    """
+    mapped = _axes_taken_by_vmap()
     return _WITHOUT_NAMES.get()(tuple(mapped)) if mapped else contextlib.nullcontext()
 
 
 def ambient_mesh() -> Mesh | AbstractMesh | None:
+    """Returns the mesh of `jax.set_mesh` or a `shard_map`, or else of `with mesh:`, or None."""
     abstract = jax.sharding.get_abstract_mesh()
     if not abstract.empty:
         return abstract
@@ -80,7 +99,7 @@ def ambient_mesh() -> Mesh | AbstractMesh | None:
 
 
 def explicit_sharding(array: Any) -> NamedSharding | None:
-    """The array's sharding, if it is part of its type, as on a mesh with explicit axes."""
+    """Returns the sharding in the array's type, or None unless its mesh has explicit axes."""
     sharding: NamedSharding = jax.typeof(array).sharding
     if not sharding.mesh.explicit_axes:
         return None
@@ -88,21 +107,27 @@ def explicit_sharding(array: Any) -> NamedSharding | None:
 
 
 def with_automatic_axes[T](
-    function: Callable[..., T], explicit: NamedSharding | None, axes: Sequence[str]
+    function: Callable[..., T], out_sharding: NamedSharding | None, result_axes: Sequence[str]
 ) -> Callable[..., T]:
-    """Lets `function` ignore explicit axes.
+    """Wraps `function`, so that the mesh's explicit axes are automatic while it runs.
 
-    It returns a list of arrays, whose axes have these letters. `explicit` is for "btnv".
+    Args:
+      function: Returns a list of arrays.
+      out_sharding: The explicit sharding for a result whose axes are "btnv". None if the mesh has
+        no explicit axes, and `function` is then returned as it is.
+      result_axes: For each result, the letters of its axes. Each axis is sharded like the axis
+        of `out_sharding` that has the same letter.
     """
-    if explicit is None:
+    if out_sharding is None:
         return function
-    mesh = explicit.mesh.abstract_mesh
-    by_letter = dict(zip("btnv", explicit.spec, strict=True))
-    shardings = [explicit.update(spec=jax.P(*map(by_letter.get, letters))) for letters in axes]
+    mesh = out_sharding.mesh.abstract_mesh
+    by_letter = dict(zip("btnv", out_sharding.spec, strict=True))
+    specs = [jax.P(*(by_letter.get(letter) for letter in letters)) for letters in result_axes]
+    shardings = [out_sharding.update(spec=spec) for spec in specs]
     automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
     if mesh.manual_axes:
         # JAX cannot stack a scan's residuals if they have another mesh than the `shard_map` around
-        # it. So none is kept, and outside a scan XLA merges the repeated work with the first.
+        # it. So none is kept. Outside a scan, XLA merges the recomputation with the forward pass.
         automatic = jax.checkpoint(automatic, prevent_cse=False)
 
     def call(*arguments: Any) -> T:
@@ -114,23 +139,32 @@ def with_automatic_axes[T](
 
 
 def varying_axes(arrays: Any) -> frozenset[str]:
-    """Inside a `shard_map`, the mesh axes along which any of `arrays` differs between devices."""
-    types = map(jax.typeof, jax.tree.leaves(arrays))
-    return frozenset(axis for one in types for axis in one.manual_axis_type.varying)
+    """Returns the axes of a `shard_map` along which any of `arrays` differs between devices."""
+    axes: set[str] = set()
+    for array in jax.tree.leaves(arrays):
+        axes.update(jax.typeof(array).manual_axis_type.varying)
+    return frozenset(axes)
 
 
 def vary[T](arrays: T, axes: frozenset[str]) -> T:
-    """Marks each array as differing along these axes of a `shard_map`."""
+    """Marks each array as varying along these axes of a `shard_map`."""
 
-    def widen(array: Array) -> Array:
+    def mark(array: Array) -> Array:
         missing = tuple(sorted(axes - varying_axes(array)))
         return jax.lax.pcast(array, missing, to="varying") if missing else array
 
-    widened: T = jax.tree.map(widen, arrays)
-    return widened
+    marked: T = jax.tree.map(mark, arrays)
+    return marked
 
 
 def unmarked[T](arrays: T) -> T:
-    """Undoes `vary`. Where `shard_map`'s checks are off, any operation drops an array's marks."""
-    plain: T = jax.tree.map(lambda array: array[None][0] if varying_axes(array) else array, arrays)
+    """Returns the arrays without the marks that say along which axes they vary.
+
+    It works only where `shard_map`'s checks are off. There, any operation drops an array's marks.
+    """
+
+    def unmark(array: Array) -> Array:
+        return array[None][0] if varying_axes(array) else array
+
+    plain: T = jax.tree.map(unmark, arrays)
     return plain

@@ -1,6 +1,7 @@
 """Keeps arrays for the backward pass, whatever the policy of the remat around them.
 
-A Pax model chooses its own policy, and the default keeps nothing, so `checkpoint_name` cannot ask.
+`checkpoint_name` cannot do that: a Pax model chooses its own policy, and the default keeps nothing.
+So the arrays pass through an identity primitive, whose own rule for remat ignores the policy.
 """
 
 from collections.abc import Sequence
@@ -17,23 +18,25 @@ mlir.register_lowering(_kept, lambda _, array: [array])
 batching.defvectorized(_kept)
 
 
-def kept[T](arrays: T) -> T:
-    """Returns the same arrays, which must have no gradient. Remat does not work them out again."""
+def keep[T](arrays: T) -> T:
+    """Returns the same arrays, marked so that remat saves them. They must have no gradient."""
     same: T = jax.tree.map(_kept.bind, arrays)
     return same
 
 
-def _split(
-    _policy: Any, is_unknown: Sequence[bool], _is_at_hand: Sequence[bool], step: JaxprEqn
+def _assign_to_a_pass(
+    _policy: Any, is_unknown: Sequence[bool], _is_instantiated: Sequence[bool], equation: JaxprEqn
 ) -> Any:
-    """Tells remat in which pass the step goes.
+    """Tells remat to run the identity in the forward pass, and to save its result.
 
-    It returns the step for the forward pass, the step for the backward pass, whether the result is
-    unknown to the first, whether it is at hand in the second, and what else must be saved.
+    Returns:
+      What JAX's partial evaluation asks of a rule: the equation for the forward pass, the one for
+      the backward pass, whether the result is unknown in the forward pass, whether the backward
+      pass computes it itself, and any other values to save.
     """
     if is_unknown[0]:  # the forward pass has nothing to keep
-        return None, step, [True], [True], []
-    return step, None, [False], [False], []
+        return None, equation, [True], [True], []
+    return equation, None, [False], [False], []
 
 
-partial_eval.partial_eval_jaxpr_custom_rules[_kept] = _split
+partial_eval.partial_eval_jaxpr_custom_rules[_kept] = _assign_to_a_pass
