@@ -1,6 +1,10 @@
-"""The backends' names. Options and tuning files are checked against them, with no kernel loaded."""
+"""The names of the backends, in the order in which `auto` tries them.
 
-# The module in `backends/` that holds each one's `BACKEND`. `auto` tries them in this order.
+The list is apart from `backends/`, so that options and tuning files can be checked against it
+without loading a kernel.
+"""
+
+# For each backend, the module in `backends/` that defines its `BACKEND`.
 MODULES = {
     "cudnn": "cudnn.backend",
     "triton": "triton.backend",
@@ -10,5 +14,5 @@ MODULES = {
 }
 NAMES = tuple(MODULES)
 
-# Users may have stored these names. Each has the backends that now take its calls.
+# Backends that no longer exist, and those that now take their calls. Saved files may name them.
 REMOVED = {"mosaic": ("cudnn", "triton")}

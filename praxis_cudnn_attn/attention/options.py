@@ -1,7 +1,7 @@
 """The options that say how attention runs, as opposed to what it computes.
 
-A field of `Options` is all that a new option needs. It becomes a keyword of the function and of
-`fuse_attention`, a field of every layer and an attribute of the mixin, and a backend reads it from
+To add an option, add a field to `Options`. It becomes a keyword of `dot_product_attention` and of
+`fuse_attention`, a field of every layer and an attribute of the mixin. A backend reads it from
 `problem.options`.
 """
 
@@ -19,15 +19,16 @@ _DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """Options of the function, and of every fused layer.
+    """The options that `dot_product_attention` and every fused layer take.
 
     Attributes:
-      backend: "auto" takes the first backend that gives the exact result. A backend's name runs
-        that one, or raises a ValueError with the reason and the remedy.
+      backend: "auto" chooses a backend that gives the exact result. A backend's name runs that
+        backend, or raises a ValueError with the reason and the remedy.
       attention_dtype: If set, queries, keys and values are cast to it for the kernel. With
-        `jnp.bfloat16`, a float32 model reaches cuDNN, and loses precision in attention.
-      max_segments: A cuDNN call takes this many documents for each row, pooled over the batch.
-        An empty slot costs a little time. By default it follows the length.
+        `jnp.bfloat16`, a float32 model can run on cuDNN, and loses precision in attention.
+      max_segments: How many documents a packed call of cuDNN has room for in each row. The rows
+        on a device pool their room, and an unused slot costs a little time. By default the number
+        grows with the length of a row.
     """
 
     backend: str = "auto"
@@ -35,21 +36,26 @@ class Options:
     max_segments: int | None = None
 
     def __post_init__(self) -> None:
-        if successors := backend_list.REMOVED.get(str(self.backend)):
+        successors = backend_list.REMOVED.get(str(self.backend))
+        if successors:
             raise ValueError(
                 f"The backend {self.backend!r} has been removed. Use backend='auto', which gives "
                 f"the same results on {' or '.join(successors)}."
             )
-        if self.backend not in (choices := ("auto", *backend_list.NAMES)):
+        choices = ("auto", *backend_list.NAMES)
+        if self.backend not in choices:
             raise ValueError(
                 f"Unknown backend {self.backend!r}. Choose one of: {', '.join(choices)}."
             )
-        dtype, count = self.attention_dtype, self.max_segments
+
+        dtype = self.attention_dtype
         if dtype is not None and jnp.dtype(dtype).name not in _DTYPES:
             raise ValueError(
                 f"Expected attention_dtype to be None or one of {', '.join(_DTYPES)}, "
                 f"got {jnp.dtype(dtype)}."
             )
+
+        count = self.max_segments
         if count is not None and (isinstance(count, str) or count < 1 or count % 1 != 0):
             raise ValueError(
                 f"Expected max_segments to be an integer of at least 1, or None, got {count!r}."
@@ -57,8 +63,10 @@ class Options:
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "Options":
+        """Builds the options from a function's `**options`, and raises if one is unknown."""
         names = [field.name for field in dataclasses.fields(cls)]
-        if unknown := keywords.keys() - names:
+        unknown = keywords.keys() - names
+        if unknown:
             raise TypeError(
                 f"Unknown argument {min(unknown)!r}. The options are {', '.join(names)}, and "
                 "`help(dot_product_attention)` lists the other arguments."
@@ -70,13 +78,13 @@ FIELDS = dataclasses.fields(Options)
 
 
 def shown_in_signature[F: Callable[..., Any]](function: F) -> F:
-    """Makes `help` list each option in the place of the function's `**options`."""
+    """Decorates a function, so that `help` lists each option in the place of its `**options`."""
     signature = inspect.signature(function)
-    *own, _ = signature.parameters.values()
-    added = [
+    *named, _ = signature.parameters.values()
+    options = [
         inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
         for field in FIELDS
         if field.name not in signature.parameters
     ]
-    function.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+    function.__signature__ = signature.replace(parameters=named + options)  # type: ignore[attr-defined]
     return function

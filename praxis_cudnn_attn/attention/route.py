@@ -1,4 +1,8 @@
-"""The branches that a call's program holds, and the one switch between them."""
+"""`Route`, the branches that a call's program holds, and the switch that picks one from the data.
+
+`selection.py` chooses a route while the call is traced. Which of its branches runs can depend on
+the mask's arrays, and so is decided on the device, at each step.
+"""
 
 import dataclasses
 import functools
@@ -19,12 +23,12 @@ from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, 
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """At each step and on each device, the first of `branches` that fits the data runs.
+    """The ways to run one call. At each step and on each device, the first that fits the data runs.
 
     Attributes:
-      problem: As the first branch's backend gets it.
-      branches: Those of one backend, and then perhaps a *fallback* of another. The last fits any
-        data.
+      problem: The call, in the form in which the first branch's backend gets it.
+      branches: The branches of one backend, and then perhaps a *fallback* from another. The last
+        one fits any data.
       tuned: What the tuning files set for this call.
       gives_the_mean: Whether a query that sees nothing gets the mean of the values, and not 0.
     """
@@ -36,50 +40,71 @@ class Route:
 
     @property
     def backends(self) -> tuple[Backend, ...]:
+        """The backends of the branches, in order and without repeats."""
         names = dict.fromkeys(branch.backend for branch in self.branches)
         return tuple(backends.get(name) for name in names)
 
     @property
     def first(self) -> Backend:
+        """The backend of the first branch."""
         return self.backends[0]
 
     @property
     def is_fused(self) -> bool:
+        """Whether the route avoids the T×S matrix of logits. Only `stock` does not."""
         return self.first.is_fused
 
     @property
     def reads_cache_in_place(self) -> bool:
+        """Whether the backend gets the keys and values as they are stored, with no cast."""
         return self.problem.cache_dtypes is not None
 
     @property
     def can_skip_the_mean(self) -> bool:
-        """Whether `gives_the_mean` would cost some batches nothing."""
-        has_a_gapless_branch = any(branch.is_gapless for branch in self.branches)
-        return has_a_gapless_branch and not self.problem.on_ring  # which holds some of the values
+        """Whether `gives_the_mean` is possible, and would cost some batches nothing."""
+        if self.problem.on_ring:  # a device then holds only some of the values
+            return False
+        return any(branch.is_gapless for branch in self.branches)
 
     def with_problem(self, problem: Problem) -> "Route":
-        """The same branches, for a problem of another size."""
+        """Returns a route with the same branches, for a similar problem."""
         return dataclasses.replace(self, problem=problem)
 
     def with_idle_steps(self) -> "Route":
-        """Lets a step of a ring that has nothing to see skip a kernel that would run anyway."""
+        """Returns the route with a first branch that does nothing if the mask hides everything.
+
+        That is so at some steps of a ring. Backends that skip hidden tiles need no such branch.
+        """
         if all(backend.skips_hidden_tiles for backend in self.backends):
             return self
         idle = Branch(self.first.name, kernel=lambda _: Nothing(), fits=_hides_everything)
         return dataclasses.replace(self, branches=(idle, *self.branches))
 
     def share(self, mask: Mask, operands: Operands, analysis: Analysis | None = None) -> Share:
-        """Analyses the mask, once for all the branches, unless the caller has done so."""
+        """Collects all that a branch needs to test the data and to build its kernel.
+
+        The mask is analysed here, once for all the branches, unless `analysis` is given.
+        """
         if analysis is None:
             analysis = analyse(mask, operands.extent)
-        is_one_of_several = len(self.branches) > 1
-        prepare_a_part = dataclasses.replace(self, gives_the_mean=False).prepare
+        # The mean is over all the values, so a kernel for a part of the call must not give it.
+        route_for_a_part = dataclasses.replace(self, gives_the_mean=False)
         return Share(
-            self.problem, self.tuned, mask, analysis, operands, prepare_a_part, is_one_of_several
+            problem=self.problem,
+            tuned=self.tuned,
+            mask=mask,
+            analysis=analysis,
+            operands=operands,
+            prepare=route_for_a_part.prepare,
+            is_one_of_several=len(self.branches) > 1,
         )
 
     def prepare(self, mask: Mask, operands: Operands, analysis: Analysis | None = None) -> Kernel:
-        """The kernel for one device's share of the call."""
+        """Returns the kernel for one device's share of the call, which switches between branches.
+
+        A branch's test gives a traced boolean, or a Python one if its answer is known already. The
+        program leaves out a branch that is known not to fit, and all after one that is known to.
+        """
         share = self.share(mask, operands, analysis)
         cases = []
         for branch in self.branches:
@@ -97,6 +122,8 @@ class Route:
 
 
 class _Case(NamedTuple):
+    """A branch that is in the program: its name, whether it fits the data, and its kernel."""
+
     name: Launch
     fits: Array | bool
     kernel: Kernel
@@ -104,7 +131,10 @@ class _Case(NamedTuple):
 
 @dataclasses.dataclass
 class _Switch(Kernel):
-    """Runs the first case that fits. A GPU's host may wait at each conditional, so there is one."""
+    """Runs the first case that fits the data.
+
+    It is a single switch, and not a chain of conditionals, since a GPU's host may wait at each.
+    """
 
     cases: Sequence[_Case]
 
@@ -118,17 +148,19 @@ class _Switch(Kernel):
 
     def launches(self, name: Launch) -> Launches:
         total: Launches = {}
-        for place, case in enumerate(self.cases):
-            is_taken = self._index() == place
+        for index, case in enumerate(self.cases):
+            is_taken = self._index() == index
             for launch, calls in case.kernel.launches(case.name).items():
                 total[launch] = total.get(launch, 0) + jnp.where(is_taken, calls, 0)
         return total
 
     def _index(self) -> Array:
-        index = jnp.int32(len(self.cases) - 1)
-        for place in reversed(range(len(self.cases) - 1)):
-            index = jnp.where(self.cases[place].fits, jnp.int32(place), index)
-        return index
+        """Returns the index of the first case that fits. The last one always does."""
+        last = len(self.cases) - 1
+        chosen = jnp.int32(last)
+        for index in reversed(range(last)):
+            chosen = jnp.where(self.cases[index].fits, jnp.int32(index), chosen)
+        return chosen
 
 
 @dataclasses.dataclass
@@ -148,6 +180,7 @@ class _BuiltLate(Kernel):
 
 
 def _hides_everything(share: Share) -> Array | bool:
+    """Returns whether no query sees a key. A mask without arrays is not tested."""
     if not masks.arrays(share.mask):
         return False
     return ~jnp.any(share.analysis.key_ranges(share.mask).live)
