@@ -9,7 +9,10 @@ from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    # Older saved configs name the function here. It loads late, so that `--help` needs no JAX.
+    """Loads `dot_product_attention` on first use, since older saved configs look for it here.
+
+    Importing it at the top would make even `--help` load JAX.
+    """
     if name != "dot_product_attention":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.api").dot_product_attention

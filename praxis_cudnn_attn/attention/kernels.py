@@ -1,4 +1,8 @@
-"""What a kernel is, and the kernels that are made of other kernels, for any backend."""
+"""`Kernel`, the contract that every backend implements, and the parts that backends share.
+
+Most classes here wrap another kernel, to pad its operands, say, or to run it on a part of the call.
+The functions at the end do arithmetic on results and arrays.
+"""
 
 import abc
 import dataclasses
@@ -26,7 +30,7 @@ from praxis_cudnn_attn.attention.types import (
 
 
 class Launch(NamedTuple):
-    """A branch, as reports name it."""
+    """The name of a branch in reports: its backend, and its label within that backend."""
 
     backend: str = ""
     label: str = ""
@@ -35,6 +39,7 @@ class Launch(NamedTuple):
         return f"{self.backend} {self.label}".rstrip()
 
 
+# How many times a pass runs each branch.
 type Launches = dict[Launch, Array | int]
 
 
@@ -55,28 +60,33 @@ class Kernel(abc.ABC):
     """
 
     @abc.abstractmethod
-    def forward(self, operands: Operands) -> Result: ...
+    def forward(self, operands: Operands) -> Result:
+        """Returns the output and the log-sum-exp."""
 
     @abc.abstractmethod
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        """Each gradient has the shape and dtype of its operand."""
+        """Returns the gradients. Each has the shape and dtype of its operand."""
 
     def launches(self, name: Launch) -> Launches:
-        """How often a pass takes each branch, on this data. `name` is the one that built this."""
+        """Returns how often a pass takes each branch on this data, and runs no attention.
+
+        `name` is that of the branch that built this kernel.
+        """
         return {name: 1}
 
     def visited_logits(self, operands: Operands) -> dict[str, Array]:
-        """How many logits each of its sweeps computes for one head. Empty if that is not known."""
+        """Returns how many logits each sweep over the tiles computes for one head, if known."""
         return {}
 
 
+# Builds the kernel for a mask and its operands, as `Route.prepare` does.
 type Prepare = Callable[[Mask, Operands], Kernel]
 type Span = tuple[Array | int, int]  # a start and a length
 
 
 @dataclasses.dataclass
 class MergeKeySets(Kernel):
-    """One softmax over two sets of keys that have none in common."""
+    """Joins two kernels into one softmax. No query may see the same key in both."""
 
     first: Kernel
     second: Kernel
@@ -86,13 +96,15 @@ class MergeKeySets(Kernel):
         return Result(out.astype(operands.query.dtype), lse)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        return jax.tree.map(
-            jnp.add, self.first.backward(operands, saved), self.second.backward(operands, saved)
-        )
+        first = self.first.backward(operands, saved)
+        second = self.second.backward(operands, saved)
+        grads: Grads = jax.tree.map(jnp.add, first, second)
+        return grads
 
     def launches(self, name: Launch) -> Launches:
-        a, b = self.first.launches(name), self.second.launches(name)
-        return {one: a.get(one, 0) + b.get(one, 0) for one in a | b}
+        first = self.first.launches(name)
+        second = self.second.launches(name)
+        return {launch: first.get(launch, 0) + second.get(launch, 0) for launch in first | second}
 
 
 class Block(Kernel):
@@ -108,7 +120,17 @@ class Block(Kernel):
         *,
         causal: bool,
     ) -> None:
-        """Of `mask`, only the ids and paddings apply. `causal` is by the rectangle's own corner."""
+        """Builds the kernel for the rectangle.
+
+        Args:
+          prepare: Builds a kernel from the rectangle's mask and operands.
+          mask: The mask of the whole call. Its arrays are cut to the rectangle, and its own
+            `causal` and `q_offset` are ignored.
+          operands: The operands of the whole call.
+          queries: The rectangle's first query, and how many it has.
+          keys: Its first key, and how many it has.
+          causal: Whether the rectangle is causal, counting queries and keys from its own corner.
+        """
         self._spans = {"t": queries, "s": keys}
         inside = masks.tile(mask, *queries, *keys)
         inside = dataclasses.replace(inside, causal=causal, q_offset=None)
@@ -116,50 +138,56 @@ class Block(Kernel):
 
     def forward(self, operands: Operands) -> Result:
         part = self._inner.forward(self._cut(operands))
-        return _put(Nothing().forward(operands), part, self._spans)
+        return _paste(Nothing().forward(operands), part, self._spans)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         part = self._inner.backward(self._cut(operands), saved.map(cutting(self._spans)))
-        return _put(jax.tree.map(jnp.zeros_like, operands.differentiable), part, self._spans)
+        zeros: Grads = jax.tree.map(jnp.zeros_like, operands.differentiable)
+        return _paste(zeros, part, self._spans)
 
     def launches(self, name: Launch) -> Launches:
         return self._inner.launches(name)
 
     def _cut(self, operands: Operands) -> Operands:
-        first_query, first_key = (self._spans[letter][0] for letter in "ts")
+        """Returns the rectangle's operands, with dropout seeds of its own."""
+        first_query, _ = self._spans["t"]
+        first_key, _ = self._spans["s"]
         return operands.map(cutting(self._spans)).reseeded(first_query, first_key)
 
 
 def cutting(spans: dict[str, Span]) -> ByAxes:
-    """Cuts each axis whose letter has a span."""
+    """Returns a function for the `map` methods, which slices each axis whose letter has a span."""
 
     def cut(array: Array, letters: str) -> Array:
         for axis, letter in enumerate(letters):
             if letter in spans:
-                array = lax.dynamic_slice_in_dim(array, *spans[letter], axis)
+                start, length = spans[letter]
+                array = lax.dynamic_slice_in_dim(array, start, length, axis)
         return array
 
     return cut
 
 
-def _put[T: (Result, Operands)](whole: T, part: T, spans: dict[str, Span]) -> T:
-    """The inverse of `cutting`."""
+def _paste[T: (Result, Operands)](whole: T, part: T, spans: dict[str, Span]) -> T:
+    """Writes the arrays of `part` into those of `whole`, where `cutting(spans)` would read."""
 
-    def put(letters: str, array: Array, piece: Array) -> Array:
+    def paste(letters: str, array: Array, piece: Array) -> Array:
         corner = [jnp.int32(spans[letter][0] if letter in spans else 0) for letter in letters]
         return lax.dynamic_update_slice(array, piece.astype(array.dtype), corner)
 
-    updated: T = jax.tree.map(put, whole.map(lambda _, letters: letters), whole, part)
+    axis_letters = whole.map(lambda _, letters: letters)
+    updated: T = jax.tree.map(paste, axis_letters, whole, part)
     return updated
 
 
 def add_part(total: Grads, part: Grads, spans: dict[str, Span]) -> Grads:
-    """Adds the gradients of operands that were cut to `spans`."""
-    return _put(total, jax.tree.map(jnp.add, total.map(cutting(spans)), part), spans)
+    """Adds to `total` the gradients `part`, of operands that were cut to `spans`."""
+    sums = jax.tree.map(jnp.add, total.map(cutting(spans)), part)
+    return _paste(total, sums, spans)
 
 
 class Nothing(Kernel):
-    """For a mask that hides everything."""
+    """The kernel for a mask that hides everything. Its output and gradients are 0."""
 
     def forward(self, operands: Operands) -> Result:
         shape = *operands.query.shape[:3], operands.value_size
@@ -177,7 +205,10 @@ class Nothing(Kernel):
 
 @dataclasses.dataclass
 class PadToTiles(Kernel):
-    """Pads with zeros to the sizes that `inner` needs. `inner` must hide the added keys."""
+    """Pads the operands with zeros to the sizes that `inner` needs, and crops its results.
+
+    `inner` must hide the added keys.
+    """
 
     inner: Kernel
     q_len: int
@@ -186,11 +217,13 @@ class PadToTiles(Kernel):
 
     def forward(self, operands: Operands) -> Result:
         out, lse = self.inner.forward(operands.map(self._pad))
-        lse = LogSumExp(*(part[..., : operands.lengths[0]] for part in lse))
+        q_len, _ = operands.lengths
+        lse = LogSumExp(lse.peak[..., :q_len], lse.rest[..., :q_len])
         return Result(_crop(out, operands.query), lse)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         padded = saved.map(self._pad)
+        # The added queries are marked as seeing nothing, so that all their probabilities are 0.
         peak = pad_to(saved.lse.peak, {2: self.q_len}, EMPTY_ROW_LSE)
         padded = padded._replace(lse=padded.lse._replace(peak=peak))
         grads = self.inner.backward(operands.map(self._pad), padded)
@@ -198,35 +231,43 @@ class PadToTiles(Kernel):
 
     def _pad(self, array: Array, letters: str) -> Array:
         sizes = {"t": self.q_len, "s": self.kv_len, "h": self.head_dim, "v": self.head_dim}
-        return pad_to(array, {axis: sizes[one] for axis, one in enumerate(letters) if one in sizes})
+        by_axis = {axis: sizes[letter] for axis, letter in enumerate(letters) if letter in sizes}
+        return pad_to(array, by_axis)
 
 
 @dataclasses.dataclass
 class ZeroUnused(Kernel):
-    """Discards what `inner` leaves, written or not, for queries and keys that take no part."""
+    """Zeroes the results for queries and keys that take no part in the attention.
+
+    `inner` may leave anything in those places, even memory that it never wrote.
+
+    Attributes:
+      inner: The kernel that does the attention.
+      queries: True for the queries that take part.
+      keys: True for the keys that take part. None leaves all the keys' gradients as they are.
+    """
 
     inner: Kernel
-    queries: Bool[Array, "#B #N T"]  # True for those that take part
+    queries: Bool[Array, "#B #N T"]
     keys: Bool[Array, "B S"] | None = None
 
     def forward(self, operands: Operands) -> Result:
         out, lse = self.inner.forward(operands)
-        return Result(self._keep_queries(out), lse.only(self.queries, -jnp.inf))
+        return Result(self._zero_unused_queries(out), lse.only(self.queries, -jnp.inf))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        grads = self.inner.backward(
-            operands, saved._replace(lse=saved.lse.only(self.queries, EMPTY_ROW_LSE))
-        )
-        grads = grads._replace(query=self._keep_queries(grads.query))
+        saved = saved._replace(lse=saved.lse.only(self.queries, EMPTY_ROW_LSE))
+        grads = self.inner.backward(operands, saved)
+        grads = grads._replace(query=self._zero_unused_queries(grads.query))
         if self.keys is None:
             return grads
-        keys = self.keys[:, :, None, None]
-        return grads._replace(
-            key=jnp.where(keys, grads.key, 0), value=jnp.where(keys, grads.value, 0)
-        )
+        is_used = self.keys[:, :, None, None]
+        d_key = jnp.where(is_used, grads.key, 0)
+        d_value = jnp.where(is_used, grads.value, 0)
+        return grads._replace(key=d_key, value=d_value)
 
-    def _keep_queries(self, rows: Array) -> Array:
-        return jnp.where(per_row(self.queries), rows, 0)
+    def _zero_unused_queries(self, array: Array) -> Array:
+        return jnp.where(per_row(self.queries), array, 0)
 
 
 @dataclasses.dataclass
@@ -237,11 +278,12 @@ class MeanIfEmpty(Kernel):
 
     def forward(self, operands: Operands) -> Result:
         out, lse = self.inner.forward(operands)
-        return Result(self._filled(out, lse.is_empty, operands.value), lse)
+        return Result(self._fill_with_mean(out, lse.is_empty, operands.value), lse)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        filled = functools.partial(self._filled, saved.out, saved.lse.peak == EMPTY_ROW_LSE)
-        _, pull_back = jax.vjp(filled, operands.value)
+        is_empty = saved.lse.peak == EMPTY_ROW_LSE
+        fill = functools.partial(self._fill_with_mean, saved.out, is_empty)
+        _, pull_back = jax.vjp(fill, operands.value)
         (through_the_mean,) = pull_back(saved.d_out)
         grads = self.inner.backward(operands, saved)
         return grads._replace(value=grads.value + through_the_mean)
@@ -250,24 +292,16 @@ class MeanIfEmpty(Kernel):
         return self.inner.launches(name)
 
     @staticmethod
-    def _filled(out: Array, is_empty: Array, value: Array) -> Array:
-        mean = jnp.repeat(mean_of_values(value), out.shape[2] // value.shape[2], axis=2)
+    def _fill_with_mean(out: Array, is_empty: Array, value: Array) -> Array:
+        group_size = out.shape[2] // value.shape[2]
+        mean = jnp.repeat(mean_of_values(value), group_size, axis=2)
         return jnp.where(per_row(is_empty), mean, out.astype(mean.dtype)).astype(out.dtype)
-
-
-def mean_of_values(value: Float[Array, "B S K V"]) -> Float[Array, "B 1 K V"]:
-    """In float32 at least."""
-    wide = value.astype(jnp.promote_types(value.dtype, jnp.float32))
-    return finite_or_zero(wide.mean(axis=1, keepdims=True))
-
-
-def finite_or_zero(mean: Array) -> Array:
-    """The mean takes in unused slots, which may hold NaN."""
-    return jnp.where(jnp.isfinite(mean), mean, 0)
 
 
 @dataclasses.dataclass
 class _ZeroedKeys(Kernel):
+    """Runs `inner` on a copy of the keys and values in which the unused ones are 0."""
+
     inner: Kernel
     unused: Bool[Array, "#B #N S"]
 
@@ -279,73 +313,28 @@ class _ZeroedKeys(Kernel):
 
 
 def on_zeroed_keys(kernel: Kernel, unused: Bool[Array, "#B #N S"] | None) -> Kernel:
-    """For a library whose tiles take in unused keys, where a NaN would spread. It costs a copy."""
-    return kernel if unused is None else _ZeroedKeys(kernel, unused)
+    """Wraps `kernel`, so that it gets zeros for the `unused` keys and their values, if any.
 
-
-def merge(*parts: Result) -> Result:
-    """Joins the results for several sets of keys. The output is float32."""
-    peak = functools.reduce(jnp.maximum, (part.lse.peak for part in parts))
-    is_empty = jnp.isneginf(peak)
-    level = jnp.where(is_empty, 0, peak)
-    weights = [jnp.exp(part.lse.peak - level + part.lse.rest) for part in parts]
-    total = jnp.where(is_empty, 1, functools.reduce(jnp.add, weights))
-    shares = (per_row(one / total) * part.out for one, part in zip(weights, parts, strict=True))
-    return Result(functools.reduce(jnp.add, shares), LogSumExp(peak, jnp.log(total)))
-
-
-def scaled(products: Array, scale: float) -> Array:
-    """The limit stops a compiler from fusing this product with a later subtraction of its maximum.
-
-    That would leave the product's rounding error, which in a huge logit is enough to overflow.
+    This costs a copy. It is for a library that loads those keys, so that a NaN there would spread.
     """
-    if scale == 0:  # as for a mean of the values, to which a key that holds NaN must not matter
-        return jnp.zeros_like(products)
-    return jnp.minimum(scale * products, jnp.finfo(products.dtype).max)
-
-
-def per_row(statistic: Shaped[Array, "B N T"]) -> Shaped[Array, "B T N 1"]:
-    """Lines one number for each query up with the output."""
-    return statistic.swapaxes(1, 2)[..., None]
-
-
-def sum_like(gradient: Array, operand: Array) -> Array:
-    """Sums over the axes along which a bias or a term is shared."""
-    if gradient.shape == operand.shape:
-        return gradient.astype(operand.dtype)
-    shared = [axis for axis, size in enumerate(operand.shape) if size == 1]
-    return jnp.sum(gradient, axis=shared, keepdims=True, dtype=jnp.float32).astype(operand.dtype)
-
-
-def pad_to(array: Array, sizes: dict[int, int], fill: float | None = 0) -> Array:
-    """Lengthens each axis in `sizes` to the size given for it. None repeats the last entry."""
-    if all(array.shape[axis] == size for axis, size in sizes.items()):
-        return array
-    widths = [
-        (0, sizes[axis] - size if axis in sizes else 0) for axis, size in enumerate(array.shape)
-    ]
-    if fill is None:
-        return jnp.pad(array, widths, mode="edge")
-    return jnp.pad(array, widths, constant_values=fill)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def _crop(array: Array, like: Array) -> Array:
-    return array[tuple(slice(size) for size in like.shape)]
+    return kernel if unused is None else _ZeroedKeys(kernel, unused)
 
 
 @dataclasses.dataclass
 class OutsideVarianceChecks(Kernel):
-    """Lets a Pallas kernel, which cannot follow how arrays vary, run in a caller's `shard_map`.
+    """Runs a kernel with the variance checks of a caller's `shard_map` turned off.
 
-    A backend that uses this lists `CHECK_VARIANCE` among its private imports.
+    Those checks follow along which mesh axes each array varies, and a Pallas kernel cannot. Its
+    results are marked as varying wherever any of its inputs does. A backend that uses this lists
+    `CHECK_VARIANCE` among its private imports.
+
+    Attributes:
+      build: Builds the kernel from `arrays`.
+      arrays: Every array that `build` needs, so that their marks can be removed too.
     """
 
     build: Callable[[Any], Kernel]
-    arrays: Any  # every array that `build` needs
+    arrays: Any
 
     def forward(self, operands: Operands) -> Result:
         return self._unchecked(lambda kernel, *rest: kernel.forward(*rest), operands)
@@ -357,10 +346,90 @@ class OutsideVarianceChecks(Kernel):
         return self.build(self.arrays).visited_logits(operands)
 
     def _unchecked[T](self, run: Callable[..., T], *arguments: Any) -> T:
+        """Builds the kernel, and returns `run(kernel, *arguments)`, with the checks off."""
         axes = varying_axes((self.arrays, arguments))
         if not axes:
             return run(self.build(self.arrays), *arguments)
         with CHECK_VARIANCE.get()(False):
-            own, arguments = unmarked((self.arrays, arguments))
-            results = run(self.build(own), *arguments)
+            arrays, arguments = unmarked((self.arrays, arguments))
+            results = run(self.build(arrays), *arguments)
         return vary(results, axes)
+
+
+def mean_of_values(value: Float[Array, "B S K V"]) -> Float[Array, "B 1 K V"]:
+    """Returns the mean of each row's values, in float32 or wider, or 0 where it is not finite."""
+    wide = value.astype(jnp.promote_types(value.dtype, jnp.float32))
+    return finite_or_zero(wide.mean(axis=1, keepdims=True))
+
+
+def finite_or_zero(mean: Array) -> Array:
+    """Replaces NaN and infinity by 0. A mean includes the unused values, which may hold either."""
+    return jnp.where(jnp.isfinite(mean), mean, 0)
+
+
+def merge(*parts: Result) -> Result:
+    """Joins the results for several sets of keys into that of one softmax over them all.
+
+    The output is float32 or wider.
+    """
+    peak = functools.reduce(jnp.maximum, (part.lse.peak for part in parts))
+    is_empty = jnp.isneginf(peak)
+    finite_peak = jnp.where(is_empty, 0, peak)
+
+    # A part's weight is its softmax denominator, divided by exp(peak).
+    weights = [jnp.exp(part.lse.peak - finite_peak + part.lse.rest) for part in parts]
+    total = jnp.where(is_empty, 1, functools.reduce(jnp.add, weights))
+    weighted_outputs = (
+        per_row(weight / total) * part.out for weight, part in zip(weights, parts, strict=True)
+    )
+    out = functools.reduce(jnp.add, weighted_outputs)
+    return Result(out, LogSumExp(peak, jnp.log(total)))
+
+
+def scaled(products: Array, scale: float) -> Array:
+    """Multiplies the products of queries and keys by `scale`, up to the largest finite number.
+
+    That limit stops a compiler from fusing the multiplication with the later subtraction of the
+    largest logit. Fusing would leave a rounding error, which for a huge logit overflows `exp`.
+    """
+    if scale == 0:  # as for a mean of the values, to which a key that holds NaN must not matter
+        return jnp.zeros_like(products)
+    return jnp.minimum(scale * products, jnp.finfo(products.dtype).max)
+
+
+def per_row(statistic: Shaped[Array, "B N T"]) -> Shaped[Array, "B T N 1"]:
+    """Transposes an array with one number for each query, to broadcast against the output."""
+    return statistic.swapaxes(1, 2)[..., None]
+
+
+def sum_like(gradient: Array, operand: Array) -> Array:
+    """Sums a gradient over the axes along which `operand` is broadcast, and gives it that dtype."""
+    if gradient.shape == operand.shape:
+        return gradient.astype(operand.dtype)
+    shared = [axis for axis, size in enumerate(operand.shape) if size == 1]
+    return jnp.sum(gradient, axis=shared, keepdims=True, dtype=jnp.float32).astype(operand.dtype)
+
+
+def pad_to(array: Array, sizes: dict[int, int], fill: float | None = 0) -> Array:
+    """Pads the end of each axis in `sizes` with `fill`, up to the size given for that axis.
+
+    A `fill` of None repeats the last entry.
+    """
+    if all(array.shape[axis] == size for axis, size in sizes.items()):
+        return array
+    widths = [
+        (0, sizes[axis] - size if axis in sizes else 0) for axis, size in enumerate(array.shape)
+    ]
+    if fill is None:
+        return jnp.pad(array, widths, mode="edge")
+    return jnp.pad(array, widths, constant_values=fill)
+
+
+def round_up(size: int, multiple: int) -> int:
+    """Returns the smallest multiple of `multiple` that is at least `size`."""
+    return -(-size // multiple) * multiple
+
+
+def _crop(padded: Array, original: Array) -> Array:
+    """Cuts `padded` back to the shape of `original`."""
+    return padded[tuple(slice(size) for size in original.shape)]
