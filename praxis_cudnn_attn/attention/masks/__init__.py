@@ -1,4 +1,11 @@
-"""The one mask type, the ways to edit it, and (in `analysis`) what is read from its data."""
+"""`Mask`, the functions that edit it, and what is read from its data.
+
+mask        `Mask` itself, `&` and `|`, and the functions that read and edit its fields.
+checks      Checks a caller's mask, and puts it in the canonical form that backends expect.
+analysis    `Analysis`, which holds all that kernels read from a mask's arrays. It is built from:
+ranges      The range of keys that each query sees, and of queries that see each key.
+documents   Those ranges, as a list of documents.
+"""
 
 from praxis_cudnn_attn.attention.masks.checks import (
     canonical,

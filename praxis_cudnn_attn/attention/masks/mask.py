@@ -20,13 +20,17 @@ from praxis_cudnn_attn.attention.functions.pairwise import Pairwise, Term, entry
 
 type Window = tuple[int | None, int | None]
 
-# A window's side of this size is no limit. Under it, sums of positions stay within 32 bits.
+# A side of a window that is this large counts as no limit. With smaller ones, sums of positions
+# stay within 32 bits.
 _UNLIMITED = 2**29
 
-PADDED_QUERY, PADDED_KEY = -(2**31), -(2**31) + 1  # labels below any id
+# The labels of padding. They are below any segment id, and differ, so padding matches nothing.
+PADDED_QUERY = -(2**31)
+PADDED_KEY = -(2**31) + 1
 
-_BY_POSITION = "causal", "prefix", "window", "mask_mod"  # the parts that `q_offset` moves
-# Spelt out, so that a field that is added to `Mask` is refused until this module keeps it.
+_BY_POSITION = "causal", "prefix", "window", "mask_mod"  # the fields that `q_offset` affects
+# The fields that `&` and `|` handle. They are spelt out, so that a field that is added to `Mask` is
+# refused, and not dropped, until those two handle it.
 _KNOWN = frozenset(
     {*_BY_POSITION, "q_offset", "segment_ids", "kv_segment_ids", "dense"}
     | {"q_padding", "kv_padding", "kv_lengths"}
@@ -72,7 +76,7 @@ class Mask:
 
     causal: bool = field(default=False, metadata={"static": True})
     window: Window | None = field(default=None, metadata={"static": True})
-    # Sharding, tiling and padding follow each array's "axes".
+    # Sharding, tiling and padding follow the letters under each array's "axes".
     segment_ids: Int[Array, "#B T"] | None = field(default=None, metadata={"axes": "bt"})
     kv_segment_ids: Int[Array, "#B S"] | None = field(default=None, metadata={"axes": "bs"})
     q_padding: Bool[Array, "#B T"] | None = field(default=None, metadata={"axes": "bt"})
@@ -98,10 +102,14 @@ class Mask:
     def to_dense(
         self, q_len: int, kv_len: int, *, batch: int | None = None, heads: int | None = None
     ) -> Bool[Array, "#B #N T S"]:
-        """True where a query sees a key. This is the definition of the fields.
+        """Returns a boolean array that is True where a query sees a key.
+
+        Its shape is `[B,N,T,S]`, with size 1 for B or N if the mask does not depend on them. This
+        method defines what the fields mean.
 
         `batch` and `heads` are needed only for a `mask_mod` that depends on the row or the head.
         """
+        # How far each key lies after each query.
         ahead = jnp.arange(kv_len) - positions(self, q_len)[:, None, :, None]
         allowed = [jnp.ones((1, 1, q_len, kv_len), bool)]
         if self.causal:
@@ -116,100 +124,100 @@ class Mask:
             allowed.append(self.segment_ids[:, None, :, None] == key_ids(self)[:, None, None, :])
         if self.q_padding is not None:
             allowed.append(~self.q_padding[:, None, :, None])
-        if (padding := key_padding(self, kv_len)) is not None:
+        padding = key_padding(self, kv_len)
+        if padding is not None:
             allowed.append(~padding[:, None, None, :])
         if self.dense is not None:
             allowed.append(self.dense)
         if self.mask_mod is not None:
-            allowed.append(_evaluated(self, batch, heads, q_len, kv_len))
+            allowed.append(_dense_mask_mod(self, batch, heads, q_len, kv_len))
         return functools.reduce(jnp.logical_and, allowed)
 
 
-def _evaluated(mask: Mask, batch: int | None, heads: int | None, q_len: int, kv_len: int) -> Array:
-    """`mask_mod`, for every logit. Sizes that are not given are those of the mask's arrays."""
+def _dense_mask_mod(
+    mask: Mask, batch: int | None, heads: int | None, q_len: int, kv_len: int
+) -> Array:
+    """Evaluates `mask_mod` for every logit. A size that is None is taken from the mask's arrays."""
     sizes = {"b": batch, "n": heads}
-    for one in _with_inner_masks(mask):
-        for name, array in arrays(one).items():
-            for letter, size in zip(axes(one)[name], array.shape, strict=True):
-                if letter in sizes and size > 1:
-                    sizes[letter] = sizes[letter] or size
+    for part in _mask_and_inner_masks(mask):
+        for name, array in arrays(part).items():
+            for letter, size in zip(axes(part)[name], array.shape, strict=True):
+                if letter in sizes and size > 1 and not sizes[letter]:
+                    sizes[letter] = size
+
     # Two rows or heads are enough to show whether the function depends on them.
     function, terms = as_pairwise(mask, (sizes["b"] or 2, sizes["n"] or 2, q_len, kv_len))
-    for letter, keyword in (("b", "batch"), ("n", "heads")):
-        if sizes[letter] is None and any(letter in one for one in function.term_axes):
+    for letter, keyword, noun in (("b", "batch", "rows"), ("n", "heads", "heads")):
+        if sizes[letter] is None and any(letter in letters for letters in function.term_axes):
             raise ValueError(
-                f"Expected to_dense to be told the number of {keyword.replace('batch', 'rows')}, "
+                f"Expected to_dense to be told the number of {noun}, "
                 f"since mask_mod differs between them. Pass {keyword}=."
             )
     return function.allowed(terms)
 
 
 def as_pairwise(mask: Mask, shape: tuple[int, int, int, int]) -> tuple[Pairwise, tuple[Term, ...]]:
-    """`mask_mod`, in the form that kernels take. `shape` is B, N, T and S."""
-    if not callable(mask_mod := mask.mask_mod):
+    """Returns `mask_mod` as kernels take it: a pairwise function and its terms.
+
+    `shape` is B, N, T and S.
+    """
+    mask_mod = mask.mask_mod
+    if not callable(mask_mod):
         raise TypeError(
             "Expected Mask.mask_mod to be a function of (b, h, q_idx, kv_idx), got "
             f"{type(mask_mod).__name__}. For an array, use Mask(dense=)."
         )
 
-    def sees(_: Array, *where: Array) -> Array:
-        return pairwise.call("mask_mod", mask_mod, jnp.bool, *as_users_count(mask, *where))
+    def sees(_score: Array, *indices: Array) -> Array:
+        return pairwise.call("mask_mod", mask_mod, jnp.bool, *as_users_count(mask, *indices))
 
     function, closed_over = pairwise.split(sees, shape)
     return function, function.terms(closed_over, shape)
 
 
 def as_users_count(mask: Mask, row: Array, head: Array, query: Array, key: Array) -> list[Array]:
-    """The indices that a mask or score function gets, where the query's includes `q_offset`."""
+    """Returns the indices that a mask or score function gets. The query's includes `q_offset`."""
     if mask.q_offset is not None:
-        query += pairwise.entry(jnp.asarray(mask.q_offset).reshape(-1), row).astype(jnp.int32)
+        offsets = jnp.asarray(mask.q_offset).reshape(-1)
+        query += entry(offsets, row).astype(jnp.int32)
     return [row, head, query, key]
 
 
-class Joined(NamedTuple):
-    """The first argument of a `mask_mod` that `&` or `|` made."""
-
-    q_offset: Any  # the one that its mask was made with
-    masks: tuple[Mask, ...]
-
-
-def joined_in(mask: Mask) -> Joined | None:
-    return next(
-        (one for one in getattr(mask.mask_mod, "args", ()) if isinstance(one, Joined)), None
-    )
-
-
-def _with_inner_masks(mask: Mask) -> Iterator[Mask]:
-    yield mask
-    for inner in joined.masks if (joined := joined_in(mask)) else ():
-        yield from _with_inner_masks(inner)
-
-
 def window_sides(mask: Mask) -> Window:
-    left, right = (
-        None if side is None or side >= _UNLIMITED else side for side in mask.window or (None, None)
-    )
-    return left, right
+    """Returns the left and the right side of the window, with None for one that is no limit."""
+
+    def limit(side: int | None) -> int | None:
+        return None if side is None or side >= _UNLIMITED else side
+
+    left, right = mask.window or (None, None)
+    return limit(left), limit(right)
 
 
 def parts(mask: Mask) -> frozenset[str]:
-    """The names of the fields that are set. A backend that does not read one of them declines."""
-    fields = dataclasses.fields(mask)
-    names = frozenset(one.name for one in fields if getattr(mask, one.name) is not one.default)
-    if type(mask).to_dense is not Mask.to_dense:  # a subclass may mean anything by its fields
+    """Returns the names of the fields that are set. A backend declines any that it does not read.
+
+    A subclass that overrides `to_dense` may mean anything by its fields, so that counts as a part.
+    """
+    names = frozenset(
+        spec.name
+        for spec in dataclasses.fields(mask)
+        if getattr(mask, spec.name) is not spec.default
+    )
+    if type(mask).to_dense is not Mask.to_dense:
         return names | {"to_dense"}
     return names
 
 
 def axes(mask: Mask) -> dict[str, str]:
-    """The axis letters of each field that holds an array."""
+    """Returns the axis letters of each field that can hold an array, by the field's name."""
     fields = dataclasses.fields(mask)
-    return {one.name: one.metadata["axes"] for one in fields if "axes" in one.metadata}
+    return {spec.name: spec.metadata["axes"] for spec in fields if "axes" in spec.metadata}
 
 
 def arrays(mask: Mask) -> dict[str, Array]:
-    """The array fields that are set."""
-    return {name: value for name in axes(mask) if (value := getattr(mask, name)) is not None}
+    """Returns the array fields that are set, by name."""
+    values = {name: getattr(mask, name) for name in axes(mask)}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def map_arrays(mask: Mask, function: Callable[[Array, str], Any]) -> Mask:
@@ -219,19 +227,20 @@ def map_arrays(mask: Mask, function: Callable[[Array, str], Any]) -> Mask:
 
 
 def positions(mask: Mask, q_len: int) -> Int[Array, "#B T"]:
-    """Each query's position among the keys."""
+    """Returns each query's position among the keys."""
     index = jnp.arange(q_len, dtype=jnp.int32)[None]
     return index if mask.q_offset is None else index + mask.q_offset[:, None]
 
 
 def key_ids(mask: Mask) -> Integer[Array, "#B S"]:
+    """Returns the keys' segment ids, which are the queries' unless they have their own."""
     ids = mask.segment_ids if mask.kv_segment_ids is None else mask.kv_segment_ids
     assert ids is not None
     return ids
 
 
 def key_padding(mask: Mask, kv_len: int) -> Bool[Array, "#B S"] | None:
-    """True for the keys that are padding, or lie beyond their row's length."""
+    """Returns True for keys that are padding or beyond their row's length. None if none can be."""
     if mask.kv_lengths is None:
         return mask.kv_padding
     beyond = jnp.arange(kv_len, dtype=jnp.int32)[None] >= mask.kv_lengths[:, None]
@@ -241,13 +250,18 @@ def key_padding(mask: Mask, kv_len: int) -> Bool[Array, "#B S"] | None:
 def labels(
     mask: Mask, batch: int, q_len: int, kv_len: int
 ) -> tuple[Int[Array, "B T"], Int[Array, "B S"]]:
-    """Ids that also carry the padding: a padded query or key gets one that the other side lacks."""
-    q_ids, kv_ids = jnp.zeros((batch, q_len), jnp.int32), jnp.zeros((batch, kv_len), jnp.int32)
+    """Returns the queries' and the keys' labels: segment ids that also mark the padding.
+
+    A padded query or key gets a label that nothing on the other side has.
+    """
+    q_ids = jnp.zeros((batch, q_len), jnp.int32)
+    kv_ids = jnp.zeros((batch, kv_len), jnp.int32)
     if mask.segment_ids is not None:
         q_ids, kv_ids = mask.segment_ids, key_ids(mask)
     if mask.q_padding is not None:
         q_ids = jnp.where(mask.q_padding, PADDED_QUERY, q_ids)
-    if (padding := key_padding(mask, kv_len)) is not None:
+    padding = key_padding(mask, kv_len)
+    if padding is not None:
         kv_ids = jnp.where(padding, PADDED_KEY, kv_ids)
     return q_ids, kv_ids
 
@@ -257,6 +271,56 @@ def sees_itself(mask: Mask, q_len: int, kv_len: int) -> bool:
     return q_len == kv_len and parts(mask) <= {"causal", "window", "segment_ids", "prefix"}
 
 
+def with_arrays(mask: Mask) -> Mask:
+    """Turns a caller's lists and numbers into arrays, and the window into a checked tuple."""
+
+    def as_array(value: Any, letters: str) -> Any:
+        if not hasattr(value, "shape"):
+            holds_jax_arrays = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+            value = jnp.asarray(value) if holds_jax_arrays else np.asarray(value)
+        return value.reshape(1) if letters == "b" and value.ndim == 0 else value
+
+    window = None if mask.window is None else checked_window("Mask.window", mask.window)
+    return dataclasses.replace(map_arrays(mask, as_array), window=window)
+
+
+def checked_window(name: str, window: Any) -> Window:
+    """Returns a caller's window as a tuple, or raises an error that calls it `name`."""
+    if any(isinstance(side, jax.core.Tracer) for side in jax.tree.leaves(window)):
+        raise TypeError(
+            f"Expected {name} to be known when tracing, got a traced value. Pass Python integers, "
+            "as static arguments of `jax.jit`, or write the window as a boolean mask."
+        )
+    message = (
+        f"Expected {name} to be (left, right), each None or an integer of at least 0, got "
+        f"{window!r}. Give the number of keys that a query sees before and after its own position."
+    )
+    try:
+        left, right = (None if side is None else operator.index(side) for side in window)
+    except (TypeError, ValueError):
+        raise ValueError(message) from None
+    if any(side is not None and side < 0 for side in (left, right)):
+        raise ValueError(message)
+    return left, right
+
+
+def with_int32_ids(mask: Mask) -> Mask:
+    """Turns ids of any numeric dtype into int32 ones, equal exactly where they were equal."""
+    by_name = {name: ids for name, ids in arrays(mask).items() if name.endswith("segment_ids")}
+    sides = list(by_name.values())
+    if not all(np.can_cast(ids.dtype, np.int32) for ids in sides):
+        # A cast could merge two ids. Each one's rank among the ids of its row cannot.
+        (batch,) = jnp.broadcast_shapes(*(ids.shape[:1] for ids in sides))
+        sides = [jnp.broadcast_to(ids, (batch, ids.shape[1])) for ids in sides]
+        rows = jnp.concatenate(sides, axis=1)
+        ranks = jax.vmap(lambda row: jnp.searchsorted(jnp.sort(row), row, method="sort"))(rows)
+        sides = jnp.split(ranks, [ids.shape[1] for ids in sides[:-1]], axis=1)
+    changes: dict[str, Any] = {
+        name: jnp.asarray(ids, jnp.int32) for name, ids in zip(by_name, sides, strict=True)
+    }
+    return dataclasses.replace(mask, **changes)
+
+
 def with_key_ids(mask: Mask) -> Mask:
     """Gives the keys ids of their own, so that the two sides can be cut apart."""
     if mask.segment_ids is None:
@@ -264,45 +328,64 @@ def with_key_ids(mask: Mask) -> Mask:
     return dataclasses.replace(mask, kv_segment_ids=key_ids(mask))
 
 
+def with_batch(mask: Mask, batch: int) -> Mask:
+    """Broadcasts every array but `dense`, which is too large, to the full batch."""
+
+    def broadcast(array: Array, letters: str) -> Array:
+        if letters == "bnts" or array.shape[0] == batch:
+            return array
+        return jnp.broadcast_to(array, (batch, *array.shape[1:]))
+
+    return map_arrays(mask, broadcast)
+
+
+def lengths_as_padding(mask: Mask, kv_len: int) -> Mask:
+    """Rewrites `kv_lengths` as `kv_padding`, which stays true when the keys are reordered."""
+    return dataclasses.replace(mask, kv_padding=key_padding(mask, kv_len), kv_lengths=None)
+
+
 def hide_keys(mask: Mask, hidden: Bool[Array, "#B S"]) -> Mask:
+    """Adds these keys to the mask's padding."""
     padding = hidden if mask.kv_padding is None else mask.kv_padding | hidden
     return dataclasses.replace(mask, kv_padding=padding)
 
 
+def hide_queries(mask: Mask, hidden: Bool[Array, "#B T"]) -> Mask:
+    """Adds these queries to the mask's padding."""
+    padding = hidden if mask.q_padding is None else mask.q_padding | hidden
+    return dataclasses.replace(mask, q_padding=padding)
+
+
 def shortened(mask: Mask, lengths: Int[Array, " #B"]) -> Mask:
-    """The mask, with at most this many keys in each row."""
+    """Limits the mask to at most this many keys in each row."""
     if mask.kv_lengths is not None:
         lengths = jnp.minimum(mask.kv_lengths, lengths)
     return dataclasses.replace(mask, kv_lengths=lengths)
 
 
-def lengths_as_padding(mask: Mask, kv_len: int) -> Mask:
-    """For code that moves keys about, which a length cannot follow."""
-    return dataclasses.replace(mask, kv_padding=key_padding(mask, kv_len), kv_lengths=None)
-
-
-def hide_queries(mask: Mask, hidden: Bool[Array, "#B T"]) -> Mask:
-    padding = hidden if mask.q_padding is None else mask.q_padding | hidden
-    return dataclasses.replace(mask, q_padding=padding)
-
-
 def within_array(mask: Mask, allowed: Bool[Array, "#B #N #T #S"]) -> Mask:
+    """Limits the mask to the logits for which `allowed` is True."""
     return dataclasses.replace(mask, dense=allowed if mask.dense is None else mask.dense & allowed)
 
 
 def within(mask: Mask, window: Window | None) -> Mask:
-    """The mask, limited to `window` too."""
+    """Limits the mask to `window`, as well as to any window of its own."""
     if window is None:
         return mask
-    left, right = (
-        min((side for side in sides if side is not None), default=None)
-        for sides in zip(window, mask.window or (None, None), strict=True)
-    )
-    return dataclasses.replace(mask, window=(left, right))
+
+    def narrower(*sides: int | None) -> int | None:
+        return min((side for side in sides if side is not None), default=None)
+
+    left, right = window
+    old_left, old_right = mask.window or (None, None)
+    return dataclasses.replace(mask, window=(narrower(left, old_left), narrower(right, old_right)))
 
 
 def split_prefix(mask: Mask) -> tuple[Mask, Mask]:
-    """Two masks with no prefix and no key in common: the prefix's keys, and the others."""
+    """Splits a mask that has a prefix into two that have none, and no key in common.
+
+    The first shows the prefix's keys, and the second shows the others.
+    """
     assert mask.prefix is not None
     plain = dataclasses.replace(mask, prefix=None)
     prefix_keys = dataclasses.replace(hide_keys(plain, ~mask.prefix), causal=False)
@@ -310,92 +393,129 @@ def split_prefix(mask: Mask) -> tuple[Mask, Mask]:
 
 
 def tile(mask: Mask, q_start: Array | int, q_len: int, kv_start: Array | int, kv_len: int) -> Mask:
-    """The mask of a rectangle of queries and keys."""
+    """Returns the mask of a rectangle of queries and keys. It always has a `q_offset`."""
     spans = {"t": (q_start, q_len), "s": (kv_start, kv_len)}
 
-    def cut(array: Array, axes: str) -> Array:
-        for axis, letter in enumerate(axes):
+    def cut(array: Array, letters: str) -> Array:
+        for axis, letter in enumerate(letters):
             if letter in spans:
                 array = lax.dynamic_slice_in_dim(array, *spans[letter], axis)
         return array
 
     if mask.kv_lengths is not None:
         mask = dataclasses.replace(mask, kv_lengths=mask.kv_lengths - kv_start)
-    return shifted(map_arrays(with_key_ids(mask), cut), q_start - kv_start)
+    mask = map_arrays(with_key_ids(mask), cut)
+    return shifted(mask, q_start - kv_start)
 
 
 def shifted(mask: Mask, distance: Array | int) -> Mask:
-    """The mask with its queries `distance` further along the keys."""
+    """Moves the mask's queries `distance` further along the keys, by adding to `q_offset`."""
     offset = jnp.zeros(1, jnp.int32) if mask.q_offset is None else mask.q_offset
     return dataclasses.replace(mask, q_offset=offset + jnp.int32(distance))
 
 
 def extended(mask: Mask, lengths: tuple[int, int], new_lengths: tuple[int, int]) -> Mask:
-    """The mask with queries and keys added at the end. Nothing sees the added keys."""
+    """Pads the mask at the end, from one T and S to another. Nothing sees the added keys."""
     if lengths == new_lengths:
         return mask
-    extra = {letter: new - old for letter, old, new in zip("ts", lengths, new_lengths, strict=True)}
-    longer = map_arrays(
-        with_key_ids(mask),
-        lambda array, axes: jnp.pad(array, [(0, extra.get(letter, 0)) for letter in axes]),
-    )
-    return hide_keys(longer, jnp.arange(new_lengths[1])[None] >= lengths[1])
+    q_len, kv_len = lengths
+    new_q_len, new_kv_len = new_lengths
+    added = {"t": new_q_len - q_len, "s": new_kv_len - kv_len}
+
+    def pad(array: Array, letters: str) -> Array:
+        return jnp.pad(array, [(0, added.get(letter, 0)) for letter in letters])
+
+    longer = map_arrays(with_key_ids(mask), pad)
+    return hide_keys(longer, jnp.arange(new_kv_len)[None] >= kv_len)
 
 
-def with_batch(mask: Mask, batch: int) -> Mask:
-    """Broadcasts every array but `dense`, which is too large, to the full batch."""
-    return map_arrays(
-        mask,
-        lambda array, axes: (
-            array
-            if axes == "bnts" or array.shape[0] == batch
-            else jnp.broadcast_to(array, (batch, *array.shape[1:]))
-        ),
-    )
+# The rest of this file implements `&` and `|`.
+
+
+class Joined(NamedTuple):
+    """The masks that a `mask_mod` from `&` or `|` evaluates. It is that function's first argument.
+
+    Attributes:
+      q_offset: The offset that the outer mask had when it was made.
+      masks: The inner masks, each with its own offset.
+    """
+
+    q_offset: Any
+    masks: tuple[Mask, ...]
+
+
+def joined_masks(mask: Mask) -> Joined | None:
+    """Returns what `&` or `|` put in this mask's `mask_mod`, or None if they did not make it."""
+    for argument in getattr(mask.mask_mod, "args", ()):
+        if isinstance(argument, Joined):
+            return argument
+    return None
+
+
+def _mask_and_inner_masks(mask: Mask) -> Iterator[Mask]:
+    """Yields the mask, and then every mask that `&` or `|` put inside it, at any depth."""
+    yield mask
+    joined = joined_masks(mask)
+    if joined is not None:
+        for inner in joined.masks:
+            yield from _mask_and_inner_masks(inner)
 
 
 def _both(first: Mask, second: Mask) -> Mask:
-    """Makes `first & second`. Whatever the fields of one mask cannot say becomes its `mask_mod`.
+    """Returns `first & second`.
 
-    As much as possible stays in fields, which every backend reads.
+    As much as possible stays in fields, which every backend reads. Whatever one set of fields
+    cannot say becomes the result's `mask_mod`.
     """
-    leader = second if first.q_offset is None else first
-    in_step = [_have_one_offset(one, leader) for one in (first, second)]
-    result, rest = Mask(q_offset=_plain(leader).q_offset), []
-    for mask, is_in_step in zip(map(_plain, (first, second)), in_step, strict=True):
-        if is_in_step:
-            result = within(_as_causal_as(result, mask), mask.window)
-        moved = ("mask_mod",) if is_in_step else _BY_POSITION
-        if result.segment_ids is None:
-            ids = {"segment_ids": mask.segment_ids, "kv_segment_ids": mask.kv_segment_ids}
-            result = dataclasses.replace(result, **ids)  # type: ignore[arg-type]
+    offset_source = second if first.q_offset is None else first
+    same_offsets = [_have_the_same_offset(mask, offset_source) for mask in (first, second)]
+    result = Mask(q_offset=_checked_for_joining(offset_source).q_offset)
+    leftovers = []
+    for mask, has_same_offset in zip((first, second), same_offsets, strict=True):
+        mask = _checked_for_joining(mask)
+
+        # `moved` lists the fields that cannot be merged, and so move into the result's `mask_mod`.
+        # Those that depend on a query's position can be merged only under the same offset.
+        if has_same_offset:
+            result = within(_add_causality(result, mask), mask.window)
+            moved = ["mask_mod"]
         else:
-            moved += ("segment_ids", "kv_segment_ids")  # type: ignore[assignment]
+            moved = list(_BY_POSITION)
+
+        # The fields have room for only one set of ids.
+        if result.segment_ids is None:
+            result = dataclasses.replace(
+                result, segment_ids=mask.segment_ids, kv_segment_ids=mask.kv_segment_ids
+            )
+        else:
+            moved += ["segment_ids", "kv_segment_ids"]
+
         if parts(mask) & set(moved):
-            rest.append(Mask(**{name: getattr(mask, name) for name in (*moved, "q_offset")}))
-        for part, edit in (
-            (mask.q_padding, hide_queries),
-            (mask.kv_padding, hide_keys),
-            (mask.kv_lengths, shortened),
-            (mask.dense, within_array),
-        ):
-            result = result if part is None else edit(result, part)
-    return _with_function(result, operator.and_, rest)
+            fields = {name: getattr(mask, name) for name in moved}
+            leftovers.append(Mask(q_offset=mask.q_offset, **fields))
+        result = _add_padding_and_dense(result, mask)
+    return _with_joined_mask_mod(result, operator.and_, leftovers)
 
 
 def _either(first: Mask, second: Mask) -> Mask:
-    """It stays causal if both are, so that half of the tiles need not be classified."""
-    sides = _plain(first), _plain(second)
-    is_causal = all(one.causal and one.prefix is None for one in sides)
+    """Returns `first | second`, as a `mask_mod` that evaluates both.
+
+    The result stays causal if both are, so that half of its tiles need not be classified.
+    """
+    sides = _checked_for_joining(first), _checked_for_joining(second)
+    are_causal = all(side.causal and side.prefix is None for side in sides)
+    offset_source = sides[1] if first.q_offset is None else sides[0]
     result = Mask(
-        causal=is_causal and _have_one_offset(first, second),
-        q_offset=sides[first.q_offset is None].q_offset,
+        causal=are_causal and _have_the_same_offset(first, second),
+        q_offset=offset_source.q_offset,
     )
-    return _with_function(result, operator.or_, sides)
+    return _with_joined_mask_mod(result, operator.or_, sides)
 
 
-def _plain(mask: Mask) -> Mask:
-    if unknown := parts(mask) - _KNOWN:
+def _checked_for_joining(mask: Mask) -> Mask:
+    """Returns `with_arrays(mask)`, or raises if the mask has a part that `&` and `|` would lose."""
+    unknown = parts(mask) - _KNOWN
+    if unknown:
         raise TypeError(
             f"Expected plain masks on both sides of & or |, got one with its own {min(unknown)}. "
             "Write what it adds as a mask_mod."
@@ -403,16 +523,17 @@ def _plain(mask: Mask) -> Mask:
     return with_arrays(mask)
 
 
-def _have_one_offset(first: Mask, second: Mask) -> bool:
+def _have_the_same_offset(first: Mask, second: Mask) -> bool:
+    """Whether the offsets are known to be equal. Traced ones must be the very same object."""
     offsets = first.q_offset, second.q_offset
-    if any(isinstance(one, jax.core.Tracer) for one in jax.tree.leaves(offsets)):
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(offsets)):
         return first.q_offset is second.q_offset
-    own, other = (0 if one is None else one for one in offsets)
-    return np.array_equal(own, other)
+    first_offset, second_offset = (0 if offset is None else offset for offset in offsets)
+    return np.array_equal(first_offset, second_offset)
 
 
-def _as_causal_as(mask: Mask, other: Mask) -> Mask:
-    """A key is exempt from causality only if each causal mask exempts it."""
+def _add_causality(mask: Mask, other: Mask) -> Mask:
+    """Makes `mask` causal if `other` is. A key stays exempt only if each causal mask exempts it."""
     if not other.causal:
         return mask
     prefix = other.prefix
@@ -421,19 +542,37 @@ def _as_causal_as(mask: Mask, other: Mask) -> Mask:
     return dataclasses.replace(mask, causal=True, prefix=prefix)
 
 
-def _with_function(mask: Mask, join: Callable[..., Any], inner: Sequence[Mask]) -> Mask:
-    """The inner masks are arguments of the function, so their arrays are leaves of the result."""
+def _add_padding_and_dense(mask: Mask, other: Mask) -> Mask:
+    """Makes `mask` also hide what `other` hides by its padding, its lengths and its dense array."""
+    if other.q_padding is not None:
+        mask = hide_queries(mask, other.q_padding)
+    if other.kv_padding is not None:
+        mask = hide_keys(mask, other.kv_padding)
+    if other.kv_lengths is not None:
+        mask = shortened(mask, other.kv_lengths)
+    if other.dense is not None:
+        mask = within_array(mask, other.dense)
+    return mask
+
+
+def _with_joined_mask_mod(mask: Mask, join: Callable[..., Any], inner: Sequence[Mask]) -> Mask:
+    """Gives `mask` a `mask_mod` that evaluates the inner masks, and combines them with `join`.
+
+    The inner masks are arguments of the function, so their arrays are leaves of the result.
+    """
     if not inner:
         return mask
-    function = Partial(_JOINED[join], Joined(mask.q_offset, tuple(map(with_int32_ids, inner))))
-    return dataclasses.replace(mask, mask_mod=function)
+    joined = Joined(mask.q_offset, tuple(map(with_int32_ids, inner)))
+    return dataclasses.replace(mask, mask_mod=Partial(_JOINED[join], joined))
 
 
-def _joined(join: Callable[..., Any], joined: Joined, *where: Array) -> Array:
-    (offset, inner), (row, head, position, key) = joined, where
-    query = position if offset is None else position - entry(jnp.asarray(offset), row)
-    found: Array = functools.reduce(join, (_sees(one, row, head, query, key) for one in inner))
-    return found
+def _joined(join: Callable[..., Any], joined: Joined, *indices: Array) -> Array:
+    """Evaluates the `mask_mod` that `&` or `|` made, for one logit."""
+    row, head, query, key = indices
+    if joined.q_offset is not None:  # each inner mask adds its own offset instead
+        query = query - entry(jnp.asarray(joined.q_offset), row)
+    answers = (_sees(inner, row, head, query, key) for inner in joined.masks)
+    return functools.reduce(join, answers)
 
 
 # `jit` tells functions apart by identity, so each is made once.
@@ -441,7 +580,7 @@ _JOINED = {join: functools.partial(_joined, join) for join in (operator.and_, op
 
 
 def _sees(mask: Mask, row: Array, head: Array, query: Array, key: Array) -> Array:
-    """`Mask.to_dense`, for one logit."""
+    """Whether the query sees the key. This is `Mask.to_dense`, written for one logit."""
     mask = map_arrays(mask, lambda array, _: jnp.asarray(array))
     position = query if mask.q_offset is None else query + entry(mask.q_offset, row)
     left, right = window_sides(mask)
@@ -466,51 +605,3 @@ def _sees(mask: Mask, row: Array, head: Array, query: Array, key: Array) -> Arra
     if mask.mask_mod is not None:
         allowed.append(mask.mask_mod(row, head, position, key))
     return functools.reduce(operator.and_, allowed)
-
-
-def with_arrays(mask: Mask) -> Mask:
-    """Takes lists for arrays, a number for `q_offset`, and any pair of integers for the window."""
-
-    def as_array(given: Any, letters: str) -> Any:
-        if not hasattr(given, "shape"):
-            is_traced = any(isinstance(one, jax.Array) for one in jax.tree.leaves(given))
-            given = jnp.asarray(given) if is_traced else np.asarray(given)
-        return given.reshape(1) if letters == "b" and given.ndim == 0 else given
-
-    window = None if mask.window is None else checked_window("Mask.window", mask.window)
-    return dataclasses.replace(map_arrays(mask, as_array), window=window)
-
-
-def checked_window(name: str, given: Any) -> Window:
-    if any(isinstance(side, jax.core.Tracer) for side in jax.tree.leaves(given)):
-        raise TypeError(
-            f"Expected {name} to be known when tracing, got a traced value. Pass Python integers, "
-            "as static arguments of `jax.jit`, or write the window as a boolean mask."
-        )
-    message = (
-        f"Expected {name} to be (left, right), each None or an integer of at least 0, got "
-        f"{given!r}. Give the number of keys that a query sees before and after its own position."
-    )
-    try:
-        left, right = (None if side is None else operator.index(side) for side in given)
-    except (TypeError, ValueError):
-        raise ValueError(message) from None
-    if min(left or 0, right or 0) < 0:
-        raise ValueError(message)
-    return left, right
-
-
-def with_int32_ids(mask: Mask) -> Mask:
-    """Turns ids of any numeric dtype into int32 ones, equal exactly where they were equal."""
-    given = {name: ids for name, ids in arrays(mask).items() if name.endswith("segment_ids")}
-    sides = list(given.values())
-    if not all(np.can_cast(ids.dtype, np.int32) for ids in sides):
-        # A cast could merge two ids. Each one's rank among the ids of its row cannot.
-        (batch,) = jnp.broadcast_shapes(*(ids.shape[:1] for ids in sides))
-        rows = jnp.concatenate([jnp.broadcast_to(ids, (batch, ids.shape[1])) for ids in sides], 1)
-        ranks = jax.vmap(lambda row: jnp.searchsorted(jnp.sort(row), row, method="sort"))(rows)
-        sides = jnp.split(ranks, [ids.shape[1] for ids in sides[:-1]], axis=1)
-    changes: dict[str, Any] = {
-        name: jnp.asarray(ids, jnp.int32) for name, ids in zip(given, sides, strict=True)
-    }
-    return dataclasses.replace(mask, **changes)
