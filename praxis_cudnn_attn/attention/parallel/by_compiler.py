@@ -1,4 +1,8 @@
-"""Runs a pass on arrays whose sharding only the compiler knows, once it has worked that out."""
+"""Runs a pass on arrays whose sharding only the compiler knows.
+
+The pass is a `custom_partitioning`, so the compiler calls `_partition` once it has worked out the
+shardings, and gets back the function that each device runs.
+"""
 
 import functools
 import hashlib
@@ -18,156 +22,193 @@ from praxis_cudnn_attn.attention.common import disk_cache
 from praxis_cudnn_attn.attention.common.log import log_once
 from praxis_cudnn_attn.attention.functions.retrace import on_no_mesh
 from praxis_cudnn_attn.attention.parallel import cache_layout, per_device
-from praxis_cudnn_attn.attention.parallel.layout import Layout, with_whole_rows
+from praxis_cudnn_attn.attention.parallel.layout import Layout, divide_rows_or_heads
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
-from praxis_cudnn_attn.attention.parallel.vmap import Pass, folded_into_batch
+from praxis_cudnn_attn.attention.parallel.vmap import Pass, fold_vmap_into_batch
 from praxis_cudnn_attn.attention.route import Route
 
 type Fingerprint = tuple[np.uint32, ...]
-# For each `vmap`, from the outermost: the arguments, with True for each array that it maps.
+# For each `vmap` around a pass, from the outermost: a tree like its arguments, with True for each
+# array that this `vmap` maps.
 type Levels = tuple[Any, ...]
 
 
-# JAX's settings that change what a body computes. Its matmul precision is part of the route.
+# JAX's settings that change what a pass computes. Its matmul precision is part of the route.
 _SETTINGS = "jax_enable_x64", "jax_threefry_partitionable"
 _IGNORES_ADDRESSES = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 
-def placed(route: Route, if_exported: Pass, levels: Levels = ()) -> Pass:
-    """The pass, for arrays that have a leading axis for each of the `vmap`s that map them.
+def partitioned_pass(route: Route, if_exported: Pass, levels: Levels = ()) -> Pass:
+    """Returns a pass that is divided among the devices once the compiler knows the shardings.
 
-    Those axes join the batch only on each device, since that would move any that a mesh divides.
-    The compiler calls back into Python, which an exported program cannot, so it runs `if_exported`.
+    Args:
+      route: The branches to choose from on each device.
+      if_exported: Runs instead in a program that is exported for several devices. The compiler
+        calls back into Python to partition a pass, which an exported program cannot do.
+      levels: The `vmap`s around the pass. An array has a leading axis for each one that maps it.
+        Those axes join the batch only on each device, since joining them earlier would move any
+        that the mesh divides.
     """
 
-    def on_one_device(inputs: PassInputs, _: Fingerprint) -> Outcome:
-        whole = folded_into_batch(route, functools.partial(per_device.run, route, ()))
-        return _mapped(whole, levels)(inputs)
+    def on_one_device(inputs: PassInputs, fingerprint: Fingerprint) -> Outcome:
+        del fingerprint  # it is only there for the compilation cache's key
+        folded = fold_vmap_into_batch(route, functools.partial(per_device.run, route, ()))
+        return _apply_vmaps(folded, levels)(inputs)
 
     @custom_vmap
     def run(inputs: PassInputs) -> Outcome:
-        fingerprint = _fingerprint_of(route, inputs, levels)
+        fingerprint = _fingerprint(route, inputs, levels)
         partition = functools.partial(_partition, route, levels)
+
+        def infer_result_shardings(*arguments: Any) -> Any:
+            _, _, result_shardings, _ = partition(*arguments)
+            return result_shardings
+
         # A new function for each call, since the rule depends on which arrays there are.
         function = custom_partitioning(on_one_device)
         function.def_partition(
             partition,
-            infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
+            infer_sharding_from_operands=infer_result_shardings,
             sharding_rule=_propagation_rule(inputs, levels, fingerprint),
         )
-        trace = jax.make_jaxpr(functools.partial(function, _=fingerprint), return_shape=True)
-        jaxpr, shapes = trace(inputs)
+        with_fingerprint = functools.partial(function, fingerprint=fingerprint)
+        jaxpr, shapes = jax.make_jaxpr(with_fingerprint, return_shape=True)(inputs)
+
         arrays, tree = jax.tree.flatten(inputs)
-        exported = _mapped(if_exported, levels)
+        exported = _apply_vmaps(if_exported, levels)
         results = _unless_exported.bind(*arrays, jaxpr=jaxpr, tree=tree, if_exported=exported)
         outcome: Outcome = jax.tree.unflatten(jax.tree.structure(shapes), results)
         return outcome
 
     @run.def_vmap
-    def one_more_level(count: int, is_mapped: list[Any], inputs: PassInputs) -> tuple[Outcome, Any]:
-        outcome = placed(route, if_exported, (*is_mapped, *levels))(inputs)
+    def add_a_level(count: int, is_mapped: list[Any], inputs: PassInputs) -> tuple[Outcome, Any]:
+        outcome = partitioned_pass(route, if_exported, (*is_mapped, *levels))(inputs)
         return outcome, jax.tree.map(lambda _: True, outcome)
 
     return run
 
 
-def _mapped(run: Pass, levels: Levels) -> Pass:
+def _apply_vmaps(run: Pass, levels: Levels) -> Pass:
+    """Wraps a pass in one `vmap` for each level."""
     for is_mapped in reversed(levels):
-        run = jax.vmap(run, (jax.tree.map(lambda has_axis: 0 if has_axis else None, is_mapped),))
+        in_axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, is_mapped)
+        run = jax.vmap(run, (in_axes,))
     return run
 
 
 def _partition(
     route: Route, levels: Levels, mesh: Any, arguments: tuple[PassInputs, Fingerprint], _: Any
 ) -> Any:
-    """Tells the compiler how each array must lie, and what each device then runs."""
-    _report_a_miss()
+    """Tells the compiler how each array must be sharded, and what each device then runs.
+
+    This is `custom_partitioning`'s callback. In the place of each array, `arguments` holds its
+    shape and the sharding that the compiler has found for it.
+
+    Returns:
+      The mesh, the function for each device, the results' shardings and the arguments' shardings.
+    """
+    _warn_of_a_cache_miss()
     inputs, fingerprint = arguments
-    if not isinstance(sharding := inputs.operands.query.sharding, NamedSharding):
+    sharding = inputs.operands.query.sharding
+    if not isinstance(sharding, NamedSharding):
         raise ValueError(
             f"Attention on several devices needs a NamedSharding on its inputs, got {sharding}."
         )
-    by_level = _axes_of_the_examples(inputs, levels)
-    taken = jax.tree.leaves(by_level)
-    example = _one_example(inputs, levels)
-    queries = Layout.of(example.operands.query.sharding).without(taken)
+
+    axes_by_level = _mesh_axes_of_vmaps(inputs, levels)
+    vmap_axes = jax.tree.leaves(axes_by_level)
+    example = _shapes_of_one_example(inputs, levels)
+    queries = Layout.of(example.operands.query.sharding).without_axes(vmap_axes)
     if route.problem.has_cache:
-        layout = cache_layout.as_the_compiler_found_it(queries, example.operands)
+        layout = cache_layout.from_compiled_shardings(queries, example.operands)
     else:
-        layout = with_whole_rows(Layout(mesh), queries, example.operands)
-    in_specs, out_specs = per_device.specs(layout, example)
+        layout = divide_rows_or_heads(Layout(mesh), queries, example.operands)
+    in_specs, out_specs = per_device.partition_specs(layout, example)
     on_device = functools.partial(per_device.run_in_layout, route, layout, out_specs)
 
     def on_each_device(inputs: PassInputs, _: Fingerprint) -> Outcome:
         with on_no_mesh():  # the compiler calls this under whatever mesh the user has set
-            return _mapped(folded_into_batch(route, on_device), levels)(inputs)
+            return _apply_vmaps(fold_vmap_into_batch(route, on_device), levels)(inputs)
 
-    def with_examples(spec: jax.P, *is_mapped: bool) -> NamedSharding:
-        return NamedSharding(mesh, jax.P(*itertools.compress(by_level, is_mapped), *spec))
+    def argument_sharding(spec: jax.P, *is_mapped: bool) -> NamedSharding:
+        return NamedSharding(mesh, jax.P(*itertools.compress(axes_by_level, is_mapped), *spec))
 
-    results = jax.tree.map(lambda spec: with_examples(spec, *[True] * len(levels)), out_specs)
-    whole = tuple(NamedSharding(mesh, jax.P()) for _ in fingerprint)
-    shardings = jax.tree.map(with_examples, in_specs, *levels), whole
-    return mesh, on_each_device, results, shardings
+    def result_sharding(spec: jax.P) -> NamedSharding:
+        return NamedSharding(mesh, jax.P(*axes_by_level, *spec))
+
+    result_shardings = jax.tree.map(result_sharding, out_specs)
+    fingerprint_shardings = tuple(NamedSharding(mesh, jax.P()) for _ in fingerprint)
+    input_shardings = jax.tree.map(argument_sharding, in_specs, *levels)
+    return mesh, on_each_device, result_shardings, (input_shardings, fingerprint_shardings)
 
 
-def _one_example(inputs: PassInputs, levels: Levels) -> Any:
-    """The arrays' shapes and any shardings, without the axes of the `vmap`s."""
+def _shapes_of_one_example(inputs: PassInputs, levels: Levels) -> Any:
+    """Returns the arrays' shapes, and any shardings, without the axes of the `vmap`s."""
 
-    def without_them(array: Any, *is_mapped: bool) -> jax.ShapeDtypeStruct:
-        count, sharding = sum(is_mapped), None
+    def without_vmap_axes(array: Any, *is_mapped: bool) -> jax.ShapeDtypeStruct:
+        count = sum(is_mapped)
+        sharding = None
         if isinstance(array, jax.ShapeDtypeStruct):  # as the compiler describes it
             sharding = array.sharding.update(spec=jax.P(*array.sharding.spec[count:]))
         return jax.ShapeDtypeStruct(array.shape[count:], array.dtype, sharding=sharding)
 
-    return jax.tree.map(without_them, inputs, *levels)
+    return jax.tree.map(without_vmap_axes, inputs, *levels)
 
 
-def _axes_of_the_examples(inputs: Any, levels: Levels) -> list[Any]:
-    """For each `vmap`, the mesh axes that divide it in the keys, or else in the queries."""
+def _mesh_axes_of_vmaps(inputs: Any, levels: Levels) -> list[Any]:
+    """Returns, for each `vmap`, the entry of a `PartitionSpec` that shards its examples.
+
+    The keys decide if the `vmap` maps them. Otherwise the queries do, unless they use a mesh axis
+    that already divides the keys.
+    """
     key_entries = list(inputs.operands.key.sharding.spec)
     query_entries = list(inputs.operands.query.sharding.spec)
-    divide_the_keys = set(jax.tree.leaves(key_entries))
-    found = []
+    key_axes = set(jax.tree.leaves(key_entries))
+    entries = []
     for is_mapped in levels:
-        in_queries = query_entries.pop(0) if is_mapped.operands.query else None
+        query_entry = query_entries.pop(0) if is_mapped.operands.query else None
         if is_mapped.operands.key:
-            found.append(key_entries.pop(0))
-        elif divide_the_keys.isdisjoint(jax.tree.leaves(in_queries)):
-            found.append(in_queries)
+            entries.append(key_entries.pop(0))
+        elif key_axes.isdisjoint(jax.tree.leaves(query_entry)):
+            entries.append(query_entry)
         else:
-            found.append(None)
-    return found
+            entries.append(None)
+    return entries
 
 
 def _propagation_rule(inputs: PassInputs, levels: Levels, fingerprint: Fingerprint) -> str:
-    """Tells Shardy which axes belong together: those with the same letter and the same size."""
-    example = _one_example(inputs, levels)
-    same_heads = example.operands.query.shape[2] == example.operands.kv_heads
-    by_level = [f"e{level}" for level in range(len(levels))]
+    """Returns the einsum-like rule by which Shardy carries shardings from array to array.
 
+    Axes with the same letter and the same size get the same name, and so are sharded alike.
+    """
+    example = _shapes_of_one_example(inputs, levels)
+    has_equal_heads = example.operands.query.shape[2] == example.operands.kv_heads
     is_mixed = example.operands.cache.serving.is_mixed
+    vmap_names = [f"e{level}" for level in range(len(levels))]
     size_numbers: dict[Any, int] = {}  # a symbolic size, such as `2*b`, cannot be part of a name
 
-    def factors(letters: str, shape: tuple[int, ...]) -> str:
+    def name_axes(letters: str, shape: tuple[int, ...]) -> str:
         if is_mixed and "k" in letters:  # a divided mask must not divide such a cache's rows
             letters = letters.replace("b", "c")
-        if same_heads:
+        if has_equal_heads:
             letters = letters.replace("k", "n")
-        numbers = [size_numbers.setdefault(size, len(size_numbers)) for size in shape]
-        return " ".join(f"{letter}{n}" for letter, n in zip(letters, numbers, strict=True))
+        names = []
+        for letter, size in zip(letters, shape, strict=True):
+            number = size_numbers.setdefault(size, len(size_numbers))
+            names.append(f"{letter}{number}")
+        return " ".join(names)
 
-    def with_examples(own: str, *is_mapped: bool) -> str:
-        return " ".join([*itertools.compress(by_level, is_mapped), own])
+    def with_vmap_axes(names: str, *is_mapped: bool) -> str:
+        return " ".join([*itertools.compress(vmap_names, is_mapped), names])
 
-    arguments, results = per_device.by_axes(example, factors)
-    arguments = jax.tree.leaves(jax.tree.map(with_examples, arguments, *levels))
+    argument_names, result_names = per_device.describe_arrays(example, name_axes)
+    arguments = jax.tree.leaves(jax.tree.map(with_vmap_axes, argument_names, *levels))
     arguments += ["" for _ in fingerprint]  # single numbers have no axes
-    results = [" ".join([*by_level, own]) for own in jax.tree.leaves(results)]
+    results = [" ".join([*vmap_names, names]) for names in jax.tree.leaves(result_names)]
     return f"{', '.join(arguments)} -> {', '.join(results)}"
 
 
-def _fingerprint_of(route: Route, inputs: PassInputs, levels: Levels) -> Fingerprint:
+def _fingerprint(route: Route, inputs: PassInputs, levels: Levels) -> Fingerprint:
     """Hashes all that decides what a pass computes, beside the types of its arrays.
 
     On several devices, JAX lowers a call that the compiler partitions with no body. All that stands
@@ -191,11 +232,12 @@ def _fingerprint_of(route: Route, inputs: PassInputs, levels: Levels) -> Fingerp
     return tuple(np.frombuffer(digest, np.uint32, count=4))
 
 
-def _report_a_miss() -> None:
-    """Says why the cache will not have the program that is being partitioned, if it is on."""
+def _warn_of_a_cache_miss() -> None:
+    """Warns if JAX's compilation cache is on, and will miss the program being partitioned."""
     settings = jax.config.values
-    is_on = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
-    if is_on and not settings.get(_IGNORES_ADDRESSES):
+    if not (settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]):
+        return
+    if not settings.get(_IGNORES_ADDRESSES):
         log_once(
             logging.WARNING,
             "JAX's compilation cache will miss this program at every start, since only the "
@@ -205,11 +247,13 @@ def _report_a_miss() -> None:
         )
 
 
-def _as_traced(*arrays: Any, jaxpr: Any, **_: Any) -> Any:
+def _run_jaxpr(*arrays: Any, jaxpr: Any, **_: Any) -> Any:
     return core.jaxpr_as_fun(jaxpr)(*arrays)
 
 
 def _lowering(context: Any, *arrays: Any, jaxpr: Any, tree: Any, if_exported: Pass) -> Any:
+    """Lowers `if_exported` in an export for several devices, and otherwise `jaxpr`."""
+
     def exported(*arrays: Any) -> list[Any]:
         return jax.tree.leaves(if_exported(jax.tree.unflatten(tree, arrays)))
 
@@ -217,14 +261,15 @@ def _lowering(context: Any, *arrays: Any, jaxpr: Any, tree: Any, if_exported: Pa
     has_several_devices = getattr(module.axis_context, "num_devices", 1) > 1
     if module.lowering_parameters.for_export and has_several_devices:
         return mlir.lower_fun(exported)(context, *arrays)
-    return mlir.lower_fun(_as_traced)(context, *arrays, jaxpr=jaxpr)
+    return mlir.lower_fun(_run_jaxpr)(context, *arrays, jaxpr=jaxpr)
 
 
-# A trace is the same whether or not it is exported, so only a lowering can tell.
+# This primitive runs its `jaxpr`, unless the program is exported. A trace is the same either way,
+# so only a lowering can tell.
 _unless_exported = core.Primitive("attention_placed_by_the_compiler")
 _unless_exported.multiple_results = True
 _unless_exported.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
-# Lowering it traces it again, which takes apart any of JAX's higher operations that it holds.
+# JAX need not expand the "high" primitives inside the jaxpr, since the lowering traces it again.
 _unless_exported.is_high = lambda *_, **__: False  # type: ignore[method-assign]
-_unless_exported.def_impl(_as_traced)
+_unless_exported.def_impl(_run_jaxpr)
 mlir.register_lowering(_unless_exported, _lowering)

@@ -17,66 +17,75 @@ from praxis_cudnn_attn.attention.types import Operands
 type Placement = list[Axes]
 
 
-def as_the_compiler_found_it(queries: Layout, operands: Any) -> Layout:
-    """The layout for operands that carry the shardings which the compiler gave them."""
+def from_compiled_shardings(queries: Layout, operands: Any) -> Layout:
+    """Returns the layout for operands that carry the shardings which the compiler gave them."""
     keys = dividing_axes(operands.key.sharding)
     if operands.value is not None:
-        _report_values_apart(keys, dividing_axes(operands.value.sharding))
-    return _around(keys, queries, operands)
+        _warn_if_values_move(keys, dividing_axes(operands.value.sharding))
+    return _layout_around_cache(keys, queries, operands)
 
 
-def as_traced(queries: Layout, operands: Operands) -> Layout:
-    """The layout before compiling, when an array's type shows only its explicit axes.
+def from_traced_types(queries: Layout, operands: Operands) -> Layout:
+    """Returns the layout before compiling, when an array's type shows only its explicit axes.
 
     Along automatic axes, the cache is taken to be divided like the queries where its sizes allow.
     """
-    keys = _explicit_axes(operands.key)
+    keys = _explicit_placement(operands.key)
     if operands.value is not None:
-        _report_values_apart(keys, _explicit_axes(operands.value))
+        _warn_if_values_move(keys, _explicit_placement(operands.value))
 
     automatic = MeshAxes.of(queries.mesh).automatic
+
+    def with_automatic_axes(explicit: Axes, query_axes: Axes, size: int) -> Axes:
+        """Adds the automatic ones of `query_axes`, for as long as the result divides `size`."""
+        added = tuple(name for name in query_axes if name in automatic)
+        fitting = _leading_axes_that_divide(queries, explicit + added, size)
+        return max(fitting, explicit, key=len)
+
     by_row, by_key, by_head, within_a_head = keys
     if _has_a_row_for_each_query_row(operands):
-        by_row = _extended(queries, by_row, queries.batch, automatic, operands.extent[0])
-    by_head = _extended(queries, by_head, queries.heads, automatic, operands.kv_heads)
-    return _around([by_row, by_key, by_head, within_a_head], queries, operands)
+        by_row = with_automatic_axes(by_row, queries.batch, operands.extent[0])
+    by_head = with_automatic_axes(by_head, queries.heads, operands.kv_heads)
+    return _layout_around_cache([by_row, by_key, by_head, within_a_head], queries, operands)
 
 
-def _explicit_axes(array: Any) -> Placement:
+def _explicit_placement(array: Any) -> Placement:
     sharding = explicit_sharding(array)
     return [(), (), (), ()] if sharding is None else dividing_axes(sharding)
 
 
-def _extended(queries: Layout, known: Axes, wanted: Axes, automatic: Axes, size: int) -> Axes:
-    """Adds to `known` the automatic axes of `wanted`, for as long as they divide this size."""
-    added = tuple(name for name in wanted if name in automatic)
-    fitting = _that_divide(queries, known + added, size)
-    return max(fitting, known, key=len)
-
-
 def _has_a_row_for_each_query_row(operands: Operands) -> bool:
-    """False for a pool of pages, and for a mixed batch, whose queries are all in one row."""
+    """Whether the cache's first axis is the queries' batch.
+
+    It is not in a pool of pages, nor in a mixed batch, whose queries are all in one row.
+    """
     return operands.cache.page_table is None and not operands.cache.serving.is_mixed
 
 
-def _around(keys: Placement, queries: Layout, operands: Operands) -> Layout:
-    """The layout in which keys that lie like this stay where they are."""
-    batch, q_heads, kv_heads = operands.extent[0], operands.query.shape[2], operands.kv_heads
+def _layout_around_cache(keys: Placement, queries: Layout, operands: Operands) -> Layout:
+    """Returns the layout that leaves the keys where they are, and warns if there is none.
+
+    Args:
+      keys: How the cache's keys are sharded.
+      queries: How the queries are sharded. It is followed where the keys leave a choice.
+      operands: The call's arrays, of which only the shapes are read.
+    """
+    batch = operands.extent[0]
     by_row, by_key, by_head, within_a_head = keys
-    key_heads = _that_divide(queries, by_head, kv_heads)
+    key_head_axes = _leading_axes_that_divide(queries, by_head, operands.kv_heads)
 
     if _has_a_row_for_each_query_row(operands):
-        rows = _that_divide(queries, by_row, batch)
+        row_axes = _leading_axes_that_divide(queries, by_row, batch)
     elif by_row:
         raise _divided_rows_error(queries.describe(by_row), operands)
     elif operands.cache.serving.is_mixed:
-        rows = ()
+        row_axes = ()
     else:  # every device has the pages of any row
-        free = tuple(name for name in queries.batch if name not in key_heads)
-        rows = _that_divide(queries, free, batch)
+        free_axes = tuple(name for name in queries.batch if name not in key_head_axes)
+        row_axes = _leading_axes_that_divide(queries, free_axes, batch)
 
-    divided = by_row + by_key + by_head + within_a_head
-    gathered = tuple(name for name in divided if name not in rows + key_heads)
+    cache_axes = by_row + by_key + by_head + within_a_head
+    gathered = tuple(name for name in cache_axes if name not in row_axes + key_head_axes)
     if gathered:
         log_once(
             logging.WARNING,
@@ -84,27 +93,34 @@ def _around(keys: Placement, queries: Layout, operands: Operands) -> Layout:
             "read it where it lies, divide it evenly, and by its rows and heads alone.",
         )
 
-    # Where devices hold the same key heads, each can still take its own queries' heads.
+    sharing = _sharing_axes(queries, row_axes, key_head_axes, operands)
+    return dataclasses.replace(
+        queries, batch=row_axes, sequence=(), heads=key_head_axes + sharing, sharing=sharing
+    )
+
+
+def _sharing_axes(queries: Layout, row_axes: Axes, key_head_axes: Axes, operands: Operands) -> Axes:
+    """Returns the axes along which devices hold the same key heads, yet can divide the queries'."""
+    q_heads, kv_heads = operands.query.shape[2], operands.kv_heads
     sharing: Axes = ()
     for name in queries.heads:
-        if name in rows + key_heads:
+        if name in row_axes + key_head_axes:
             continue
-        shards = queries.size((*key_heads, *sharing, name))
+        shards = queries.size((*key_head_axes, *sharing, name))
         in_whole_groups = shards % kv_heads == 0 or kv_heads % shards == 0
         if q_heads % shards == 0 and in_whole_groups:
             sharing += (name,)
-    heads = key_heads + sharing
-    return dataclasses.replace(queries, batch=rows, sequence=(), heads=heads, sharing=sharing)
+    return sharing
 
 
-def _that_divide(layout: Layout, axes: Axes, size: int) -> Axes:
-    """As many of the first of `axes` as divide this size."""
+def _leading_axes_that_divide(layout: Layout, axes: Axes, size: int) -> Axes:
+    """Drops mesh axes from the end of `axes` until those that are left divide `size` evenly."""
     while size % layout.size(axes):
         axes = axes[:-1]
     return axes
 
 
-def _report_values_apart(keys: Placement, values: Placement) -> None:
+def _warn_if_values_move(keys: Placement, values: Placement) -> None:
     if values != keys:
         log_once(
             logging.WARNING,

@@ -1,4 +1,4 @@
-"""Which mesh axes divide a call's rows, sequence and heads."""
+"""`Layout`, which says which mesh axes divide a call's rows, sequence and heads."""
 
 import dataclasses
 import logging
@@ -14,12 +14,18 @@ from praxis_cudnn_attn.attention.types import Operands
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The mesh axes, each of more than one device, that divide the batch, sequence and heads.
+    """Says which mesh axes divide a call's batch, sequence and heads.
+
+    An axis that has only one device divides nothing, and is left out of those three.
 
     Attributes:
-      sharing: The last of `heads`, along which the devices hold the same key heads of a cache.
-      mapped: Those that divide the examples of a caller's `vmap`.
-      unknown: Those along which only the compiler knows how the arrays lie.
+      mesh: The mesh whose axes the other fields name.
+      batch: The axes that divide the rows.
+      sequence: The axes that divide the queries and the keys of each row.
+      heads: The axes that divide the query heads.
+      sharing: The last axes of `heads`, along which devices hold the same key heads of a cache.
+      mapped: The axes that divide the examples of a caller's `vmap`.
+      unknown: The axes along which only the compiler knows how the arrays are sharded.
     """
 
     mesh: Mesh | AbstractMesh
@@ -36,67 +42,88 @@ class Layout:
         batch, sequence, heads, features = dividing_axes(sharding)
         # `ppermute` numbers devices in the mesh's order, whatever order it is given.
         sequence = tuple(name for name in sharding.mesh.axis_names if name in sequence)
-        return cls(sharding.mesh, batch, sequence, heads + features)
+        return cls(sharding.mesh, batch=batch, sequence=sequence, heads=heads + features)
 
     @property
     def key_heads(self) -> Axes:
+        """The mesh axes that divide the key heads."""
         return tuple(name for name in self.heads if name not in self.sharing)
 
-    def without(self, taken: Collection[str]) -> "Layout":
-        batch, sequence, heads = (
-            tuple(name for name in axes if name not in taken)
-            for axes in (self.batch, self.sequence, self.heads)
+    def without_axes(self, removed: Collection[str]) -> "Layout":
+        """Returns a layout in which these axes divide neither the batch, sequence nor heads."""
+
+        def remaining(axes: Axes) -> Axes:
+            return tuple(name for name in axes if name not in removed)
+
+        return dataclasses.replace(
+            self,
+            batch=remaining(self.batch),
+            sequence=remaining(self.sequence),
+            heads=remaining(self.heads),
         )
-        return dataclasses.replace(self, batch=batch, sequence=sequence, heads=heads)
 
     def size(self, axes: Axes) -> int:
+        """Returns the number of shards into which these mesh axes together divide an array."""
         return math.prod(self.mesh.shape[name] for name in axes)
 
     def spec(self, letters: str, shape: tuple[int, ...]) -> PartitionSpec:
-        """Where an array lies, given its axis letters. An axis of size 1 is shared.
+        """Returns the `PartitionSpec` of an array that has these axis letters and this shape.
 
-        On a ring each device holds a share of the keys, but the mask and the bias for all of them.
+        An axis of size 1 is replicated. On a ring, each device holds a share of the keys and
+        values, but its mask and its bias cover all the keys.
         """
         by_letter = {"b": self.batch, "t": self.sequence, "n": self.heads, "k": self.key_heads}
         if "k" in letters:
             by_letter["s"] = self.sequence
-        entries = (
-            by_letter.get(letter) if size > 1 else None
-            for letter, size in zip(letters, shape, strict=True)
-        )
-        return PartitionSpec(*(entry or None for entry in entries))
+        entries = []
+        for letter, size in zip(letters, shape, strict=True):
+            axes = by_letter.get(letter) if size > 1 else None
+            entries.append(axes or None)
+        return PartitionSpec(*entries)
 
-    def exchanged(self) -> "Layout":
-        """After sequence shards have been traded for head shards."""
+    def after_all_to_all(self) -> "Layout":
+        """Returns the layout once the sequence shards have been traded for head shards."""
         return dataclasses.replace(self, sequence=(), heads=self.heads + self.sequence)
 
     def describe(self, axes: Axes) -> str:
+        """Names these mesh axes and their sizes, for a message."""
         return " × ".join(f"{name!r} of size {self.mesh.shape[name]}" for name in axes)
 
 
 def dividing_axes(sharding: NamedSharding) -> list[Axes]:
-    """For each of an array's four axes, those of ours that divide it."""
-    mesh, ours = sharding.mesh, MeshAxes.of(sharding.mesh).ours
-    entries = (*sharding.spec, None, None, None, None)[:4]
-    named = (entry if isinstance(entry, tuple) else (entry,) for entry in entries)
-    return [tuple(one for one in names if one in ours and mesh.shape[one] > 1) for names in named]
+    """Returns the mesh axes that divide each of an array's four axes.
+
+    It leaves out those that have one device, and those of a caller's `shard_map` or `vmap`.
+    """
+    mesh = sharding.mesh
+    ours = MeshAxes.of(mesh).ours
+    entries = (*sharding.spec, None, None, None, None)[:4]  # a spec may omit its last axes
+    by_array_axis = []
+    for entry in entries:
+        names = entry if isinstance(entry, tuple) else (entry,)
+        by_array_axis.append(tuple(name for name in names if name in ours and mesh.shape[name] > 1))
+    return by_array_axis
 
 
-def with_whole_rows(layout: Layout, wanted: Layout, operands: Operands) -> Layout:
-    """Adds `wanted`'s axes to `layout`, each where it is if it can be, so that rows stay whole."""
+def divide_rows_or_heads(layout: Layout, wanted: Layout, operands: Operands) -> Layout:
+    """Adds each of `wanted`'s mesh axes to the batch or the heads of `layout`.
+
+    An axis divides what it does in `wanted` if the sizes allow, and otherwise the other of the
+    two. The sequence is never divided, so a sequence axis is treated as an axis of the heads. Along
+    an axis that fits neither, the devices repeat the work, and the log says so.
+    """
     batch, _, heads, _ = operands.query.shape
-    divided_heads = heads if operands.kv_heads == 1 else operands.kv_heads
+    # All devices can share a single key head, and then only the query heads are divided.
+    heads_to_divide = heads if operands.kv_heads == 1 else operands.kv_heads
     for axis in wanted.batch + wanted.heads + wanted.sequence:
-        by_batch = dataclasses.replace(layout, batch=(*layout.batch, axis))
-        by_heads = dataclasses.replace(layout, heads=(*layout.heads, axis))
-        options = {"batch": by_batch, "heads": by_heads}
-        fits = {
-            "batch": batch % by_batch.size(by_batch.batch) == 0,
-            "heads": divided_heads % by_heads.size(by_heads.heads) == 0 and not layout.sharing,
-        }
-        order = ("batch", "heads") if axis in wanted.batch else ("heads", "batch")
-        if fitting := [options[way] for way in order if fits[way]]:
-            layout = fitting[0]
+        batch_axes = (*layout.batch, axis)
+        head_axes = (*layout.heads, axis)
+        fits_batch = batch % layout.size(batch_axes) == 0
+        fits_heads = heads_to_divide % layout.size(head_axes) == 0 and not layout.sharing
+        if fits_batch and (axis in wanted.batch or not fits_heads):
+            layout = dataclasses.replace(layout, batch=batch_axes)
+        elif fits_heads:
+            layout = dataclasses.replace(layout, heads=head_axes)
         else:
             log_once(
                 logging.WARNING,

@@ -18,70 +18,57 @@ from praxis_cudnn_attn.attention.common.meshes import (
     with_mapped_axes_free,
 )
 from praxis_cudnn_attn.attention.parallel import by_compiler, per_device
-from praxis_cudnn_attn.attention.parallel.layout import Layout, with_whole_rows
+from praxis_cudnn_attn.attention.parallel.layout import Layout, divide_rows_or_heads
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
 from praxis_cudnn_attn.attention.parallel.sharding_plan import ShardingPlan
-from praxis_cudnn_attn.attention.parallel.vmap import divided_along, folded_into_batch
+from praxis_cudnn_attn.attention.parallel.vmap import fold_vmap_into_batch, shard_vmap_along
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import LogSumExp, Operands, Result
 
 
-def arranged(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
-    """The arrays as the plan wants them. JAX differentiates this, and `restored`, by itself."""
-    inputs = _grown(plan, inputs)
-    if plan.for_kernel == plan.given:
-        return inputs
-    operands = inputs.operands.map_rows(lambda rows: _exchange(rows, plan.given))
-    return inputs._replace(operands=operands)
-
-
-def restored(plan: ShardingPlan, result: Result, batch: int, heads: int) -> Result:
-    """Undoes `arranged` for the result of a call that has so many rows and heads."""
-    out, lse = result
-    if plan.for_kernel != plan.given:
-        out = _exchange(out, plan.given, back=True)
-    return Result(out[:batch, :, :heads], LogSumExp(*(part[:batch, :heads] for part in lse)))
-
-
-def _grown(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
-    """With the sizes that the mesh divides, and for a ring, a mask that its steps can cut."""
-    operands, mask = plan.grown(inputs.operands, inputs.mask)
-    if plan.for_kernel.sequence:
-        mask = masks.with_key_ids(masks.lengths_as_padding(mask, operands.lengths[1]))
-        return PassInputs(operands, mask)
-    before, after = (jax.tree.map(jnp.shape, masks.arrays(one)) for one in (inputs.mask, mask))
-    is_as_analysed = before == after and operands.extent == inputs.operands.extent
-    return PassInputs(operands, mask, inputs.analysis if is_as_analysed else None)
-
-
 def run_pass(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome:
-    """Runs a pass where `layout` says, and wherever it does not say, where the arrays lie."""
+    """Runs a forward or backward pass, with each device working on its own share.
+
+    Args:
+      route: The branches to choose from on each device.
+      layout: What is known of how the arrays are sharded, or None if nothing is. Along the mesh
+        axes that it leaves open, the work follows the arrays.
+      inputs: The pass's arguments. Inside a caller's `shard_map` they are already shares, along
+        the axes that it spans.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     axes = MeshAxes.of(mesh)
     if axes.are_all_manual:
-        return folded_into_batch(route, functools.partial(per_device.run, route, ()))(inputs)
+        return fold_vmap_into_batch(route, functools.partial(per_device.run, route, ()))(inputs)
+
     if axes.manual:
         # JAX gives the compiler's callback no mesh here, and a sum over devices then goes wrong.
+        # So the layout is guessed, and the compiler is not asked.
         known = layout or Layout(mesh, unknown=axes.automatic)
-        return _in_layout(route, _with_a_guess(route, known, inputs.operands), inputs)
+        guessed = _guess_unknown_axes(route, known, inputs.operands)
+        return _run_in_shard_map(route, guessed, inputs)
+
     if layout is not None and not layout.unknown:
-        return _in_layout(route, layout, inputs)
-    if_exported = functools.partial(_without_the_compiler, route, layout)
-    return by_compiler.placed(route, if_exported)(inputs)
+        return _run_in_shard_map(route, layout, inputs)
+
+    if_exported = functools.partial(_run_exported, route, layout)
+    return by_compiler.partitioned_pass(route, if_exported)(inputs)
 
 
-def _in_layout(route: Route, layout: Layout, inputs: PassInputs) -> Outcome:
-    in_specs, out_specs = per_device.specs(layout, inputs)
+def _run_in_shard_map(route: Route, layout: Layout, inputs: PassInputs) -> Outcome:
+    """Runs a pass in a `shard_map` of our own, which divides the arrays as `layout` says."""
+    in_specs, out_specs = per_device.partition_specs(layout, inputs)
     on_device = functools.partial(per_device.run_in_layout, route, layout, out_specs)
-    on_mesh = _on_each_device(folded_into_batch(route, on_device), layout, in_specs, out_specs)
+    on_device_folded = fold_vmap_into_batch(route, on_device)
+    on_mesh = _wrap_in_shard_map(on_device_folded, layout, in_specs, out_specs)
     if layout.mapped:
-        on_mesh = divided_along(layout.mapped, layout.size(layout.mapped), on_mesh)
+        on_mesh = shard_vmap_along(layout.mapped, layout.size(layout.mapped), on_mesh)
     outcome: Outcome = on_mesh(inputs)
     return vary(outcome, varying_axes(inputs.operands.query))
 
 
-def _with_a_guess(route: Route, layout: Layout, operands: Operands) -> Layout:
-    """Divides the rows, or else the heads, along the axes of which nothing is known."""
+def _guess_unknown_axes(route: Route, layout: Layout, operands: Operands) -> Layout:
+    """Returns a layout that divides the rows, or else the heads, along each unknown mesh axis."""
     unknown = tuple(name for name in layout.unknown if layout.mesh.shape[name] > 1)
     if unknown and route.problem.has_cache:
         log_once(
@@ -90,13 +77,16 @@ def _with_a_guess(route: Route, layout: Layout, operands: Operands) -> Layout:
             f"along mesh axis {layout.describe(unknown)}, and each step may move it. Let the "
             "`shard_map` span every axis, as in docs/serving.md.",
         )
-    wanted = Layout(layout.mesh, batch=unknown).without(layout.batch + layout.heads + layout.mapped)
-    return with_whole_rows(layout, wanted, operands)
+    in_use = layout.batch + layout.heads + layout.mapped
+    wanted = Layout(layout.mesh, batch=unknown).without_axes(in_use)
+    return divide_rows_or_heads(layout, wanted, operands)
 
 
-def _without_the_compiler(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome:
-    remedy = "Use `shard_map`"
-    if layout is None or not route.problem.has_cache:
+def _run_exported(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome:
+    """Runs a pass in an exported program, which cannot ask the compiler about shardings."""
+    if layout is not None and route.problem.has_cache:
+        remedy = "Use `shard_map`"
+    else:
         remedy = "Pass `sharding=`, or use `shard_map`"
     log_once(
         logging.WARNING,
@@ -104,37 +94,83 @@ def _without_the_compiler(route: Route, layout: Layout | None, inputs: PassInput
         f"them, and any cache, on every device. {remedy}.",
     )
     if layout is None:
-        return folded_into_batch(route, functools.partial(per_device.run, route, ()))(inputs)
-    return _in_layout(route, layout, inputs)
+        return fold_vmap_into_batch(route, functools.partial(per_device.run, route, ()))(inputs)
+    return _run_in_shard_map(route, layout, inputs)
+
+
+def arranged(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
+    """Returns the inputs with the sizes and the layout in which the plan's kernel takes them.
+
+    This and `restored` lie outside the custom VJP, so JAX differentiates them by itself.
+    """
+    inputs = _grow_inputs(plan, inputs)
+    if plan.for_kernel == plan.incoming:
+        return inputs
+    operands = inputs.operands.map_rows(lambda rows: _all_to_all(rows, plan.incoming))
+    return inputs._replace(operands=operands)
+
+
+def restored(plan: ShardingPlan, result: Result, batch: int, heads: int) -> Result:
+    """Undoes `arranged` for a result. `batch` and `heads` are the call's original sizes."""
+    out, lse = result
+    if plan.for_kernel != plan.incoming:
+        out = _all_to_all(out, plan.incoming, back=True)
+    return Result(out[:batch, :, :heads], LogSumExp(*(part[:batch, :heads] for part in lse)))
+
+
+def _grow_inputs(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
+    """Grows the inputs to sizes that the mesh divides, and drops an analysis that no longer fits.
+
+    On a ring, it also rewrites the mask so that each step can cut out its own keys.
+    """
+    operands, mask = plan.grow_to_fit(inputs.operands, inputs.mask)
+    if plan.for_kernel.sequence:
+        mask = masks.with_key_ids(masks.lengths_as_padding(mask, operands.lengths[1]))
+        return PassInputs(operands, mask)
+    old_shapes = jax.tree.map(jnp.shape, masks.arrays(inputs.mask))
+    new_shapes = jax.tree.map(jnp.shape, masks.arrays(mask))
+    analysis_fits = old_shapes == new_shapes and operands.extent == inputs.operands.extent
+    return PassInputs(operands, mask, inputs.analysis if analysis_fits else None)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def shares(route: Route, plan: ShardingPlan | None, inputs: PassInputs) -> dict[str, Array]:
-    """Each device asks its kernel which branch it would take. No plan means a single device."""
+    """Returns each backend's fraction of the kernels that a pass would launch on this data.
+
+    Each device asks its kernel which branch it would take, and the answers are averaged. With no
+    plan, the whole call counts as one device's.
+    """
     if plan is None:
-        return per_device.shares(route, (), inputs)
-    layout, inputs = plan.for_kernel, _grown(plan, inputs)
+        return per_device.backend_shares(route, (), inputs)
+    layout = plan.for_kernel
+    inputs = _grow_inputs(plan, inputs)
 
     def on_device(inputs: PassInputs) -> dict[str, Array]:
         axes = layout.batch + layout.sequence + layout.heads
-        found: dict[str, Array] = lax.pmean(per_device.shares(route, layout.sequence, inputs), axes)
-        return found
+        return lax.pmean(per_device.backend_shares(route, layout.sequence, inputs), axes)
 
-    in_specs, _ = per_device.specs(layout, inputs)
-    found: dict[str, Array] = _on_each_device(on_device, layout, in_specs, PartitionSpec())(inputs)
-    return found
+    in_specs, _ = per_device.partition_specs(layout, inputs)
+    return _wrap_in_shard_map(on_device, layout, in_specs, PartitionSpec())(inputs)
 
 
-def _exchange(rows: Array, layout: Layout, *, back: bool = False) -> Array:
-    """Trades the sequence shards of a `[B,T,N,H]` array for head shards, or back."""
-    specs = [side.spec("btnv", rows.shape) for side in (layout, layout.exchanged())]
-    source, destination = reversed(specs) if back else specs
-    split, join = (1, 2) if back else (2, 1)
+def _all_to_all(rows: Array, layout: Layout, *, back: bool = False) -> Array:
+    """Trades the sequence shards of a `[B,T,N,H]` array for head shards.
+
+    With `back` it does the reverse. Either way, `layout` is the one that shards the sequence.
+    """
+    by_sequence = layout.spec("btnv", rows.shape)
+    by_heads = layout.after_all_to_all().spec("btnv", rows.shape)
+    if back:
+        source, destination = by_heads, by_sequence
+        split_axis, concat_axis = 1, 2
+    else:
+        source, destination = by_sequence, by_heads
+        split_axis, concat_axis = 2, 1
 
     def trade(share: Array) -> Array:
-        return lax.all_to_all(share, layout.sequence, split, join, tiled=True)
+        return lax.all_to_all(share, layout.sequence, split_axis, concat_axis, tiled=True)
 
-    mesh = _mesh_in_force(layout)
+    mesh = _current_mesh(layout)
     traded: Array = jax.shard_map(
         trade,
         mesh=mesh,
@@ -145,11 +181,11 @@ def _exchange(rows: Array, layout: Layout, *, back: bool = False) -> Array:
     return traded
 
 
-def _on_each_device(function: Any, layout: Layout, in_specs: Any, out_specs: Any) -> Any:
-    """A `shard_map` over every axis that is not manual already."""
+def _wrap_in_shard_map(function: Any, layout: Layout, in_specs: Any, out_specs: Any) -> Any:
+    """Wraps a function of `PassInputs` in a `shard_map` over every axis that is not yet manual."""
 
     def run(inputs: PassInputs) -> Any:
-        mesh = _mesh_in_force(layout)
+        mesh = _current_mesh(layout)
         with with_mapped_axes_free():
             return jax.shard_map(
                 function,
@@ -163,7 +199,10 @@ def _on_each_device(function: Any, layout: Layout, in_specs: Any, out_specs: Any
     return run
 
 
-def _mesh_in_force(layout: Layout) -> Any:
-    """The layout's own mesh does not show which axes have since become automatic or manual."""
+def _current_mesh(layout: Layout) -> Any:
+    """Returns the mesh that is in force, or the layout's if there is none.
+
+    The layout's own mesh does not show which axes have since become automatic or manual.
+    """
     current = jax.sharding.get_abstract_mesh()
     return layout.mesh if current.empty else current

@@ -29,105 +29,137 @@ from praxis_cudnn_attn.attention.kernels import (
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Grads, Operands, Result, Saved
 
-type _Keys = tuple[Array, Array]  # and values
-type Hop = Array | None  # how far the keys have come. None is the first step, on a device's own
+type _KeysAndValues = tuple[Array, Array]
+# How many devices the keys have travelled. None is the first step, on a device's own keys.
+type Hop = Array | None
 
 
 def needs_offsets(mask: Mask, q_len: int, kv_len: int) -> bool:
-    """Whether a step can be other than the diagonal, wholly earlier or wholly later."""
+    """Whether the mask of a ring's step must say where its queries lie among its keys.
+
+    If not, it is enough to know if the keys are the device's own, all earlier, or all later.
+    """
     return mask.window is not None or mask.q_offset is not None or (mask.causal and q_len != kv_len)
 
 
 @dataclasses.dataclass
 class Ring(Kernel):
-    """A kernel over all devices of the ring. At each step, a device runs its own on one share.
+    """A kernel over all the devices of a ring. At each step, each attends to one share of the keys.
 
-    `mask`, the bias and the terms cover this device's queries and all the keys. Only the shapes of
-    `like` are read.
+    The keys and values are this device's share. The mask, the bias and the terms cover this
+    device's queries and the keys of all devices.
+
+    Attributes:
+      axes: The mesh axes that form the ring.
+      mask: The mask of this device's queries.
+      prepare: Builds the kernel for one step.
+      example: Operands with the shapes of those that the passes get. Their values do not matter.
     """
 
     axes: tuple[str, ...]
     mask: Mask
     prepare: Prepare
-    like: Operands
+    example: Operands
 
     def forward(self, operands: Operands) -> Result:
-        def step(hop: Array, state: tuple[_Keys, Result]) -> tuple[_Keys, Result]:
+        def step(hop: Array, state: tuple[_KeysAndValues, Result]) -> tuple[_KeysAndValues, Result]:
             keys, total = state
-            kernel, share = self._step(operands, keys, hop)
+            kernel, share = self._prepare_step(operands, keys, hop)
             return self._pass_on(keys), merge(total, kernel.forward(share))
 
-        kernel, share = self._step(operands, own := (operands.key, operands.value), None)
+        own_keys = operands.key, operands.value
+        kernel, share = self._prepare_step(operands, own_keys, None)
         out, lse = kernel.forward(share)
-        start = self._pass_on(own), Result(out.astype(jnp.float32), lse)
+        start = self._pass_on(own_keys), Result(out.astype(jnp.float32), lse)
         _, (out, lse) = lax.fori_loop(1, self._size, step, start)
         return Result(out.astype(operands.query.dtype), lse)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        def add(total: Grads, keys: _Keys, hop: Hop) -> Grads:
-            kernel, share = self._step(operands, keys, hop)
+        def add_step_grads(total: Grads, keys: _KeysAndValues, hop: Hop) -> Grads:
+            kernel, share = self._prepare_step(operands, keys, hop)
             part = kernel.backward(share, saved)
-            key, value = total.key + part.key, total.value + part.value
-            others = add_part(_without_keys(total), _without_keys(part), self._keys_at(hop))
-            return others._replace(key=key, value=value)
+            d_key, d_value = total.key + part.key, total.value + part.value
+            others = add_part(_without_keys(total), _without_keys(part), self._key_span(hop))
+            return others._replace(key=d_key, value=d_value)
 
-        def followed(total: Grads) -> Grads:
-            """The key gradients travel one step behind their keys, and the last takes them home."""
+        def pass_on_key_grads(total: Grads) -> Grads:
             d_key, d_value = self._pass_on((total.key, total.value))
             return total._replace(key=d_key, value=d_value)
 
-        def step(hop: Array, state: tuple[_Keys, Grads]) -> tuple[_Keys, Grads]:
+        def step(hop: Array, state: tuple[_KeysAndValues, Grads]) -> tuple[_KeysAndValues, Grads]:
             keys, total = state
-            return self._pass_on(keys), add(followed(total), keys, hop)
+            return self._pass_on(keys), add_step_grads(pass_on_key_grads(total), keys, hop)
 
-        own, given = (operands.key, operands.value), operands.differentiable
-        blank = jax.tree.map(lambda array: jnp.zeros_like(array, jnp.float32), given)
-        blank = blank._replace(bias=jax.tree.map(jnp.zeros_like, operands.bias))
-        _, total = lax.fori_loop(1, self._size, step, (self._pass_on(own), add(blank, own, None)))
-        return jax.tree.map(lambda grad, like: grad.astype(like.dtype), followed(total), given)
+        differentiable = operands.differentiable
+        zeros = jax.tree.map(lambda array: jnp.zeros_like(array, jnp.float32), differentiable)
+        # Each step writes its own part of the bias's gradient, so that needs no wider dtype.
+        zeros = zeros._replace(bias=jax.tree.map(jnp.zeros_like, operands.bias))
+
+        own_keys = operands.key, operands.value
+        start = self._pass_on(own_keys), add_step_grads(zeros, own_keys, None)
+        _, total = lax.fori_loop(1, self._size, step, start)
+        # The key gradients travel one step behind their keys, so one more takes them home.
+        total = pass_on_key_grads(total)
+        return jax.tree.map(lambda grad, array: grad.astype(array.dtype), total, differentiable)
 
     def launches(self, name: Launch) -> Launches:
-        def of_step(hop: Hop) -> Launches:
-            return self._step(self.like, (self.like.key, self.like.value), hop)[0].launches(name)
+        def launches_at(hop: Hop) -> Launches:
+            keys = self.example.key, self.example.value
+            kernel, _ = self._prepare_step(self.example, keys, hop)
+            return kernel.launches(name)
 
-        first, later = of_step(None), jax.vmap(of_step)(jnp.arange(1, self._size, dtype=jnp.int32))
-        return {one: first.get(one, 0) + jnp.sum(later.get(one, 0)) for one in first | later}
+        first = launches_at(None)
+        later = jax.vmap(launches_at)(jnp.arange(1, self._size, dtype=jnp.int32))
+        return {
+            launch: first.get(launch, 0) + jnp.sum(later.get(launch, 0)) for launch in first | later
+        }
 
     @property
     def _size(self) -> int:
         return lax.axis_size(self.axes)
 
     def _pass_on[T](self, arrays: T) -> T:
-        return lax.ppermute(
-            arrays, self.axes, [(i, (i + 1) % self._size) for i in range(self._size)]
-        )
+        """Sends these arrays to the next device, and returns those of the previous one."""
+        pairs = [(device, (device + 1) % self._size) for device in range(self._size)]
+        return lax.ppermute(arrays, self.axes, pairs)
 
-    def _source(self, hop: Hop) -> Array:
-        """The device from which these keys set out."""
+    def _source_device(self, hop: Hop) -> Array:
+        """Returns the index of the device from which this step's keys set out."""
         here = lax.axis_index(self.axes)
         return here if hop is None else (here - hop) % self._size
 
-    def _keys_at(self, hop: Hop) -> dict[str, Span]:
-        kv_len = self.like.lengths[1]
-        return {"s": (self._source(hop) * kv_len, kv_len)}
+    def _key_span(self, hop: Hop) -> dict[str, Span]:
+        """Returns where this step's keys lie among all the keys, in the form `cutting` takes."""
+        kv_len = self.example.lengths[1]
+        return {"s": (self._source_device(hop) * kv_len, kv_len)}
 
-    def _step(self, operands: Operands, keys: _Keys, hop: Hop) -> tuple[Kernel, Operands]:
+    def _prepare_step(
+        self, operands: Operands, keys: _KeysAndValues, hop: Hop
+    ) -> tuple[Kernel, Operands]:
+        """Returns the kernel and the operands with which this device attends to `keys`."""
         q_len, kv_len = operands.lengths
-        first_query, first_key = lax.axis_index(self.axes) * q_len, self._source(hop) * kv_len
-        mask = masks.shifted(masks.tile(self.mask, 0, q_len, first_key, kv_len), first_query)
+        first_query = lax.axis_index(self.axes) * q_len
+        first_key = self._source_device(hop) * kv_len
+
+        mask = masks.tile(self.mask, q_start=0, q_len=q_len, kv_start=first_key, kv_len=kv_len)
+        mask = masks.shifted(mask, first_query)
         if not needs_offsets(self.mask, q_len, kv_len):
             mask = dataclasses.replace(mask, q_offset=None)
-        share = _without_keys(operands).map(cutting(self._keys_at(hop)))
-        share = share._replace(key=keys[0], value=keys[1]).reseeded(first_query, first_key)
+
+        key, value = keys
+        share = _without_keys(operands).map(cutting(self._key_span(hop)))
+        share = share._replace(key=key, value=value).reseeded(first_query, first_key)
+
         mask = masks.with_batch(mask, operands.query.shape[0])
         if hop is None or not mask.causal or mask.q_offset is not None:
             return self.prepare(mask, share), share
-        return self._off_the_diagonal(mask, share, first_key < first_query), share
+        return self._off_diagonal_kernel(mask, share, is_earlier=first_key < first_query), share
 
-    def _off_the_diagonal(self, mask: Mask, share: Operands, is_earlier: Array) -> Kernel:
-        """Another device's keys, under a causal mask, are all earlier or all later.
+    def _off_diagonal_kernel(self, mask: Mask, share: Operands, is_earlier: Array) -> Kernel:
+        """Returns the kernel for another device's keys, under a causal mask with no offset.
 
-        Saying so with padding lets backends serve that cannot offset the queries.
+        Those keys are all earlier than the queries, or all later. Later ones are hidden as
+        padding, so that a backend that cannot offset the queries can still run the step.
         """
         batch, _, kv_len = share.extent
         exempt = jnp.zeros((batch, kv_len), bool) if mask.prefix is None else mask.prefix
@@ -136,12 +168,16 @@ class Ring(Kernel):
 
 
 def _without_keys(operands: Operands) -> Operands:
-    """Every other array covers the keys of all devices."""
+    """Removes the keys and values. Any other array's key axis covers the keys of all devices."""
     return operands._replace(key=None, value=None)  # type: ignore[arg-type]
 
 
 def suits_zigzag(mask: Mask, operands: Operands) -> bool:
-    """A window spreads the work by itself, and a T×S array is too large to move."""
+    """Whether this call should use `Zigzag`, and not a plain `Ring`.
+
+    The mask must be a causal triangle, since a window spreads the work by itself. There must be no
+    T×S array, which is too large to move, and each device's share must split into two halves.
+    """
     is_triangle = mask.causal and mask.prefix is None and not needs_offsets(mask, *operands.lengths)
     has_square = mask.dense is not None or operands.bias is not None
     return is_triangle and not has_square and operands.lengths[0] % 2 == 0
@@ -158,37 +194,49 @@ class Zigzag(Kernel):
         within   0 1 2 3 3 2 1 0
 
     Of the four pairs of its own chunks with another device's, a device then sees exactly two,
-    whole.
+    whole. The arguments are those of `Ring`.
     """
 
-    def __init__(self, axes: tuple[str, ...], mask: Mask, prepare: Prepare, like: Operands) -> None:
-        self._axes, self._size = axes, lax.axis_size(axes)
+    def __init__(
+        self, axes: tuple[str, ...], mask: Mask, prepare: Prepare, example: Operands
+    ) -> None:
+        self._axes = axes
+        self._size = lax.axis_size(axes)
         self._ring = _BalancedRing(
-            axes, masks.map_arrays(mask, self._inward), prepare, like.map(self._inward)
+            axes=axes,
+            mask=masks.map_arrays(mask, self._to_zigzag),
+            prepare=prepare,
+            example=example.map(self._to_zigzag),
         )
 
     def forward(self, operands: Operands) -> Result:
-        return self._ring.forward(operands.map(self._inward)).map(self._outward)
+        return self._ring.forward(operands.map(self._to_zigzag)).map(self._from_zigzag)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        grads = self._ring.backward(operands.map(self._inward), saved.map(self._inward))
-        return grads.map(self._outward)
+        grads = self._ring.backward(operands.map(self._to_zigzag), saved.map(self._to_zigzag))
+        return grads.map(self._from_zigzag)
 
     def launches(self, name: Launch) -> Launches:
         return self._ring.launches(name)
 
-    def _inward(self, array: Array, letters: str) -> Array:
-        return self._moved(array, letters, self._deal, self._order)
+    def _to_zigzag(self, array: Array, letters: str) -> Array:
+        return self._reorder(array, letters, self._deal_chunks, self._chunk_order)
 
-    def _outward(self, array: Array, letters: str) -> Array:
-        return self._moved(array, letters, self._collect, np.argsort(self._order))
+    def _from_zigzag(self, array: Array, letters: str) -> Array:
+        return self._reorder(array, letters, self._collect_chunks, np.argsort(self._chunk_order))
 
-    def _moved(
+    def _reorder(
         self, array: Array, letters: str, trade: Callable[[Array, int], Array], order: Any
     ) -> Array:
-        """Devices trade their shares of the queries or keys. What covers all keys is reordered."""
-        if "t" in letters or "k" in letters:
-            return trade(array, letters.index("t" if "t" in letters else "s"))
+        """Moves an array's chunks between the two orders.
+
+        Devices `trade` the chunks of a sharded array. An array that covers all the keys is put
+        into `order` on each device.
+        """
+        if "t" in letters:
+            return trade(array, letters.index("t"))
+        if "k" in letters:
+            return trade(array, letters.index("s"))
         if "s" not in letters:
             return array
         axis = letters.index("s")
@@ -196,39 +244,54 @@ class Zigzag(Kernel):
         return jnp.take(chunks, order.astype(np.int32), axis, mode="clip").reshape(array.shape)
 
     @property
-    def _order(self) -> Any:
-        """The chunks, as the devices hold them within attention."""
+    def _chunk_order(self) -> Any:
+        """The chunks' numbers, in the order in which the devices hold them within attention."""
         early = np.arange(self._size)
-        return np.stack([early, 2 * self._size - 1 - early], axis=1).ravel()
+        late = 2 * self._size - 1 - early
+        return np.stack([early, late], axis=1).ravel()
 
-    def _routes(self, parity: int) -> list[tuple[int, int]]:
-        """Where each device's even, or odd, chunk goes."""
+    def _transfers(self, parity: int) -> list[tuple[int, int]]:
+        """Returns the source and the destination device of each even chunk, or each odd one."""
         chunks = range(parity, 2 * self._size, 2)
         return [(chunk // 2, min(chunk, 2 * self._size - 1 - chunk)) for chunk in chunks]
 
-    def _swapped_if_odd(self, halves: list[Array]) -> list[Array]:
-        """An odd device's early chunk is its odd one."""
+    def _swap_on_odd_devices(self, halves: list[Array]) -> list[Array]:
+        """Turns the even and the odd chunk into the early and the late one, or back.
+
+        An odd device's early chunk is its odd one.
+        """
+        first, second = halves
         is_odd = lax.axis_index(self._axes) % 2 == 1
-        return [jnp.where(is_odd, b, a) for a, b in (halves, halves[::-1])]
+        return [jnp.where(is_odd, second, first), jnp.where(is_odd, first, second)]
 
-    def _deal(self, array: Array, axis: int) -> Array:
-        halves = enumerate(jnp.split(array, 2, axis))
-        arrived = [lax.ppermute(half, self._axes, self._routes(parity)) for parity, half in halves]
-        return jnp.concatenate(self._swapped_if_odd(arrived), axis)
+    def _deal_chunks(self, array: Array, axis: int) -> Array:
+        """Trades a device's two neighbouring chunks for its early and its late one."""
+        arrived = []
+        for parity, half in enumerate(jnp.split(array, 2, axis)):
+            arrived.append(lax.ppermute(half, self._axes, self._transfers(parity)))
+        return jnp.concatenate(self._swap_on_odd_devices(arrived), axis)
 
-    def _collect(self, array: Array, axis: int) -> Array:
-        halves = self._swapped_if_odd(jnp.split(array, 2, axis))
-        routes = ([(to, start) for start, to in self._routes(parity)] for parity in (0, 1))
-        pairs = zip(halves, routes, strict=True)
-        return jnp.concatenate([lax.ppermute(half, self._axes, back) for half, back in pairs], axis)
+    def _collect_chunks(self, array: Array, axis: int) -> Array:
+        """Undoes `_deal_chunks`."""
+        halves = self._swap_on_odd_devices(jnp.split(array, 2, axis))
+        arrived = []
+        for parity, half in enumerate(halves):
+            back = [(destination, source) for source, destination in self._transfers(parity)]
+            arrived.append(lax.ppermute(half, self._axes, back))
+        return jnp.concatenate(arrived, axis)
 
 
 @dataclasses.dataclass
 class _BalancedRing(Ring):
-    def _off_the_diagonal(self, mask: Mask, share: Operands, is_earlier: Array) -> Kernel:
+    """The ring inside `Zigzag`, on which each share is an early chunk followed by a late one."""
+
+    def _off_diagonal_kernel(self, mask: Mask, share: Operands, is_earlier: Array) -> Kernel:
         half = share.lengths[0] // 2
+        early, late = (0, half), (half, half)
         # The late queries see the early keys. From an earlier device the early queries see them
         # too, and from a later one the late queries also see the late keys.
-        corner = jnp.where(is_earlier, 0, half).astype(jnp.int32), half
-        always = Block(self.prepare, mask, share, (half, half), (0, half), causal=False)
-        return MergeKeySets(always, Block(self.prepare, mask, share, corner, corner, causal=False))
+        early_or_late = jnp.where(is_earlier, 0, half).astype(jnp.int32), half
+        return MergeKeySets(
+            Block(self.prepare, mask, share, late, early, causal=False),
+            Block(self.prepare, mask, share, early_or_late, early_or_late, causal=False),
+        )

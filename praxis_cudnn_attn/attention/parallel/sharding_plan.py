@@ -1,4 +1,4 @@
-"""How one call's work is divided among the devices of a mesh."""
+"""Decides, while a call is traced, how its work is divided among the devices of a mesh."""
 
 import dataclasses
 import math
@@ -20,14 +20,21 @@ from praxis_cudnn_attn.attention.types import Operands, Problem
 
 @dataclasses.dataclass(frozen=True)
 class ShardingPlan:
-    """Where the arrays must lie for the kernel, and the sizes to which they must be grown first.
+    """Says how the kernel's arrays are sharded, and to which sizes they must first be grown.
 
-    A sharded sequence takes one of two routes. If the heads divide among its devices, an
+    A sharded sequence is handled in one of two ways. If the heads divide among its devices, an
     all-to-all trades sequence shards for head shards. Otherwise the keys go round a ring.
+
+    Attributes:
+      incoming: The layout in which the arrays arrive, and in which the output leaves.
+      for_kernel: The layout in which the kernel runs. It has sequence axes only on a ring.
+      batch: The number of rows, after padding to a size that the mesh divides.
+      heads: The number of query heads, after such padding.
+      kv_heads: The number of key heads, after any repeating and padding.
     """
 
-    given: Layout
-    for_kernel: Layout  # it still has sequence axes only on a ring
+    incoming: Layout
+    for_kernel: Layout
     batch: int
     heads: int
     kv_heads: int
@@ -36,78 +43,79 @@ class ShardingPlan:
     def create(
         cls, stated: NamedSharding | None, inputs: Inputs, problem: Problem
     ) -> "ShardingPlan | None":
-        """None if there is nothing to divide, or if nothing is known of how the arrays lie."""
-        queries = stated or inputs.explicit_sharding
-        if queries is None or queries.mesh.size == 1:
+        """Plans how to divide a call among the devices of a mesh.
+
+        Args:
+          stated: The queries' sharding, if the caller has stated it.
+          inputs: The call's arrays. On a mesh with explicit axes, their types show a sharding.
+          problem: The whole call, before it is divided.
+
+        Returns:
+          The plan, or None if there is one device or nothing is known of the sharding.
+        """
+        sharding = stated or inputs.explicit_sharding
+        if sharding is None or sharding.mesh.size == 1:
             return None
-        mesh, axes = queries.mesh, MeshAxes.of(queries.mesh)
+        mesh = sharding.mesh
+        axes = MeshAxes.of(mesh)
         layout = dataclasses.replace(
-            Layout.of(queries),
-            mapped=_of_several_devices(mesh, axes.mapped),
-            unknown=() if stated else _of_several_devices(mesh, axes.automatic),
+            Layout.of(sharding),
+            mapped=_drop_single_device_axes(mesh, axes.mapped),
+            unknown=() if stated else _drop_single_device_axes(mesh, axes.automatic),
         )
         if problem.has_cache and not layout.sequence:
-            return cls._on_a_cache(layout, inputs, problem)
-        if layout.sequence:  # the compiler would know no ring
+            return cls._for_a_cache(layout, inputs, problem)
+        if layout.sequence:  # a pass that is left to the compiler never divides the sequence
             layout = dataclasses.replace(layout, unknown=())
-        sequence_shards, head_shards = layout.size(layout.sequence), layout.size(layout.heads)
-        if problem.is_served:
-            raise ValueError(
-                "Expected a mesh that divides a served call's rows or heads, got its sequence "
-                f"sharded over {layout.describe(layout.sequence)}. Change the sharding."
-            )
-        if problem.q_len % sequence_shards or problem.kv_len % sequence_shards:
-            raise ValueError(
-                f"The sequence is sharded over mesh axis {layout.describe(layout.sequence)}, which "
-                f"does not divide {problem.q_len} queries and {problem.kv_len} keys. Pad them to a "
-                f"multiple of {sequence_shards}, or change the mesh."
-            )
+        _check_sequence_sharding(layout, problem)
+
         # Stock Praxis takes batches and heads that the mesh does not divide, so these are padded.
         batch = problem.batch + -problem.batch % layout.size(layout.batch)
         heads, kv_heads = problem.heads, problem.kv_heads
+        head_shards = layout.size(layout.heads)
         if heads % head_shards:
-            heads = kv_heads = heads + -heads % head_shards
-        for_kernel = layout if heads % (head_shards * sequence_shards) else layout.exchanged()
+            heads += -heads % head_shards
+            kv_heads = heads
+
+        can_trade_for_heads = heads % (head_shards * layout.size(layout.sequence)) == 0
+        for_kernel = layout.after_all_to_all() if can_trade_for_heads else layout
         if kv_heads > 1 or layout.sequence:  # else all devices share the one head, with no copy
             kv_heads = math.lcm(kv_heads, for_kernel.size(for_kernel.heads))
-        return cls(layout, for_kernel, batch, heads, kv_heads)
+        return cls(layout, for_kernel, batch=batch, heads=heads, kv_heads=kv_heads)
 
     @classmethod
-    def _on_a_cache(cls, queries: Layout, inputs: Inputs, problem: Problem) -> "ShardingPlan":
-        """Nothing is grown, since that would copy the cache."""
-        # Along an axis that does not divide the queries, they do not show how the cache lies. Nor
-        # do their rows, if the cache's first axis is not theirs.
-        has_other_rows = problem.page_size or problem.serving.is_mixed
+    def _for_a_cache(cls, queries: Layout, inputs: Inputs, problem: Problem) -> "ShardingPlan":
+        """Plans a call that reads a cache. Nothing is grown, since that would copy the cache."""
+        # The queries show how the cache is sharded only along the axes that divide them. Their
+        # batch axes do not count if the cache's first axis is not their batch.
+        has_other_rows = problem.page_size > 0 or problem.serving.is_mixed
         shown = queries.heads if has_other_rows else queries.batch + queries.heads
-        automatic = _of_several_devices(queries.mesh, MeshAxes.of(queries.mesh).automatic)
+        automatic = _drop_single_device_axes(queries.mesh, MeshAxes.of(queries.mesh).automatic)
         hidden = tuple(name for name in automatic if name in queries.unknown or name not in shown)
 
         operands = Operands(inputs.query, inputs.key, inputs.value, cache=inputs.cache)
-        layout = cache_layout.as_traced(queries, operands)
+        layout = cache_layout.from_traced_types(queries, operands)
         layout = dataclasses.replace(layout, unknown=hidden + queries.mapped)
-        return cls(layout, layout, problem.batch, problem.heads, problem.kv_heads)
+        return cls(
+            layout, layout, batch=problem.batch, heads=problem.heads, kv_heads=problem.kv_heads
+        )
 
     @property
     def route(self) -> str:
-        if not self.given.sequence:
+        """How the sharded sequence is handled, in words for the log. Empty if it is not sharded."""
+        if not self.incoming.sequence:
             return ""
-        over = self.given.describe(self.given.sequence)
+        axes = self.incoming.describe(self.incoming.sequence)
         if self.for_kernel.sequence:
-            return f"ring over {over}, since the heads do not divide among its devices"
-        return f"all-to-all over {over}"
+            return f"ring over {axes}, since the heads do not divide among its devices"
+        return f"all-to-all over {axes}"
 
     def on_one_device(self, problem: Problem) -> Problem:
-        """The problem that each device's kernel gets."""
-        layout, mask = self.for_kernel, problem.mask
-        head_shards, ring_size = layout.size(layout.heads), layout.size(layout.sequence)
-        if layout.sequence and ring.needs_offsets(mask, problem.q_len, problem.kv_len):
-            offset: Any = jax.ShapeDtypeStruct((1,), jnp.int32)
-            mask = dataclasses.replace(mask, q_offset=offset)
-        elif layout.sequence and mask.causal:  # the ring hides later shares by padding them
-            padding: Any = jax.ShapeDtypeStruct((problem.batch, problem.kv_len), bool)
-            mask = dataclasses.replace(mask, kv_padding=padding)
-        if layout.sequence:
-            mask = masks.with_key_ids(mask)
+        """Returns the problem that each device's kernel gets, given that of the whole call."""
+        layout = self.for_kernel
+        on_ring = bool(layout.sequence)
+        head_shards = layout.size(layout.heads)
+        ring_size = layout.size(layout.sequence)
         return dataclasses.replace(
             problem,
             batch=self.batch // layout.size(layout.batch),
@@ -115,39 +123,66 @@ class ShardingPlan:
             kv_len=problem.kv_len // ring_size,
             heads=self.heads // head_shards,
             kv_heads=max(self.kv_heads // head_shards, 1),
-            mask=mask,
-            sequence_is_sharded=bool(self.given.sequence),
-            on_ring=bool(layout.sequence),
-            known_offset=None if layout.sequence else problem.known_offset,
+            mask=_mask_of_a_ring_step(problem) if on_ring else problem.mask,
+            sequence_is_sharded=bool(self.incoming.sequence),
+            on_ring=on_ring,
+            known_offset=None if on_ring else problem.known_offset,
         )
 
-    def grown(self, operands: Operands, mask: Mask) -> tuple[Operands, Mask]:
-        """Repeats key heads, and then the last row and head, until the mesh divides them all.
+    def grow_to_fit(self, operands: Operands, mask: Mask) -> tuple[Operands, Mask]:
+        """Grows the arrays to the plan's sizes, which the mesh divides.
 
-        Zeros would not do, since a score function may be NaN on them.
+        It repeats the key heads, and then pads with copies of the last row and the last head.
+        Zeros would not do as padding, since a score function may be NaN on them.
         """
-        batch, heads = operands.extent[0], operands.query.shape[2]
-        # By axis letter: the size that is to grow, since an axis of size 1 may be a shared one,
-        # and what it grows to.
-        sizes = {"b": (batch, self.batch), "n": (heads, self.heads), "k": (None, self.kv_heads)}
+        old_kv_heads = operands.key.shape[2]
+        old_sizes = {"b": operands.extent[0], "n": operands.query.shape[2]}
+        new_sizes = {"b": self.batch, "n": self.heads, "k": self.kv_heads}
+        repeats = min(self.kv_heads, old_sizes["n"]) // old_kv_heads
 
-        def grow(array: Any, letters: str) -> Any:
-            wanted = {
-                axis: sizes[letter][1]
-                for axis, letter in enumerate(letters)
-                if letter in sizes and sizes[letter][0] in (None, array.shape[axis])
-            }
-            return pad_to(array, wanted, fill=None)
+        def repeat_key_heads(array: Any, letters: str) -> Any:
+            has_key_heads = "k" in letters and array.shape[2] == old_kv_heads
+            return jnp.repeat(array, repeats, axis=2) if has_key_heads else array
 
-        repeats = min(self.kv_heads, heads) // operands.key.shape[2]
+        def pad(array: Any, letters: str) -> Any:
+            sizes = {}
+            for axis, letter in enumerate(letters):
+                # An axis that all rows or all query heads share keeps its size of 1.
+                is_full = letter in old_sizes and old_sizes[letter] == array.shape[axis]
+                if is_full or letter == "k":
+                    sizes[axis] = new_sizes[letter]
+            return pad_to(array, sizes, fill=None)
 
-        def repeated(array: Any, letters: str) -> Any:
-            is_by_head = "k" in letters and array.shape[2] == operands.key.shape[2]
-            return jnp.repeat(array, repeats, axis=2) if is_by_head else array
-
-        grown = operands.map(repeated).map(grow)
-        return grown, masks.map_arrays(mask, grow)
+        return operands.map(repeat_key_heads).map(pad), masks.map_arrays(mask, pad)
 
 
-def _of_several_devices(mesh: Mesh | AbstractMesh, axes: Axes) -> Axes:
+def _check_sequence_sharding(layout: Layout, problem: Problem) -> None:
+    """Raises if this call's sequence cannot be sharded as the layout says."""
+    if problem.is_served:
+        raise ValueError(
+            "Expected a mesh that divides a served call's rows or heads, got its sequence "
+            f"sharded over {layout.describe(layout.sequence)}. Change the sharding."
+        )
+    shards = layout.size(layout.sequence)
+    if problem.q_len % shards or problem.kv_len % shards:
+        raise ValueError(
+            f"The sequence is sharded over mesh axis {layout.describe(layout.sequence)}, which "
+            f"does not divide {problem.q_len} queries and {problem.kv_len} keys. Pad them to a "
+            f"multiple of {shards}, or change the mesh."
+        )
+
+
+def _mask_of_a_ring_step(problem: Problem) -> Mask:
+    """Adds the parts that a ring's steps add to the mask, so that the backend can take them."""
+    mask = problem.mask
+    if ring.needs_offsets(mask, problem.q_len, problem.kv_len):
+        offset: Any = jax.ShapeDtypeStruct((1,), jnp.int32)
+        mask = dataclasses.replace(mask, q_offset=offset)
+    elif mask.causal:  # the ring hides later shares by padding them
+        padding: Any = jax.ShapeDtypeStruct((problem.batch, problem.kv_len), bool)
+        mask = dataclasses.replace(mask, kv_padding=padding)
+    return masks.with_key_ids(mask)
+
+
+def _drop_single_device_axes(mesh: Mesh | AbstractMesh, axes: Axes) -> Axes:
     return tuple(name for name in axes if mesh.shape[name] > 1)
