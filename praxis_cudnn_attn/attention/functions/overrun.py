@@ -12,6 +12,8 @@ from praxis_cudnn_attn.attention.functions import retrace
 
 
 class Overrun(NamedTuple):
+    """A lookup past the end of an array: the array's shape, the axis, and the index."""
+
     shape: tuple[int, ...]
     axis: int
     read_at: int
@@ -20,39 +22,48 @@ class Overrun(NamedTuple):
 def first(
     function: Callable[..., Any], arguments: Sequence[np.generic | jax.ShapeDtypeStruct]
 ) -> Overrun | None:
-    """Follows `function` as far as its known arguments allow, and checks each index on the way.
+    """Returns the first lookup that `function` makes past the end of an array, or None.
 
-    An argument is a number if it is known, and otherwise its type.
+    Only an index that can be computed from the known arguments is checked.
+
+    Args:
+      function: A mask or score function.
+      arguments: For each of its arguments, a NumPy number if it is known, and otherwise its type.
     """
-    with jax.disable_jit():  # so that `jax.numpy` leaves plain operations
-        jaxpr: Any = jax.make_jaxpr(lambda *given: function(*given))(*arguments).jaxpr
+    with jax.disable_jit():  # so that `jax.numpy` traces to plain operations, with no inner `jit`
+        jaxpr: Any = jax.make_jaxpr(lambda *values: function(*values))(*arguments).jaxpr
     pairs = zip(jaxpr.invars, arguments, strict=True)
     known = {variable: value for variable, value in pairs if isinstance(value, np.generic)}
+
     # The numbers must be computed now, and a new thread is outside the caller's trace and mesh.
-    follow = jax.enable_x64(jax.config.jax_enable_x64)(_follow)
+    search = jax.enable_x64(jax.config.jax_enable_x64)(_search)
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        found: Overrun | None = thread.submit(follow, jaxpr, known).result()
-    return found
+        overrun: Overrun | None = thread.submit(search, jaxpr, known).result()
+    return overrun
 
 
-def _follow(jaxpr: Any, known: dict[Any, Any]) -> Overrun | None:
+def _search(jaxpr: Any, known: dict[Any, Any]) -> Overrun | None:
+    """Evaluates each equation whose inputs are known, until it meets an index that is too large."""
     for equation in jaxpr.eqns:
-        inputs = [
-            retrace.number(one) if isinstance(one, core.Literal) else known.get(one)
-            for one in equation.invars
+        inputs = [  # None stands for one that is not known
+            retrace.number(variable) if isinstance(variable, core.Literal) else known.get(variable)
+            for variable in equation.invars
         ]
         for axis, index in _known_indices(equation, inputs):
             shape = equation.invars[0].aval.shape
             if index >= shape[axis]:
                 return Overrun(shape, axis, index)
-        if not equation.effects and all(one is not None for one in inputs):
+        if not equation.effects and all(value is not None for value in inputs):
             outputs = retrace.apply(equation, *inputs)
-            known |= zip(equation.outvars, outputs, strict=True)
+            known.update(zip(equation.outvars, outputs, strict=True))
     return None
 
 
 def _known_indices(equation: Any, inputs: Sequence[Any]) -> Iterator[tuple[int, int]]:
-    """If the equation is a lookup, each axis whose index is known, and its largest index."""
+    """Yields each axis of a lookup whose index is known, with the largest index along it.
+
+    It yields nothing for an equation that is no lookup.
+    """
     if equation.primitive.name == "dynamic_slice":
         for axis, start in enumerate(inputs[1:]):
             if start is not None:
@@ -60,4 +71,5 @@ def _known_indices(equation: Any, inputs: Sequence[Any]) -> Iterator[tuple[int, 
     if equation.primitive.name == "gather" and inputs[1] is not None:
         axes = equation.params["dimension_numbers"].start_index_map
         for column, axis in enumerate(axes):
-            yield axis, int(np.asarray(inputs[1])[..., column].max(initial=0))
+            indices = np.asarray(inputs[1])[..., column]
+            yield axis, int(indices.max(initial=0))

@@ -5,7 +5,8 @@ only a query or only a key, so they become *terms*: a `[B,N,T,1]` and a `[B,N,1,
 gets those, and the *pairwise* function `score + first - second`. Terms are sharded, padded and
 cut as a bias is, and JAX carries their gradients on to `gate`.
 
-A term may have more axes, as a table does that the pairwise function looks up by `q - kv`.
+A term may have more axes after those four. It is then a *table*, which the pairwise function looks
+up, for example by `q - kv`.
 """
 
 import contextlib
@@ -28,10 +29,12 @@ from praxis_cudnn_attn.attention.functions import guard, retrace
 # After B and N come T or 1, then S or 1, and then the axes of a table.
 type Term = Shaped[Array, "#B #N _ _ ..."]
 type Shape = tuple[int, int, int, int]  # B, N, T and S
+# Returns what a variable of a traced function depends on. See `_find_dependencies`.
+type _Dependencies = Callable[[Any], frozenset[str]]
 
 
 class Indices(NamedTuple):
-    """A function's arguments, for a whole call."""
+    """The index arguments of a mask or score function, for all the logits of a call."""
 
     row: Int32[Array, "B 1 1 1"]
     head: Int32[Array, "1 N 1 1"]
@@ -40,31 +43,42 @@ class Indices(NamedTuple):
 
     @classmethod
     def of(cls, shape: Shape) -> "Indices":
+        """Returns the indices of logits that have this shape."""
         row, head, query, key = (jnp.arange(size, dtype=jnp.int32) for size in shape)
         return cls(*jnp.ix_(row, head, query, key))
 
 
 @dataclasses.dataclass(frozen=True)
-class Whole:
-    """A user's function, traced and not yet split. What it closes over has become arguments."""
+class WholeFunction:
+    """A user's function, traced and not yet split. What it closes over has become arguments.
 
-    indices: Sequence[Any]  # the variables for the score, and then for each of `Indices`
+    Attributes:
+      arguments: The jaxpr's variables for the score, and then for each field of `Indices`.
+      closed_over: Its variables for the arrays that depend on no argument.
+      equations: Its equations.
+      result: The variable, or literal, that it returns.
+    """
+
+    arguments: Sequence[Any]
     closed_over: Sequence[Any]
     equations: Sequence[Any]
     result: Any
 
-    def __call__(self, score: Array, where: Sequence[Array], closed_over: Sequence[Array]) -> Array:
-        variables, values = (*self.indices, *self.closed_over), (score, *where, *closed_over)
-        given = dict(zip(variables, values, strict=True))
-        return jnp.asarray(retrace.evaluated(self.equations, given, [self.result])[0])
+    def __call__(
+        self, score: Array, indices: Sequence[Array], closed_over: Sequence[Array]
+    ) -> Array:
+        """Evaluates the function for one logit."""
+        variables = *self.arguments, *self.closed_over
+        values = dict(zip(variables, (score, *indices, *closed_over), strict=True))
+        return jnp.asarray(retrace.evaluate(self.equations, values, [self.result])[0])
 
 
 class _Recipe(NamedTuple):
-    """How XLA computes one term."""
+    """The part of a `WholeFunction` with which XLA computes one term."""
 
     equations: Sequence[Any]
     result: Any
-    reads: frozenset[str]  # the fields of `Indices`
+    depends_on: frozenset[str]  # it includes the fields of `Indices` along which the term differs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,36 +87,50 @@ class Pairwise:
 
     Two are equal if they, and their derivatives, do the same operations. So a compiled program
     serves any values of the terms, and never serves another function.
+
+    Attributes:
+      jaxpr: The function. It takes the score and one entry of each term, and closes over nothing.
+      whole: The function from which it was split.
+      recipes: How each term is computed.
+      fingerprint: A hash of the operations of the function, and of any custom derivatives.
+      term_axes: For each term, the letters of "bnts" along which it differs.
     """
 
-    jaxpr: Any = dataclasses.field(compare=False, repr=False)  # it closes over nothing
-    whole: Whole = dataclasses.field(compare=False, repr=False)
+    jaxpr: Any = dataclasses.field(compare=False, repr=False)
+    whole: WholeFunction = dataclasses.field(compare=False, repr=False)
     recipes: Sequence[_Recipe] = dataclasses.field(compare=False, repr=False)
     fingerprint: str
-    term_axes: tuple[str, ...]  # for each term, those of "bnts" along which it differs
+    term_axes: tuple[str, ...]
 
     @property
     def term_types(self) -> list[Any]:
-        """The dtype of each term, and the shape of its table."""
+        """The type of one entry of each term. It has a shape only if the term is a table."""
         return [variable.aval for variable in self.jaxpr.invars[1:]]
 
     def __call__(self, score: Any, *terms: Array) -> Array:
-        given = dict(zip(self.jaxpr.invars, (score, *terms), strict=True))
-        return retrace.evaluated(self.jaxpr.eqns, given, self.jaxpr.outvars)[0]
+        """Evaluates the function for one logit, given that logit's entry of each term."""
+        values = dict(zip(self.jaxpr.invars, (score, *terms), strict=True))
+        return retrace.evaluate(self.jaxpr.eqns, values, self.jaxpr.outvars)[0]
 
     def allowed(self, terms: Sequence[Term]) -> Bool[Array, "#B #N #T #S"]:
-        return on_grid(self, jnp.zeros((1, 1, 1, 1), jnp.float32), *terms)
+        """Evaluates a mask function for every logit."""
+        unused_score = jnp.zeros((1, 1, 1, 1), jnp.float32)
+        return on_grid(self, unused_score, *terms)
 
     def scores(
         self, scores: Float[Array, "B N T S"], terms: Sequence[Term], seen: Array
     ) -> Float[Array, "B N T S"]:
-        """Where a logit is not `seen` the function may be NaN, and that reaches no gradient."""
+        """Evaluates a score function for every logit.
 
-        def guarded(seen: Array, *values: Array) -> Array:
-            given = dict(zip(self.jaxpr.invars, values, strict=True))
-            return guard.evaluated(self.jaxpr.eqns, given, self.jaxpr.outvars[0], seen)
+        Where a logit is not `seen` the function may be NaN, and that reaches no gradient.
+        """
 
-        return on_grid(guarded, seen, scores, *map(guard.widened, terms)).astype(scores.dtype)
+        def score_one_logit(is_seen: Array, *arguments: Array) -> Array:
+            values = dict(zip(self.jaxpr.invars, arguments, strict=True))
+            return guard.evaluate(self.jaxpr.eqns, values, self.jaxpr.outvars[0], is_seen)
+
+        wide_terms = map(guard.widen, terms)
+        return on_grid(score_one_logit, seen, scores, *wide_terms).astype(scores.dtype)
 
     def terms(
         self,
@@ -110,193 +138,250 @@ class Pairwise:
         shape: Shape,
         seen: Callable[[], Array] | None = None,
     ) -> tuple[Term, ...]:
-        """An entry that no visible logit reads may be NaN, and that reaches no gradient.
+        """Computes the terms for a call.
 
-        Without `seen`, which gives the mask, those are the entries whose gradient is 0. That needs
-        no T×S array, but leaves the terms without a forward-mode derivative.
+        An entry that no visible logit reads may be NaN, and that reaches no gradient.
+
+        Args:
+          closed_over: The arrays that `split` returned with this function.
+          shape: B, N, T and S.
+          seen: Returns the dense mask, which shows the entries that visible logits read. Without
+            it, those are taken to be the entries whose gradient is not 0. That needs no T×S array,
+            but leaves a guarded term without a forward-mode derivative.
         """
 
         def term(recipe: _Recipe) -> Term:
-            compute = functools.partial(_term, self.whole, recipe, shape)
+            compute = functools.partial(_compute_term, self.whole, recipe, shape)
             if not guard.is_needed(recipe.equations):
                 return compute(closed_over, None)
             if seen is None:
-                return guard.by_the_gradient(compute, tuple(closed_over))
-            shared = [at for at, name in enumerate(Indices._fields) if name not in recipe.reads]
-            return compute(closed_over, seen().any(axis=shared, keepdims=True))
+                return guard.compute_without_mask(compute, tuple(closed_over))
+            shared_axes = [
+                axis for axis, name in enumerate(Indices._fields) if name not in recipe.depends_on
+            ]
+            return compute(closed_over, seen().any(axis=shared_axes, keepdims=True))
 
         return tuple(map(term, self.recipes))
 
 
-def _term(
-    whole: Whole, recipe: _Recipe, shape: Shape, closed_over: Sequence[Array], seen: Array | None
+def _compute_term(
+    whole: WholeFunction,
+    recipe: _Recipe,
+    shape: Shape,
+    closed_over: Sequence[Array],
+    seen: Array | None,
 ) -> Term:
-    used = {id(value) for one in recipe.equations for value in one.invars}
-    arrays = {
-        variable: guard.widened(array) if id(variable) in used else array
-        for variable, array in zip(whole.closed_over, closed_over, strict=True)
-        if id(variable) in used or variable is recipe.result
-    }
+    """Evaluates a recipe for every entry of its term. `seen` is True for those that are read."""
+    used_ids = {id(variable) for equation in recipe.equations for variable in equation.invars}
+    arrays = {}
+    for variable, array in zip(whole.closed_over, closed_over, strict=True):
+        if id(variable) in used_ids:
+            arrays[variable] = guard.widen(array)
+        elif variable is recipe.result:  # the term is this array itself
+            arrays[variable] = array
 
-    def at(is_seen: Array, *where: Array) -> Array:
-        given = arrays | dict(zip(whole.indices[1:], where, strict=True))
-        return guard.evaluated(
-            recipe.equations, given, recipe.result, None if seen is None else is_seen
+    def compute_entry(is_seen: Array, *indices: Array) -> Array:
+        values = arrays | dict(zip(whole.arguments[1:], indices, strict=True))
+        return guard.evaluate(
+            recipe.equations, values, recipe.result, None if seen is None else is_seen
         )
 
-    named = Indices.of(shape)._asdict().items()
-    where = (one if name in recipe.reads else one[:1, :1, :1, :1] for name, one in named)
-    found: Term = on_grid(at, jnp.ones((1, 1, 1, 1), bool) if seen is None else seen, *where)
-    return found
+    all_indices = Indices.of(shape)
+    seen_grid = jnp.ones((1, 1, 1, 1), bool) if seen is None else seen
+    # An index on which the term does not depend is cut to one entry, so its axis has size 1.
+    term_indices = [
+        index if name in recipe.depends_on else index[:1, :1, :1, :1]
+        for name, index in all_indices._asdict().items()
+    ]
+    term: Term = on_grid(compute_entry, seen_grid, *term_indices)
+    return term
 
 
 def on_grid(function: Callable[..., Any], *arrays: Array) -> Any:
-    """Maps a function of single entries over the first four axes, which broadcast."""
+    """Maps a function of single entries over the arrays' first four axes, which broadcast."""
 
-    def along(axes_left: int, *arrays: Array) -> Any:
+    def map_axes(axes_left: int, *arrays: Array) -> Any:
         if axes_left == 0:
             return function(*arrays)
         size = next((array.shape[0] for array in arrays if array.shape[0] != 1), 1)
-        axes = [None if array.shape[0] == 1 else 0 for array in arrays]
-        given = [array[0] if array.shape[0] == 1 else array for array in arrays]
-        return jax.vmap(functools.partial(along, axes_left - 1), axes, axis_size=size)(*given)
+        # An array that has size 1 here is not mapped, and loses the axis.
+        in_axes = [None if array.shape[0] == 1 else 0 for array in arrays]
+        arguments = [array[0] if array.shape[0] == 1 else array for array in arrays]
+        map_inner_axes = functools.partial(map_axes, axes_left - 1)
+        return jax.vmap(map_inner_axes, in_axes, axis_size=size)(*arguments)
 
-    return along(4, *arrays)
+    return map_axes(4, *arrays)
 
 
 def split(
     function: Callable[..., Array], shape: Shape, score_dtype: Any = jnp.float32
 ) -> tuple[Pairwise, tuple[Array, ...]]:
-    """`function` takes a score and an index into each axis of `shape`. It is called once.
+    """Traces a function of one logit, and splits it into terms and a pairwise function.
 
-    The arrays are what it closes over, for `Pairwise.terms`.
+    Args:
+      function: Takes a score, and an index into each axis of `shape`. It is called once.
+      shape: B, N, T and S.
+      score_dtype: The dtype of the score that it takes.
+
+    Returns:
+      The pairwise function, and the arrays that `function` closes over, for `Pairwise.terms`.
     """
-    whole, closed_over = _traced(function, score_dtype)
-    sizes = dict(zip(Indices._fields, shape, strict=True))
-    reads = _arguments_read(whole.equations, whole.indices, whole.closed_over)
-    equations = retrace.looked_up_at_once(
-        whole.equations, lambda value: math.prod(sizes.get(name, 1) for name in reads(value))
-    )
-    reads = _arguments_read(equations, whole.indices, whole.closed_over)
+    whole, closed_over = _trace(function, score_dtype)
+    equations = _without_chained_lookups(whole, shape)
+    depends_on = _find_dependencies(equations, whole.arguments, whole.closed_over)
 
-    def is_pairwise(value: Any) -> bool:
-        if not reads(value):  # a number stays in the function, where the compiler can fold it
-            return value.aval.shape == ()
-        return "score" in reads(value) or {"query", "key"} <= reads(value)
+    def is_pairwise(variable: Any) -> bool:
+        names = depends_on(variable)
+        if not names:  # a number stays in the function, where the compiler can fold it
+            return variable.aval.shape == ()
+        return "score" in names or {"query", "key"} <= names
 
-    result, score = whole.result, whole.indices[0]
-    inner = _needed_for([result], [one for one in equations if is_pairwise(one.outvars[0])])
-    sources = [value for value in _inputs(inner, result) if not is_pairwise(value)]
-    recipes = [_Recipe(_needed_for([one], equations), one, reads(one)) for one in sources]
-    letters = dict(zip(Indices._fields, "bnts", strict=True))
-    axes = tuple("".join(letters[one] for one in letters if one in way.reads) for way in recipes)
+    # Whatever the pairwise equations read, and is not pairwise itself, becomes a term.
+    candidates = [equation for equation in equations if is_pairwise(equation.outvars[0])]
+    pairwise_equations = _equations_needed_for([whole.result], candidates)
+    variables = _variables_read(pairwise_equations, whole.result)
+    term_variables = [variable for variable in variables if not is_pairwise(variable)]
+    recipes = [
+        _Recipe(_equations_needed_for([variable], equations), variable, depends_on(variable))
+        for variable in term_variables
+    ]
+    term_axes = tuple(_axis_letters(recipe) for recipe in recipes)
 
-    def rest(*values: Array) -> Array:
-        given = dict(zip((score, *sources), values, strict=True))
-        return retrace.evaluated(inner, given, [result])[0]
+    arguments = whole.arguments[0], *term_variables  # the score, and then the terms
 
-    types = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in (score, *sources)]
+    def pairwise_part(*values: Array) -> Array:
+        inputs = dict(zip(arguments, values, strict=True))
+        return retrace.evaluate(pairwise_equations, inputs, [whole.result])[0]
+
+    types = [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype) for each in arguments]
     with retrace.on_no_mesh():
-        unnamed = Pairwise(jax.make_jaxpr(rest)(*types).jaxpr, whole, recipes, "", axes)
-        # Hashing `unnamed`, and not `rest`, traces its custom derivatives in the user's shard_map.
-        return dataclasses.replace(unnamed, fingerprint=_fingerprint(unnamed, types)), closed_over
+        jaxpr = jax.make_jaxpr(pairwise_part)(*types).jaxpr
+        unhashed = Pairwise(jaxpr, whole, recipes, fingerprint="", term_axes=term_axes)
+        # Hashing `unhashed`, and not `pairwise_part`, traces the custom derivatives that its jaxpr
+        # holds now, while the user's `shard_map` is still in force.
+        fingerprint = _fingerprint(unhashed, types)
+    return dataclasses.replace(unhashed, fingerprint=fingerprint), closed_over
 
 
-def _traced(function: Callable[..., Array], score_dtype: Any) -> tuple[Whole, tuple[Array, ...]]:
-    """Whatever depends on no argument is computed here, and counts as closed over."""
-    scalars = (jax.ShapeDtypeStruct((), kind) for kind in (score_dtype, *[jnp.int32] * 4))
-    # Without jit, `jax.numpy` leaves plain operations. A new lambda is in no cache of traces.
+def _trace(
+    function: Callable[..., Array], score_dtype: Any
+) -> tuple[WholeFunction, tuple[Array, ...]]:
+    """Traces a function of one logit, and returns it with the arrays that it closes over.
+
+    An array that depends on no argument is computed here, and counts as closed over.
+    """
+    score = jax.ShapeDtypeStruct((), score_dtype)
+    indices = [jax.ShapeDtypeStruct((), jnp.int32) for _ in Indices._fields]
+    # Without `jit`, `jax.numpy` traces to plain operations. A new lambda is in no trace cache.
     with jax.disable_jit():
-        traced = jax.make_jaxpr(lambda *arguments: function(*arguments))(*scalars)
+        traced = jax.make_jaxpr(lambda *arguments: function(*arguments))(score, *indices)
     jaxpr: Any = traced.jaxpr
-    reads = _arguments_read(jaxpr.eqns, jaxpr.invars, jaxpr.constvars)
-    varying = [one for one in jaxpr.eqns if not one.outvars or reads(one.outvars[0]) != {"array"}]
-    # Naming a `shard_map`'s axis, as `axis_index` does, is an effect to JAX, and harmless up here.
-    effects = {one for one in jaxpr.effects if type(one).__name__ != "NamedAxisEffect"}
-    if effects := effects.union(*(one.effects for one in varying)):
+    depends_on = _find_dependencies(jaxpr.eqns, jaxpr.invars, jaxpr.constvars)
+
+    def is_fixed(variable: Any) -> bool:
+        return depends_on(variable) == {"array"}
+
+    varying = [
+        equation
+        for equation in jaxpr.eqns
+        if not equation.outvars or not is_fixed(equation.outvars[0])
+    ]
+    _refuse_side_effects(jaxpr, varying)
+    (result,) = jaxpr.outvars
+    varying = _equations_needed_for([result], varying)
+
+    fixed = [variable for variable in _variables_read(varying, result) if is_fixed(variable)]
+    constants = dict(zip(jaxpr.constvars, map(on_every_device, traced.consts), strict=True))
+    fixed_values = retrace.evaluate(_equations_needed_for(fixed, jaxpr.eqns), constants, fixed)
+    whole = WholeFunction(jaxpr.invars, closed_over=fixed, equations=varying, result=result)
+    return whole, tuple(map(jnp.asarray, fixed_values))
+
+
+def _refuse_side_effects(jaxpr: Any, varying: Sequence[Any]) -> None:
+    """Raises if the function has a side effect. `varying` are the equations that run per logit."""
+    # Naming a `shard_map`'s axis, as `axis_index` does, is an effect to JAX. It is harmless in an
+    # equation that is computed once, outside the kernel.
+    effects = {effect for effect in jaxpr.effects if type(effect).__name__ != "NamedAxisEffect"}
+    effects = effects.union(*(equation.effects for equation in varying))
+    if effects:
         raise TypeError(
             "Expected a mask or score function with no side effects, since it runs inside a "
             f"kernel, got one with {', '.join(map(str, effects))}. Make that call outside it."
         )
-    (result,) = jaxpr.outvars
-    varying = _needed_for([result], varying)
-    fixed = [value for value in _inputs(varying, result) if reads(value) == {"array"}]
-    constants = dict(zip(jaxpr.constvars, map(on_every_device, traced.consts), strict=True))
-    values = retrace.evaluated(_needed_for(fixed, jaxpr.eqns), constants, fixed)
-    return Whole(jaxpr.invars, fixed, varying, result), tuple(map(jnp.asarray, values))
 
 
-def _inputs(equations: Sequence[Any], result: Any) -> list[Any]:
-    """Each variable that they read, once."""
-    used = (*(value for one in equations for value in one.invars), result)
-    return list(dict.fromkeys(value for value in used if not isinstance(value, core.Literal)))
+def _without_chained_lookups(whole: WholeFunction, shape: Shape) -> list[Any]:
+    """Returns the equations, with `table[i][j]` as one lookup where that saves memory."""
+    sizes = dict(zip(Indices._fields, shape, strict=True))
+    depends_on = _find_dependencies(whole.equations, whole.arguments, whole.closed_over)
+
+    def copies_in_a_term(variable: Any) -> int:
+        return math.prod(sizes.get(name, 1) for name in depends_on(variable))
+
+    return retrace.merge_chained_lookups(whole.equations, copies_in_a_term)
 
 
-def call(name: str, function: Callable[..., Any], kind: Any, *arguments: Array) -> Array:
-    """Calls a user's function, which must give one number of this kind."""
-    try:
-        with jax.numpy_dtype_promotion("standard"), _refusing_new_variables(name):
-            result = function(*arguments)
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
-        error.add_note(
-            f"{name} is traced by JAX. Use &, |, ~ and jnp.where in the place of and, or, not and "
-            "if, and make a NumPy array a JAX array before you index it."
-        )
-        raise
-    found = jnp.asarray(result) if isinstance(result, (Array, np.generic, int, float)) else None
-    if found is None or found.shape or not jnp.issubdtype(found.dtype, kind):
-        wanted = "boolean" if kind is jnp.bool else "number"
-        got = repr(result) if found is None else f"{found.dtype} {found.shape}"
-        raise TypeError(
-            f"Expected {name} to return one {wanted}, got {got}. Write it for a single logit."
-        )
-    return found
+def _axis_letters(recipe: _Recipe) -> str:
+    """Returns the letters of the axes along which a term differs."""
+    pairs = zip(Indices._fields, "bnts", strict=True)
+    return "".join(letter for name, letter in pairs if name in recipe.depends_on)
 
 
-def on_every_device(array: Any) -> Any:
-    """On a mesh with explicit axes, JAX will index only such an array without being told how."""
-    sharding = jax.typeof(array).sharding
-    if not (any(sharding.spec.partitions) or sharding.spec.reduced):
-        return array
-    return jax.sharding.reshard(array, sharding.update(spec=jax.sharding.PartitionSpec()))
+def _find_dependencies(
+    equations: Sequence[Any], arguments: Sequence[Any], arrays: Sequence[Any]
+) -> _Dependencies:
+    """Returns a function that gives the names of what a variable depends on.
 
-
-def _arguments_read(
-    equations: Sequence[Any], indices: Sequence[Any], arrays: Sequence[Any]
-) -> Callable[[Any], frozenset[str]]:
-    """For each value, the names of the arguments that it depends on, and "array" if on any."""
+    The names are "score", the fields of `Indices`, and "array". The last stands for any of
+    `arrays`, and for the output of any equation that makes an array or has an effect. So a variable
+    that has no names is a constant number.
+    """
     names = "score", *Indices._fields
-    found = {value: frozenset({name}) for value, name in zip(indices, names, strict=True)}
-    found |= dict.fromkeys(arrays, frozenset({"array"}))
+    dependencies = {
+        variable: frozenset({name}) for variable, name in zip(arguments, names, strict=True)
+    }
+    dependencies |= dict.fromkeys(arrays, frozenset({"array"}))
 
-    def reads(value: Any) -> frozenset[str]:
-        return frozenset() if isinstance(value, core.Literal) else found[value]
+    def depends_on(variable: Any) -> frozenset[str]:
+        return frozenset() if isinstance(variable, core.Literal) else dependencies[variable]
 
     for equation in equations:
-        makes_array = bool(equation.effects) or any(value.aval.shape for value in equation.outvars)
-        inputs = frozenset(["array"] * makes_array).union(*map(reads, equation.invars))
-        found |= dict.fromkeys(equation.outvars, inputs)
-    return reads
+        inherited = frozenset[str]().union(*map(depends_on, equation.invars))
+        if equation.effects or any(variable.aval.shape for variable in equation.outvars):
+            inherited |= {"array"}
+        dependencies |= dict.fromkeys(equation.outvars, inherited)
+    return depends_on
 
 
-def _needed_for(results: Sequence[Any], equations: Sequence[Any]) -> list[Any]:
-    wanted, kept = set(map(id, results)), []
+def _variables_read(equations: Sequence[Any], result: Any) -> list[Any]:
+    """Returns each variable that the equations read, and then `result`, once and in order."""
+    read = [variable for equation in equations for variable in equation.invars]
+    variables = [each for each in (*read, result) if not isinstance(each, core.Literal)]
+    return list(dict.fromkeys(variables))
+
+
+def _equations_needed_for(results: Sequence[Any], equations: Sequence[Any]) -> list[Any]:
+    """Returns the equations on which these variables depend, in their order."""
+    wanted_ids = set(map(id, results))
+    needed = []
     for equation in reversed(equations):
-        if any(id(value) in wanted for value in equation.outvars):
-            wanted.update(map(id, equation.invars))
-            kept.append(equation)
-    return kept[::-1]
+        if any(id(variable) in wanted_ids for variable in equation.outvars):
+            wanted_ids.update(map(id, equation.invars))
+            needed.append(equation)
+    return needed[::-1]
 
 
 def _fingerprint(function: Callable[..., Array], types: list[jax.ShapeDtypeStruct]) -> str:
+    """Hashes a function's operations, its constants, and any custom derivatives."""
+
     def with_derivative(*values: Array) -> Any:
         result, pull_back = jax.vjp(function, *values)
         return pull_back(result), result
 
     traced = jax.make_jaxpr(function)(*types)
     # A custom derivative is not in a function's text, and nor are the values of inner constants.
-    is_custom = any(name in str(traced) for name in ("custom_jvp", "custom_vjp"))
-    if is_custom and jnp.issubdtype(traced.out_avals[0].dtype, jnp.floating):
+    has_custom_derivative = any(name in str(traced) for name in ("custom_jvp", "custom_vjp"))
+    if has_custom_derivative and jnp.issubdtype(traced.out_avals[0].dtype, jnp.floating):
         traced = jax.make_jaxpr(with_derivative)(*types)
     digest = hashlib.sha256(str(traced).encode())
     for constant in _constants(traced):
@@ -310,33 +395,59 @@ def _fingerprint(function: Callable[..., Array], types: list[jax.ShapeDtypeStruc
 
 
 def _constants(jaxpr: Any) -> Iterator[Any]:
+    """Yields every constant and literal of a jaxpr, and of the jaxprs inside it."""
     yield from getattr(jaxpr, "consts", ())
     for equation in jaxpr.eqns:
-        yield from (one.val for one in equation.invars if isinstance(one, core.Literal))
-        for inner in jax.tree.leaves(equation.params):
-            if hasattr(inner, "eqns"):
-                yield from _constants(inner)
+        for variable in equation.invars:
+            if isinstance(variable, core.Literal):
+                yield variable.val
+        for parameter in jax.tree.leaves(equation.params):
+            if hasattr(parameter, "eqns"):
+                yield from _constants(parameter)
 
 
-def entry(array: Array, *indices: Array) -> Array:
-    """`array[indices]`, where an axis of size 1 is shared, so that no term gets that axis."""
-    return array[
-        tuple(0 if size == 1 else at for size, at in zip(array.shape, indices, strict=False))
-    ]
+def call(name: str, function: Callable[..., Any], kind: Any, *arguments: Array) -> Array:
+    """Calls a user's function, and raises unless it returns a single value of the right kind.
+
+    Args:
+      name: What errors call the function, such as "mask_mod".
+      function: The user's function.
+      kind: The kind of dtype that it must return: `jnp.bool` or `jnp.number`.
+      *arguments: Its arguments, for one logit.
+    """
+    try:
+        with jax.numpy_dtype_promotion("standard"), _refusing_new_parameters(name):
+            result = function(*arguments)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        error.add_note(
+            f"{name} is traced by JAX. Use &, |, ~ and jnp.where in the place of and, or, not and "
+            "if, and make a NumPy array a JAX array before you index it."
+        )
+        raise
+
+    array = jnp.asarray(result) if isinstance(result, (Array, np.generic, int, float)) else None
+    if array is None or array.shape or not jnp.issubdtype(array.dtype, kind):
+        wanted = "boolean" if kind is jnp.bool else "number"
+        got = repr(result) if array is None else f"{array.dtype} {array.shape}"
+        raise TypeError(
+            f"Expected {name} to return one {wanted}, got {got}. Write it for a single logit."
+        )
+    return array
 
 
-def _refusing_new_variables(name: str) -> contextlib.AbstractContextManager[None]:
-    """Raises if a Linen module makes parameters inside a user's function, and so keeps tracers.
+def _refusing_new_parameters(name: str) -> contextlib.AbstractContextManager[None]:
+    """Returns a context that raises if a Linen module makes parameters inside a user's function.
 
-    If Flax is not loaded, there can be no module.
+    Such a module would keep the function's tracers. If Flax is not loaded, there can be no module.
     """
 
-    def count(module: Any) -> int:
+    def count_parameters(module: Any) -> int:
         return len(jax.tree.leaves(module.variables.get("params"))) if module.scope else 0
 
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        before, result = count(context.module), method(*args, **kwargs)
-        if count(context.module) > before:
+        count_before = count_parameters(context.module)
+        result = method(*args, **kwargs)
+        if count_parameters(context.module) > count_before:
             raise TypeError(
                 f"Expected {name} to use only parameters that exist, got a "
                 f"{type(context.module).__name__} that makes its own inside it. Make the module "
@@ -346,3 +457,23 @@ def _refusing_new_variables(name: str) -> contextlib.AbstractContextManager[None
 
     linen = sys.modules.get("flax.linen")
     return linen.intercept_methods(intercept) if linen else contextlib.nullcontext()
+
+
+def on_every_device(array: Any) -> Any:
+    """Replicates an array that is sharded along explicit mesh axes, and leaves any other alone.
+
+    JAX refuses to index such a sharded array unless it is told how to shard the result.
+    """
+    sharding = jax.typeof(array).sharding
+    if not (any(sharding.spec.partitions) or sharding.spec.reduced):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=jax.sharding.PartitionSpec()))
+
+
+def entry(array: Array, *indices: Array) -> Array:
+    """Returns `array[indices]`, where an axis of size 1 broadcasts.
+
+    The index of such an axis is not read, so that no term gets that axis.
+    """
+    pairs = zip(array.shape, indices, strict=False)
+    return array[tuple(0 if size == 1 else index for size, index in pairs)]

@@ -15,150 +15,187 @@ from jax.extend import core, source_info_util
 
 from praxis_cudnn_attn.attention.common import meshes
 
+# A derivative rule. It takes an equation's inputs, and tangents or cotangents.
 type Rule = Callable[[Any, Any], Any]
 
 
 @contextlib.contextmanager
 def on_no_mesh() -> Iterator[None]:
-    """Under a mesh, JAX would add operations that move a function's numbers between devices."""
+    """Hides the mesh that is in force.
+
+    Under a mesh, JAX would add operations that move a function's numbers between devices.
+    """
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         yield
 
 
-def evaluated(
+def evaluate(
     equations: Sequence[Any],
-    given: dict[Any, Any],
+    inputs: dict[Any, Any],
     results: Sequence[Any],
-    step: Callable[..., list[Any]] | None = None,
+    apply_equation: Callable[..., list[Any]] | None = None,
 ) -> list[Any]:
-    """`step` takes the place of `apply`."""
-    values = dict(given)
+    """Evaluates the equations of a jaxpr in order, and returns the values of `results`.
 
-    def read(value: Any) -> Any:
-        return number(value) if isinstance(value, core.Literal) else values[value]
+    Args:
+      equations: The equations.
+      inputs: The value of each variable that they start from.
+      results: The variables, or literals, whose values are wanted.
+      apply_equation: Evaluates one equation, in the place of `apply`.
+    """
+    apply_equation = apply_equation or apply
+    values = dict(inputs)
+
+    def read(variable: Any) -> Any:
+        return number(variable) if isinstance(variable, core.Literal) else values[variable]
 
     for equation in equations:
-        outputs = (step or apply)(equation, *map(read, equation.invars))
-        values |= zip(equation.outvars, outputs, strict=True)
+        outputs = apply_equation(equation, *map(read, equation.invars))
+        values.update(zip(equation.outvars, outputs, strict=True))
     return list(map(read, results))
 
 
 def number(literal: Any) -> Any:
-    """Its own value remembers the mesh that it was traced on."""
+    """Returns a literal's value in NumPy, since `literal.val` remembers the mesh of its trace."""
     return np.array(literal.val, literal.aval.dtype)
 
 
 def apply(equation: Any, *inputs: Any) -> list[Any]:
-    """Repeats one operation."""
-    name, parameters = equation.primitive.name, equation.params
+    """Repeats one traced operation on new inputs, and returns a list of its outputs."""
+    name = equation.primitive.name
+    parameters = equation.params
     if name in ("pvary", "reshard"):  # these change only where a value lies
         return list(inputs)
+    # Inside a `shard_map`, all inputs of an operation must vary along the same mesh axes.
     inputs = meshes.vary(inputs, meshes.varying_axes(inputs))
     with source_info_util.user_context(equation.source_info.traceback):
         if name == "jit":
             return _run(parameters["jaxpr"], *inputs)
         if name == "cond":
-            branches = [functools.partial(_run, one) for one in parameters["branches"]]
+            branches = [functools.partial(_run, branch) for branch in parameters["branches"]]
             return list(jax.lax.switch(inputs[0], branches, *inputs[1:]))
         if name == "custom_jvp_call":
-            return _with_custom_jvp(equation, inputs)
+            return _apply_custom_jvp(equation, inputs)
         if name == "custom_vjp_call":
-            return _with_custom_vjp(equation, inputs)
-        no_mesh = dict.fromkeys(parameters.keys() & {"sharding", "out_sharding"})
-        return _bind(equation, inputs, no_mesh)
+            return _apply_custom_vjp(equation, inputs)
+        no_shardings = {key: None for key in ("sharding", "out_sharding") if key in parameters}
+        return _bind(equation, inputs, no_shardings)
 
 
 def _bind(equation: Any, inputs: Sequence[Any], changes: dict[str, Any]) -> list[Any]:
+    """Calls the equation's primitive, with these changes to its parameters."""
     primitive = equation.primitive
     outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params | changes))
     return list(outputs) if primitive.multiple_results else [outputs]
 
 
-def _run(traced: Any, *inputs: Any) -> list[Any]:
-    jaxpr = traced.jaxpr
+def _run(closed_jaxpr: Any, *inputs: Any) -> list[Any]:
+    """Evaluates a whole jaxpr. Its outputs vary along every mesh axis along which an input does."""
+    jaxpr = closed_jaxpr.jaxpr
     variables = *jaxpr.constvars, *jaxpr.invars
-    given = dict(zip(variables, (*traced.consts, *inputs), strict=True))
-    outputs = evaluated(jaxpr.eqns, given, jaxpr.outvars)
+    values = dict(zip(variables, (*closed_jaxpr.consts, *inputs), strict=True))
+    outputs = evaluate(jaxpr.eqns, values, jaxpr.outvars)
     return meshes.vary(outputs, meshes.varying_axes(inputs))
 
 
-def _with_custom_jvp(equation: Any, inputs: Sequence[Any]) -> list[Any]:
+def _apply_custom_jvp(equation: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Repeats a call of a `custom_jvp` function, which keeps its derivative."""
     function = jax.custom_jvp(functools.partial(_run, equation.params["call_jaxpr"]))
 
     def push_forward(primals: Any, tangents: Any) -> Any:
-        return jax.jvp(lambda *given: _bind(equation, given, {}), primals, tangents)
+        return jax.jvp(lambda *values: _bind(equation, values, {}), primals, tangents)
 
-    function.defjvp(_derivative(push_forward, equation, equation.invars))
+    function.defjvp(_rule_for_any_mesh(push_forward, equation, equation.invars))
     return list(function(*inputs))
 
 
-def _with_custom_vjp(equation: Any, inputs: Sequence[Any]) -> list[Any]:
+def _apply_custom_vjp(equation: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Repeats a call of a `custom_vjp` function, which keeps its derivative."""
     function = jax.custom_vjp(functools.partial(_run, equation.params["call_jaxpr"]))
 
     def pull_back(primals: Any, cotangents: Any) -> Any:
-        return jax.vjp(lambda *given: _bind(equation, given, {}), *primals)[1](list(cotangents))
+        _, original_pull_back = jax.vjp(lambda *values: _bind(equation, values, {}), *primals)
+        return original_pull_back(list(cotangents))
 
     function.defvjp(
         lambda *primals: (function(*primals), primals),
-        _derivative(pull_back, equation, equation.outvars),
+        _rule_for_any_mesh(pull_back, equation, equation.outvars),
     )
     return list(function(*inputs))
 
 
-def _derivative(rule: Rule, equation: Any, changed: Sequence[Any]) -> Rule:
-    """`rule` takes the equation's inputs, and a tangent or cotangent for each of `changed`."""
+def _rule_for_any_mesh(rule: Rule, equation: Any, perturbed: Sequence[Any]) -> Rule:
+    """Returns a rule that traces `rule` once, on the equation's own mesh, and repeats it anywhere.
+
+    `rule` takes the equation's inputs, and a tangent or cotangent for each of `perturbed`.
+    """
 
     @functools.cache  # the first use is inside the function's `shard_map`, and others may not be
-    def on_its_own_mesh() -> tuple[Any, Any]:
-        types = tuple(one.aval for one in equation.invars)
-        change_types = tuple(one.aval.to_tangent_aval() for one in changed)
+    def trace_on_its_own_mesh() -> tuple[Any, Any]:
+        primal_types = tuple(variable.aval for variable in equation.invars)
+        tangent_types = tuple(variable.aval.to_tangent_aval() for variable in perturbed)
         with jax.sharding.use_abstract_mesh(equation.outvars[0].aval.sharding.mesh):
-            return jax.make_jaxpr(rule, return_shape=True)(types, change_types)
+            return jax.make_jaxpr(rule, return_shape=True)(primal_types, tangent_types)
 
-    def anywhere(primals: Any, changes: Any) -> Any:
-        traced, shapes = on_its_own_mesh()
-        return jax.tree.unflatten(jax.tree.structure(shapes), _run(traced, *primals, *changes))
+    def anywhere(primals: Any, tangents: Any) -> Any:
+        traced, shapes = trace_on_its_own_mesh()
+        return jax.tree.unflatten(jax.tree.structure(shapes), _run(traced, *primals, *tangents))
 
     return anywhere
 
 
-def looked_up_at_once(equations: Sequence[Any], copies: Callable[[Any], int]) -> list[Any]:
+def merge_chained_lookups(equations: Sequence[Any], copies: Callable[[Any], int]) -> list[Any]:
     """Rewrites `table[group[q]][kv]` as `table[group[q], kv]`.
 
-    The row depends on the query alone, so it would become a term: a whole row for each query.
+    The row depends on the query alone, so it would become a term: a whole row for each query. Two
+    lookups stay apart only if that term is no larger than the table's would be.
 
-    `copies` says how many of a value a term would hold. A row stays if that is no larger.
+    Args:
+      equations: The equations of a jaxpr. Those that become unused are not removed.
+      copies: Returns how many copies of a variable a term would hold.
     """
-    made_by: dict[int, Any] = {}
-    found = []
-    for equation in equations:
-        for one in _joined(equation, made_by, copies) or [equation]:
-            found.append(one)
-            made_by |= dict.fromkeys(map(id, one.outvars), one)
-    return found
+    producers: dict[int, Any] = {}  # by a variable's id, the equation that computes it
+    rewritten = []
+    for original in equations:
+        replacements = _as_one_lookup(original, producers, copies) or [original]
+        for equation in replacements:
+            rewritten.append(equation)
+            for variable in equation.outvars:
+                producers[id(variable)] = equation
+    return rewritten
 
 
-def _joined(second: Any, made_by: dict[int, Any], copies: Callable[[Any], int]) -> list[Any]:
-    """JAX writes an index as a slice of length 1, and a squeeze. Empty unless two follow so."""
+def _as_one_lookup(
+    second: Any, producers: dict[int, Any], copies: Callable[[Any], int]
+) -> list[Any] | None:
+    """Returns the equations that replace the second of two chained lookups, or None if it stays.
+
+    JAX writes an index as a slice of length 1 and then a squeeze. So the pattern is a slice, a
+    squeeze, and a second slice.
+    """
     if second.primitive.name != "dynamic_slice":
-        return []
-    squeeze = made_by.get(id(second.invars[0]))
+        return None
+    squeeze = producers.get(id(second.invars[0]))
     if squeeze is None or squeeze.primitive.name != "squeeze":
-        return []
-    first = made_by.get(id(squeeze.invars[0]))
+        return None
+    first = producers.get(id(squeeze.invars[0]))
     if first is None or first.primitive.name != "dynamic_slice":
-        return []
-    (table, *starts), (row, *later_starts) = first.invars, second.invars
+        return None
+
+    table, *starts = first.invars
+    row, *row_starts = second.invars
     sizes = list(first.params["slice_sizes"])
-    kept = [axis for axis in range(len(sizes)) if axis not in squeeze.params["dimensions"]]
-    if (
-        copies(row) * row.aval.size <= copies(table) * table.aval.size
-        or any(sizes[axis] != table.aval.shape[axis] for axis in kept)
-        or starts[0].aval.dtype != later_starts[0].aval.dtype
-    ):
-        return []
-    for axis, start, size in zip(kept, later_starts, second.params["slice_sizes"], strict=True):
-        starts[axis], sizes[axis] = start, size
+    row_axes = [axis for axis in range(len(sizes)) if axis not in squeeze.params["dimensions"]]
+    if copies(row) * row.aval.size <= copies(table) * table.aval.size:
+        return None  # the rows make no larger a term than the table
+    if any(sizes[axis] != table.aval.shape[axis] for axis in row_axes):
+        return None  # the first slice is not a whole row
+    if starts[0].aval.dtype != row_starts[0].aval.dtype:
+        return None  # the indices of one slice must have one dtype
+
+    for axis, start, size in zip(row_axes, row_starts, second.params["slice_sizes"], strict=True):
+        starts[axis] = start
+        sizes[axis] = size
     entry = core.Var(first.outvars[0].aval.update(shape=tuple(sizes)))
     parameters = {"slice_sizes": tuple(sizes)}
     return [
