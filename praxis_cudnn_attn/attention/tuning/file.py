@@ -1,4 +1,7 @@
-"""A tuning file, and how it is read and written. docs/tuning.md describes the format."""
+"""Reads and writes a tuning file, and tests an entry's conditions against a call.
+
+docs/tuning.md describes the format.
+"""
 
 import dataclasses
 import itertools
@@ -12,16 +15,18 @@ from praxis_cudnn_attn.attention import backend_list
 from praxis_cudnn_attn.attention.target import Target
 from praxis_cudnn_attn.attention.types import Problem
 
-VERSION = 1
+VERSION = 1  # of the format
 
 _SIDES = (16, 32, 64, 128, 256)
+# Each field of a `Tiling`, and the values that it can have.
 TILING_VALUES = {"own": _SIDES, "step": _SIDES, "warps": (1, 2, 4, 8, 16), "stages": range(1, 9)}
 
-type Fact = str | int | bool
+type Fact = str | int | bool  # a call's value for one condition
 type Conditions = Mapping[str, Fact | list[Fact]]  # a list stands for any of its values
 
+# What a kernel may load beside the queries, keys and values. A call's are joined by "+".
 _LOADS = ("bias", "table", "dense_mask", "dropout")
-_SOME_LOADS = (
+_LOAD_COMBINATIONS = tuple(
     "+".join(names) for count in (1, 2, 3, 4) for names in itertools.combinations(_LOADS, count)
 )
 
@@ -32,7 +37,7 @@ CONDITION_VALUES: dict[str, Sequence[Fact]] = {
     "cache": ("plain", "8-bit", "mixed"),
     "head_width": (64, 128, 256, 512, 1024),
     "cap": (False, True),
-    "loads": ("nothing", *_SOME_LOADS),
+    "loads": ("nothing", *_LOAD_COMBINATIONS),
     "grouped": (False, True),
     "segment_ids": (False, True),
     "length": tuple(2**power for power in range(31)),
@@ -40,15 +45,25 @@ CONDITION_VALUES: dict[str, Sequence[Fact]] = {
 
 
 class Tiling(NamedTuple):
-    """A program holds `own` queries or keys, and steps over the other side `step` at a time."""
+    """The tile sizes and launch settings of one of the Triton kernel's programs.
+
+    Attributes:
+      own: The number of queries, or keys, that a program holds.
+      step: How many positions of the other side it takes at each step.
+      warps: The number of warps that run it.
+      stages: The number of steps whose loads are in flight.
+    """
 
     own: int
     step: int
     warps: int
-    stages: int  # how many steps' loads are in flight
+    stages: int
 
     def smaller(self) -> "Tiling | None":
-        """The next to try if this takes too much shared memory. Loading ahead is given up last."""
+        """Returns the next tiling to try if this one takes too much shared memory, or None.
+
+        Loading ahead, which needs two stages, is given up last.
+        """
         if self.stages > 2:
             return self._replace(stages=self.stages - 1)
         if self.step > 16 and 2 * self.step >= self.own:
@@ -59,7 +74,7 @@ class Tiling(NamedTuple):
 
 
 class Tilings(NamedTuple):
-    """One for each of the Triton kernel's main programs."""
+    """A tiling for each of the Triton kernel's main programs."""
 
     forward: Tiling
     query_gradient: Tiling
@@ -71,6 +86,8 @@ type Order = tuple[str, ...]  # the backends that `auto` tries first
 
 @dataclasses.dataclass(frozen=True)
 class Entry[T]:
+    """Tilings or an order, and the conditions under which they apply."""
+
     when: Conditions
     value: T
     source: str  # a sentence that says where the value came from
@@ -78,24 +95,143 @@ class Entry[T]:
 
 @dataclasses.dataclass(frozen=True)
 class TuningFile:
+    """The contents of a tuning file.
+
+    Attributes:
+      chip: The chip's name, for messages.
+      capabilities: The CUDA compute capabilities that it is for, as "9.0". Empty for any GPU.
+      emulated: Whether the emulator's times chose the entries.
+      tiles: The entries that set the Triton kernel's tiles. The first that applies decides.
+      orders: The entries that set which backends `auto` tries first. The first decides here too.
+    """
+
     chip: str
-    capabilities: tuple[str, ...]  # CUDA's compute capabilities, as "9.0". Empty for any GPU
-    emulated: bool = False  # whether the emulator's times chose the entries
+    capabilities: tuple[str, ...]
+    emulated: bool = False
     tiles: tuple[Entry[Tilings], ...] = ()
     orders: tuple[Entry[Order], ...] = ()
 
     def is_for(self, target: Target) -> bool:
+        """Whether the target is a GPU that this file is for."""
         is_listed = not self.capabilities or capability(target) in self.capabilities
         return target.platform == "cuda" and is_listed
 
 
 def capability(target: Target) -> str:
+    """Returns the target's compute capability as a tuning file writes it, such as "9.0"."""
     return "{}.{}".format(*target.capability)
 
 
+def facts(problem: Problem) -> dict[str, Fact]:
+    """Returns this call's value for each condition that an entry can ask for."""
+    is_decoding = problem.is_decoding or problem.serving.is_mixed or problem.serving.is_latent
+    length = problem.kv_len if is_decoding else min(problem.lengths)
+    return {
+        "decoding": is_decoding,
+        "dtype": _dtype_fact(problem),
+        "cache": _cache_fact(problem),
+        "head_width": _round_up_to_power_of_two(max(64, problem.head_dim, problem.value_size)),
+        "cap": bool(problem.formula.logit_cap),
+        "loads": _loads_fact(problem),
+        "grouped": problem.heads > problem.kv_heads,
+        "segment_ids": problem.mask.segment_ids is not None,
+        "length": _round_up_to_power_of_two(length),
+    }
+
+
+def _dtype_fact(problem: Problem) -> str:
+    if problem.dtype.itemsize == 2:
+        return "16-bit"
+    name = problem.dtype.name
+    if name == "float32" and not problem.target.multiplies_full_float32(problem.precision):
+        return "tf32"
+    return name
+
+
+def _cache_fact(problem: Problem) -> str:
+    if problem.serving.is_mixed:
+        return "mixed"
+    dtypes = problem.cache_dtypes or ()
+    has_8_bits = any(dtype is not None and dtype.itemsize == 1 for dtype in dtypes)
+    return "8-bit" if has_8_bits else "plain"
+
+
+def _loads_fact(problem: Problem) -> str:
+    formula = problem.formula
+    functions = filter(None, (formula.score_function, formula.mask_function))
+    is_loaded = {
+        "bias": problem.has_bias,
+        "table": any(term.shape for function in functions for term in function.term_types),
+        "dense_mask": problem.mask.dense is not None,
+        "dropout": formula.dropout_rate > 0,
+    }
+    loads = [name for name in _LOADS if is_loaded[name]]
+    return "+".join(loads) if loads else "nothing"
+
+
+def _round_up_to_power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def conditions_hold(conditions: Conditions, call_facts: Mapping[str, Fact]) -> bool:
+    """Whether a call with these `facts` meets all of an entry's conditions.
+
+    What suits training does not suit decoding, so an entry applies to decoding only if it says so.
+    """
+    conditions = {"decoding": False, **conditions}
+    return all(call_facts[name] in _as_list(wanted) for name, wanted in conditions.items())
+
+
+def _as_list(wanted: Fact | list[Fact]) -> list[Fact]:
+    return wanted if isinstance(wanted, list) else [wanted]
+
+
+def as_text(file: TuningFile) -> str:
+    """Returns the JSON text of a tuning file."""
+    fields: dict[str, Any] = {
+        "version": VERSION,
+        "chip": file.chip,
+        "capabilities": file.capabilities,
+    }
+    if file.emulated:
+        fields["emulated"] = True
+    fields["tiles"] = [
+        {"when": entry.when, **_tilings_as_json(entry.value), "source": entry.source}
+        for entry in file.tiles
+    ]
+    fields["orders"] = [
+        {"when": entry.when, "backends": entry.value, "source": entry.source}
+        for entry in file.orders
+    ]
+    return _format_json(fields, depth=0) + "\n"
+
+
+def _tilings_as_json(tilings: Tilings) -> dict[str, Any]:
+    return {
+        program: {name: getattr(tiling, name) for name in TILING_VALUES}
+        for program, tiling in tilings._asdict().items()
+    }
+
+
+def _format_json(value: Any, depth: int) -> str:
+    """Writes JSON with each field of an entry on one line. Those fields lie at depth 3."""
+    if depth == 3 or not value or not isinstance(value, (dict, list)):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, dict):
+        opening, closing = "{", "}"
+        items = [f'"{name}": {_format_json(item, depth + 1)}' for name, item in value.items()]
+    else:
+        opening, closing = "[", "]"
+        items = [_format_json(item, depth + 1) for item in value]
+    indent = "  " * depth
+    lines = ",\n".join(f"{indent}  {item}" for item in items)
+    return f"{opening}\n{lines}\n{indent}{closing}"
+
+
 def read(path: Path) -> TuningFile:
+    """Reads and checks a tuning file. Any fault raises a `ValueError` that names the file."""
     try:
-        return _parsed(json.loads(path.read_bytes()))
+        return _parse(json.loads(path.read_bytes()))
     except OSError as error:
         fault = f"it cannot be read ({error.strerror})"
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
@@ -108,154 +244,97 @@ def read(path: Path) -> TuningFile:
     )
 
 
-def as_text(file: TuningFile) -> str:
-    def tilings(value: Tilings) -> dict[str, Any]:
-        return {
-            program: {name: getattr(tiling, name) for name in TILING_VALUES}
-            for program, tiling in value._asdict().items()
-        }
-
-    fields = {
-        "version": VERSION,
-        "chip": file.chip,
-        "capabilities": file.capabilities,
-        **({"emulated": True} if file.emulated else {}),
-        "tiles": [{"when": e.when, **tilings(e.value), "source": e.source} for e in file.tiles],
-        "orders": [{"when": e.when, "backends": e.value, "source": e.source} for e in file.orders],
-    }
-    return "".join(_laid_out(fields, depth=0)) + "\n"
+# In the functions below, `place` says where in the file a value lies, for an error's message.
 
 
-def _laid_out(value: Any, depth: int) -> Iterator[str]:
-    """JSON with a line for each field of an entry."""
-    if depth == 3 or not value or not isinstance(value, (dict, list)):
-        yield json.dumps(value, ensure_ascii=False)
-        return
-    is_object = isinstance(value, dict)
-    yield "{" if is_object else "["
-    for index, item in enumerate(value):
-        yield ("," if index else "") + "\n" + "  " * (depth + 1)
-        yield f'"{item}": ' if is_object else ""
-        yield from _laid_out(value[item] if is_object else item, depth + 1)
-    yield "\n" + "  " * depth + ("}" if is_object else "]")
-
-
-def _parsed(data: Any) -> TuningFile:
+def _parse(data: Any) -> TuningFile:
+    """Checks a file's decoded JSON, and returns it as a `TuningFile`."""
     if isinstance(data, dict) and data.get("version", VERSION) != VERSION:
         raise ValueError(f"its version is {data['version']!r}, and this release reads {VERSION}")
     _check_fields(
-        data, "the file", ("version", "chip", "capabilities"), ("emulated", "tiles", "orders")
+        data,
+        "the file",
+        required=("version", "chip", "capabilities"),
+        optional=("emulated", "tiles", "orders"),
     )
-    capabilities = tuple(_typed(data["capabilities"], list, "capabilities"))
-    if not all(isinstance(one, str) and re.fullmatch(r"\d+\.\d", one) for one in capabilities):
-        raise _unexpected("capabilities", 'a list such as ["9.0"]', capabilities)
-    return TuningFile(
-        _typed(data["chip"], str, "chip"),
-        capabilities,
-        _typed(data.get("emulated", False), bool, "emulated"),
-        tuple(
-            Entry(entry["when"], _tilings(entry, place), entry["source"])
-            for place, entry in _entries(data, "tiles", Tilings._fields)
-        ),
-        tuple(
-            Entry(entry["when"], _order(entry["backends"], f"{place}.backends"), entry["source"])
-            for place, entry in _entries(data, "orders", ["backends"])
-        ),
-    )
+    capabilities = tuple(_check_type(data["capabilities"], list, "capabilities"))
+    if not all(isinstance(text, str) and re.fullmatch(r"\d+\.\d", text) for text in capabilities):
+        raise _unexpected_value("capabilities", 'a list such as ["9.0"]', capabilities)
+    chip = _check_type(data["chip"], str, "chip")
+    emulated = _check_type(data.get("emulated", False), bool, "emulated")
+
+    tiles = []
+    for place, entry in _checked_entries(data, "tiles", value_fields=Tilings._fields):
+        tiles.append(Entry(entry["when"], _parse_tilings(entry, place), entry["source"]))
+    orders = []
+    for place, entry in _checked_entries(data, "orders", value_fields=["backends"]):
+        order = _parse_order(entry["backends"], f"{place}.backends")
+        orders.append(Entry(entry["when"], order, entry["source"]))
+    return TuningFile(chip, capabilities, emulated, tiles=tuple(tiles), orders=tuple(orders))
 
 
-def _entries(data: Any, name: str, sets: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """Each entry of a list and its place, once all but the values that it sets are checked."""
-    for index, entry in enumerate(_typed(data.get(name, []), list, name)):
+def _checked_entries(
+    data: Any, name: str, value_fields: Collection[str]
+) -> Iterator[tuple[str, Any]]:
+    """Yields the place of each entry in the list `data[name]`, and the entry.
+
+    It first checks the entry's conditions and source, and that it has these `value_fields`. The
+    caller checks what those hold.
+    """
+    for index, entry in enumerate(_check_type(data.get(name, []), list, name)):
         place = f"{name}[{index}]"
-        _check_fields(entry, place, ("when", *sets, "source"))
-        _typed(entry["source"], str, f"{place}.source")
-        _check_fields(entry["when"], f"{place}.when", (), CONDITION_VALUES)
+        _check_fields(entry, place, required=("when", *value_fields, "source"))
+        _check_type(entry["source"], str, f"{place}.source")
+        _check_fields(entry["when"], f"{place}.when", required=(), optional=CONDITION_VALUES)
         for condition, wanted in entry["when"].items():
-            for value in listed(wanted):
-                _one_of(value, CONDITION_VALUES[condition], f"{place}.when.{condition}")
+            for value in _as_list(wanted):
+                _check_choice(value, CONDITION_VALUES[condition], f"{place}.when.{condition}")
         yield place, entry
 
 
-def _tilings(entry: Any, place: str) -> Tilings:
+def _parse_tilings(entry: Any, place: str) -> Tilings:
     for program in Tilings._fields:
-        _check_fields(entry[program], f"{place}.{program}", TILING_VALUES)
-        for name, values in TILING_VALUES.items():
-            _one_of(entry[program][name], values, f"{place}.{program}.{name}")
+        _check_fields(entry[program], f"{place}.{program}", required=TILING_VALUES)
+        for name, choices in TILING_VALUES.items():
+            _check_choice(entry[program][name], choices, f"{place}.{program}.{name}")
     return Tilings._make(Tiling(**entry[program]) for program in Tilings._fields)
 
 
-def _order(names: Any, place: str) -> Order:
-    """A backend that has been removed since the file was written is left out."""
-    kept = [name for name in _typed(names, list, place) if str(name) not in backend_list.REMOVED]
+def _parse_order(names: Any, place: str) -> Order:
+    """Checks a list of backends, and leaves out any that was removed after the file was written."""
+    _check_type(names, list, place)
+    kept = [name for name in names if str(name) not in backend_list.REMOVED]
     for name in kept:
-        _one_of(name, backend_list.NAMES, f"each of {place}")
+        _check_choice(name, backend_list.NAMES, f"each of {place}")
     return tuple(kept)
 
 
 def _check_fields(
     value: Any, place: str, required: Collection[str], optional: Collection[str] = ()
 ) -> None:
-    _typed(value, dict, place)
-    if missing := [name for name in required if name not in value]:
-        raise ValueError(f'{place} has no "{missing[0]}"')
+    """Raises unless `value` is an object with every required field, and no unknown one."""
+    _check_type(value, dict, place)
+    for name in required:
+        if name not in value:
+            raise ValueError(f'{place} has no "{name}"')
     for name in value:
-        _one_of(name, (*required, *optional), f"each field of {place}")
+        _check_choice(name, (*required, *optional), f"each field of {place}")
 
 
-def _one_of(value: Any, values: Collection[Any], place: str) -> None:
-    # Python takes true for 1, and 64.0 for 64.
-    if not any(value == one and type(value) is type(one) for one in values):
-        raise _unexpected(place, f"one of {', '.join(map(json.dumps, values))}", value)
+def _check_choice(value: Any, choices: Collection[Any], place: str) -> None:
+    """Raises unless `value` is one of `choices`."""
+    # The types must match too, since Python takes true for 1, and 64.0 for 64.
+    if not any(value == choice and type(value) is type(choice) for choice in choices):
+        raise _unexpected_value(place, f"one of {', '.join(map(json.dumps, choices))}", value)
 
 
-def _typed[T](value: Any, kind: type[T], place: str) -> T:
+def _check_type[T](value: Any, kind: type[T], place: str) -> T:
+    """Returns `value`, or raises if it is not of this type."""
     if not isinstance(value, kind):
         names = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
-        raise _unexpected(place, names[kind], value)
+        raise _unexpected_value(place, names[kind], value)
     return value
 
 
-def _unexpected(place: str, expected: str, value: Any) -> ValueError:
+def _unexpected_value(place: str, expected: str, value: Any) -> ValueError:
     return ValueError(f"expected {place} to be {expected}, got {json.dumps(value)[:60]}")
-
-
-def facts(problem: Problem) -> dict[str, Fact]:
-    """Returns this call's value for each condition that an entry can ask for."""
-    dtype = "16-bit" if problem.dtype.itemsize == 2 else problem.dtype.name
-    if dtype == "float32" and not problem.target.multiplies_full_float32(problem.precision):
-        dtype = "tf32"
-    functions = problem.formula.score_function, problem.formula.mask_function
-    has = (
-        problem.has_bias,
-        any(term.shape for function in functions if function for term in function.term_types),
-        problem.mask.dense is not None,
-        problem.formula.dropout_rate > 0,
-    )
-    is_decoding = problem.is_decoding or problem.serving.is_mixed or problem.serving.is_latent
-    has_8_bits = any(one is not None and one.itemsize == 1 for one in problem.cache_dtypes or ())
-    return {
-        "decoding": is_decoding,
-        "dtype": dtype,
-        "cache": "mixed" if problem.serving.is_mixed else "8-bit" if has_8_bits else "plain",
-        "head_width": _power_of_two(max(64, problem.head_dim, problem.value_size)),
-        "cap": bool(problem.formula.logit_cap),
-        "loads": "+".join(itertools.compress(_LOADS, has)) or "nothing",
-        "grouped": problem.heads > problem.kv_heads,
-        "segment_ids": problem.mask.segment_ids is not None,
-        "length": _power_of_two(problem.kv_len if is_decoding else min(problem.lengths)),
-    }
-
-
-def hold(conditions: Conditions, given: Mapping[str, Fact]) -> bool:
-    """What suits training does not suit decoding, so an entry is for that only if it says so."""
-    conditions = {"decoding": False, **conditions}
-    return all(given[name] in listed(wanted) for name, wanted in conditions.items())
-
-
-def listed(wanted: Fact | list[Fact]) -> list[Fact]:
-    return wanted if isinstance(wanted, list) else [wanted]
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
