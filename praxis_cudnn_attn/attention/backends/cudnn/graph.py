@@ -1,16 +1,21 @@
 """Describes one pass of attention as a graph of cuDNN's, in JSON that `handler.cc` reads.
 
 The description is all that a program holds. It names no address, device or version, so a program
-means the same in any process. The emulator evaluates the same text.
+means the same in any process. The emulator evaluates the same text. Its keys are these:
 
-    tensors     Each has cuDNN's four axes (sequences, heads, positions, size), and lies at some
-                `byte` of one of the call's buffers. With `offsets`, which names another tensor,
-                each sequence starts that many elements in, and not at a multiple of its stride.
-    flags       The mask, if there is no cap.
-    score       Otherwise the steps that turn the `given` scaled product into a logit,
-                and `score_gradient` those that carry a `given` gradient back through them.
-                Each is one of cuDNN's operations, or a BAND, which hides what the flags
-                `causal` and `window` would.
+    type            The dtype of the queries, keys and values.
+    scale           The factor on each product of a query and a key.
+    tensors         Each has cuDNN's four axes (sequences, heads, positions, size), and lies at some
+                    `byte` of one of the call's buffers. With `offsets`, which names another tensor,
+                    each sequence starts that many elements in, and not at a multiple of its stride.
+    flags           The mask, if there is no cap.
+    score           If there is a cap: the steps that turn a scaled product into a masked logit.
+                    Each is one of cuDNN's operations, or a BAND, which hides what the flags
+                    `causal` and `window` would. The steps call their input `given`.
+    score_gradient  The steps that carry a logit's gradient back through those of `score`.
+    constants       Numbers that the steps use, by name.
+    deterministic   In the backward pass: whether to use cuDNN's deterministic algorithm.
+    tokens          In the backward pass of the layout "packed": see `Graph.tokens`.
 """
 
 import dataclasses
@@ -21,18 +26,31 @@ from typing import Any, Literal
 from praxis_cudnn_attn.attention.kernels import round_up
 
 type Json = dict[str, Any]
-type Layout = Literal["whole rows", "padded rows", "packed", "packed, with statistics by slot"]
 
-_TYPES = {"bfloat16": "BFLOAT16", "float16": "HALF"}
+# How a call's sequences lie in its arrays. "Statistics" is cuDNN's word for the log-sum-exp.
+type Layout = Literal[
+    "whole rows",  # each row is one sequence
+    "padded rows",  # each row starts with one sequence, which has a length
+    "packed",  # each slot is one sequence, which has a length and an offset
+    "packed, with statistics by slot",  # the same, but each slot has a whole row of statistics
+]
+
 # In 32-bit words. cuDNN wants each tensor to start at a multiple of 16 bytes.
 TABLE_ALIGNMENT = 4
+
+_CUDNN_TYPES = {"bfloat16": "BFLOAT16", "float16": "HALF"}
+_WORDS_PER_INTEGER = {"INT32": 1, "INT64": 2}
+
+# Among cuDNN's four axes of the logits.
+_QUERY_AXIS = 2
+_KEY_AXIS = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
-    """All that cuDNN's kernels are compiled for."""
+    """Everything that cuDNN's kernels for one call are compiled for."""
 
-    capability: tuple[int, int]
+    capability: tuple[int, int]  # it decides only the workspace, and is not in the JSON
     layout: Layout
     dtype: str
     sequences: int  # the rows, or the slots of a packed call
@@ -50,7 +68,13 @@ class Graph:
 
     @property
     def is_packed(self) -> bool:
+        """Whether the layout is either of the packed ones."""
         return self.layout.startswith("packed")
+
+    @property
+    def has_lengths(self) -> bool:
+        """Whether cuDNN is told how many queries and keys each sequence has."""
+        return self.layout != "whole rows"
 
     @property
     def tokens(self) -> tuple[int, int]:
@@ -59,111 +83,167 @@ class Graph:
 
     @property
     def table(self) -> dict[str, tuple[str, int]]:
-        """The type and length of each list of integers. They share a buffer, in this order."""
-        names = [] if self.layout == "whole rows" else ["q_lengths", "kv_lengths"]
-        lists = dict.fromkeys(names, ("INT32", self.sequences))
-        names = ["q_offsets", "kv_offsets"] * self.is_packed
-        names += ["lse_offsets"] * (self.layout == "packed")
-        return lists | dict.fromkeys(names, ("INT64", self.sequences + 1))
+        """The type and length of each list of integers that the call takes, by the list's name.
+
+        The lists share one buffer, in this order.
+        """
+        lengths = ("INT32", self.sequences)
+        offsets = ("INT64", self.sequences + 1)  # the last one marks the end
+        table = {}
+        if self.has_lengths:
+            table["q_lengths"] = lengths
+            table["kv_lengths"] = lengths
+        if self.is_packed:
+            table["q_offsets"] = offsets
+            table["kv_offsets"] = offsets
+        if self.layout == "packed":
+            table["lse_offsets"] = offsets
+        return table
 
     def as_json(self, *, backward: bool) -> str:
+        """Returns the text that describes one pass."""
         description: Json = {
-            "type": _TYPES[self.dtype],
+            "type": _CUDNN_TYPES[self.dtype],
             "scale": self.scale,
-            "tensors": list(self._tensors(backward)),
+            "tensors": [*self._table_tensors(), *self._array_tensors(backward)],
         }
-        description |= self._score_function(backward) if self.logit_cap else self._flags()
+        if self.logit_cap:
+            description |= self._score_function(self.logit_cap, backward)
+        else:
+            description["flags"] = {"lengths": self.has_lengths, **self._band()}
+            description["constants"] = {}
+
         if backward:
             description["deterministic"] = self.deterministic
-        if backward and self.layout == "packed":
-            description["tokens"] = self.tokens
+            if self.layout == "packed":
+                description["tokens"] = self.tokens
         return json.dumps(description, separators=(",", ":"))
 
-    def _tensors(self, backward: bool) -> Iterator[Json]:
-        """The table comes first, as the first buffer. Each other tensor has a buffer of its own."""
-        word = 0
-        for name, (kind, length) in self.table.items():
-            shape = {"type": kind, "dim": [length, 1, 1, 1], "stride": [1, 1, 1, 1]}
-            yield {"name": name, "buffer": 0, "byte": 4 * word, "is_result": False} | shape
-            word += round_up(length * (2 if kind == "INT64" else 1), TABLE_ALIGNMENT)
+    def _table_tensors(self) -> Iterator[Json]:
+        """Yields a tensor for each of the table's lists. All of them lie in the first buffer."""
+        first_word = 0
+        for name, (integer_type, length) in self.table.items():
+            yield {
+                "name": name,
+                "buffer": 0,
+                "byte": 4 * first_word,
+                "is_result": False,
+                "type": integer_type,
+                "dim": [length, 1, 1, 1],
+                "stride": [1, 1, 1, 1],
+            }
+            first_word += round_up(length * _WORDS_PER_INTEGER[integer_type], TABLE_ALIGNMENT)
 
-        queries = self._rows(self.heads, self.q_len, "q_offsets")
-        keys = self._rows(self.kv_heads, self.kv_len, "kv_offsets")
-        arguments = {"query": queries, "key": keys, "value": keys}
-        results = {"out": queries, "lse": self._statistics()}
+    def _array_tensors(self, backward: bool) -> Iterator[Json]:
+        """Yields the other arguments and then the results, each in a buffer of its own."""
+        query_shape = self._rows_shape(self.heads, self.q_len, offsets="q_offsets")
+        key_shape = self._rows_shape(self.kv_heads, self.kv_len, offsets="kv_offsets")
+        lse_shape = self._lse_shape()
+
+        arguments = {"query": query_shape, "key": key_shape, "value": key_shape}
         if backward:
-            arguments |= results | {"d_out": queries}
-            results = {"d_query": queries, "d_key": keys, "d_value": keys}
-        for buffer, (name, shape) in enumerate((arguments | results).items(), bool(self.table)):
-            yield {"name": name, "buffer": buffer, "byte": 0, "is_result": name in results} | shape
+            arguments |= {"out": query_shape, "lse": lse_shape, "d_out": query_shape}
+            results = {"d_query": query_shape, "d_key": key_shape, "d_value": key_shape}
+        else:
+            results = {"out": query_shape, "lse": lse_shape}
 
-    def _rows(self, heads: int, length: int, offsets: str) -> Json:
+        first_buffer = 1 if self.table else 0
+        for buffer, (name, shape) in enumerate((arguments | results).items(), first_buffer):
+            yield {"name": name, "buffer": buffer, "byte": 0, "is_result": name in results, **shape}
+
+    def _rows_shape(self, heads: int, length: int, offsets: str) -> Json:
+        """Describes a `[B,L,N,H]` array in cuDNN's order of axes, which has the heads before L.
+
+        If the call is packed, the list that `offsets` names says where each sequence starts.
+        """
         size = self.head_dim
-        return {
-            "type": _TYPES[self.dtype],
+        shape: Json = {
+            "type": _CUDNN_TYPES[self.dtype],
             "dim": [self.sequences, heads, length, size],
             "stride": [length * heads * size, size, heads * size, 1],
-        } | ({"offsets": offsets} if self.is_packed else {})
+        }
+        if self.is_packed:
+            shape["offsets"] = offsets
+        return shape
 
-    def _statistics(self) -> Json:
-        heads, length = self.heads, self.q_len
-        shape: Json = {"type": "FLOAT", "dim": [self.sequences, heads, length, 1]}
-        if self.layout != "packed":
-            return shape | {"stride": [heads * length, length, 1, 1]}
-        # They must lie by token. By head, the frontend makes the workspace too small, in silence.
-        return shape | {"stride": [heads * length, 1, heads, 1], "offsets": "lse_offsets"}
+    def _lse_shape(self) -> Json:
+        """Describes the log-sum-exp: `[B,T,N]` in the layout "packed", else `[sequences,N,T]`."""
+        shape: Json = {"type": "FLOAT", "dim": [self.sequences, self.heads, self.q_len, 1]}
+        if self.layout == "packed":
+            # Each token's heads must lie together. If each head's tokens did, the frontend would
+            # make the workspace too small, and give no error.
+            shape["stride"] = [self.heads * self.q_len, 1, self.heads, 1]
+            shape["offsets"] = "lse_offsets"
+        else:
+            shape["stride"] = [self.heads * self.q_len, self.q_len, 1, 1]
+        return shape
 
     def _band(self) -> Json:
+        """Describes the band about the diagonal that the causal flag and the window leave."""
         band: Json = {"causal": self.causal}
         if self.left_window is not None:
             band["window"] = self.left_window + 1  # cuDNN counts the query's own position
         return band
 
-    def _flags(self) -> Json:
-        return {"flags": {"lengths": bool(self.table), **self._band()}, "constants": {}}
+    def _score_function(self, cap: float, backward: bool) -> Json:
+        """Describes `cap * tanh(product / cap)` and the mask as steps on each logit.
 
-    def _score_function(self, backward: bool) -> Json:
-        """cuDNN takes no flag beside a score function, so the mask is a part of it.
-
-        cuDNN picks its kernel, and finds the tiles to skip, by matching patterns. So the lengths
-        have the steps and types that the frontend gives to their flag, and the band is its own.
+        cuDNN takes no flag beside a score function, so the mask must be a part of it. cuDNN picks
+        its kernel, and finds the tiles to skip, by matching patterns. So the lengths get exactly
+        the steps and types that NVIDIA's frontend gives to their flag, and the band is left to the
+        frontend's own function.
         """
-        assert self.logit_cap
-        constants = {"cap": self.logit_cap, "one_over_cap": 1 / self.logit_cap}
         score = _Steps()
-        tanh = score.add("TANH_FWD", score.add("MUL", "given", "one_over_cap"))
+        over_cap = score.add("MUL", "given", "one_over_cap")
+        tanh = score.add("TANH_FWD", over_cap)
         logit = score.add("MUL", tanh, "cap")
-        if self.table:
-            has_query = score.test("CMP_LT", score.position(logit, axis=2), "q_lengths")
-            has_key = score.test("CMP_LT", score.position(logit, axis=3), "kv_lengths")
-            is_inside = score.test("LOGICAL_AND", has_query, has_key)
+
+        if self.has_lengths:
+            query_index = score.add_index(logit, _QUERY_AXIS)
+            has_query = score.add_test("CMP_LT", query_index, "q_lengths")
+            key_index = score.add_index(logit, _KEY_AXIS)
+            has_key = score.add_test("CMP_LT", key_index, "kv_lengths")
+            is_inside = score.add_test("LOGICAL_AND", has_query, has_key)
             logit = score.add("BINARY_SELECT", logit, "minus_infinity", is_inside)
         if self.causal or self.left_window is not None:
             score.add("BAND", logit, **self._band())
-        if not backward:
-            return {"constants": constants, "score": score.steps}
-        # Times 1 - tanh². Ampere's engine has no operation for that.
-        gradient = _Steps("gradient_")
-        gradient.add("SUB", "given", gradient.add("MUL", gradient.add("MUL", tanh, tanh), "given"))
-        return {"constants": constants, "score": score.steps, "score_gradient": gradient.steps}
+
+        description = {"constants": {"cap": cap, "one_over_cap": 1 / cap}, "score": score.steps}
+        if backward:
+            description["score_gradient"] = _cap_gradient_steps(tanh)
+        return description
+
+
+def _cap_gradient_steps(tanh: str) -> list[Json]:
+    """Returns the steps that multiply a gradient by 1 - tanh². `tanh` names a step of the score.
+
+    They are spelt out because Ampere's engine has no operation for the derivative of tanh.
+    """
+    gradient = _Steps(prefix="gradient_")
+    tanh_squared = gradient.add("MUL", tanh, tanh)
+    times_gradient = gradient.add("MUL", tanh_squared, "given")
+    gradient.add("SUB", "given", times_gradient)
+    return gradient.steps
 
 
 @dataclasses.dataclass
 class _Steps:
-    """Operations on each logit, by cuDNN's names. Each method returns the name of its result."""
+    """A list of operations on each logit. Each method adds one, and returns its result's name."""
 
-    prefix: str = ""
+    prefix: str = ""  # keeps these names apart from those of another list
     steps: list[Json] = dataclasses.field(default_factory=list)
 
-    def add(self, mode: str, *inputs: str, **settings: Any) -> str:
+    def add(self, mode: str, *inputs: str, dtype: str = "FLOAT", **settings: Any) -> str:
+        """Adds the operation that cuDNN calls `mode`, which computes and returns `dtype`."""
         name = f"{self.prefix}{mode.lower()}_{len(self.steps)}"
-        step = {"name": name, "mode": mode, "inputs": inputs, "type": "FLOAT"}
-        self.steps.append(step | {"computed_as": "FLOAT"} | settings)
+        step = {"name": name, "mode": mode, "inputs": inputs, "type": dtype, "computed_as": dtype}
+        self.steps.append(step | settings)
         return name
 
-    def test(self, mode: str, *inputs: str) -> str:
-        return self.add(mode, *inputs, type="BOOLEAN", computed_as="BOOLEAN")
+    def add_test(self, mode: str, *inputs: str) -> str:
+        """Adds an operation whose result is a boolean."""
+        return self.add(mode, *inputs, dtype="BOOLEAN")
 
-    def position(self, logit: str, axis: int) -> str:
-        """Within the sequence: of the query for axis 2, and of the key for axis 3."""
-        return self.add("GEN_INDEX", logit, axis=axis, type="INT32", computed_as="INT32")
+    def add_index(self, logit: str, axis: int) -> str:
+        """Adds the position of the logit's query or key within its sequence."""
+        return self.add("GEN_INDEX", logit, dtype="INT32", axis=axis)

@@ -1,4 +1,7 @@
-"""cuDNN's calls that JAX can make. Both passes go through `jax.nn.dot_product_attention`."""
+"""Calls cuDNN through `jax.nn.dot_product_attention`, in both passes.
+
+"Statistics" is cuDNN's word for the log-sum-exp.
+"""
 
 import dataclasses
 import functools
@@ -10,10 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
 from praxis_cudnn_attn.attention.backends import base
-from praxis_cudnn_attn.attention.kernels import (
-    Kernel,
-    per_row,
-)
+from praxis_cudnn_attn.attention.kernels import Kernel, per_row
 from praxis_cudnn_attn.attention.target import Target
 from praxis_cudnn_attn.attention.types import (
     EMPTY_ROW_LSE,
@@ -33,12 +33,16 @@ _NO_STATISTICS = "this JAX does not share cuDNN's softmax statistics"
 
 @dataclasses.dataclass
 class PublicCall(Kernel):
-    """One cuDNN call, over sizes that it accepts.
+    """One cuDNN call through JAX's function, on operands whose sizes cuDNN accepts.
 
-    JAX's function returns the log-sum-exp only in 16 bits, and has no argument that takes one.
-    But its pullback is a pytree, whose leaves hold the output and the float32 log-sum-exp. The
-    forward pass reads them there. The backward pass puts the caller's in their place, after which
-    nothing uses its own forward kernel, and the compiler removes that.
+    That function returns the log-sum-exp only in 16 bits, and has no argument that takes one. But
+    the pullback that `jax.vjp` gives for it is a pytree, whose leaves hold the output and the
+    float32 log-sum-exp. Our forward pass reads them there. Our backward pass makes a new pullback,
+    and puts the saved output and log-sum-exp in their place. Nothing then uses the forward kernel
+    that came with that pullback, so the compiler removes it.
+
+    If a version of JAX keeps other leaves, the pullback is used as it is, and the backward pass
+    repeats the forward kernel.
     """
 
     problem: Problem
@@ -49,26 +53,32 @@ class PublicCall(Kernel):
 
     def forward(self, operands: Operands) -> Result:
         if not shares_statistics(self.problem.target):
-            # A finite log-sum-exp says that each query saw a key. Calls that need more are refused.
-            out = self._attend(*_arrays(operands))
-            return Result(
-                out, LogSumExp.of(jnp.zeros_like(out[..., 0], jnp.float32).swapaxes(1, 2))
-            )
-        out, pullback = jax.vjp(self._attend, *_arrays(operands))
+            out = self._attend(*_differentiable_arrays(operands))
+            # Any finite number says that each query saw a key. `refusals` turns away the calls that
+            # need the true one.
+            placeholder_lse = jnp.zeros_like(out[..., 0], jnp.float32).swapaxes(1, 2)
+            return Result(out, LogSumExp.of(placeholder_lse))
+
+        out, pullback = jax.vjp(self._attend, *_differentiable_arrays(operands))
         (lse,) = (leaf for leaf in jax.tree.leaves(pullback) if _is_lse(leaf, out))
         return Result(out, LogSumExp.of(lse))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        out, pullback = jax.vjp(self._attend, *_arrays(operands))
+        out, pullback = jax.vjp(self._attend, *_differentiable_arrays(operands))
         if not shares_statistics(self.problem.target):
-            return Grads(
-                *pullback(jnp.where(per_row(saved.lse.peak == EMPTY_ROW_LSE), 0, saved.d_out))
-            )
+            sees_nothing = per_row(saved.lse.peak == EMPTY_ROW_LSE)
+            d_out = jnp.where(sees_nothing, 0, saved.d_out)
+            return Grads(*pullback(d_out))
 
-        def replaced(leaf: Array) -> Array:
-            return saved.out if leaf is out else saved.lse.whole if _is_lse(leaf, out) else leaf
+        def swap_in_saved(leaf: Array) -> Array:
+            if leaf is out:
+                return saved.out
+            if _is_lse(leaf, out):
+                return saved.lse.whole
+            return leaf
 
-        return Grads(*jax.tree.map(replaced, pullback)(saved.d_out))
+        pullback_from_saved = jax.tree.map(swap_in_saved, pullback)
+        return Grads(*pullback_from_saved(saved.d_out))
 
     def _attend(self, query: Array, key: Array, value: Array, bias: Array | None) -> Array:
         q_lengths, kv_lengths = self.lengths or (None, None)
@@ -87,18 +97,20 @@ class PublicCall(Kernel):
         )
 
 
-def _arrays(operands: Operands) -> tuple[Array, Array, Array, Array | None]:
+def _differentiable_arrays(operands: Operands) -> tuple[Array, Array, Array, Array | None]:
     return operands.query, operands.key, operands.value, operands.bias
 
 
-def refusals(problem: Problem, needs_statistics_for: str | None) -> Iterator[Refusal]:
-    if needs_statistics_for and not shares_statistics(problem.target):
-        yield base.not_installed(f"{_NO_STATISTICS}, which {needs_statistics_for} needs")
+def refusals(problem: Problem, feature_that_needs_lse: str | None) -> Iterator[Refusal]:
+    """Yields a refusal if a feature needs the log-sum-exp, and this JAX does not share it."""
+    if feature_that_needs_lse and not shares_statistics(problem.target):
+        yield base.not_installed(f"{_NO_STATISTICS}, which {feature_that_needs_lse} needs")
 
 
-def caveat(target: Target) -> str:
+def caveat(target: Target) -> str | None:
+    """Returns a warning for the log if the backward pass must repeat the forward kernel."""
     if shares_statistics(target):
-        return ""
+        return None
     return f"the backward pass repeats the forward kernel, since {_NO_STATISTICS}"
 
 
@@ -109,26 +121,35 @@ def shares_statistics(target: Target) -> bool:
 
 @functools.cache
 def _probe(public_call: Callable[..., Array], target: Target) -> bool:
-    found = []
+    """Traces a small call, and says whether its pullback adds only the output and log-sum-exp.
 
-    def trace(*inputs: Array) -> None:
+    Anything else that the forward kernel left there would not be replaced in the backward pass.
+    """
+    verdicts = []  # a traced function cannot return a Python bool
+
+    def examine_pullback(*inputs: Array) -> None:
         out, pullback = jax.vjp(functools.partial(public_call, implementation="cudnn"), *inputs)
-        kept = [
-            leaf
-            for leaf in jax.tree.leaves(pullback)
-            if leaf.size and not any(leaf is one for one in inputs)
-        ]
-        # Anything else that the forward kernel had left there would not be replaced.
-        kinds = sorted((leaf is out, _is_lse(leaf, out)) for leaf in kept)
-        found.append(kinds == [(False, True), (True, False)])
+        kinds = []
+        for leaf in jax.tree.leaves(pullback):
+            if leaf.size == 0 or any(leaf is array for array in inputs):
+                continue
+            if leaf is out:
+                kinds.append("out")
+            elif _is_lse(leaf, out):
+                kinds.append("lse")
+            else:
+                kinds.append("other")
+        verdicts.append(sorted(kinds) == ["lse", "out"])
 
     # No two axes have the same size, so that the order of the statistics' axes is checked too.
-    query, key = (jax.ShapeDtypeStruct((3, size, 2, 64), jnp.bfloat16) for size in (128, 256))
+    query = jax.ShapeDtypeStruct((3, 128, 2, 64), jnp.bfloat16)
+    key = jax.ShapeDtypeStruct((3, 256, 2, 64), jnp.bfloat16)
     with target.in_force():
-        jax.eval_shape(trace, query, key, key)
-    return found[0]
+        jax.eval_shape(examine_pullback, query, key, key)
+    return verdicts[0]
 
 
 def _is_lse(leaf: Any, out: Array) -> bool:
+    """Whether a leaf of the pullback has the dtype and shape of this output's log-sum-exp."""
     batch, q_len, heads, _ = out.shape
     return bool(leaf.dtype == jnp.float32 and leaf.shape == (batch, heads, q_len))
