@@ -1,4 +1,9 @@
-"""What a backend is. It answers two questions about a problem: why not, and which branches."""
+"""The interface that every backend implements, and the refusals that several of them share.
+
+A `Backend` answers two questions about a problem while it is traced. `refusals` gives the reasons
+why it cannot take the problem. If there are none, `branches` gives its ways to run it. Each
+`Branch` can then test a `Share` of the actual data, and build a `Kernel` for it.
+"""
 
 import abc
 import dataclasses
@@ -17,18 +22,19 @@ from praxis_cudnn_attn.attention.tuning import Tuned
 from praxis_cudnn_attn.attention.types import Operands, Problem, Refusal
 from praxis_cudnn_attn.compat.private import SUPPORTED_VERSIONS, Private, first_missing
 
-# Taken as the package's function loads, since a user may then put that function in its place.
+# JAX's own function. It is saved on import, since a user may later replace it with ours.
 JAX_ATTENTION = jax.nn.dot_product_attention
 
-# Spelt out, so that a field that is added to `Mask` joins no backend until someone adds it here.
+# Groups of `Mask`'s fields, for `Backend.mask_parts`. They are spelt out, so that no backend claims
+# to read a new field until someone adds it here.
 POSITIONS = frozenset({"causal", "window", "prefix", "q_offset"})
 DOCUMENTS = frozenset({"segment_ids", "kv_segment_ids", "q_padding", "kv_padding", "kv_lengths"})
 
-_PLATFORMS = {"cuda": "an NVIDIA GPU", "tpu": "a TPU"}
+_DEVICE_DESCRIPTIONS = {"cuda": "an NVIDIA GPU", "tpu": "a TPU"}
 
 
 class Share(NamedTuple):
-    """What one kernel is built for: a device's share of a call, or a part of that share.
+    """The data that one kernel is built for: a device's share of a call, or a part of that.
 
     Read sizes from `operands`, and the mask's parts from `mask`. Under `vmap`, on a ring, and where
     the compiler divides the work, they are not those of `problem`.
@@ -39,13 +45,15 @@ class Share(NamedTuple):
     mask: Mask
     analysis: Analysis
     operands: Operands
-    prepare: Prepare  # switches again, for a kernel that cuts its share into parts
+    prepare: Prepare  # builds the route's kernel for a part, if a kernel cuts its share up
     is_one_of_several: bool  # whether the program holds other branches too
 
     def documents(self, causal: bool) -> Documents:
+        """Reads the mask, without its window, as documents that all are or all are not causal."""
         return self.analysis.as_documents(self.mask, causal=causal)
 
     def unused_keys(self) -> Array | None:
+        """Returns `[#B,#N,S]` flags for the keys that no query sees, or None if there are none."""
         return self.analysis.unused_keys(self.mask)
 
 
@@ -53,16 +61,17 @@ class Share(NamedTuple):
 class Branch:
     """One way to run a call on a backend, such as cuDNN on packed rows.
 
-    A branch is part of `jit`'s cache key, so its functions must be made once, as a module's are.
+    A branch is part of `jit`'s cache key, and its functions are compared by identity. So they must
+    be defined once, such as at the top level of a module, and not anew for each call.
 
     Attributes:
       backend: The name of the backend whose kernel it builds.
       kernel: Builds that kernel, once for each pass.
       fits: Whether the kernel is exact on this data. A plain bool settles that while tracing.
         None if it takes any data.
-      label: Tells it from its backend's other branches, in reports.
+      label: The name that sets it apart from its backend's other branches, in reports.
       words: Phrases that tell the log how the mask reaches the kernel.
-      most_documents: For each row, on average, if there is a limit.
+      most_documents: How many documents it takes for each row, on average. None for any number.
       refusal: Why it must be left out, although its backend takes the problem.
       is_built_early: Whether `kernel` runs before the switch, and not inside the branch.
       is_gapless: Whether it fits only data in which every query sees a key.
@@ -72,7 +81,7 @@ class Branch:
     kernel: Callable[[Share], Kernel] = dataclasses.field(repr=False)
     fits: Callable[[Share], Array | bool] | None = dataclasses.field(default=None, repr=False)
     label: str = ""
-    # These follow from the problem, so they need be no part of any cache's key.
+    # The next three follow from the problem, so they need not be part of any cache's key.
     words: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
     most_documents: int | None = dataclasses.field(default=None, compare=False, repr=False)
     refusal: Refusal | None = dataclasses.field(default=None, compare=False, repr=False)
@@ -84,28 +93,32 @@ class Branch:
 
 
 class Backend(abc.ABC):
-    """One library's attention. Whatever it does not declare, it is never given.
+    """One library's attention. It is never given anything that it does not declare.
 
-    A fused one is two passes around a log-sum-exp, and builds no T×S array of logits. Gradients,
-    the extra logit, meshes, `vmap` and remat are all added around those two passes. A slot that no
-    query of its key head sees may hold anything: see `analysis.find_unused_keys`.
+    A fused backend supplies two passes around a log-sum-exp, and builds no T×S array of logits.
+    Gradients, the extra logit, meshes, `vmap` and remat are all added around those two passes.
+
+    A key or value may hold anything, even NaN, if no query of its key head sees it. A backend must
+    keep that out of its results: see `analysis.find_unused_keys`.
 
     Attributes:
       name: Its key in the list of backends.
       platform: JAX's name for the devices that it runs on, or None for any.
       dtypes: The dtypes of queries that it takes, the usual one first; or None for any.
-      features: What it takes, of these. The extra logit needs nothing from a backend.
+      features: Which of the following it supports. The extra logit needs nothing from a backend.
         "bias", "logit_cap" and "dropout".
-        "functions", of the score or the mask. Without it, a compact bias comes as an array.
-        "value_size", apart from the keys'. Without it, all heads are padded to one size.
+        "functions": score and mask functions. Without it, a compact bias comes as an array.
+        "value_size": values of another size than the keys. Without it, both are padded to one size.
         "cache": keys and values in their own dtype or in any `Cache`, which it reads in place.
         "max_logit": the peak of its log-sum-exp is the largest logit.
-        "symbolic_batch", as `jax.export` has.
+        "symbolic_batch": a batch whose size is symbolic, as under `jax.export`.
       mask_parts: The fields of `Mask` that it reads. None, which only a backend that is not fused
         may declare, means that it calls `to_dense` on the whole mask, and so follows any field.
         `mask_mod` is never listed: it arrives as `Formula.mask_function`, and needs "functions".
-      private_imports: It declines if one of these has moved.
+      private_imports: The private names of other libraries that it needs. It refuses every problem
+        if one of them has moved.
       skips_hidden_tiles: Whether a mask that hides everything costs it next to nothing.
+      is_fused: Whether it has kernels. One that does not builds the whole matrix of logits.
     """
 
     name: ClassVar[str]
@@ -121,7 +134,7 @@ class Backend(abc.ABC):
         return self.name
 
     def as_received(self, problem: Problem) -> Problem:
-        """The problem in the form that this backend gets it: see `features`."""
+        """Returns the problem as this backend would get it, adapted to its `features`."""
         if problem.has_compact_bias and "functions" not in self.features:
             formula = dataclasses.replace(problem.formula, score_function=None)
             problem = dataclasses.replace(
@@ -135,29 +148,40 @@ class Backend(abc.ABC):
         return problem
 
     def refusals(self, problem: Problem) -> list[Refusal]:
-        """Every reason why this backend cannot give the exact result. Empty if it can."""
+        """Returns the reasons why this backend cannot give the exact result. Empty if it can."""
         if self.platform and self.platform != problem.target.platform:
-            return [wrong_device(problem, _PLATFORMS.get(self.platform, self.platform))]
-        sizes = problem.q_len, problem.kv_len, problem.heads, problem.head_dim
-        sizes += () if "symbolic_batch" in self.features else (problem.batch,)  # type: ignore[assignment]
-        if self.is_fused and any(map(jax.export.is_symbolic_dim, sizes)):
+            needed = _DEVICE_DESCRIPTIONS.get(self.platform, self.platform)
+            return [wrong_device(problem, needed)]
+        if self.is_fused and self._has_unsupported_symbolic_size(problem):
             return [Refusal("a size is symbolic", "export with fixed sizes", about="export")]
-        found = [*self._undeclared(problem), *self.limits(problem)]
-        # Only `limits` knows how to load a library safely, and on a wrong device it does not.
-        is_loaded = all(refusal.about not in ("device", "installation") for refusal in found)
-        if is_loaded and (name := first_missing(self.private_imports)):
-            found.append(not_installed(f"{name} cannot be imported"))
-        return found
+
+        refusals = [*self._undeclared_needs(problem), *self.limits(problem)]
+
+        # Looking up a private name imports its library. Only `limits` knows how to load that
+        # safely, and it has not done so if it objects to the device or to the installation.
+        is_loaded = all(refusal.about not in ("device", "installation") for refusal in refusals)
+        if is_loaded:
+            missing = first_missing(self.private_imports)
+            if missing:
+                refusals.append(not_installed(f"{missing} cannot be imported"))
+        return refusals
 
     def limits(self, problem: Problem) -> Iterable[Refusal]:
-        """The refusals that the attributes above cannot express."""
+        """Returns any refusals that the class's attributes cannot express, such as of a size."""
         return ()
 
     @abc.abstractmethod
     def branches(self, problem: Problem) -> Iterable[Branch]:
-        """The ways to run a problem that it does not refuse. The first that fits the data runs."""
+        """Returns the ways to run a problem that it takes. The first that fits the data runs."""
 
-    def _undeclared(self, problem: Problem) -> Iterator[Refusal]:
+    def _has_unsupported_symbolic_size(self, problem: Problem) -> bool:
+        sizes = [problem.q_len, problem.kv_len, problem.heads, problem.head_dim]
+        if "symbolic_batch" not in self.features:
+            sizes.append(problem.batch)
+        return any(jax.export.is_symbolic_dim(size) for size in sizes)
+
+    def _undeclared_needs(self, problem: Problem) -> Iterator[Refusal]:
+        """Yields a refusal for each feature, dtype or mask field that the backend lacks."""
         formula = problem.formula
         if problem.has_bias and "bias" not in self.features:
             yield Refusal("it takes no bias", "pass none", changes_maths=True, about="bias")
@@ -172,8 +196,9 @@ class Backend(abc.ABC):
         if formula.returns_max_logit and "max_logit" not in self.features:
             yield Refusal("it does not give the largest logit", about="functions")
         if problem.is_served and "cache" not in self.features:
-            what = "page table" if problem.page_size else "scales, latent cache or mixed batch"
-            yield Refusal(f"it takes no {what}", about="decoding")
+            form = "page table" if problem.page_size else "scales, latent cache or mixed batch"
+            yield Refusal(f"it takes no {form}", about="decoding")
+
         if self.dtypes and problem.dtype.name not in self.dtypes:
             yield _wrong_dtype(problem, self.dtypes)
         if self.mask_parts is not None:
@@ -182,16 +207,20 @@ class Backend(abc.ABC):
 
 
 def wrong_device(problem: Problem, needed: str) -> Refusal:
+    """Returns the refusal of a backend that needs another device, such as "a TPU"."""
     reason = f"it needs {needed}, and the device is {problem.target}"
     return Refusal(reason, "run on one", about="device")
 
 
 def not_installed(reason: str, remedy: str = SUPPORTED_VERSIONS) -> Refusal:
+    """Returns the refusal for a library or tool that is missing, broken or of the wrong version."""
     return Refusal(reason, remedy, about="installation")
 
 
 def head_limit(problem: Problem, limit: int) -> Iterator[Refusal]:
-    if (size := max(problem.head_dim, problem.value_size)) > limit:
+    """Yields a refusal if the head size of the keys or of the values is over `limit`."""
+    size = max(problem.head_dim, problem.value_size)
+    if size > limit:
         reason = f"its head size is at most {limit} on {problem.target.name}, not {size}"
         remedy = "use backend='blockwise', which takes any size"
         if problem.head_dim > problem.value_size and not problem.serving.is_latent:
@@ -200,6 +229,7 @@ def head_limit(problem: Problem, limit: int) -> Iterator[Refusal]:
 
 
 def no_query_offset(problem: Problem) -> Iterator[Refusal]:
+    """Yields a refusal if the mask has a query offset, for a backend that cannot apply one."""
     if problem.mask.q_offset is None:
         return
     if problem.on_ring:
@@ -210,6 +240,7 @@ def no_query_offset(problem: Problem) -> Iterator[Refusal]:
 
 
 def _wrong_dtype(problem: Problem, dtypes: tuple[str, ...]) -> Refusal:
+    """Returns the refusal of a dtype, with a remedy that depends on where the dtype came from."""
     takes = f"it takes only {' or '.join(dtypes)}"
     if problem.options.attention_dtype is not None:  # casting the inputs would change nothing
         reason = f"{takes}, and attention_dtype is {problem.dtype}"

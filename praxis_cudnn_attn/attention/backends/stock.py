@@ -1,4 +1,4 @@
-"""Attention that builds the whole T×S matrix, and that JAX differentiates by itself.
+"""The backend that builds the whole T×S matrix of logits, and that JAX differentiates by itself.
 
 Where this backend is chosen, a Praxis layer calls its own base class instead, unless it supplies a
 mask or score function.
@@ -22,6 +22,8 @@ from praxis_cudnn_attn.attention.types import Formula, LogSumExp, Operands, Prob
 
 
 class Stock(Backend):
+    """Unfused attention, for any device, dtype and mask. It has no kernel: `attend` runs it."""
+
     name = "stock"
     features = frozenset(
         {"bias", "logit_cap", "dropout", "value_size", "functions", "cache", "max_logit"}
@@ -41,9 +43,14 @@ def _no_kernel(share: Share) -> NoReturn:
 
 
 def allowed(formula: Formula, mask: Mask, lengths: tuple[int, int], terms: Sequence[Term]) -> Array:
-    """True where a query sees a key. `terms` are those of the mask function."""
-    found = mask.to_dense(*lengths)
-    return found & formula.mask_function.allowed(terms) if formula.mask_function else found
+    """Returns an array that is True where the mask and the mask function let a query see a key.
+
+    `terms` are those of the mask function.
+    """
+    by_mask = mask.to_dense(*lengths)
+    if formula.mask_function:
+        return by_mask & formula.mask_function.allowed(terms)
+    return by_mask
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -54,59 +61,115 @@ def attend(
     extra_logit: Float[Array, " N"] | None,
     dropout_key: Array | None,
 ) -> Result:
-    """The log-sum-exp is that of the keys, without the extra logit."""
-    formula, operands = problem.formula, operands.as_plain_rows()
-    if (starts := operands.cache.query_starts) is not None:
-        return _as_padded_rows(problem, mask, operands._replace(cache=Cache()), extra_logit, starts)
-    seen = allowed(formula, mask, operands.lengths, operands.mask_terms)
-    if formula.mask_function or (
-        masks.parts(mask) and not masks.sees_itself(mask, *operands.lengths)
-    ):
-        operands = operands.without_keys(~seen.any(axis=2))
-    cast = operands.map_rows(lambda rows: rows.astype(problem.dtype))
-    query, key, value = cast.query, cast.key, cast.value
-    (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, value_dim) = query.shape, value.shape
-    groups = kv_heads, heads // kv_heads  # query heads that share keys read them once
+    """Computes attention from the whole matrix of logits.
 
-    wide = jnp.promote_types(problem.dtype, jnp.float32)
-    query = query.reshape(batch, q_len, *groups, head_dim)
-    products = jnp.einsum("btkgh,bskh->bkgts", query, key, preferred_element_type=wide)
+    Args:
+      problem: Gives the formula, and the dtype in which to compute.
+      mask: Which keys each query sees, apart from any mask function.
+      operands: The arrays. Keys and values may be in any `Cache`.
+      extra_logit: For each head, one more logit in the softmax's denominator.
+      dropout_key: The random key for dropout, or None for no dropout.
+
+    Returns:
+      The output, and the log-sum-exp of the keys' logits alone, without the extra logit.
+    """
+    formula = problem.formula
+    operands = operands.as_plain_rows()
+    query_starts = operands.cache.query_starts
+    if query_starts is not None:
+        operands = operands._replace(cache=Cache())
+        return _attend_mixed_batch(problem, mask, operands, extra_logit, query_starts)
+
+    is_seen = allowed(formula, mask, operands.lengths, operands.mask_terms)
+    if _may_leave_keys_unused(formula, mask, operands.lengths):
+        operands = operands.without_keys(~is_seen.any(axis=2))
+    operands = operands.map_rows(lambda rows: rows.astype(problem.dtype))
+
+    logits = _masked_logits(problem, operands, is_seen)
+    probs, lse = _softmax(logits, extra_logit)
+    if dropout_key is not None:
+        keep_rate = 1 - formula.dropout_rate
+        shape = probs.shape[2:] if formula.shares_dropout else probs.shape
+        probs *= jax.random.bernoulli(dropout_key, keep_rate, shape) / keep_rate
+    return Result(_weighted_values(probs, operands.value), lse)
+
+
+def _may_leave_keys_unused(formula: Formula, mask: Mask, lengths: tuple[int, int]) -> bool:
+    """Whether there may be keys that no query sees, which must be zeroed in case they hold NaN."""
+    if formula.mask_function:
+        return True
+    return bool(masks.parts(mask)) and not masks.sees_itself(mask, *lengths)
+
+
+def _masked_logits(problem: Problem, operands: Operands, is_seen: Array) -> Float[Array, "B N T S"]:
+    """Returns the logits in float32 or wider, with minus infinity for those that are hidden."""
+    formula = problem.formula
+    batch, q_len, heads, head_dim = operands.query.shape
+    _, kv_len, kv_heads, _ = operands.value.shape
+    wide_dtype = jnp.promote_types(problem.dtype, jnp.float32)
+
+    # The query heads that share a key head form a group, so that the keys need not be repeated.
+    query = operands.query.reshape(batch, q_len, kv_heads, heads // kv_heads, head_dim)
+    products = jnp.einsum(
+        "btkgh,bskh->bkgts", query, operands.key, preferred_element_type=wide_dtype
+    )
     logits = scaled(products.reshape(batch, heads, q_len, kv_len), formula.scale)
     if operands.bias is not None:
         logits += operands.bias
-    seen = jnp.broadcast_to(seen, logits.shape)
+
+    is_seen = jnp.broadcast_to(is_seen, logits.shape)
     if formula.score_function:
-        logits = formula.score_function.scores(logits, operands.score_terms, seen)
-    logits = jnp.where(seen, logits, 0)  # a hidden NaN would spoil the cap's gradient
+        logits = formula.score_function.scores(logits, operands.score_terms, is_seen)
+    logits = jnp.where(is_seen, logits, 0)  # a hidden NaN would spoil the cap's gradient
     if formula.logit_cap:
         logits = formula.logit_cap * jnp.tanh(logits / formula.logit_cap)
-    logits = jnp.where(seen, logits, -jnp.inf)
+    return jnp.where(is_seen, logits, -jnp.inf)
 
+
+def _softmax(logits: Array, extra_logit: Array | None) -> tuple[Array, LogSumExp]:
+    """Returns the probabilities, and the log-sum-exp without the extra logit.
+
+    A query that sees nothing gets probabilities of 0.
+    """
     # Subtracting a log-sum-exp would not do: beside a logit of -1e9, the log is lost in rounding.
     peak = jax.lax.stop_gradient(jnp.max(logits, -1, initial=-jnp.inf))
     is_empty = jnp.isneginf(peak)
-    level = jnp.where(is_empty, 0, peak)
-    weights = jnp.exp(logits - level[..., None])
+    shift = jnp.where(is_empty, 0, peak)
+    weights = jnp.exp(logits - shift[..., None])
     total = jnp.where(is_empty, 1, weights.sum(axis=-1))
-    probs, lse = weights / total[..., None], LogSumExp(peak, jnp.log(total))
+    probs = weights / total[..., None]
+    lse = LogSumExp(peak, jnp.log(total))
+
     if extra_logit is not None:
-        probs *= jax.nn.sigmoid(level - extra_logit[:, None] + lse.rest)[..., None]
-    if dropout_key is not None:
-        keep, shape = 1 - formula.dropout_rate, probs.shape[2 * formula.shares_dropout :]
-        probs *= jax.random.bernoulli(dropout_key, keep, shape) / keep
-    probs = probs.astype(value.dtype).reshape(batch, *groups, q_len, kv_len)
+        # The keys' part of the larger denominator is exp(lse) / (exp(lse) + exp(extra_logit)).
+        probs *= jax.nn.sigmoid(shift - extra_logit[:, None] + lse.rest)[..., None]
+    return probs, lse
+
+
+def _weighted_values(
+    probs: Float[Array, "B N T S"], value: Float[Array, "B S K V"]
+) -> Float[Array, "B T N V"]:
+    batch, heads, q_len, _ = probs.shape
+    _, kv_len, kv_heads, value_dim = value.shape
+    probs = probs.astype(value.dtype).reshape(batch, kv_heads, heads // kv_heads, q_len, kv_len)
     out = jnp.einsum("bkgts,bskv->btkgv", probs, value)
-    return Result(out.reshape(batch, q_len, heads, value_dim), lse)
+    return out.reshape(batch, q_len, heads, value_dim)
 
 
-def _as_padded_rows(
+def _attend_mixed_batch(
     problem: Problem, mask: Mask, operands: Operands, extra_logit: Array | None, starts: Array
 ) -> Result:
-    """A mixed batch."""
-    place = jnp.arange(problem.q_len, dtype=jnp.int32)[None]
-    query = jnp.take(operands.query[0], starts[:-1, None] + place, axis=0, mode="clip")
-    mask = masks.hide_queries(mask, place >= jnp.diff(starts)[:, None])
+    """Runs a mixed batch, in which the queries of all rows lie end to end from these `starts`.
+
+    Each row's queries are copied to a padded row of their own, and the results are gathered back.
+    """
+    position = jnp.arange(problem.q_len, dtype=jnp.int32)[None]
+    query = jnp.take(operands.query[0], starts[:-1, None] + position, axis=0, mode="clip")
+    is_padding = position >= jnp.diff(starts)[:, None]
+    mask = masks.hide_queries(mask, is_padding)
     out, lse = attend(problem, mask, operands._replace(query=query), extra_logit, None)
+
     row, place, is_unused = Tokens.of(starts, problem.q_len)
     lse = LogSumExp(*(part[row, :, place].T[None] for part in lse))
-    return Result(out[row, place][None], lse.only(~is_unused[None, None], -jnp.inf))
+    out = out[row, place][None]
+    return Result(out, lse.only(~is_unused[None, None], -jnp.inf))
