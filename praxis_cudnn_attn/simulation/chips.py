@@ -1,4 +1,4 @@
-"""The data sheets of the chips that can be simulated. It imports no JAX."""
+"""The data sheets of the chips that can be simulated. This file does not import JAX."""
 
 import dataclasses
 
@@ -10,32 +10,70 @@ _TPU_MEMORY_GIB = {"v6e": 31.25}
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
-    """The data sheet figures that XLA needs to compile for a GPU."""
+    """The figures from a GPU's data sheet, for compiling and for estimating times."""
 
     product: str
-    capability: tuple[int, int]
+    capability: tuple[int, int]  # CUDA's compute capability
     multiprocessors: int
-    lanes: int
-    shared_kib: int
+    lanes: int  # floating-point units in each multiprocessor
+    shared_kib: int  # shared memory in each multiprocessor
     l2_mib: int
     clock_ghz: float
-    bandwidth_gb: int
+    bandwidth_gb: int  # of the memory, per second
     memory_gib: int  # what CUDA reports, rounded down, which is a little less than the name says
     teraflops: int = 0  # of dense products in 16 bits
 
     def flops_a_second(self, bits: int) -> float:
-        """TF32 has half the rate of 16 bits, and 8 bits have twice."""
+        """Returns the peak rate of matrix products, for numbers of this many bits.
+
+        TF32, which counts as 32 bits, has half the rate of 16 bits, and 8 bits have twice.
+        """
         return self.teraflops * 1e12 * 16 / bits
 
 
 GPUS = {
-    "a100": Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 108, 64, 164, 40, 1.41, 2039, 79, 312),
-    "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 228, 50, 1.98, 3352, 79, 989),
-    "b200": Gpu("NVIDIA B200", (10, 0), 148, 128, 228, 126, 1.965, 7672, 178, 2250),
+    "a100": Gpu(
+        product="NVIDIA A100-SXM4-80GB",
+        capability=(8, 0),
+        multiprocessors=108,
+        lanes=64,
+        shared_kib=164,
+        l2_mib=40,
+        clock_ghz=1.41,
+        bandwidth_gb=2039,
+        memory_gib=79,
+        teraflops=312,
+    ),
+    "h100": Gpu(
+        product="NVIDIA H100 80GB HBM3",
+        capability=(9, 0),
+        multiprocessors=132,
+        lanes=128,
+        shared_kib=228,
+        l2_mib=50,
+        clock_ghz=1.98,
+        bandwidth_gb=3352,
+        memory_gib=79,
+        teraflops=989,
+    ),
+    "b200": Gpu(
+        product="NVIDIA B200",
+        capability=(10, 0),
+        multiprocessors=148,
+        lanes=128,
+        shared_kib=228,
+        l2_mib=126,
+        clock_ghz=1.965,
+        bandwidth_gb=7672,
+        memory_gib=178,
+        teraflops=2250,
+    ),
 }
 CHIPS = (*GPUS, *_TPU_MEMORY_GIB)
 
 
 def memory_limit_gib(chip: str) -> float:
-    """How much of the chip's memory JAX will use by default."""
-    return _JAX_SHARE_OF_A_GPU * GPUS[chip].memory_gib if chip in GPUS else _TPU_MEMORY_GIB[chip]
+    """Returns how much of the chip's memory JAX will use by default."""
+    if chip in GPUS:
+        return _JAX_SHARE_OF_A_GPU * GPUS[chip].memory_gib
+    return _TPU_MEMORY_GIB[chip]

@@ -1,6 +1,7 @@
 """Devices that compile for a chip that is not here, and cannot run."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -14,9 +15,11 @@ from praxis_cudnn_attn.simulation.chips import CUDNN_VERSION, GPUS, Gpu
 
 _GPUS_PER_HOST = 8
 _CUDA_VERSION = "12.9.0"  # with none, XLA keeps calls and conditionals out of command buffers
+
+# The shape of the TPU slice that has each number of devices.
 _TPU_SLICES = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 
-# JAX's public questions start its backends, which can no longer be chosen then.
+# JAX's public ways to ask about a GPU start its backends, and it is then too late to choose them.
 _HAS_GPU = Private("jax._src.hardware_utils", "has_visible_nvidia_gpu")
 
 
@@ -37,8 +40,12 @@ def compile_target(chip: str, devices: int = 1) -> Iterator[list[Any]]:
     target = targets.simulated(chip, "compiled")
     if devices < 1:
         raise ValueError(f"Expected at least 1 device, got devices={devices}.")
+
     try:
-        found = _gpu_devices(GPUS[chip], devices) if chip in GPUS else _tpu_devices(chip, devices)
+        if chip in GPUS:
+            all_devices = _gpu_devices(GPUS[chip], devices)
+        else:
+            all_devices = _tpu_devices(chip, devices)
     except (RuntimeError, NotImplementedError) as error:
         extra = "cuda12" if chip in GPUS else "tpu"
         raise RuntimeError(
@@ -46,13 +53,15 @@ def compile_target(chip: str, devices: int = 1) -> Iterator[list[Any]]:
             f"Install this package's `{extra}` extra, and set JAX_PLATFORMS=cpu before JAX starts. "
             "The chip itself is not needed."
         ) from error
+
     with target.in_force():
-        yield found[:devices]
+        yield all_devices[:devices]
 
 
 def _gpu_devices(gpu: Gpu, count: int) -> list[Any]:
+    """Returns at least `count` compile-only GPUs. Beyond one host, they come in whole hosts."""
     jax.devices()  # loads the CUDA plugin
-    hosts = -(-count // _GPUS_PER_HOST)
+    hosts = math.ceil(count / _GPUS_PER_HOST)
     shape = f"1x{hosts}x{min(count, _GPUS_PER_HOST)}"
     topology = topologies.get_topology_desc(
         platform="cuda", target_config=_target_config(gpu), topology=shape
@@ -61,12 +70,12 @@ def _gpu_devices(gpu: Gpu, count: int) -> list[Any]:
 
 
 def _target_config(gpu: Gpu) -> str:
-    """XLA's `GpuTargetConfigProto`, as text."""
+    """Describes the GPU to XLA, as the text of a `GpuTargetConfigProto`."""
     major, minor = gpu.capability
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
-    cudnn_major, cudnn_minor, cudnn_patch = (
-        CUDNN_VERSION // unit % 100 for unit in (10_000, 100, 1)
-    )
+    cudnn_major = CUDNN_VERSION // 10_000
+    cudnn_minor = CUDNN_VERSION // 100 % 100
+    cudnn_patch = CUDNN_VERSION % 100
     return f"""
         platform_name: "CUDA"
         device_description_str: "{gpu.product}"
@@ -91,9 +100,11 @@ def _target_config(gpu: Gpu) -> str:
 
 
 def _tpu_devices(chip: str, count: int) -> list[Any]:
+    """Returns the compile-only devices of the smallest TPU slice that has `count` or more."""
     size = next((size for size in _TPU_SLICES if size >= count), None)
     if size is None:
         raise ValueError(f"A {chip} slice has at most {max(_TPU_SLICES)} devices, got {count}.")
+
     # Without these, libtpu asks a cloud metadata server where it is.
     offline = {
         "TPU_SKIP_MDS_QUERY": "1",
@@ -112,5 +123,5 @@ def _tpu_devices(chip: str, count: int) -> list[Any]:
 
 
 def may_have_gpu() -> bool:
-    """Whether there may be a GPU. It can be asked before JAX has started."""
+    """Whether this machine has an NVIDIA GPU, or JAX cannot tell. Asking does not start JAX."""
     return not _HAS_GPU.exists() or bool(_HAS_GPU.get()())

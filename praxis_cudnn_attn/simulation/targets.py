@@ -1,4 +1,8 @@
-"""Targets that stand for an absent chip, with all that must be replaced while they are in force."""
+"""Makes targets that stand for an absent chip.
+
+JAX asks the real GPU for its compute capability and its version of cuDNN, and its kernels need that
+GPU too. So while a simulated GPU is in force, the functions that would touch one are replaced.
+"""
 
 import contextlib
 import dataclasses
@@ -21,7 +25,9 @@ type Mode = Literal["emulated", "compiled"]
 
 _CALL_NAME = Private(CUDNN, "get_custom_call_name")
 _CUSTOM_CALL = Private("jax._src.interpreters.mlir", "custom_call")
-_OPAQUE = ".compile_only"
+
+# Added to the name of a cuDNN call, so that XLA does not recognise it.
+_OPAQUE_SUFFIX = ".compile_only"
 
 # The simulated GPUs that are in force, each with its thread, in the order in which they began.
 _in_force: list[tuple[int, "_AbsentGpu"]] = []
@@ -29,25 +35,35 @@ _lock = threading.Lock()
 
 
 def simulated(chip: str, mode: Mode, cudnn_version: int | None = None) -> Target:
-    """An "emulated" chip's kernels run on the CPU. A "compiled" one's are real, and cannot run."""
+    """Returns the target for a chip that is not here.
+
+    Args:
+      chip: One of `chips.CHIPS`.
+      mode: With "emulated", the chip's kernels run on the CPU. With "compiled", they are the real
+        ones, and cannot run.
+      cudnn_version: The version that a GPU reports, as 92900 for 9.29.0. The pinned one by default.
+    """
     if chip not in chips.CHIPS:
         raise ValueError(f"Unknown target {chip!r}. Choose one of: {', '.join(chips.CHIPS)}.")
     if chip not in chips.GPUS:
         return Target("tpu", chip, surroundings=_AbsentTpu(mode))
+
     gpu = _AbsentGpu(mode, chips.GPUS[chip], cudnn_version or chips.CUDNN_VERSION)
-    # Beside an emulated kernel, the rest of a model multiplies as the CPU does.
     return Target(
-        "cuda",
-        chip,
-        gpu.data.capability,
-        gpu.cudnn_version,
-        gpu,
+        platform="cuda",
+        name=chip,
+        capability=gpu.data.capability,
+        cudnn_version=gpu.cudnn_version,
+        surroundings=gpu,
+        # Beside an emulated kernel, the rest of a model multiplies as the CPU does.
         defaults_to_tf32=mode == "compiled",
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class _AbsentTpu:
+    """The `Surroundings` of a simulated TPU. If it is emulated, Pallas interprets its kernels."""
+
     label: Mode
 
     def __call__(self) -> contextlib.AbstractContextManager[None]:
@@ -61,7 +77,7 @@ class _AbsentTpu:
 
 @dataclasses.dataclass(frozen=True)
 class _AbsentGpu:
-    """A simulated GPU. While it is in force, JAX is told that it is there."""
+    """The `Surroundings` of a simulated GPU. While they are in force, JAX is told it is there."""
 
     label: Mode
     data: chips.Gpu
@@ -77,10 +93,14 @@ class _AbsentGpu:
 
     @contextlib.contextmanager
     def _alone_in_process(self) -> Iterator[None]:
-        """Every thread sees the replacements, so threads that overlap must simulate one GPU."""
+        """Records this simulation while it lasts, and raises if another thread has a different one.
+
+        Every thread sees the replacements, so threads that overlap must simulate the same GPU.
+        """
         thread = threading.get_ident()
         with _lock:
-            for other_thread, other in dict(_in_force).items():  # each thread's innermost
+            innermost_by_thread = dict(_in_force)
+            for other_thread, other in innermost_by_thread.items():
                 if other_thread != thread and other != self:
                     raise RuntimeError(
                         f"Cannot simulate {self} while another thread simulates {other}, since "
@@ -92,26 +112,32 @@ class _AbsentGpu:
             yield
         finally:
             with _lock:
-                del _in_force[max(i for i, entry in enumerate(_in_force) if entry[0] == thread)]
+                ours = [index for index, (owner, _) in enumerate(_in_force) if owner == thread]
+                del _in_force[ours[-1]]
 
     def __str__(self) -> str:
         return f"{self.data.product} ({self.label})"
 
     def _replacements(self) -> dict[str, Any]:
+        """Returns the functions to replace, by their full names, and registers what they call."""
         replacements = self._answers()
         if self.label == "emulated":
             cudnn.register()
             cudnn_graph.register()
             return replacements | {"jax_triton.triton_call": triton.triton_call}
+
         if jax.default_backend() != "gpu":  # XLA compiles only calls that have a handler
             ffi.register(handler.TARGET, lambda _: None, "CUDA")
         if jax.__version_info__ >= (0, 12) and _CALL_NAME.exists():
-            replacements[str(_CALL_NAME)] = functools.partial(_opaque_name, _CALL_NAME.get())
-        sized = functools.partial(_with_its_workspace, _CUSTOM_CALL.get(), self.data.capability)
-        replacements[str(_CUSTOM_CALL)] = sized
+            replacements[str(_CALL_NAME)] = functools.partial(_opaque_call_name, _CALL_NAME.get())
+        replacements[str(_CUSTOM_CALL)] = functools.partial(
+            _custom_call_with_workspace, _CUSTOM_CALL.get(), self.data.capability
+        )
         return replacements
 
     def _answers(self) -> dict[str, Any]:
+        """Returns replacements for the functions by which JAX asks about the GPU and its cuDNN."""
+
         def parse(text: str) -> tuple[int, ...]:
             return tuple(int(part) for part in text.split("."))
 
@@ -123,26 +149,40 @@ class _AbsentGpu:
         }
 
 
-def _with_its_workspace(
-    stock: Any, capability: tuple[int, int], call_target_name: str, **settings: Any
+def _custom_call_with_workspace(
+    original: Any, capability: tuple[int, int], call_target_name: str, **settings: Any
 ) -> Any:
-    """JAX leaves the last result of cuDNN's backward call empty, for a real GPU to size."""
+    """Replaces JAX's `custom_call`, to give cuDNN's backward call a workspace of the right size.
+
+    The workspace is that call's last result. JAX leaves it empty, for a real GPU to size.
+    """
     if call_target_name.startswith("__cudnn$fmha") and "Backward" in call_target_name:
-        query, key, value, *bias, scratch = settings["result_types"]
-        (batch, heads, q_len, head_dim), (_, kv_heads, kv_len, _) = query.shape, key.shape
+        d_query, d_key, d_value, *d_bias, empty_workspace = settings["result_types"]
+        batch, heads, q_len, head_dim = d_query.shape
+        _, kv_heads, kv_len, _ = d_key.shape
         size = batch * workspace.bytes_for_each_sequence(
-            capability, q_len=q_len, kv_len=kv_len, heads=heads, kv_heads=kv_heads,
-            head_dim=head_dim, bias_gradient=bool(bias),
-        )  # fmt: skip
-        sized = ir.RankedTensorType.get((size,), scratch.element_type)
-        settings["result_types"] = [query, key, value, *bias, sized]
-    if call_target_name.endswith(_OPAQUE):  # only a handler of this kind can fit a command buffer
+            capability,
+            q_len=q_len,
+            kv_len=kv_len,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            bias_gradient=bool(d_bias),
+        )
+        sized_workspace = ir.RankedTensorType.get((size,), empty_workspace.element_type)
+        settings["result_types"] = [d_query, d_key, d_value, *d_bias, sized_workspace]
+
+    if call_target_name.endswith(_OPAQUE_SUFFIX):
+        # Only a call of this version of the interface can go in a command buffer.
         settings |= {"api_version": 4, "backend_config": {}}
-    return stock(call_target_name, **settings)
+    return original(call_target_name, **settings)
 
 
-def _opaque_name(stock: Any, *kind: Any) -> str:
-    """Renames a cuDNN call. XLA then plans its memory, and does not ask a GPU to compile it."""
-    name: str = stock(*kind).removesuffix(_OPAQUE) + _OPAQUE
+def _opaque_call_name(original: Any, *arguments: Any) -> str:
+    """Replaces JAX's `get_custom_call_name`, to give a cuDNN call a name that XLA does not know.
+
+    XLA then plans the call's memory, and does not ask a GPU to compile it.
+    """
+    name: str = original(*arguments).removesuffix(_OPAQUE_SUFFIX) + _OPAQUE_SUFFIX
     ffi.register(name, lambda _: None, "CUDA")
     return name
