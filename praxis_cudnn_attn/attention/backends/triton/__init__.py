@@ -1,19 +1,34 @@
-"""The package's own GPU kernel.
+"""The package's own GPU kernel: flash attention, written in Triton.
 
-`backend` says what it takes, and which programs a pass needs. `call` lays out their arrays,
-`schedule` finds the tiles to visit, and `launch` starts a program. `scalars` and `translate` turn a
-pairwise function into source.
+These modules are ordinary Python and JAX:
 
-The Triton source is in `written`, `passes`, `sweep`, `logits`, `addressing` and `operations`, from
-the top down. Only those import Triton, which may not be installed.
+    backend     says which calls the kernel takes, and which programs each pass launches
+    call        lays out the arrays of those programs
+    spec        holds the constants for which a program is compiled
+    schedule    finds the tiles that a program must visit
+    launch      starts a program, through jax-triton
+    scalars     rewrites a user's mask or score function to work on single numbers
+    translate   turns the result into Triton source
+
+These hold the Triton source, and each uses only those below it. They alone have an `import triton`,
+and they are loaded on first use, since Triton may not be installed:
+
+    written     the functions whose source depends on the call
+    passes      the forward pass, and a program for each gradient
+    sweep       the loops over tiles
+    logits      the scores, the mask and the dropout of one tile
+    addressing  where the arrays lie, and how a tile is loaded and stored
+    operations  elementwise operations
+
+A program holds one tile of its *own* side, which is the queries or the keys, and *sweeps* over the
+tiles of the *other* side. The forward pass and each gradient are separate programs. They use no
+atomic operation, except as below, so results repeat exactly. That costs the backward pass seven
+matrix products, where cuDNN has five.
 
 Query heads that share a key head are *stacked* into one list of queries. A tile of 128 then holds
 32 positions of 4 heads, loads their keys once, and wastes fewer logits at the ends of documents.
 Where few key heads would leave multiprocessors idle, several programs *split* one sweep for the
 keys' gradients, and XLA adds up their shares.
-
-The forward pass and each gradient are separate programs over one sweep. They use no atomic, so
-results repeat exactly. That costs the backward pass seven matrix products, where cuDNN has five.
 
 In a score function, each lookup's gradient has a program of its own, which costs two more matrix
 products, and which XLA drops if nothing needs it. A term that belongs to the query or to the key

@@ -1,4 +1,4 @@
-"""The Triton functions whose source depends on the call, and so is written while tracing."""
+"""Makes the Triton functions whose source depends on the call, and so is written while tracing."""
 
 import functools
 import hashlib
@@ -12,38 +12,64 @@ from triton.language.extra.cuda import libdevice
 from praxis_cudnn_attn.attention.backends.triton import addressing, logits, operations, passes
 
 
-def pairwise(body: str) -> Any:
-    """From what `translate` wrote. Triton's caches know a function by name, so that is a hash."""
-    name = f"pairwise_{hashlib.sha256(body.encode()).hexdigest()[:32]}"
+def pairwise_function(body: str) -> Any:
+    """Returns the Triton function whose body `translate` wrote.
+
+    Triton's caches know a function by its name, so the name holds a hash of the body.
+    """
+    name = f"pairwise_{_digest(body)}"
     return _function(name, "score, d_logit, at, q, kv, spec: tl.constexpr", body)
 
 
-def entry(name: str, inputs: dict[str, Any], results: int) -> Any:
-    """A program for one of `passes`, whose arguments are the leaves of `inputs`, and the results.
+def entry(name: str, inputs: dict[str, Any], result_count: int) -> Any:
+    """Returns a Triton program that gathers its pointers into an `Arrays`, and runs a pass.
 
-    jax-triton passes only a flat list of arrays, and a call has any number of terms. Any pointer
-    can stand for an array that the call lacks.
+    The program is written for each call, because jax-triton passes only a flat list of arrays, and
+    a call has any number of terms. Its parameters are the leaves of `inputs`, and then the results.
+
+    Args:
+      name: The name of a program in `passes`.
+      inputs: The arrays that the call has, by the names of the fields of `addressing.Arrays`.
+      result_count: How many arrays the pass writes.
     """
-    parameters, fields = [], dict.fromkeys(addressing.Arrays._fields, "start")
+    # Any pointer can stand for an array that the call lacks, and every call has `start`.
+    fields = dict.fromkeys(addressing.Arrays._fields, "start")
     fields["terms"] = "()"
-    for field, given in inputs.items():
-        is_tuple = isinstance(given, tuple)
-        names = [f"{field}_{number}" for number in range(len(given))] if is_tuple else [field]
-        fields[field] = f"({''.join(f'{one}, ' for one in names)})" if is_tuple else field
-        parameters += names
-    outputs = ", ".join(f"result_{number}" for number in range(results))
-    body = f"passes.{name}(Arrays({', '.join(fields.values())}), {outputs}, spec)"
-    return _function(name, f"{', '.join(parameters)}, {outputs}, spec: tl.constexpr", body)
+
+    parameters = []
+    for field, value in inputs.items():
+        if isinstance(value, tuple):
+            names = [f"{field}_{number}" for number in range(len(value))]
+            fields[field] = "(" + "".join(f"{leaf}, " for leaf in names) + ")"
+            parameters.extend(names)
+        else:
+            fields[field] = field
+            parameters.append(field)
+
+    results = ", ".join(f"result_{number}" for number in range(result_count))
+    body = f"passes.{name}(Arrays({', '.join(fields.values())}), {results}, spec)"
+    return _function(name, f"{', '.join(parameters)}, {results}, spec: tl.constexpr", body)
 
 
 @functools.cache
 def _function(name: str, parameters: str, body: str) -> Any:
+    """Defines a Triton function from its source. The body may use every name in `operations`."""
     source = f"def {name}({parameters}):\n{textwrap.indent(body, '    ')}\n"
-    # Triton reads a function's source as a traceback does.
-    file_name = f"<triton {hashlib.sha256(source.encode()).hexdigest()[:32]}>"
+    # Triton reads a function's source through `linecache`, as a traceback does.
+    file_name = f"<triton {_digest(source)}>"
     linecache.cache[file_name] = len(source), None, source.splitlines(keepends=True), file_name
-    names = {"passes": passes, "Arrays": addressing.Arrays, "look_up": logits.look_up}
-    names |= {"look_up_anywhere": logits.look_up_anywhere, "libdevice": libdevice}
-    scope = vars(operations) | names | {"__name__": __name__}
+
+    scope = vars(operations) | {
+        "passes": passes,
+        "Arrays": addressing.Arrays,
+        "look_up": logits.look_up,
+        "look_up_anywhere": logits.look_up_anywhere,
+        "libdevice": libdevice,
+        "__name__": __name__,
+    }
     exec(compile(source, file_name, "exec"), scope)
     return triton.jit(scope[name])
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
