@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 
+# The module that defines each public name, relative to this package.
 _MODULES = {
     "CudnnAttentionMixin": "pax",
     "CudnnDotProductAttention": "layers.dot_product",
@@ -41,11 +42,11 @@ _MODULES = {
     "CudnnDotProductAttentionWithLPB": "layers.dot_product",
     "CudnnGroupedQueryAttention": "layers.grouped_query",
     "CudnnLocalSelfAttention": "layers.dot_product",
+    "CudnnLocalSelfAttentionAlibi": "layers.local",
+    "CudnnLocalSelfAttentionRelativeBias": "layers.local",
     "CudnnMultiQueryDotProductAttention": "layers.multi_query",
     "CudnnMultiQueryDotProductAttentionLPB": "layers.multi_query",
     "DistanceBias": "attention.distance",
-    "CudnnLocalSelfAttentionAlibi": "layers.local",
-    "CudnnLocalSelfAttentionRelativeBias": "layers.local",
     "Mask": "attention.masks",
     "attention_fn": "flax",
     "compile_target": "simulation.compile_only",
@@ -79,11 +80,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    """Imports a public name when it is used."""
     if name == "testing":
         return importlib.import_module(f"{__name__}.testing")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

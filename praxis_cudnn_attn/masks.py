@@ -1,4 +1,4 @@
-"""The module under which older pickles and saved configs name `Mask`."""
+"""Re-exports `Mask`, because older pickles and saved configs look for it in this module."""
 
 from praxis_cudnn_attn.attention.masks import Mask
 

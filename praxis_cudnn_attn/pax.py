@@ -29,19 +29,21 @@ def fuse_attention[C](config: C, backend: str | None = None, **options: Any) -> 
     Raises:
       ValueError: If the config has no attention that can be fused.
     """
-    given = {"backend": backend, **options}
-    if unknown := given.keys() - _ATTRIBUTES.keys():
+    options = {"backend": backend, **options}
+    unknown = options.keys() - _ATTRIBUTES.keys()
+    if unknown:
         raise TypeError(f"Unknown option {min(unknown)!r}. Choose from: {', '.join(_ATTRIBUTES)}.")
-    chosen = {name: value for name, value in given.items() if value is not None}
-    Options(**chosen)  # raises now, and not when the model is traced
+    chosen = {name: value for name, value in options.items() if value is not None}
+    Options(**chosen)  # A bad value raises now, and not when the model is traced.
+
     result = conversion.fuse(config, chosen)
-    left_stock = [f"{name} stays stock, since {why}" for name, why in result.left_stock.items()]
+    notes = [f"{name} stays stock, since {why}." for name, why in result.left_stock.items()]
     if not result.fused:
-        found = f"only {', '.join(result.left_stock)}" if left_stock else "no attention template"
-        reasons = "".join(f" {line}." for line in left_stock)
-        raise ValueError(f"fuse_attention converted nothing: the config has {found}.{reasons}")
-    for line in left_stock:
-        linearity.report(f"{line}.", is_about_a_template=True)
+        contents = f"only {', '.join(result.left_stock)}" if notes else "no attention template"
+        summary = f"fuse_attention converted nothing: the config has {contents}."
+        raise ValueError(" ".join([summary, *notes]))
+    for note in notes:
+        linearity.report(note, is_about_a_template=True)
     fused: C = result.config
     return fused
 
@@ -58,23 +60,28 @@ class CudnnAttentionMixin:
     USE_CUDNN_FLASH_ATTENTION: bool = False
 
     def __getattribute__(self, name: str) -> Any:
-        # Wrapping the lookup, which `super().task()` bypasses, converts after every override of
-        # `task`, and in any order of bases.
-        found = super().__getattribute__(name)
+        """Wraps the `task` method, if the flag is set, so that its result is fused.
+
+        `super().task()` bypasses this lookup. So the task is converted once, after every override
+        of `task` has run, whatever the order of the experiment's bases.
+        """
+        attribute = super().__getattribute__(name)
         if name != "task" or not self.USE_CUDNN_FLASH_ATTENTION:
-            return found
+            return attribute
 
         def fused_task() -> Any:
             # At its git head, Paxml reads a flag of this name to pick a layer that drops the mask.
-            was_own, flag = _FLAG in vars(self), self.USE_CUDNN_FLASH_ATTENTION
+            # So the flag is off while the stock task is built.
+            was_set_on_instance = _FLAG in vars(self)
+            flag = self.USE_CUDNN_FLASH_ATTENTION
             self.USE_CUDNN_FLASH_ATTENTION = False
             try:
-                stock = found()
+                stock_task = attribute()
             finally:
                 self.USE_CUDNN_FLASH_ATTENTION = flag
-                if not was_own:  # so that it follows the class again
+                if not was_set_on_instance:  # Let the class decide again.
                     vars(self).pop(_FLAG, None)
-            return fuse_attention(stock, **options_of(self))
+            return fuse_attention(stock_task, **options_of(self))
 
         return fused_task
 
@@ -84,5 +91,5 @@ for _attribute in _ATTRIBUTES.values():
 
 
 def options_of(experiment: Any) -> dict[str, Any]:
-    """The arguments for `fuse_attention` that an experiment's attributes give."""
+    """Returns the arguments for `fuse_attention` that an experiment's attributes give."""
     return {name: getattr(experiment, attribute, None) for name, attribute in _ATTRIBUTES.items()}
