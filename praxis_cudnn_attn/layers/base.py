@@ -1,4 +1,8 @@
-"""What all fused layers share: their options, and the bridge to the plain function."""
+"""The base classes of the fused layers, which hold the options and plan each call.
+
+A layer's helper methods are visible to users' subclasses: `fuse_attention` leaves a subclass stock
+if it has an attribute with the same name as one of them.
+"""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -22,14 +26,16 @@ from praxis_cudnn_attn.layers import functions, linearity, overrides, relative_b
 from praxis_cudnn_attn.layers.praxis_masks import LayerMask
 from praxis_cudnn_attn.layers.replay import Replay
 
-# A mixin that was itself a Praxis layer would reset the sharding fields of the other base.
+# The base of our mixins is a Praxis layer only to the type checker. A mixin that really was one
+# would reset the sharding fields of the class that it is mixed into.
 if TYPE_CHECKING:
 
     class LayerMixin(base_layer.BaseLayer): ...
 else:
     LayerMixin = object
 
-SHARE_SUMMARY, DOCUMENTS_SUMMARY = "share_on_", "documents_a_row"
+SHARE_SUMMARY = "share_on_"  # A backend's name follows.
+DOCUMENTS_SUMMARY = "documents_a_row"
 
 # What to change when a backend declines, in Praxis's own settings, by `Refusal.about`.
 REMEDIES: dict[Topic, str] = {
@@ -40,6 +46,7 @@ REMEDIES: dict[Topic, str] = {
     "window": "set right_context=0",
 }
 
+# A dataclass with the fields of `Options`, from which every fused layer inherits them.
 _OptionFields: Any = dataclasses.make_dataclass(
     "_OptionFields",
     [(field.name, field.type, field.default) for field in options.FIELDS],
@@ -50,7 +57,7 @@ _OptionFields: Any = dataclasses.make_dataclass(
 
 
 class FusedAttention(_OptionFields, LayerMixin):
-    """What every fused layer has: a field for each of `Options`, and no variable or child.
+    """The base of every fused layer. It adds the fields of `Options`, and no variable or child.
 
     A subclass may add the methods `make_mask_mod` and `make_score_mod`: see docs/subclasses.md.
     """
@@ -71,14 +78,20 @@ class FusedAttention(_OptionFields, LayerMixin):
         return functions.for_all_keys(self, name, values)
 
     def extend_step(self, query_vec: Array, *args: Any, **kwargs: Any) -> Any:
-        where = kwargs.get("segment_pos"), kwargs.get("time_step")
-        with functions.made(self, query_vec, *where, kwargs.get("is_cross_attention", False)):
+        """Runs Praxis's `extend_step`, with the layer's mask and score functions available."""
+        with functions.made(
+            self,
+            query_vec,
+            segment_pos=kwargs.get("segment_pos"),
+            time_step=kwargs.get("time_step"),
+            is_cross_attention=kwargs.get("is_cross_attention", False),
+        ):
             return super().extend_step(query_vec, *args, **kwargs)
 
     def _plan(
         self,
         inputs: Inputs,
-        given: LayerMask,
+        layer_mask: LayerMask,
         *,
         window: Window | None = None,
         scale: float,
@@ -86,48 +99,73 @@ class FusedAttention(_OptionFields, LayerMixin):
         placement: NamedSharding | None,
         needs_stock: Iterable[Refusal] = (),
     ) -> AttentionPlan:
-        """Chooses the backend for training and prefill.
+        """Chooses the backend for a call in training or prefill, and returns the plan.
 
-        `needs_stock` is this layer's own reasons, if any, to stay stock.
+        It also adds the layer's summaries, and reports any T×S array that the kernel is given.
+
+        Args:
+          inputs: The queries, keys, values and bias. The layer's extra logit is added here.
+          layer_mask: The mask that the layer was called with.
+          window: The layer's own window, which applies together with the mask.
+          scale: The factor by which the kernel multiplies QKᵀ.
+          dropout_rate: The rate for this call, which is 0 if dropout is off.
+          placement: The sharding of the queries, if it is known.
+          needs_stock: The layer's own reasons, if any, to run Praxis's attention.
         """
         overrides.note_reached(self)
         needs_stock = list(needs_stock)
-        own = functions.taken(self, needs_stock)
+        layer_functions = functions.taken(self, needs_stock)
+        extra_logit = self._stock_field("attention_extra_logit", None)
+        windowed_mask = masks.within(layer_mask.mask, window)
         plan = AttentionPlan.create(
-            inputs._replace(extra_logit=self._stock_field("attention_extra_logit", None)),
-            own.within(masks.within(given.mask, window)),
-            Formula.of(scale, self._kernel_cap(), dropout_rate),
-            self._kernel_options(),
-            placement,
-            self._as_caller(needs_stock),
-            own.score_mod,
-            given.analysis,
+            inputs._replace(extra_logit=extra_logit),
+            layer_functions.add_to_mask(windowed_mask),
+            formula=Formula.of(scale, self._kernel_cap(), dropout_rate),
+            options=self._kernel_options(),
+            sharding=placement,
+            caller=self._as_caller(needs_stock),
+            score_mod=layer_functions.score_mod,
+            analysis=layer_mask.analysis,
         )
         if plan.choice.is_fused and plan.mask.dense is not None:
             plan = plan.analysed_apart()
+
         self._summarise(plan)
-        for reason in self._why_not_linear(plan, inputs.bias) if plan.choice.is_fused else ():
-            linearity.report(reason)
+        if plan.choice.is_fused:
+            for reason in self._why_not_linear(plan, inputs.bias):
+                linearity.report(reason)
         return plan
 
     def _leaves_to_praxis(self, *plans: AttentionPlan) -> bool:
-        """The base class stands for the stock backend, unless it would drop a function."""
+        """Returns whether the layer should call Praxis's own method, and not run these plans.
+
+        That method serves as the stock backend. It would drop a mask or score function, so a layer
+        that has one runs its plans even if none of them is fused.
+        """
         is_fused = any(plan.choice.is_fused for plan in plans)
         return not (is_fused or functions.are_supplied_by(type(self)))
 
     def _kernel_cap(self) -> float:
-        return float(max(self.atten_logit_cap or 0, 0))  # to Praxis, a negative cap is none
+        """Returns the cap on the logits, or 0 for none. Praxis ignores a negative cap."""
+        return float(max(self.atten_logit_cap or 0, 0))
 
     def _kernel_options(self) -> options.Options:
-        return options.Options(**{one.name: getattr(self, one.name) for one in options.FIELDS})
+        """Collects the layer's option fields into an `Options`."""
+        values = {field.name: getattr(self, field.name) for field in options.FIELDS}
+        return options.Options(**values)
 
     def _as_caller(self, needs_stock: Iterable[Refusal], step: str = "") -> Caller:
-        """`step` names a call other than the layer's usual one."""
-        name = "/".join(self.path) or self.name or type(self).__name__
-        return Caller(f"{name} ({step})" if step else name, REMEDIES, tuple(needs_stock))
+        """Describes this layer for the choice of a backend, and for the log.
 
-    def _why_not_linear(self, plan: AttentionPlan, given_bias: Any) -> Iterator[str]:
-        """Each T×S array that the fused kernel is given, with the way to avoid it."""
+        `step` names the kind of decoding step. It is empty in training and prefill.
+        """
+        name = "/".join(self.path) or self.name or type(self).__name__
+        if step:
+            name = f"{name} ({step})"
+        return Caller(name, REMEDIES, tuple(needs_stock))
+
+    def _why_not_linear(self, plan: AttentionPlan, bias: Any) -> Iterator[str]:
+        """Yields a message for each T×S array that the kernel is given, with a way to avoid it."""
         name = type(self).__name__
         if plan.mask.dense is not None:
             yield (
@@ -137,13 +175,13 @@ class FusedAttention(_OptionFields, LayerMixin):
             )
         if not plan.choice.problem.has_bias:
             return
-        if isinstance(given_bias, DistanceBias):
+        if isinstance(bias, DistanceBias):
             remedy = "The log says why" if self.backend == "auto" else "Use backend='auto'"
             yield (
                 f"{name} runs on {plan.choice.backend}, which takes its bias by distance only as "
                 f"a T×S array. {remedy}."
             )
-        elif jnp.ndim(given_bias) > 1 and min(given_bias.shape[-2:]) > 1:
+        elif jnp.ndim(bias) > 1 and min(bias.shape[-2:]) > 1:
             yield (
                 f"{name} is handed its bias as a T×S array. Use Praxis's RelativeBias or a layer "
                 "that has `distance_bias`, and hand the bias on untouched: see docs/subclasses.md."
@@ -159,7 +197,7 @@ class FusedAttention(_OptionFields, LayerMixin):
             self.add_summary(DOCUMENTS_SUMMARY, plan.documents_a_row)
 
     def _placement(self, blnh: Any) -> NamedSharding | None:
-        """Where the layer's annotation puts its queries, if it has one and there is a mesh."""
+        """Turns a `[B,L,N,H]` annotation into a sharding. None if it or the mesh is missing."""
         mesh = meshes.ambient_mesh()
         if mesh is None or blnh is None:
             return None
@@ -170,42 +208,66 @@ class FusedAttention(_OptionFields, LayerMixin):
         return NamedSharding(mesh, spec)
 
     def _stock_field(self, name: str, default: Any) -> Any:
-        """A field that only some versions of Praxis have. A user's field of that name is not it."""
-        stock = (cls for cls in type(self).__mro__ if overrides.is_from_praxis(cls))
-        return getattr(self, name) if any(hasattr(cls, name) for cls in stock) else default
+        """Returns a field that only some of Praxis's classes or versions have, or else `default`.
+
+        A field of the same name that only a user's subclass declares is ignored.
+        """
+        stock_classes = filter(overrides.is_from_praxis, type(self).__mro__)
+        is_stock_field = any(hasattr(cls, name) for cls in stock_classes)
+        return getattr(self, name) if is_stock_field else default
 
     def _overridden(self, *also_replaced: str, method: str = "") -> Iterator[Refusal]:
-        """A subclass's overrides of the steps that a fused kernel would skip."""
+        """Yields a refusal for each override in a subclass that a fused kernel would skip.
+
+        Args:
+          *also_replaced: Methods that the kernel replaces in this call, beyond the usual ones.
+          method: The stock method that is being replaced, if it is not `_replaced_method`.
+        """
         ours = next(filter(overrides.is_ours, type(self).__mro__))
-        return overrides.skipped(type(self), ours, method or self._replaced_method, also_replaced)
+        replaced = method or self._replaced_method
+        return overrides.skipped_overrides(type(self), ours, replaced, also_replaced)
 
 
 class FusedEinsumAttention(FusedAttention):
-    """For the layers that have `qk_einsum`, `pv_einsum` and `atten_dropout` children."""
+    """The base of the layers that have `qk_einsum`, `pv_einsum` and `atten_dropout` children."""
 
     def __call__(
-        self, query_vec: Array, key_vec: Array, value_vec: Array, atten_mask: Any,
-        query_segment_pos: Array | None = None, *args: Any, **kwargs: Any,
-    ) -> Any:  # fmt: skip
-        given = query_vec, key_vec, value_vec, atten_mask, query_segment_pos
+        self,
+        query_vec: Array,
+        key_vec: Array,
+        value_vec: Array,
+        atten_mask: Any,
+        query_segment_pos: Array | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Runs Praxis's `__call__`, so that `_dot_atten` can find the bias and the functions."""
         is_cross = functions.is_cross_attention(self, query_vec, key_vec)
         with (
-            relative_bias.described(self),
-            functions.made(self, query_vec, query_segment_pos, None, is_cross),
+            relative_bias.describing_bias(self),
+            functions.made(self, query_vec, query_segment_pos, is_cross_attention=is_cross),
         ):
-            return super().__call__(*given, *args, **kwargs)
+            return super().__call__(
+                query_vec, key_vec, value_vec, atten_mask, query_segment_pos, *args, **kwargs
+            )
 
     def _dropout_rate(self) -> float:
-        active = not self.do_eval or getattr(self.dropout_tpl, "dropout_at_eval", False)
-        return float(self.atten_dropout_prob) if active else 0.0
+        """Returns the rate of attention dropout in this call, which is 0 if it is off."""
+        is_active = not self.do_eval or getattr(self.dropout_tpl, "dropout_at_eval", False)
+        return float(self.atten_dropout_prob) if is_active else 0.0
 
-    def _dropout_key(self, plan: AttentionPlan, shared: Replay) -> Array | None:
-        return shared.record(self.atten_dropout, "next_prng_key") if plan.has_dropout else None
+    def _dropout_key(self, plan: AttentionPlan, replay: Replay) -> Array | None:
+        """Draws the key that Praxis's dropout would use, or returns None if there is no dropout."""
+        return replay.record(self.atten_dropout, "next_prng_key") if plan.has_dropout else None
 
     def _custom_steps(self, *also_replaced: str, method: str = "") -> Iterator[Refusal]:
-        """Anything that changes the maths in a place that a fused kernel would skip."""
+        """Yields a refusal for each custom einsum, dropout or override that a kernel would skip.
+
+        The arguments are those of `_overridden`.
+        """
         for name in ("qk_einsum_tpl", "pv_einsum_tpl"):
-            if (einsum := pax_fiddle.get_callable(getattr(self, name))) is not base_ops.EinsumOp:
+            einsum = pax_fiddle.get_callable(getattr(self, name))
+            if einsum is not base_ops.EinsumOp:
                 yield Refusal(
                     f"{name} is {einsum.__name__}, which a fused kernel would skip",
                     "use the default einsum",

@@ -1,4 +1,4 @@
-"""Fused counterparts of users' own subclasses, made on demand.
+"""Makes the fused counterparts of users' own subclasses, on demand.
 
 The counterpart of `Theirs(DotProductAttention)` derives from `(Theirs, CudnnDotProductAttention)`.
 That puts our methods between theirs and Praxis's, so their calls to `super()` are fused.
@@ -13,17 +13,21 @@ from typing import Any
 
 from praxis_cudnn_attn.layers import linearity, overrides, relative_bias
 
-_BETWEEN = "+"
+_SEPARATOR = "+"  # between the two bases, in the name of a counterpart
 
 
 @functools.cache
 def counterpart(theirs: type, ours: type) -> type:
-    name = _BETWEEN.join(f"{cls.__module__}:{cls.__qualname__}" for cls in (theirs, ours))
-    name = name.replace(".", "/")  # a dot would be read as a nested class
+    """Returns the class that derives from a user's class and then from one of our fused classes."""
+    name = _SEPARATOR.join(f"{cls.__module__}:{cls.__qualname__}" for cls in (theirs, ours))
+    name = name.replace(".", "/")  # Pickle would read a dot as a nested class.
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """Surrounds their `__call__`, which may replace Praxis's and so never reach ours."""
-        with relative_bias.described(self), overrides.layers_reached() as reached:
+        """Runs the user's `__call__`, and reports if it never reaches the fused attention.
+
+        The bias is described here, since the user's method may replace ours along with Praxis's.
+        """
+        with relative_bias.describing_bias(self), overrides.layers_reached() as reached:
             result = super(derived, self).__call__(*args, **kwargs)
         if self.path not in reached:
             call = f"super().{self._replaced_method}"
@@ -39,18 +43,23 @@ def counterpart(theirs: type, ours: type) -> type:
         "__qualname__": name,
         "__doc__": theirs.__doc__,
     }
-    if hasattr(ours, "backend"):
+    is_attention_layer = hasattr(ours, "backend")  # and not a model or a stack
+    if is_attention_layer:
         namespace["__call__"] = __call__
-    globals()[name] = derived = type(theirs)(theirs.__name__, (theirs, ours), namespace)
+    metaclass = type(theirs)
+    derived = metaclass(theirs.__name__, (theirs, ours), namespace)
+    globals()[name] = derived
     return derived
 
 
-def original(cls: type) -> type:
-    """The user's class from which `cls` was made, or `cls` if it was not made here."""
+def original_class(cls: type) -> type:
+    """Returns the user's class from which `cls` was made, or `cls` if it was not made here."""
     return cls.__bases__[0] if cls.__module__ == __name__ else cls
 
 
 def __getattr__(name: str) -> type:
-    if name.count(_BETWEEN) != 1:
+    """Makes the counterpart that a saved config or a pickle names."""
+    if name.count(_SEPARATOR) != 1:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return counterpart(*map(pkgutil.resolve_name, name.replace("/", ".").split(_BETWEEN)))
+    theirs, ours = name.replace("/", ".").split(_SEPARATOR)
+    return counterpart(pkgutil.resolve_name(theirs), pkgutil.resolve_name(ours))

@@ -1,4 +1,8 @@
-"""Fused `DotProductAttention`, and the classes that Praxis derives from it."""
+"""The fused `DotProductAttention`, and the fused versions of Praxis's subclasses of it.
+
+`CudnnDotProductAttention._dot_atten` serves them all. A subclass overrides small methods, such as
+`_window`, to say how its stock class differs.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -21,7 +25,7 @@ from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
 from praxis_cudnn_attn.layers.replay import Replay
 from praxis_cudnn_attn.layers.steps import FusedSteps, Step
 
-_LOGIT_SUMMARY_VERBOSITY = 4
+_LOGIT_SUMMARY_VERBOSITY = 4  # From this verbosity on, Praxis summarises the logits.
 
 
 class CudnnDotProductAttention(FusedSteps, attentions.DotProductAttention):
@@ -38,38 +42,57 @@ class CudnnDotProductAttention(FusedSteps, attentions.DotProductAttention):
         atten_mask: praxis_masks.AttenMask,
         relative_bias: biases.Bias = None,
     ) -> tuple[Array, Any]:
-        given = praxis_masks.from_praxis(atten_mask, query, key)
+        """Attends on a fused kernel, or calls Praxis's method if no kernel is chosen.
+
+        Args:
+          query: `[B,T,N,H]`, not yet scaled.
+          key: `[B,S,N,H]`. A kernel also takes fewer heads.
+          value: The same shape. A kernel also takes heads of another size.
+          atten_mask: Praxis's `[#B,1,#T,S]` array, or a structure that stands for one.
+          relative_bias: Praxis's `[#B,N,T,S]` array, or a structure that stands for one.
+
+        Returns:
+          The `[B,T,N,H]` output and the probabilities. After a kernel, the probabilities are a
+          placeholder, unless a user's class could read them.
+        """
+        layer_mask = praxis_masks.from_praxis(atten_mask, query, key)
         scale = self._logit_scale(query.shape[-1])
         needs_stock = list(self._needs_stock(relative_bias))
         bias = biases.for_kernel(relative_bias)
         if bias is None and not needs_stock:
             bias = self._own_bias()
-        if bias is not None and scale != 1:  # Praxis scales the logits after it has added the bias
+        if bias is not None and scale != 1:  # Praxis scales the logits after it has added the bias.
             bias = bias * scale
-        shared = Replay()
-        sharded = [shared.record(self, "_shard_blnh", one) for one in (query, key, value)]
+
+        replay = Replay()
+        sharded_query = replay.record(self, "_shard_blnh", query)
+        sharded_key = replay.record(self, "_shard_blnh", key)
+        sharded_value = replay.record(self, "_shard_blnh", value)
         blnh = self.activation_split_dims_mapping.blnh if self.mesh_axis_names else None
+        scaled_query = replay.record(self, "_scale_query", sharded_query)
         plan = self._plan(
-            Inputs(shared.record(self, "_scale_query", sharded[0]), sharded[1], sharded[2], bias),
-            given,
+            Inputs(scaled_query, sharded_key, sharded_value, bias),
+            layer_mask,
             window=self._window(),
             scale=scale,
             dropout_rate=self._dropout_rate(),
             placement=self._placement(blnh),
             needs_stock=needs_stock,
         )
-        stock = super()._dot_atten
+        stock_dot_atten = super()._dot_atten
 
-        def by_praxis(key: Array, value: Array) -> Any:
-            with shared.replaying():
-                dense = praxis_masks.to_praxis(atten_mask, query, key)
-                return stock(query, key, value, dense, biases.for_praxis(relative_bias, query, key))
+        def run_stock(key: Array, value: Array) -> Any:
+            with replay.replaying():
+                dense_mask = praxis_masks.to_praxis(atten_mask, query, key)
+                dense_bias = biases.for_praxis(relative_bias, query, key)
+                return stock_dot_atten(query, key, value, dense_mask, dense_bias)
 
         if self._leaves_to_praxis(plan):
-            encoded, probs = by_praxis(key, value)
+            encoded, probs = run_stock(key, value)
             return encoded, probs
+
         encoded = plan.run(
-            self._dropout_key(plan, shared),
+            self._dropout_key(plan, replay),
             zero_fully_masked=self.zero_fully_masked,
             fully_masked_value=self._fully_masked_value(query, value),
         )
@@ -77,41 +100,46 @@ class CudnnDotProductAttention(FusedSteps, attentions.DotProductAttention):
 
         if not probabilities.may_be_read(self, atten_mask):
             window = self._window()
-            hidden_by = masks.within(given.mask, window) if window else atten_mask
-            self._add_stock_summaries(hidden_by, query, key)
+            summary_mask = masks.within(layer_mask.mask, window) if window else atten_mask
+            self._add_stock_summaries(summary_mask, query, key)
             return encoded, UnavailableProbabilities()
         if not query.shape[2:] == key.shape[2:] == value.shape[2:]:
-            # Only a kernel takes fewer key heads, or values of another size.
-            key = value = jnp.repeat(key, query.shape[2] // key.shape[2], axis=2)
-        _, probs = by_praxis(key, value)
-        return encoded, probabilities.marked(probs)
+            # Praxis takes neither fewer key heads nor values of another size. The probabilities do
+            # not depend on the values, so the keys can stand in for them.
+            key = jnp.repeat(key, query.shape[2] // key.shape[2], axis=2)
+            value = key
+        _, probs = run_stock(key, value)
+        return encoded, probabilities.mark_for_explain(probs)
 
     @nn.nowrap
     def _add_stock_summaries(self, mask: praxis_masks.AttenMask, query: Array, key: Array) -> None:
-        """Those that the stock `_dot_atten` would have added."""
+        """Adds the summaries that the stock `_dot_atten` would have added."""
         if self.attention_mask_summary:
             self.add_summary("attention_mask", praxis_masks.to_praxis(mask, query, key))
 
     @nn.nowrap
     def _window(self) -> Window | None:
+        """Returns the window that the stock class applies together with the mask, if any."""
         return None
 
     @nn.nowrap
     def _own_bias(self) -> DistanceBias | None:
-        """What the stock class adds in its `_atten_logits`."""
+        """Returns the bias that the stock class adds in its `_atten_logits`, if any."""
         return None
 
     @nn.nowrap
     def _logit_scale(self, head_dim: int) -> float:
+        """Returns the factor by which the stock class multiplies the logits."""
         return float(head_dim**-0.5) if self.scale_logits_by_head_dims else 1.0
 
     @nn.nowrap
     def _fully_masked_value(self, query: Array, value: Array) -> Array | None:
-        """What a fully masked query gives, if not the mean of all values."""
+        """Returns the output of a fully masked query, or None if it is the mean of all values."""
         return None
 
     @nn.nowrap
     def _with_stock_quirks(self, step: Step, time_step: Array | None) -> Step:
+        """Scales the step's logits, and its bias too, which Praxis adds before it scales."""
         scale = self._logit_scale(step.query.shape[-1])
         bias = None if step.bias is None else step.bias * scale
         return dataclasses.replace(step, scale=scale, bias=bias)
@@ -123,6 +151,7 @@ class CudnnDotProductAttention(FusedSteps, attentions.DotProductAttention):
 
     @nn.nowrap
     def _ngrammer_needs_stock(self) -> Iterator[Refusal]:
+        """Yields a refusal if the layer's ngrammer reads the probabilities."""
         if self.ngrammer_tpl is not None and self.ngrammer_tpl.ngram_using_attention_scores:
             yield Refusal(
                 "the ngrammer reads the attention probabilities",
@@ -132,6 +161,7 @@ class CudnnDotProductAttention(FusedSteps, attentions.DotProductAttention):
 
     @nn.nowrap
     def _needs_stock(self, relative_bias: object) -> Iterator[Refusal]:
+        """Yields each reason why training and prefill must run Praxis's own attention."""
         yield from self._ngrammer_needs_stock()
         if (
             base_layer.JaxContext.has_context()
@@ -150,17 +180,19 @@ class CudnnDotProductAttentionWithLPB(
 
     @nn.nowrap
     def _with_stock_quirks(self, step: Step, time_step: Array | None) -> Step:
-        return step  # this class's step ignores `scale_logits_by_head_dims`
+        """Leaves the step unscaled, since this class's step ignores `scale_logits_by_head_dims`."""
+        return step
 
 
 class _WithContext(CudnnDotProductAttention):
-    """For layers with `left_context`, which counts the query itself, and `right_context`."""
+    """The base of layers with a `left_context`, which counts the query, and a `right_context`."""
 
     @nn.nowrap
     def _window(self) -> Window | None:
         if self._context_excludes_query():
             return None
-        return None if self.left_context is None else self.left_context - 1, self.right_context
+        left = None if self.left_context is None else self.left_context - 1
+        return left, self.right_context
 
     @nn.nowrap
     def _context_excludes_query(self) -> bool:
@@ -189,26 +221,28 @@ class CudnnLocalSelfAttention(_WithContext, attentions.LocalSelfAttention):
 
     @nn.nowrap
     def _with_stock_quirks(self, step: Step, time_step: Array | None) -> Step:
-        """This class's step sees only its window, and ignores `scale_logits_by_head_dims`."""
+        """Limits the step to its window. This class's step ignores `scale_logits_by_head_dims`."""
         if time_step is None or None in (self.left_context, self.right_context):
             raise ValueError(
                 "Expected a step of LocalSelfAttention to have a time_step, a left_context and a "
                 f"right_context, got {time_step}, {self.left_context} and {self.right_context}."
             )
         batch, q_len, heads, _ = step.query.shape
-        size, kv_len = self.left_context + self.right_context, step.keys[0].shape[1]
-        place = jnp.arange(kv_len) + self.left_context - 1 - jnp.asarray(time_step, jnp.int32)
-        in_window = ((place >= 0) & (place < size))[None, None, None]
+        kv_len = step.keys[0].shape[1]
+        window_size = self.left_context + self.right_context
+        key_index = jnp.arange(kv_len)
+        index_in_window = key_index + self.left_context - 1 - jnp.asarray(time_step, jnp.int32)
+        in_window = ((index_in_window >= 0) & (index_in_window < window_size))[None, None, None]
         allowed = step.mask.to_dense(q_len, kv_len, batch=batch, heads=heads) & in_window
-        # A fully masked query averages its window, which holds zeros beyond the cache's ends.
-        # So it gets the whole window, with logits of 0.
+
+        # In Praxis, a fully masked query averages its window, which holds zeros beyond the ends of
+        # the cache. So here it sees the whole window, with logits of 0, and its output is scaled by
+        # the share of the window that lies inside the cache.
         is_empty = ~allowed.any(axis=-1, keepdims=True)
         gives_zero = step.zero_fully_masked or self.attention_extra_logit is not None
-        share = 0 if gives_zero else in_window.sum() / size
-        bias, added_mask = (
-            None if one is None else jnp.where(is_empty, 0, one)
-            for one in (step.bias, step.added_mask)
-        )
+        empty_scale = 0 if gives_zero else in_window.sum() / window_size
+        bias = None if step.bias is None else jnp.where(is_empty, 0, step.bias)
+        added_mask = None if step.added_mask is None else jnp.where(is_empty, 0, step.added_mask)
         return dataclasses.replace(
             step,
             query=jnp.where(is_empty.swapaxes(1, 2), 0, step.query),
@@ -216,7 +250,7 @@ class CudnnLocalSelfAttention(_WithContext, attentions.LocalSelfAttention):
             bias=bias,
             added_mask=added_mask,
             zero_fully_masked=True,
-            out_scale=jnp.where(is_empty.swapaxes(1, 2), share, 1),
+            out_scale=jnp.where(is_empty.swapaxes(1, 2), empty_scale, 1),
         )
 
     @nn.nowrap
@@ -240,13 +274,15 @@ class CudnnLocalSelfAttention(_WithContext, attentions.LocalSelfAttention):
         if self.simulated:
             return None
         # A fully masked query averages the values around its own block.
-        size = self._block_size()
-        around = attentions.extract_block_context(
-            value, size, self.left_context, self.right_context
+        block_size = self._block_size()
+        block_contexts = attentions.extract_block_context(
+            value, block_size, self.left_context, self.right_context
         )
-        return jnp.repeat(around.mean(axis=2), size, axis=1)[:, : query.shape[1]]
+        block_means = block_contexts.mean(axis=2)
+        return jnp.repeat(block_means, block_size, axis=1)[:, : query.shape[1]]
 
     @nn.nowrap
     def _block_size(self) -> int:
+        """Returns the size of Praxis's blocks, which by default follows from the contexts."""
         size: int = self.block_size or max(1, self.right_context, self.left_context - 1)
         return size

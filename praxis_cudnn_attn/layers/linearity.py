@@ -17,45 +17,49 @@ ArrayKind = Literal["attention_mask", "relative_bias", "attention_probabilities"
 
 @dataclasses.dataclass(frozen=True)
 class NotLinear:
+    """One reason why a model builds a T×S array."""
+
     reason: str  # with its remedy
-    # A config may hold a template from which no layer is built.
+    # True if it was found in a config, which may hold a template from which no layer is built.
     is_about_a_template: bool = False
 
     def __str__(self) -> str:
         return f"Memory is not linear in length: {self.reason}"
 
 
-_found: contextvars.ContextVar[list[NotLinear] | None] = contextvars.ContextVar(
-    "found", default=None
+_findings: contextvars.ContextVar[list[NotLinear] | None] = contextvars.ContextVar(
+    "findings", default=None
 )
 
 
 def report(reason: str, *, is_about_a_template: bool = False) -> None:
+    """Logs a reason once, or inside `recording` adds it to the list."""
     finding = NotLinear(reason, is_about_a_template)
-    if (found := _found.get()) is None:
+    findings = _findings.get()
+    if findings is None:
         log_once(logging.WARNING, str(finding))
-    elif finding not in found:
-        found.append(finding)
+    elif finding not in findings:
+        findings.append(finding)
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[NotLinear]]:
     """Collects what is reported, in place of logging it."""
-    found: list[NotLinear] = []
-    token = _found.set(found)
+    findings: list[NotLinear] = []
+    token = _findings.set(findings)
     try:
-        yield found
+        yield findings
     finally:
-        _found.reset(token)
+        _findings.reset(token)
 
 
-def marked(array: Array, kind: ArrayKind) -> Array:
-    """The same values, through a named operation that `jit` keeps only if they are read."""
+def mark_array(array: Array, kind: ArrayKind) -> Array:
+    """Passes an array through a named operation, which `jit` keeps only if the result is read."""
     with jax.named_scope(f"reads_{kind}"):
         return array * 1
 
 
 def arrays_read(program: jax.stages.Lowered) -> list[ArrayKind]:
-    """The kinds of `marked` array that this program builds."""
+    """Returns the kinds of array, of those that `mark_array` has marked, that a program builds."""
     text = program.as_text(debug_info=True)
     return [kind for kind in get_args(ArrayKind) if f"reads_{kind}" in text]

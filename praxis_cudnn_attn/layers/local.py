@@ -1,4 +1,4 @@
-"""Praxis's blocked local layers that add a bias by distance to their logits."""
+"""The fused versions of Praxis's blocked local layers that add a bias by distance."""
 
 import math
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ from praxis_cudnn_attn.layers.praxis_masks import AttenMask
 
 
 class _WithOwnBias(CudnnLocalSelfAttention):
+    """The base of the local layers whose stock class adds a bias in its `_atten_logits`."""
+
     @nn.nowrap
     def _needs_stock(self, relative_bias: object) -> Iterator[Refusal]:
         if self.simulated:
@@ -23,7 +25,10 @@ class _WithOwnBias(CudnnLocalSelfAttention):
 
     @nn.nowrap
     def _window_positions(self) -> Array:
-        """For each distance from -R to R, its place in the window, counted from the left."""
+        """Returns, for each distance from -R to R, its index in the window, counted from the left.
+
+        R is the longer side of the window. A distance outside it gets the index of the nearer end.
+        """
         left, right = self.left_context - 1, self.right_context
         reach = max(left, right)
         return jnp.clip(jnp.arange(-reach, reach + 1), -left, right) + left
@@ -35,13 +40,14 @@ class CudnnLocalSelfAttentionAlibi(_WithOwnBias, attentions.LocalSelfAttentionAl
     @nn.nowrap
     def _own_bias(self) -> DistanceBias:
         slopes = (2.0 ** (-8 / self.num_heads)) ** jnp.arange(1, 1 + self.num_heads)
-        # A softmax ignores this constant, but a cap or an extra logit does not.
+        # Praxis's bias has this constant offset. A softmax ignores it, but a cap or an extra logit
+        # does not.
         steps = self._window_positions() + self._block_size() - 1
         return DistanceBias(table=slopes[:, None] * steps[None].astype(slopes.dtype))
 
     @nn.nowrap
     def _needs_stock(self, relative_bias: object) -> Iterator[Refusal]:
-        if math.log2(self.num_heads) % 1:
+        if not math.log2(self.num_heads).is_integer():
             yield Refusal("Praxis has slopes only for 2ⁿ heads", "use 2ⁿ heads", changes_maths=True)
         yield from super()._needs_stock(relative_bias)
 
@@ -52,7 +58,8 @@ class CudnnLocalSelfAttentionRelativeBias(_WithOwnBias, attentions.LocalSelfAtte
     @nn.nowrap
     def _own_bias(self) -> DistanceBias:
         table = self.theta.pos_emb_compressed
-        return DistanceBias(table=table, buckets=self._window_positions() + self.block_size - 2)
+        buckets = self._window_positions() + self.block_size - 2
+        return DistanceBias(table=table, buckets=buckets)
 
     @nn.nowrap
     def _add_stock_summaries(self, mask: AttenMask, query: Array, key: Array) -> None:

@@ -15,52 +15,65 @@ from praxis.layers.transformer_models import (
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.masks import Mask
-from praxis_cudnn_attn.layers import overrides, stacks
+from praxis_cudnn_attn.layers import overrides, praxis_masks, stacks
 from praxis_cudnn_attn.layers.base import LayerMixin
 from praxis_cudnn_attn.layers.praxis_masks import CarriedMask
 
 
 class FusedTransformerLm(TransformerLm):
+    """A `TransformerLm` that gives its stack the structure of the mask."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = _bind(TransformerLm.__call__, self, args, kwargs)
-        if call["segment_mask"] is None:
+        """Runs Praxis's `__call__`, with a `CarriedMask` as `segment_mask` if none is given."""
+        arguments = _arguments_by_name(TransformerLm.__call__, self, args, kwargs)
+        if arguments["segment_mask"] is None:
             causal = self.model_type != LanguageModelType.BIDIRECTIONAL
-            follows = call["causal_attention_mask"]
-            prefix = follows <= 0.5 if causal and follows is not None else None
-            ids = _segment_ids(call["segment_ids"], call["paddings"])
+            is_causal_token = arguments["causal_attention_mask"]
+            prefix = None
+            if causal and is_causal_token is not None:
+                prefix = is_causal_token <= 0.5
+            ids = _segment_ids(arguments["segment_ids"], arguments["paddings"])
             mask = _with_int32_ids(Mask(causal=causal, segment_ids=ids, prefix=prefix))
             # The stacks leave this mask unchanged, so analyse it once, here.
             length = ids.shape[1]
-            call["segment_mask"] = stacks.analysed(
+            arguments["segment_mask"] = stacks.carry_with_analysis(
                 mask, self.fprop_dtype, length, length, is_final=False
             )
-        return _call_with_masks(super().__call__, call, self.transformer)
+        return _call_with_masks(super().__call__, arguments, self.transformer)
 
 
 class FusedTransformerEncoderDecoder(TransformerEncoderDecoder):
+    """A `TransformerEncoderDecoder` that gives its stacks the structure of each mask."""
+
     def encode(self, *args: Any, **kwargs: Any) -> Any:
-        call = _bind(TransformerEncoderDecoder.encode, self, args, kwargs)
-        if call["input_segment_mask"] is None:
-            ids = _segment_ids(call["input_segment_ids"], call["input_paddings"])
+        """Runs Praxis's encoder, with a `CarriedMask` as its mask if none is given."""
+        arguments = _arguments_by_name(TransformerEncoderDecoder.encode, self, args, kwargs)
+        if arguments["input_segment_mask"] is None:
+            ids = _segment_ids(arguments["input_segment_ids"], arguments["input_paddings"])
             mask = _with_int32_ids(Mask(segment_ids=ids))
-            call["input_segment_mask"] = CarriedMask.of(mask, self.fprop_dtype)
-        return _call_with_masks(super().encode, call, self.encoder)
+            arguments["input_segment_mask"] = CarriedMask.of(mask, self.fprop_dtype)
+        return _call_with_masks(super().encode, arguments, self.encoder)
 
     def fprop_with_encoder_output(self, *args: Any, **kwargs: Any) -> Any:
-        call = _bind(TransformerEncoderDecoder.fprop_with_encoder_output, self, args, kwargs)
-        target_ids = _segment_ids(call["target_segment_ids"], call["target_paddings"])
-        if call["target_segment_mask"] is None:
-            own = _with_int32_ids(Mask(causal=True, segment_ids=target_ids))
-            call["target_segment_mask"] = CarriedMask.of(own, self.fprop_dtype)
-        if call["cross_segment_mask"] is None:
-            input_ids = _segment_ids(call["input_segment_ids"], call["input_paddings"])
-            cross = _with_int32_ids(Mask(segment_ids=target_ids, kv_segment_ids=input_ids))
-            call["cross_segment_mask"] = CarriedMask.of(cross, self.fprop_dtype)
-        return _call_with_masks(super().fprop_with_encoder_output, call, self.decoder)
+        """Runs Praxis's decoder, with a `CarriedMask` for each mask that is not given."""
+        stock_method = TransformerEncoderDecoder.fprop_with_encoder_output
+        arguments = _arguments_by_name(stock_method, self, args, kwargs)
+        target_ids = _segment_ids(arguments["target_segment_ids"], arguments["target_paddings"])
+        if arguments["target_segment_mask"] is None:
+            self_mask = _with_int32_ids(Mask(causal=True, segment_ids=target_ids))
+            arguments["target_segment_mask"] = CarriedMask.of(self_mask, self.fprop_dtype)
+        if arguments["cross_segment_mask"] is None:
+            input_ids = _segment_ids(arguments["input_segment_ids"], arguments["input_paddings"])
+            cross_mask = _with_int32_ids(Mask(segment_ids=target_ids, kv_segment_ids=input_ids))
+            arguments["cross_segment_mask"] = CarriedMask.of(cross_mask, self.fprop_dtype)
+        return _call_with_masks(super().fprop_with_encoder_output, arguments, self.decoder)
 
 
 class _OutermostStack(LayerMixin):
-    """A stack with no model around it, which would build a T×S mask from the paddings alone."""
+    """The base of a fused stack that has no model around it to carry the masks.
+
+    The stock stack would build a T×S mask from the paddings alone.
+    """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with stacks.carrying_masks():
@@ -68,41 +81,57 @@ class _OutermostStack(LayerMixin):
 
 
 class FusedStackedTransformer(_OutermostStack, transformers.StackedTransformer):
-    pass
+    """A `StackedTransformer` at the top of a fused config."""
 
 
 class FusedStackedTransformerRepeated(_OutermostStack, transformers.StackedTransformerRepeated):
-    pass
+    """A `StackedTransformerRepeated` at the top of a fused config."""
 
 
 class FusedPipelinedTransformer(_OutermostStack, transformers.PipelinedTransformer):
-    pass
+    """A `PipelinedTransformer` at the top of a fused config."""
 
 
-def _call_with_masks(method: Any, call: dict[str, Any], stack: Any) -> Any:
-    """Calls a model's method, which hands its masks to `stack`. A user's code gets arrays."""
+def _call_with_masks(method: Any, arguments: dict[str, Any], stack: Any) -> Any:
+    """Calls a model's method, which passes its masks on to `stack`.
+
+    If the method or the stack is a user's, each `CarriedMask` first becomes Praxis's array.
+    """
     with stacks.carrying_masks():
         if not (overrides.is_from_praxis(method) and stacks.is_stock(stack)):
-            carried = {name: one for name, one in call.items() if isinstance(one, CarriedMask)}
-            call = call | {name: one.to_array() for name, one in carried.items()}
-        return method(**call)
+            arguments = arguments | praxis_masks.carried_to_arrays(arguments)
+        return method(**arguments)
 
 
-def _bind(method: Callable[..., Any], layer: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """A call's arguments by name. Praxis's signatures are long, and differ between versions."""
+def _arguments_by_name(
+    method: Callable[..., Any], layer: Any, args: Any, kwargs: Any
+) -> dict[str, Any]:
+    """Returns all the arguments of a call to `method` by name, with defaults and without `self`.
+
+    This saves repeating Praxis's signatures, which are long, and differ between versions.
+    """
     bound = inspect.signature(method).bind(layer, *args, **kwargs)
     bound.apply_defaults()
-    call = dict(bound.arguments)
-    del call["self"]
-    return call | call.pop("input_kwargs", {})
+    arguments = dict(bound.arguments)
+    del arguments["self"]
+    other_keywords = arguments.pop("input_kwargs", {})  # Praxis's name for `**kwargs`
+    return arguments | other_keywords
 
 
 def _segment_ids(segment_ids: Array | None, paddings: Array) -> Array:
-    """Praxis makes the padding a segment of its own, whose tokens see each other."""
-    return jnp.asarray(1 - paddings, jnp.int32) if segment_ids is None else jnp.asarray(segment_ids)
+    """Returns the segment ids, or Praxis's default for them, which it makes from the paddings.
+
+    In that default the padding is a segment of its own, whose tokens see each other.
+    """
+    if segment_ids is None:
+        return jnp.asarray(1 - paddings, jnp.int32)
+    return jnp.asarray(segment_ids)
 
 
 def _with_int32_ids(mask: Mask) -> Mask:
-    """Praxis compares ids of any dtype, so fractional ones are distinct documents too."""
+    """Returns the mask with int32 segment ids, and with its arrays broadcast to their batch.
+
+    Praxis compares ids of any dtype, so ids that differ by a fraction stay distinct documents.
+    """
     assert mask.segment_ids is not None
     return masks.with_batch(masks.with_int32_ids(mask), mask.segment_ids.shape[0])

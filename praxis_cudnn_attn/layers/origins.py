@@ -25,7 +25,10 @@ _CHECKPOINT = Private("flax.core.lift", "checkpoint").get()
 
 @contextlib.contextmanager
 def scope() -> Iterator[None]:
-    """What is recorded inside is forgotten at the end, so that no tracer outlives its trace."""
+    """Opens a scope in which arrays can be recorded, and those of outer scopes are still known.
+
+    What is recorded inside is forgotten at the end, so that no tracer outlives its trace.
+    """
     token = _known.set(dict(_known.get() or {}))
     try:
         yield
@@ -34,50 +37,64 @@ def scope() -> Iterator[None]:
 
 
 def record(array: Array, structure: Any) -> Array:
-    if (known := _known.get()) is not None:
+    """Remembers the structure of an array, if a `scope` is open, and returns the array."""
+    known = _known.get()
+    if known is not None:
         known[id(array)] = array, structure
     return array
 
 
 def structure_of(value: Any) -> Any:
-    """What was recorded for this very object, or None."""
-    _, structure = (_known.get() or {}).get(id(value), (None, None))
+    """Returns the structure that was recorded for this very object, or None."""
+    known = _known.get()
+    if known is None or id(value) not in known:
+        return None
+    _, structure = known[id(value)]
     return structure
 
 
 @contextlib.contextmanager
 def kept_across_remat() -> Iterator[None]:
-    """Inside, Flax's remat gives its function the very arrays that have a structure here."""
+    """Patches Flax's remat, inside this context, so that recorded arrays keep their identity."""
     with changes.replaced("flax.core.lift.checkpoint", _closing_over_known_arrays(_CHECKPOINT)):
         yield
 
 
 def _closing_over_known_arrays(checkpoint: Callable[..., Any]) -> Callable[..., Any]:
-    """Remat makes a new tracer for each argument, but not for what its function closes over."""
+    """Wraps Flax's `lift.checkpoint`, so that its function closes over the recorded arguments.
+
+    Remat makes a new tracer for each argument, but not for what its function closes over. So each
+    recorded argument is replaced by None on the way in, and is put back inside.
+    """
 
     @functools.wraps(checkpoint)
     def transform(function: Callable[..., Any], *settings: Any, **options: Any) -> Any:
         @functools.wraps(function)
         def call(flax_scope: Any, *args: Any, **kwargs: Any) -> Any:
-            given: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
-            known = {at: one for at, one in given.items() if structure_of(one) is not None}
+            arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
+            known = {
+                position_or_name: value
+                for position_or_name, value in arguments.items()
+                if structure_of(value) is not None
+            }
 
             @functools.wraps(function)
             def body(flax_scope: Any, *args: Any, **kwargs: Any) -> Any:
-                return _call_with(known, function, flax_scope, args, kwargs)
+                return _call_substituting(known, function, flax_scope, args, kwargs)
 
             rematerialised = checkpoint(body, *settings, **options)
-            return _call_with(dict.fromkeys(known), rematerialised, flax_scope, args, kwargs)
+            blanks = dict.fromkeys(known, None)
+            return _call_substituting(blanks, rematerialised, flax_scope, args, kwargs)
 
         return call
 
     return transform
 
 
-def _call_with(
+def _call_substituting(
     substitutes: dict[Any, Any], function: Any, flax_scope: Any, args: Any, kwargs: Any
 ) -> Any:
-    """`substitutes` replaces some of the arguments, by position or by name."""
-    args = (substitutes.get(position, one) for position, one in enumerate(args))
-    kwargs = {name: substitutes.get(name, one) for name, one in kwargs.items()}
+    """Calls `function`, with `substitutes` in the place of some arguments, by position or name."""
+    args = [substitutes.get(position, value) for position, value in enumerate(args)]
+    kwargs = {name: substitutes.get(name, value) for name, value in kwargs.items()}
     return function(flax_scope, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""The second result of a fused layer, where Praxis returns the attention probabilities.
+"""Decides what a fused layer returns where Praxis returns the attention probabilities.
 
 If a user's class could receive them, they are Praxis's own array, which `jit` builds only if it is
 read. Otherwise they are a placeholder, so that they cost nothing outside `jit` or as its result.
@@ -22,39 +22,48 @@ _MESSAGE = (
 
 
 def may_be_read(layer: Any, atten_mask: Any) -> bool:
-    """Whether a user's class could receive this call's probabilities."""
+    """Returns whether a user's class could receive this call's probabilities.
+
+    It is False too if Praxis's attention could not compute them.
+    """
     if functions.are_supplied_by(type(layer)):
-        return False  # Praxis's attention would give them without the functions
-    if isinstance(atten_mask, CarriedMask):  # then the caller is Praxis's stack, which drops them
-        return False
+        return False  # Praxis's attention would compute them without the functions.
+    if isinstance(atten_mask, CarriedMask):
+        return False  # The caller is one of Praxis's stacks, which drops them.
     dense = atten_mask.dense if isinstance(atten_mask, Mask) else None
     if dense is not None and dense.shape[1] > 1:
-        return False  # Praxis's attention takes no mask for each head, so it has no result to give
+        return False  # Praxis's attention takes no mask that differs between heads.
+
+    # Look for a user's class among the layer and the layers around it.
     while overrides.is_ours(type(layer)) or overrides.is_from_praxis(type(layer)):
         if not isinstance(layer.parent, nn.Module):
             # Below the top, a layer has no parent only inside a transform, which hides its caller.
+            # That caller could be a user's class. The top itself has an empty path.
             return bool(layer.path)
         layer = layer.parent
     return True
 
 
-def marked(probabilities: jax.Array) -> jax.Array:
-    """Lets `explain` see whether the program builds them."""
-    return linearity.marked(probabilities, "attention_probabilities")
+def mark_for_explain(probabilities: jax.Array) -> jax.Array:
+    """Returns the probabilities, marked so that `explain` sees whether the program builds them."""
+    return linearity.mark_array(probabilities, "attention_probabilities")
 
 
 class ProbabilitiesError(RuntimeError):
-    pass
+    """The error for any use of `UnavailableProbabilities` as an array."""
 
 
 class _NoSuchAttribute(AttributeError, ProbabilitiesError):
-    """Lets `hasattr` answer."""
+    """The same error for an attribute. As an `AttributeError`, it lets `hasattr` return False."""
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class UnavailableProbabilities:
-    """Passes through JAX's transforms, and explains itself to whoever uses it."""
+    """A placeholder for the probabilities, which raises an explanation when it is used.
+
+    It is a pytree with no leaves, so it passes through JAX's transforms.
+    """
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ProbabilitiesError(_MESSAGE)

@@ -1,4 +1,4 @@
-"""The attention of an `extend_step`, of one token or a chunk, on a cache that stays where it is.
+"""Runs the attention of an `extend_step`, for one token or a chunk, without moving the cache.
 
 A cache may have several parts, of which all but the last are prefixes that samples share. Each part
 gets a call of its own, in which the samples that share a row are more queries of that row. The
@@ -6,8 +6,6 @@ results are joined by their log-sum-exps.
 """
 
 import dataclasses
-import functools
-import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -33,27 +31,31 @@ from praxis_cudnn_attn.layers.functions import Functions
 from praxis_cudnn_attn.layers.probabilities import UnavailableProbabilities
 from praxis_cudnn_attn.layers.replay import Replay
 
-ONE_TOKEN, CHUNK = "one token of extend_step", "a chunk of extend_step"
+# The names of the two kinds of step, in the log and in reports.
+ONE_TOKEN = "one token of extend_step"
+CHUNK = "a chunk of extend_step"
 
-# An added mask that is this far under its largest value leaves a key no weight. Some of Praxis's
-# code hides a key by adding -10,000, which 16 bits round.
+# A key gets no weight if its added mask lies more than this far below the query's largest. Some of
+# Praxis's code hides a key by adding -10,000, and the margin allows for rounding that to 16 bits.
 _HIDES_WHEN_ADDED = 9000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Step:
-    """What a layer's stock step computes.
+    """A description of the attention that a layer's stock step computes.
 
     Attributes:
       query: `[B,T,N,H]`.
       keys: The cache's parts in order, each `[rows,length,K,H]`. Their rows divide B.
       values: The same parts of the values.
-      mask: Over the keys of all parts.
+      mask: The mask over the keys of all parts.
+      scale: The factor by which QKᵀ is multiplied.
       bias: `[#B,#N,#T,S]`, which is added after the scale and before the cap.
-      added_mask: The same shape, and added after the cap.
-      out_scale: It multiplies the `[B,T,N,H]` output.
+      added_mask: An array of the same shape, which is added after the cap.
+      zero_fully_masked: Whether a query that sees nothing gives 0, and not the mean of the values.
+      out_scale: The factor by which the `[B,T,N,H]` output is multiplied.
       cache_axes: The mesh axes that the layer gives a `[B,S,K,H]` cache.
-      query_axes: Those that it gives its queries.
+      query_axes: The mesh axes that it gives its queries.
     """
 
     query: Array
@@ -70,244 +72,357 @@ class Step:
 
 
 class FusedSteps(FusedEinsumAttention):
-    """Each of Praxis's classes has a step of its own. `_with_stock_quirks` says how it differs."""
+    """The base of the layers whose `extend_step` calls `_dot_atten_one_step`.
 
-    _adds_its_mask = False  # whether the stock step adds its mask, where others only test it
+    Each of Praxis's classes has a step of its own. A subclass says how its step differs from the
+    plain one in `_with_stock_quirks`.
+    """
+
+    # Whether the stock step adds its mask to the logits. The others only test the mask.
+    _adds_its_mask = False
 
     def _dot_atten_one_step(
-        self, query: Array, key_state_name: str, value_state_name: str, atten_mask: Any,
-        relative_bias: Array | None = None, time_step: Array | None = None,
-    ) -> Any:  # fmt: skip
-        names, shared = (key_state_name, value_state_name), Replay()
-        stock = functools.partial(super()._dot_atten_one_step, query, *names)
-        keys, values = (
-            [part if part.ndim == 4 else part[:, :, None] for part in caches.parts(self, name)]
-            for name in names
-        )
-        rows = jax.lax.collapse(query, 0, caches.batch_axes(self))
-        is_one_token = rows.ndim == 3
-        scaled = self._scaled_for_step(rows, shared)
-        queries = scaled[:, None] if is_one_token else scaled
+        self,
+        query: Array,
+        key_state_name: str,
+        value_state_name: str,
+        atten_mask: Any,
+        relative_bias: Array | None = None,
+        time_step: Array | None = None,
+    ) -> Any:
+        """Attends to the cache on a fused kernel, or calls Praxis's method if no kernel is chosen.
+
+        Args:
+          query: `[B,N,H]` for one token, or `[B,T,N,H]` for a chunk, not yet scaled. Each lazily
+            broadcast prefix adds a batch axis.
+          key_state_name: The name of the decode state that holds the keys.
+          value_state_name: The same for the values.
+          atten_mask: Praxis's array over the whole cache, or a structure that stands for one.
+          relative_bias: `[#B,N,T,S]`, if the layer has a bias.
+          time_step: The index in the cache of the step's first token.
+
+        Returns:
+          The output, with the axes of `query`, and the probabilities. After a kernel, those are a
+          placeholder, unless a user's subclass could read them.
+        """
+        replay = Replay()
+        stock_step = super()._dot_atten_one_step
+        keys = _cache_parts(self, key_state_name)
+        values = _cache_parts(self, value_state_name)
+
+        flat_query = jax.lax.collapse(query, 0, caches.count_batch_axes(self))
+        is_one_token = flat_query.ndim == 3
+        scaled_query = self._scaled_for_step(flat_query, replay)
+        if is_one_token:
+            scaled_query = scaled_query[:, None]
+
+        batch, tokens, heads = scaled_query.shape[:3]
         kv_len = sum(part.shape[1] for part in keys)
-        shape = queries.shape[0], queries.shape[2], queries.shape[1], kv_len
-        if caches.can_be_lazy(self) and not isinstance(atten_mask, Mask | praxis_masks.CarriedMask):
-            atten_mask = atten_mask[..., :kv_len]  # these classes accept a mask that is too long
-        mask, added = praxis_masks.of_step(atten_mask, shape, is_added=self._adds_its_mask)
+        logits_shape = batch, heads, tokens, kv_len
+        is_structure = isinstance(atten_mask, Mask | praxis_masks.CarriedMask)
+        if caches.can_be_lazy(self) and not is_structure:
+            atten_mask = atten_mask[..., :kv_len]  # These classes accept a mask that is too long.
+        mask, added_mask = praxis_masks.from_praxis_step(
+            atten_mask, logits_shape, is_added=self._adds_its_mask
+        )
+
         blnh = self.activation_split_dims_mapping.blnh if self.mesh_axis_names else None
         step = Step(
-            query=queries,
+            query=scaled_query,
             keys=keys,
             values=values,
             mask=mask,
             scale=1.0,
             bias=relative_bias,
-            added_mask=added,
+            added_mask=added_mask,
             zero_fully_masked=self._stock_field("zero_fully_masked", False),
             cache_axes=blnh,
             query_axes=blnh,
         )
 
-        def on_stock() -> Any:
-            if isinstance(atten_mask, Mask | praxis_masks.CarriedMask):
-                dense = praxis_masks.to_array(mask, shape)
-                dense = dense[:, :, 0] if is_one_token else dense
+        def run_stock() -> Any:
+            if is_structure:
+                dense_mask = praxis_masks.to_array(mask, logits_shape)
+                if is_one_token:
+                    dense_mask = dense_mask[:, :, 0]
             else:
-                dense = praxis_masks.widened(atten_mask)
-            with shared.replaying():
-                return stock(dense, relative_bias, time_step)
+                dense_mask = praxis_masks.widen_float16(atten_mask)
+            with replay.replaying():
+                return stock_step(
+                    query, key_state_name, value_state_name, dense_mask, relative_bias, time_step
+                )
 
         step = self._with_stock_quirks(step, time_step)
         encoded = attend(self, step, list(self._step_needs_stock()))
         if encoded is None:
-            return on_stock()
-        # Praxis's `extend_step` drops the probabilities, so only a subclass could read them.
-        has_none = overrides.is_ours(type(self)) or functions.are_supplied_by(type(self))
-        probs = UnavailableProbabilities() if has_none else on_stock()[1]
+            return run_stock()
+
+        # Praxis's `extend_step` drops the probabilities, so only a subclass could read them. The
+        # stock step would compute them without a subclass's mask or score function.
+        if overrides.is_ours(type(self)) or functions.are_supplied_by(type(self)):
+            probs = UnavailableProbabilities()
+        else:
+            probs = run_stock()[1]
         return jnp.reshape(encoded, (*query.shape[:-1], -1)), probs
 
     @nn.nowrap
-    def _scaled_for_step(self, query: Array, shared: Replay) -> Array:
-        scaled: Array = shared.record(self, "_scale_query", query)
+    def _scaled_for_step(self, query: Array, replay: Replay) -> Array:
+        """Returns the queries, scaled as the stock step scales them."""
+        scaled: Array = replay.record(self, "_scale_query", query)
         return scaled
 
     @nn.nowrap
     def _with_stock_quirks(self, step: Step, time_step: Array | None) -> Step:
-        """The step, changed to compute what this class's stock step does."""
+        """Returns the step, changed to compute what this class's stock step does."""
         return step
 
     @nn.nowrap
     def _step_needs_stock(self) -> Iterator[Refusal]:
+        """Yields each reason why a step must run Praxis's own attention."""
         yield from self._custom_steps("_dot_atten_one_step_from_qkv", method="_dot_atten_one_step")
 
 
+def _cache_parts(layer: Any, name: str) -> list[Array]:
+    """Returns a cache's parts as `[rows,length,K,H]`, with a head axis even if Praxis has none."""
+    parts = caches.state_parts(layer, name)
+    return [part if part.ndim == 4 else part[:, :, None] for part in parts]
+
+
 class _Part(NamedTuple):
-    """One part of the cache, and how the step's queries are folded to meet it."""
+    """One part of the cache, and how the step's queries are folded to meet it.
+
+    The part's call has one row for each of the part's rows. That row's queries are all the tokens
+    of the first sample that shares it, then all those of the second, and so on.
+    """
 
     key: Array
     value: Array
-    start: int  # of its keys, among all of them
-    samples: int  # that share each of its rows
-    tokens: int
+    start: int  # the index of its first key, among the keys of all parts
+    samples: int  # how many samples share each of its rows
+    tokens: int  # how many queries each sample has
 
-    def cut(self, array: Array) -> Array:
-        """From `[#B,#N,#T,S]` to `[#rows,#N,#(samples·T),length]`."""
+    def cut_and_fold(self, array: Array) -> Array:
+        """Turns a step's `[#B,#N,#T,S]` array into this part's `[#rows,#N,#(samples·T),length]`."""
         array = array[..., self.start : self.start + self.key.shape[1]]
-        rows, (batch, heads, q_len, length) = self.key.shape[0], array.shape
+        rows = self.key.shape[0]
+        batch, heads, q_len, length = array.shape
         if self.samples == 1 or batch == q_len == 1:
             return array
         whole = jnp.broadcast_to(array, (rows * self.samples, heads, self.tokens, length))
         by_sample = whole.reshape(rows, self.samples, heads, self.tokens, length)
         return by_sample.swapaxes(1, 2).reshape(rows, heads, -1, length)
 
-    def in_step(self, row: Array, head: Array, query: Array, key: Array) -> tuple[Array, ...]:
-        """Where a logit of this part's call lies in the whole step."""
+    def to_step_indices(
+        self, row: Array, head: Array, query: Array, key: Array
+    ) -> tuple[Array, ...]:
+        """Converts the indices of a logit in this part's call to its indices in the whole step."""
         if self.samples > 1:
-            row, query = row * self.samples + query // self.tokens, query % self.tokens
+            row = row * self.samples + query // self.tokens
+            query = query % self.tokens
         return row, head, query, key + self.start
 
-    def unfolded(self, result: Result) -> Result:
-        def by_row(statistic: Array) -> Array:
+    def unfold_result(self, result: Result) -> Result:
+        """Reshapes the result of this part's call, so that each sample has its own row again."""
+
+        def unfold_statistic(statistic: Array) -> Array:
             by_query = statistic.swapaxes(1, 2)
             return by_query.reshape(-1, self.tokens, by_query.shape[2]).swapaxes(1, 2)
 
         out = result.out.reshape(-1, self.tokens, *result.out.shape[2:])
-        return Result(out, LogSumExp(*map(by_row, result.lse)))
+        return Result(out, LogSumExp(*map(unfold_statistic, result.lse)))
 
 
 def attend(layer: Any, step: Step, needs_stock: Sequence[Refusal]) -> Array | None:
-    """The `[B,T,N,H]` output, or None if the layer is to run Praxis's own step."""
+    """Plans a call for each part of the cache, runs them, and joins their results.
+
+    Args:
+      layer: The fused layer, which supplies the options, the cap, the extra logit and functions.
+      step: What to compute.
+      needs_stock: The layer's own reasons, if any, to run Praxis's step.
+
+    Returns:
+      The `[B,T,N,H]` output, or None if the layer is to run Praxis's own step.
+    """
     if min(step.keys[-1].dtype.itemsize, step.values[-1].dtype.itemsize) < 2:
-        needs_stock = [
-            *needs_stock,
-            Refusal(
-                "its cache has 8 bits, and Praxis's step has no scale for it",
-                "call dot_product_attention with the scales, as in docs/generation.md",
-            ),
-        ]
-        # The plan is then only reported, and it too takes no such arrays.
-        keys, values = (
-            [one.astype(jnp.bfloat16) for one in side] for side in (step.keys, step.values)
+        has_no_scale = Refusal(
+            "its cache has 8 bits, and Praxis's step has no scale for it",
+            "call dot_product_attention with the scales, as in docs/generation.md",
         )
+        needs_stock = [*needs_stock, has_no_scale]
+        # The plans are then made only to be logged, but they too refuse 8 bits without a scale.
+        keys = [key.astype(jnp.bfloat16) for key in step.keys]
+        values = [value.astype(jnp.bfloat16) for value in step.values]
         step = dataclasses.replace(step, keys=keys, values=values)
-    own = functions.taken(layer, needs_stock)
+
+    layer_functions = functions.taken(layer, needs_stock)
     if needs_stock and step.keys[-1].shape[3] != step.query.shape[3]:
         # An override keeps the cache in a form of its own, which no plan can describe.
         log_once(logging.WARNING, f"extend_step stays Praxis's own, since {needs_stock[0]}.")
         return None
-    of_cache, of_queries = map(layer._placement, (step.cache_axes, step.query_axes))
-    placement = caches.placement(of_cache, of_queries, step.query.shape[2], step.keys)
+
+    placement = caches.kernel_sharding(
+        cache_sharding=layer._placement(step.cache_axes),
+        query_sharding=layer._placement(step.query_axes),
+        heads=step.query.shape[2],
+        keys=step.keys,
+    )
     if isinstance(placement, Refusal):
         needs_stock = [*needs_stock, placement]
         placement = None
+
     step = _without_weightless_keys(step)
-    parts = list(_parts(step))
-    plans = [
-        _plan(layer, step, part, own.at(part.in_step), placement, needs_stock) for part in parts
-    ]
-    functions.refuse_short_arrays(layer, sum(key.shape[1] for key in step.keys))
+    parts = list(_nonempty_parts(step))
+    plans = []
+    for part in parts:
+        part_functions = layer_functions.map_indices(part.to_step_indices)
+        plans.append(_plan_part(layer, step, part, part_functions, placement, needs_stock))
+    functions.refuse_short_arrays(layer, kv_len=sum(key.shape[1] for key in step.keys))
     if layer._leaves_to_praxis(*plans):
         return None
+
     extra_logit = layer._stock_field("attention_extra_logit", None)
     gives_zero = step.zero_fully_masked or extra_logit is not None
-    results = [
-        part.unfolded(plan.result(None, gives_zero))
-        for part, plan in zip(parts, plans, strict=True)
-    ]
-    out = _joined(results, [part.key.shape[1] for part in parts], extra_logit)
+    results = []
+    for part, plan in zip(parts, plans, strict=True):
+        result = plan.result(dropout_key=None, zero_fully_masked=gives_zero)
+        results.append(part.unfold_result(result))
+    out = _join_results(results, [part.key.shape[1] for part in parts], extra_logit)
     return (out * step.out_scale).astype(jnp.result_type(step.keys[-1], step.values[-1]))
 
 
 def _without_weightless_keys(step: Step) -> Step:
     """Hides the keys to which an added mask leaves no weight, so that a kernel skips them."""
-    if step.added_mask is None or (allowed := step.mask.dense) is None:
+    allowed = step.mask.dense
+    if step.added_mask is None or allowed is None:
         return step
     added = jnp.where(allowed, step.added_mask.astype(jnp.float32), -jnp.inf)
     has_weight = added >= added.max(axis=-1, keepdims=True) - _HIDES_WHEN_ADDED
     return dataclasses.replace(step, mask=masks.within_array(step.mask, has_weight))
 
 
-def _parts(step: Step) -> Iterator[_Part]:
+def _nonempty_parts(step: Step) -> Iterator[_Part]:
+    """Yields the parts of the cache that hold keys. Praxis empties a prefix to align the state."""
     batch, tokens = step.query.shape[:2]
-    starts = itertools.accumulate((key.shape[1] for key in step.keys), initial=0)
-    for key, value, start in zip(step.keys, step.values, starts, strict=False):
-        if batch % key.shape[0]:
+    start = 0
+    for key, value in zip(step.keys, step.values, strict=False):
+        rows, length = key.shape[:2]
+        if batch % rows:
             raise ValueError(
-                f"Expected the cache's {key.shape[0]} rows to divide the step's batch, got {batch}."
+                f"Expected the cache's {rows} rows to divide the step's batch, got {batch}."
             )
-        if key.shape[1]:  # Praxis empties a prefix when it aligns the state
-            samples = 1 if batch == key.shape[0] else batch // key.shape[0]
+        if length:
+            samples = 1 if batch == rows else batch // rows
             yield _Part(key, value, start, samples, tokens)
+        start += length
 
 
-def _plan(
+def _plan_part(
     layer: Any,
     step: Step,
     part: _Part,
-    own: Functions,
+    part_functions: Functions,
     placement: NamedSharding | None,
     needs_stock: Sequence[Refusal],
 ) -> AttentionPlan:
+    """Chooses the backend for the call on one part of the cache, and returns the plan.
+
+    Args:
+      layer: The fused layer.
+      step: The whole step.
+      part: The part to attend to.
+      part_functions: The layer's functions, which take the indices of this part's call.
+      placement: The sharding that leaves the cache where it is, if there is one.
+      needs_stock: The reasons, if any, to run Praxis's step.
+    """
     batch, tokens, heads, head_dim = step.query.shape
     kv_len = sum(key.shape[1] for key in step.keys)
-    mask, cap = step.mask, layer._kernel_cap()
-    # The functions count from the step's time already, so the mask must bring no offset.
-    if part.samples > 1 or part.key.shape[1] < kv_len or any(own):
-        mask = Mask(dense=part.cut(mask.to_dense(tokens, kv_len, batch=batch, heads=heads)))
-    mask, score_mod = own.within(mask), own.score_mod
+    cap = layer._kernel_cap()
+
+    # The mask is made dense if it must be cut or folded. It is also made dense for a function,
+    # which counts from the step's time already, and so must not get the mask's offset too.
+    mask = step.mask
+    if part.samples > 1 or part.key.shape[1] < kv_len or any(part_functions):
+        allowed = mask.to_dense(tokens, kv_len, batch=batch, heads=heads)
+        mask = Mask(dense=part.cut_and_fold(allowed))
+    mask = part_functions.add_to_mask(mask)
+
+    score_mod = part_functions.score_mod
     if step.added_mask is not None:
-        score_mod, cap = _adding_after_cap(score_mod, cap, part.cut(step.added_mask)), 0
+        score_mod = _with_cap_and_added_mask(score_mod, cap, part.cut_and_fold(step.added_mask))
+        cap = 0  # The score function now applies it.
+
     query = step.query.reshape(part.key.shape[0], -1, heads, head_dim)
-    inputs = Inputs(query, part.key, part.value, None if step.bias is None else part.cut(step.bias))
+    bias = None if step.bias is None else part.cut_and_fold(step.bias)
+    inputs = Inputs(query, part.key, part.value, bias)
     is_joined = len(step.keys) > 1 or layer._stock_field("attention_extra_logit", None) is not None
-    formula = Formula.of(step.scale, cap, 0, returns_lse=is_joined)
+    formula = Formula.of(step.scale, cap, dropout_rate=0, returns_lse=is_joined)
+
     name = ONE_TOKEN if tokens == 1 else CHUNK
     if part.key is not step.keys[-1]:
         name += f", prefix from {part.start}"
     caller = layer._as_caller(needs_stock, name)
 
-    def create(options: Options) -> AttentionPlan:
+    def create_plan(options: Options) -> AttentionPlan:
         return AttentionPlan.create(inputs, mask, formula, options, placement, caller, score_mod)
 
-    options = _options(layer._kernel_options(), tokens, needs_stock)
+    options = _options_for_step(layer._kernel_options(), tokens, needs_stock)
     try:
-        return create(options)
+        return create_plan(options)
     except BackendError as error:
-        # A named backend is a demand on training and prefill, so this is no error.
+        # Naming a backend binds only training and prefill, so a step may fall back to `auto`.
         log_once(logging.WARNING, f"In extend_step, `auto` chooses the backend, since {error}")
-        return create(dataclasses.replace(options, backend="auto"))
+        return create_plan(dataclasses.replace(options, backend="auto"))
 
 
-def _options(options: Options, tokens: int, needs_stock: Sequence[Refusal]) -> Options:
-    """Those of the layer, without the ones that are meant for many queries."""
+def _options_for_step(options: Options, tokens: int, needs_stock: Sequence[Refusal]) -> Options:
+    """Returns the layer's options, without a named backend or a dtype that does not suit a step."""
     if options.backend not in ("auto", "stock"):
         is_unsuited = tokens == 1 and "cache" not in backends.get(options.backend).features
         if is_unsuited or needs_stock:
             options = dataclasses.replace(options, backend="auto")
-    # One token's time goes into reading the cache, which a narrower dtype would not shrink.
-    return dataclasses.replace(options, attention_dtype=None) if tokens == 1 else options
+    if tokens == 1:
+        # One token's time goes into reading the cache, which a narrower dtype would not shrink.
+        options = dataclasses.replace(options, attention_dtype=None)
+    return options
 
 
-def _adding_after_cap(
-    before: Callable[..., Array] | None, cap: float, added: Array
+def _with_cap_and_added_mask(
+    layer_score_mod: Callable[..., Array] | None, cap: float, added_mask: Array
 ) -> Callable[..., Array]:
-    def score_mod(score: Array, *where: Array) -> Array:
-        if before is not None:
-            score = pairwise.call("score_mod", before, jnp.number, score, *where)
+    """Returns a score function that applies the layer's own, then the cap, and then adds the mask.
+
+    A kernel's cap comes after the score function, but Praxis adds its mask after the cap.
+    """
+
+    def score_mod(score: Array, *indices: Array) -> Array:
+        if layer_score_mod is not None:
+            score = pairwise.call("score_mod", layer_score_mod, jnp.number, score, *indices)
         capped = cap * jnp.tanh(score / cap) if cap else score
-        return capped + pairwise.entry(added, *where).astype(jnp.float32)
+        return capped + pairwise.entry(added_mask, *indices).astype(jnp.float32)
 
     return score_mod
 
 
-def _joined(results: Sequence[Result], lengths: Sequence[int], extra_logit: float | None) -> Array:
-    """One softmax over all parts, and over the extra logit, which is a key whose value is 0."""
+def _join_results(
+    results: Sequence[Result], lengths: Sequence[int], extra_logit: float | None
+) -> Array:
+    """Returns the output of one softmax over all parts, which have these numbers of keys.
+
+    An extra logit joins in as one more key, whose value is 0.
+    """
     first = results[0]
     if extra_logit is not None:
-        lse = LogSumExp.of(jnp.full_like(first.lse.peak, extra_logit))
-        return kernels.merge(*results, Result(jnp.zeros_like(first.out), lse)).out
+        extra_lse = LogSumExp.of(jnp.full_like(first.lse.peak, extra_logit))
+        extra_key = Result(jnp.zeros_like(first.out), extra_lse)
+        return kernels.merge(*results, extra_key).out
     if len(results) == 1:
         return first.out
+
     out, lse = kernels.merge(*results)
     # For a query that sees nothing, each part has given the mean of its own values.
-    mean = sum(one.out * (size / sum(lengths)) for one, size in zip(results, lengths, strict=True))
-    return jnp.where(kernels.per_row(jnp.isneginf(lse.peak)), mean, out)
+    kv_len = sum(lengths)
+    mean = sum(
+        result.out * (length / kv_len) for result, length in zip(results, lengths, strict=True)
+    )
+    sees_nothing = kernels.per_row(jnp.isneginf(lse.peak))
+    return jnp.where(sees_nothing, mean, out)
