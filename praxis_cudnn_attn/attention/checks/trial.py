@@ -1,6 +1,7 @@
-"""Runs one backend's two passes on made-up data of a problem's shape, outside any model.
+"""Runs a route's two passes on made-up data of a problem's shape, outside any model.
 
-It also gives the reference's results for the same data.
+`sample_for` and `masks_for` make up the data. `both_passes` runs the route on it, `expected` gives
+the reference's results for the same data, and `fault` compares the two.
 """
 
 import dataclasses
@@ -24,99 +25,140 @@ from praxis_cudnn_attn.attention.masks.analysis import Analysis
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem
 
-type Results = dict[str, Any]  # "out", and the gradients by the fields of `Sample`
+# The output under "out", and each gradient under the name of its array.
+type Results = dict[str, Any]
 
-_UNITS = 32  # in a standard deviation of a cache that has a scale
-_WHAT = {
+_QUANTISED_STD = 32  # the standard deviation of the numbers in a cache that has a scale
+
+# What a message calls each result, in the order in which they are compared.
+_RESULT_DESCRIPTIONS = {
     "out": "the output",
     "residual": "the residual",
     "largest_logit": "the largest logit",
-    **{name: f"the gradient of the {name}" for name in ("query", "key", "value", "bias")},
+    "query": "the gradient of the query",
+    "key": "the gradient of the key",
+    "value": "the gradient of the value",
+    "bias": "the gradient of the bias",
     "extra_logit": "the gradient of the extra logit",
     "closed_over": "the gradient of what the score function closes over",
 }
 
 
 class Sample(NamedTuple):
-    """A call's arrays as its user has them."""
+    """The arrays of a made-up call, as plain rows. `operands` lays them out for a kernel."""
 
     query: Any
     key: Any
-    value: Any
+    value: Any  # None for a latent cache
     bias: Any
     closed_over: tuple[Any, ...]  # by the score function
-    mask_closed_over: tuple[Any, ...]
-    seeds: Any
-    d_out: Any
-    key_scale: Any = None  # as for rows, even if the keys go into pages
+    mask_closed_over: tuple[Any, ...]  # by the mask function
+    seeds: Any  # for dropout
+    d_out: Any  # the gradient of the output
+    key_scale: Any = None  # laid out as for rows, even if the keys go into pages
     value_scale: Any = None
 
     @property
-    def floats(self) -> Results:
-        named = {name: getattr(self, name) for name in ("query", "key", "value", "bias")}
-        named["closed_over"] = {
-            at: one
-            for at, one in enumerate(self.closed_over)
-            if jnp.issubdtype(one.dtype, jnp.floating)
+    def differentiable(self) -> Results:
+        """The arrays that get gradients, by name. "closed_over" holds its floats by index."""
+        arrays = {"query": self.query, "key": self.key, "value": self.value, "bias": self.bias}
+        arrays["closed_over"] = {
+            index: array
+            for index, array in enumerate(self.closed_over)
+            if jnp.issubdtype(array.dtype, jnp.floating)
         }
-        return {name: one for name, one in named.items() if jax.tree.leaves(one)}
+        return {name: tree for name, tree in arrays.items() if jax.tree.leaves(tree)}
 
-    def with_floats(self, floats: Results) -> "Sample":
-        given = floats.get("closed_over", {})
-        arrays = (given.get(at, one).astype(one.dtype) for at, one in enumerate(self.closed_over))
-        return self._replace(**floats | {"closed_over": tuple(arrays)})
+    def with_differentiable(self, arrays: Results) -> "Sample":
+        """Returns the sample with new arrays in the place of those of `differentiable`.
+
+        Closed-over arrays are cast back to the dtypes with which their function was traced.
+        """
+        replacements = arrays.get("closed_over", {})
+        closed_over = tuple(
+            replacements.get(index, array).astype(array.dtype)
+            for index, array in enumerate(self.closed_over)
+        )
+        return self._replace(**(arrays | {"closed_over": closed_over}))
 
     def operands(self, problem: Problem) -> Operands:
-        """As a kernel gets them. Any pages lie in reverse order."""
-        shape, formula = (problem.batch, problem.heads, *problem.lengths), problem.formula
-        score_terms, mask_terms = (
-            function.terms(arrays, shape) if function else ()
-            for function, arrays in (
-                (formula.score_function, self.closed_over),
-                (formula.mask_function, self.mask_closed_over),
-            )
-        )
-        query, table, starts = self.query, None, None
+        """Lays the arrays out as this problem's kernel takes them. Pages lie in reverse order."""
+        shape = problem.batch, problem.heads, *problem.lengths
+        score_terms = _terms(problem.formula.score_function, self.closed_over, shape)
+        mask_terms = _terms(problem.formula.mask_function, self.mask_closed_over, shape)
+
         cached = self.key, self.value, self.key_scale, self.value_scale
-        if size := problem.page_size:
+        page_table = None
+        if problem.page_size:
+            cached = jax.tree.map(lambda rows: _as_reversed_pages(rows, problem.page_size), cached)
+            page_count = len(cached[0])
+            page_table = jnp.arange(page_count, dtype=jnp.int32)[::-1].reshape(problem.batch, -1)
+        key, value, key_scale, value_scale = cached
 
-            def in_pages(rows: Array) -> Array:
-                return (
-                    rows
-                    if rows.shape[:2] == (1, 1)
-                    else rows.reshape(-1, size, *rows.shape[2:])[::-1]
-                )
-
-            cached = jax.tree.map(in_pages, cached)
-            table = jnp.arange(len(cached[0]), dtype=jnp.int32)[::-1].reshape(problem.batch, -1)
+        query = self.query
+        query_starts = None
         if problem.serving.is_mixed:
             lengths = _mixed_lengths(problem)
-            query, starts = (
-                _end_to_end(query, lengths),
-                jnp.asarray(np.cumsum([0, *lengths]), jnp.int32),
-            )
-        key, value, *scales = cached
-        cache = Cache(table, *scales, starts, problem.value_size if value is None else None)  # type: ignore[call-arg]
-        return Operands(query, key, value, self.bias, score_terms, mask_terms, self.seeds, cache)
+            query = _end_to_end(query, lengths)
+            query_starts = jnp.asarray(np.cumsum([0, *lengths]), jnp.int32)
 
-    def widened(self, value_size: int) -> tuple[Array, Array]:
-        """The keys and values that the reference gets."""
-        key, value = (
-            rows if scale is None else rows.astype(jnp.float32) * scale
-            for rows, scale in ((self.key, self.key_scale), (self.value, self.value_scale))
+        cache = Cache(
+            page_table=page_table,
+            key_scale=key_scale,
+            value_scale=value_scale,
+            query_starts=query_starts,
+            value_size=problem.value_size if value is None else None,
         )
-        return key, key[..., :value_size] if value is None else value
+        return Operands(
+            query=query,
+            key=key,
+            value=value,
+            bias=self.bias,
+            score_terms=score_terms,
+            mask_terms=mask_terms,
+            seeds=self.seeds,
+            cache=cache,
+        )
+
+    def plain_keys_and_values(self, value_size: int) -> tuple[Array, Array]:
+        """Returns the reference's keys and values: scaled, and split out of a latent cache."""
+        key, value = self.key, self.value
+        if self.key_scale is not None:
+            key = key.astype(jnp.float32) * self.key_scale
+        if self.value_scale is not None:
+            value = value.astype(jnp.float32) * self.value_scale
+        if value is None:
+            value = key[..., :value_size]
+        return key, value
+
+
+def _terms(
+    function: Pairwise | None, closed_over: tuple[Any, ...], shape: tuple[int, int, int, int]
+) -> tuple[Any, ...]:
+    return () if function is None else function.terms(closed_over, shape)
+
+
+def _as_reversed_pages(rows: Array, page_size: int) -> Array:
+    """Cuts rows into pages, with the last page first. A scale that all keys share is not cut."""
+    if rows.shape[:2] == (1, 1):
+        return rows
+    return rows.reshape(-1, page_size, *rows.shape[2:])[::-1]
 
 
 def _mixed_lengths(problem: Problem) -> list[int]:
-    """Single tokens, and then a prompt that leaves a token unused."""
-    singles = min(problem.batch - 1, problem.q_len)
-    return (
-        [1] * singles + [0] * (problem.batch - 1 - singles) + [max(problem.q_len - singles - 1, 0)]
-    )
+    """Returns how many queries each row of a mixed batch has.
+
+    The last row is a prompt that leaves one token unused. Each other row has a single token, or
+    none if the tokens have run out.
+    """
+    single_tokens = min(problem.batch - 1, problem.q_len)
+    empty_rows = problem.batch - 1 - single_tokens
+    prompt_length = max(problem.q_len - single_tokens - 1, 0)
+    return [1] * single_tokens + [0] * empty_rows + [prompt_length]
 
 
 def _end_to_end(rows: Array, lengths: list[int]) -> Array:
+    """Joins the first `lengths` tokens of each row into one row, padded to the rows' length."""
     joined = jnp.concatenate([rows[row, :length] for row, length in enumerate(lengths)])
     return pad_to(joined, {0: rows.shape[1]})[None]
 
@@ -129,78 +171,120 @@ def both_passes(
     *,
     denominator_gradient: float = 1.0,
 ) -> Results:
-    """`denominator_gradient` is as in `reference.attend`, and only for a fused backend."""
-    problem = route.problem
-    if problem.is_served:  # it has no backward pass
-        return forward_pass(route, sample, mask, analysis)
+    """Runs a route on a sample, and returns the output and the gradients.
 
-    def operands_of(floats: Results) -> tuple[Grads, Operands]:
-        operands = sample.with_floats(floats).operands(problem)
+    A problem with a server's cache has no backward pass, and gives only the output.
+
+    Args:
+      route: What to run, and the problem that it is for.
+      sample: From `sample_for`.
+      mask: One with the parts and shapes of the problem's, as from `masks_for`.
+      analysis: The mask's analysis, if the caller has it already.
+      denominator_gradient: As in `reference.attend_with_statistics`. Only a fused route follows it.
+    """
+    problem = route.problem
+    if problem.is_served:
+        return forward_pass(route, sample, mask, analysis)
+    if not route.is_fused:
+        return _both_passes_on_stock(problem, sample, mask)
+
+    def to_operands(arrays: Results) -> tuple[Grads, Operands]:
+        operands = sample.with_differentiable(arrays).operands(problem)
         return operands.differentiable, operands
 
-    if not route.is_fused:
-        key = None if sample.seeds is None else jax.random.key(0)
-        out, pull_back = jax.vjp(
-            lambda floats: stock.attend(problem, mask, operands_of(floats)[1], None, key).out,
-            sample.floats,
-        )
-        return {"out": out, **pull_back(sample.d_out)[0]}
-    _, pull_back, operands = jax.vjp(operands_of, sample.floats, has_aux=True)
+    # The kernel gives the gradients of its operands, and JAX carries those back to the sample.
+    _, pull_back, operands = jax.vjp(to_operands, sample.differentiable, has_aux=True)
     with problem.target.in_force():
         kernel = route.prepare(mask, operands, analysis)
         result = kernel.forward(operands)
+        # A backward pass reads the output only for the gradient through the denominator.
         saved = result._replace(out=result.out * denominator_gradient).saved(sample.d_out)
-        return {"out": result.out, **pull_back(kernel.backward(operands, saved))[0]}
+        (gradients,) = pull_back(kernel.backward(operands, saved))
+        return {"out": result.out, **gradients}
+
+
+def _both_passes_on_stock(problem: Problem, sample: Sample, mask: Mask) -> Results:
+    dropout_key = None if sample.seeds is None else jax.random.key(0)
+
+    def attend(arrays: Results) -> Array:
+        operands = sample.with_differentiable(arrays).operands(problem)
+        return stock.attend(problem, mask, operands, None, dropout_key).out
+
+    out, pull_back = jax.vjp(attend, sample.differentiable)
+    (gradients,) = pull_back(sample.d_out)
+    return {"out": out, **gradients}
 
 
 def forward_pass(
     route: Route, sample: Sample, mask: Mask, analysis: Analysis | None = None
 ) -> Results:
+    """Runs only the forward pass of `both_passes`, and returns the output under "out"."""
     operands = sample.operands(route.problem)
     if not route.is_fused:
         return {"out": stock.attend(route.problem, mask, operands, None, None).out}
     with route.problem.target.in_force():
-        return {"out": route.prepare(mask, operands, analysis).forward(operands).out}
+        kernel = route.prepare(mask, operands, analysis)
+        return {"out": kernel.forward(operands).out}
 
 
 def expected(problem: Problem, **options: Any) -> Callable[[Sample, Mask, Array | None], Results]:
-    """Gives what `both_passes` should. It calls each function whole, and knows nothing of terms.
+    """Returns a jitted function that computes, with the reference, what `both_passes` should.
 
-    `options`, and the last argument, which is `dropout`, are those of `reference.attend`.
+    That function takes a sample, a mask, and the factors of any dropout. `options` go to
+    `reference.attend`.
     """
-    formula = problem.formula
-
-    def attend(floats: Results, sample: Sample, mask: Mask, dropout: Array | None) -> Array:
-        given, score_mod = sample.with_floats(floats), None
-        if of_mask := formula.mask_function:
-            mask = dataclasses.replace(
-                mask, mask_mod=functools.partial(_whole, of_mask, mask, given.mask_closed_over, 0.0)
-            )
-        if of_score := formula.score_function:
-            score_mod = functools.partial(_whole, of_score, mask, given.closed_over)
-        return reference.attend(
-            given.query, *given.widened(problem.value_size), mask,
-            scale=formula.scale, bias=given.bias, score_mod=score_mod, logit_cap=formula.logit_cap,
-            dropout=dropout, zero_fully_masked=True, **options,
-        )  # fmt: skip
 
     def run(sample: Sample, mask: Mask, dropout: Array | None) -> Results:
-        wide = jax.tree.map(lambda array: array.astype(jnp.float32), sample.floats)
+        def attend(arrays: Results) -> Array:
+            changed = sample.with_differentiable(arrays)
+            return _reference_output(problem, changed, mask, dropout=dropout, **options)
+
+        in_float32 = jax.tree.map(lambda array: array.astype(jnp.float32), sample.differentiable)
         if problem.is_served:
-            out = attend(wide, sample, mask, dropout)
-            return {
-                "out": _end_to_end(out, _mixed_lengths(problem))
-                if problem.serving.is_mixed
-                else out
-            }
-        out, pull_back = jax.vjp(lambda floats: attend(floats, sample, mask, dropout), wide)
+            out = attend(in_float32)
+            if problem.serving.is_mixed:
+                out = _end_to_end(out, _mixed_lengths(problem))
+            return {"out": out}
+
+        out, pull_back = jax.vjp(attend, in_float32)
         d_out = sample.d_out[:, :, options.get("heads", slice(None))]
-        return {"out": out, **pull_back(d_out.astype(jnp.float32))[0]}
+        (gradients,) = pull_back(d_out.astype(jnp.float32))
+        return {"out": out, **gradients}
 
     return jax.jit(run, compiler_options=reference.UNTUNED)
 
 
-def _whole(
+def _reference_output(problem: Problem, sample: Sample, mask: Mask, **options: Any) -> Array:
+    """Calls the reference. It gets each function whole, so the split into terms is checked too."""
+    formula = problem.formula
+    if formula.mask_function:
+        unused_score = 0.0
+        mask_mod = functools.partial(
+            _call_whole_function, formula.mask_function, mask, sample.mask_closed_over, unused_score
+        )
+        mask = dataclasses.replace(mask, mask_mod=mask_mod)
+    score_mod = None
+    if formula.score_function:
+        score_mod = functools.partial(
+            _call_whole_function, formula.score_function, mask, sample.closed_over
+        )
+
+    key, value = sample.plain_keys_and_values(problem.value_size)
+    return reference.attend(
+        sample.query,
+        key,
+        value,
+        mask,
+        scale=formula.scale,
+        bias=sample.bias,
+        score_mod=score_mod,
+        logit_cap=formula.logit_cap,
+        zero_fully_masked=True,
+        **options,
+    )
+
+
+def _call_whole_function(
     function: Pairwise,
     mask: Mask,
     closed_over: Any,
@@ -210,70 +294,128 @@ def _whole(
     position: Array,
     key: Array,
 ) -> Array:
-    """A traced function adds the offset for itself, from among the arrays that it closes over."""
+    """Calls a traced function for one logit, with the arguments that the reference passes.
+
+    The reference's `position` includes the mask's `q_offset`. That is taken off again, since a
+    traced function adds the offset for itself, from among the arrays that it closes over.
+    """
     offset = 0 if mask.q_offset is None else jnp.take(mask.q_offset, row, mode="clip")
     return function.whole(jnp.float32(score), (row, head, position - offset, key), closed_over)
 
 
 def fault(got: Results, wanted: Results, tolerance: float = reference.TOLERANCE) -> str:
-    """What is wrong with the first result that is too far from the reference's, or nothing."""
-    for name in (name for name in _WHAT if name in got):
-        if not (error := reference.error(got[name], wanted[name])) <= tolerance:
-            what = _WHAT[name]
-            return (
-                f"{what} is off by {error:.0e}" if np.isfinite(error) else f"{what} is not finite"
-            )
+    """Describes the first result that is too far from the reference's. Returns "" if none is."""
+    for name, description in _RESULT_DESCRIPTIONS.items():
+        if name not in got:
+            continue
+        error = reference.error(got[name], wanted[name])
+        if error <= tolerance:
+            continue
+        if np.isfinite(error):
+            return f"{description} is off by {error:.0e}"
+        return f"{description} is not finite"
     return ""
 
 
 def sample_for(problem: Problem) -> Sample:
-    """In NumPy. The logits have a standard deviation of 1.5."""
-    random, p = np.random.default_rng(0), problem
+    """Makes up a problem's arrays, in NumPy and from a fixed seed.
 
-    def normal(*shape: int, size: float = 1, dtype: Any = p.dtype) -> Any:
-        numbers = size * random.standard_normal(shape, np.float32)
-        # A score function may magnify the rounding to TF32. A cache is cast to the queries' dtype.
-        rounding = jnp.bfloat16 if p.formula.score_function else p.dtype
-        return numbers.astype(rounding).astype(dtype)
+    The scaled products of the queries and keys have a standard deviation of 1.5.
+    """
+    random = np.random.default_rng(0)
+    normal = functools.partial(_draw_normal, random, problem)
+    cached = functools.partial(_draw_cached, random, problem)
+    formula = problem.formula
+    serving = problem.serving
 
-    size = (1.5 / (abs(p.formula.scale or 1) * p.head_dim**0.5)) ** 0.5
+    logit_std_for_unit_inputs = abs(formula.scale or 1) * problem.head_dim**0.5
+    std = (1.5 / logit_std_for_unit_inputs) ** 0.5
+    key_dtype, value_dtype = problem.cache_dtypes or (problem.dtype, problem.dtype)
+    by_query = problem.batch, problem.q_len, problem.heads
 
-    def cached(
-        width: int, size: float, dtype: Any, varies: tuple[bool, ...] | None
-    ) -> tuple[Any, Any]:
-        shape = p.batch, p.kv_len, p.kv_heads
-        if varies is None:
-            return normal(*shape, width, size=size, dtype=dtype), None
-        if p.page_size and any(varies[:2]):
-            varies = True, True, varies[2]
-        scale = random.uniform(0.5, 1.5, [*np.where(varies, shape, 1), 1]) * size / _UNITS
-        stored = np.clip(normal(*shape, width, size=_UNITS, dtype=np.float32), -127, 127)
-        return stored.astype(dtype), scale.astype(np.float32)
+    query = normal((*by_query, problem.head_dim), problem.dtype, std=std)
+    key, key_scale = cached(problem.head_dim, key_dtype, std=std, scale_varies=serving.key_scale)
+    value = value_scale = None
+    if not serving.is_latent:
+        value, value_scale = cached(
+            problem.value_size, value_dtype, std=1, scale_varies=serving.value_scale
+        )
+    seeds = random.integers(2**32, size=(problem.batch, problem.heads, 2), dtype=np.uint32)
+    bias = None
+    if problem.has_bias:
+        bias = normal((1, problem.heads, *problem.lengths), problem.bias_dtype or problem.dtype)
+    closed_over = tuple(_draw_closed_over(random, formula.score_function))
+    mask_closed_over = tuple(_draw_closed_over(random, formula.mask_function))
+    d_out = normal((*by_query, problem.value_size), problem.dtype)
 
-    key_dtype, value_dtype = p.cache_dtypes or (p.dtype, p.dtype)
-    query = normal(p.batch, p.q_len, p.heads, p.head_dim, size=size)
-    key, key_scale = cached(p.head_dim, size, key_dtype, p.serving.key_scale)
-    value, value_scale = None, None
-    if not p.serving.is_latent:
-        value, value_scale = cached(p.value_size, 1, value_dtype, p.serving.value_scale)
-    seeds = random.integers(2**32, size=(p.batch, p.heads, 2), dtype=np.uint32)
     return Sample(
-        query,
-        key,
-        value,
-        normal(1, p.heads, *p.lengths, dtype=p.bias_dtype or p.dtype) if p.has_bias else None,
-        tuple(_closed_over_by(p.formula.score_function, random)),
-        tuple(_closed_over_by(p.formula.mask_function, random)),
-        seeds if p.formula.dropout_rate else None,
-        normal(p.batch, p.q_len, p.heads, p.value_size),
-        key_scale,
-        value_scale,
+        query=query,
+        key=key,
+        value=value,
+        bias=bias,
+        closed_over=closed_over,
+        mask_closed_over=mask_closed_over,
+        seeds=seeds if formula.dropout_rate else None,
+        d_out=d_out,
+        key_scale=key_scale,
+        value_scale=value_scale,
     )
 
 
-def _closed_over_by(function: Pairwise | None, random: Any) -> Iterator[Any]:
-    """The real arrays may be traced. These hold floats near 1, and small integers."""
-    for variable in function.whole.closed_over if function else ():
+def _draw_normal(
+    random: np.random.Generator,
+    problem: Problem,
+    shape: tuple[int, ...],
+    dtype: Any,
+    *,
+    std: float = 1,
+) -> Any:
+    """Draws normal numbers, and rounds them first so that the kernel's own casts lose nothing.
+
+    A kernel casts a cache to the queries' dtype. With a score function the numbers are rounded to
+    bfloat16, since the function may magnify a kernel's rounding to TF32.
+    """
+    numbers = std * random.standard_normal(shape, np.float32)
+    rounding_dtype = jnp.bfloat16 if problem.formula.score_function else problem.dtype
+    return numbers.astype(rounding_dtype).astype(dtype)
+
+
+def _draw_cached(
+    random: np.random.Generator,
+    problem: Problem,
+    head_size: int,
+    dtype: Any,
+    *,
+    std: float,
+    scale_varies: tuple[bool, ...] | None,
+) -> tuple[Any, Any]:
+    """Draws the keys or the values, and returns them with their scale, or with None.
+
+    `scale_varies` says whether the scale differs by row, by key and by head. It is None if there
+    is no scale.
+    """
+    by_key = problem.batch, problem.kv_len, problem.kv_heads
+    shape = *by_key, head_size
+    if scale_varies is None:
+        return _draw_normal(random, problem, shape, dtype, std=std), None
+
+    if problem.page_size and any(scale_varies[:2]):
+        # It will be cut into pages as the keys are, so it needs an entry for each of them.
+        scale_varies = True, True, scale_varies[2]
+    scale_shape = [*np.where(scale_varies, by_key, 1), 1]
+    scale = random.uniform(0.5, 1.5, scale_shape) * std / _QUANTISED_STD
+    stored = _draw_normal(random, problem, shape, np.float32, std=_QUANTISED_STD)
+    return np.clip(stored, -127, 127).astype(dtype), scale.astype(np.float32)
+
+
+def _draw_closed_over(random: np.random.Generator, function: Pairwise | None) -> Iterator[Any]:
+    """Yields a stand-in for each array that a function closes over, as the real one may be traced.
+
+    Floats are near 1, integers are small, and most booleans are True.
+    """
+    if function is None:
+        return
+    for variable in function.whole.closed_over:
         shape, dtype = variable.aval.shape, variable.aval.dtype
         if jnp.issubdtype(dtype, jax.dtypes.prng_key):
             yield jnp.broadcast_to(jax.random.key(0, dtype=dtype), shape)
@@ -286,59 +428,98 @@ def _closed_over_by(function: Pairwise | None, random: Any) -> Iterator[Any]:
 
 
 def masks_for(problem: Problem) -> Iterator[tuple[str, Mask]]:
-    """Masks with the problem's own parts, whose data between them reaches each of its kernels."""
-    two_rows, crowded = ([0.07, 0.08, 0.55, 0.9], [0.66]), list(np.linspace(0, 1, 30)[1:-1])
-    yield "one document a row", _mask(problem, ([], []))
+    """Yields named masks that have the parts of the problem's mask, and made-up data.
+
+    The data varies, so that between them the masks reach each branch of the problem's route.
+    """
+    few_documents = [0.07, 0.08, 0.55, 0.9], [0.66]
+    yield "one document a row", _make_mask(problem, ([], []))
+
     if masks.arrays(problem.mask):
-        yield "packed rows", _mask(problem, two_rows)
-        yield "ids that recur", _mask(problem, ([0.2, 0.5, 0.8], [0.35, 0.7]), recurs=True)
+        yield "packed rows", _make_mask(problem, few_documents)
+        yield "ids that recur", _make_mask(problem, ([0.2, 0.5, 0.8], [0.35, 0.7]), ids_recur=True)
+
     if problem.mask.segment_ids is not None or problem.mask.dense is not None:
-        # At each end of the buffers, where a kernel could read or write past them.
+        # A lone token lies at each end of the buffers, where a kernel could read or write past
+        # them. A third one, whose id is 2, is a gap in the middle.
         token = 1 / problem.kv_len
-        lone_ends = tuple([token / 2, gap, gap + token, 1 - 1.5 * token] for gap in (0.5, 0.3))
-        yield "documents of one token", _mask(problem, lone_ends, pads=2)
-        yield "many documents", _mask(problem, (crowded, crowded[1:]))
+        lone_tokens = tuple([token / 2, gap, gap + token, 1 - 1.5 * token] for gap in (0.5, 0.3))
+        yield "documents of one token", _make_mask(problem, lone_tokens, padding_id=2)
+        crowded = list(np.linspace(0, 1, 30)[1:-1])
+        yield "many documents", _make_mask(problem, (crowded, crowded[1:]))
+
     if problem.mask.dense is not None:
-        yield "bidirectional documents", _mask(problem, two_rows, looks_ahead=True, pads=1)
+        mask = _make_mask(problem, few_documents, looks_ahead=True, padding_id=1)
+        yield "bidirectional documents", mask
 
 
-def _mask(
+def _make_mask(
     problem: Problem,
-    edges: tuple[list[float], ...],
-    recurs: bool = False,
+    document_ends: tuple[list[float], ...],
+    *,
+    ids_recur: bool = False,
     looks_ahead: bool = False,
-    pads: int | None = None,
+    padding_id: int | None = None,
 ) -> Mask:
-    """`edges` are where documents end, as shares of a row. The id `pads` marks padding."""
+    """Fills the arrays of the problem's mask with data for these documents.
 
-    def ids(size: int) -> Any:
-        place = np.arange(size) / size
-        rows = [np.searchsorted(edges[row % 2], place, "right") for row in range(problem.batch)]
-        return np.array(rows, np.int32) % (2 if recurs else size)
+    Args:
+      problem: Gives the mask's parts and their shapes.
+      document_ends: Where documents end, as fractions of a row: one list for the even rows, and
+        one for the odd rows.
+      ids_recur: Whether the documents' ids are 0 and 1 in turn. Keys with id 1 are then padding.
+      looks_ahead: Whether the dense array lets a query see later keys.
+      padding_id: The id of the document that is padding. By default it is that of the first row's
+        last document, if that row has several, and the dense array then has no padding.
+    """
+    rows = np.arange(problem.batch)
+    q_ids = _document_ids(problem.batch, problem.q_len, document_ends, ids_recur)
+    kv_ids = _document_ids(problem.batch, problem.kv_len, document_ends, ids_recur)
 
-    q_ids, kv_ids, rows = ids(problem.q_len), ids(problem.kv_len), np.arange(problem.batch)
-    is_in_the_array = kv_ids != pads  # so that most arrays have no gaps, and some have
-    if pads is None:
-        pads = len(edges[0]) or -1  # the first row's last document
-    offsets = rows * 29 + 11
-    if problem.is_decoding:  # the queries stand two thirds of the way along the cache
+    if padding_id is None:
+        # So most dense arrays have no gaps, and some have.
+        is_in_dense = np.ones(kv_ids.shape, bool)
+        padding_id = len(document_ends[0]) if document_ends[0] else -1
+    else:
+        is_in_dense = kv_ids != padding_id
+
+    if problem.is_decoding:  # the queries stand about two thirds of the way along the cache
         offsets = rows * 29 % max(problem.kv_len // 6, 1) + problem.kv_len * 2 // 3
         q_ids = np.broadcast_to(kv_ids[rows, offsets][:, None], q_ids.shape)
-    data = {
+    else:
+        offsets = rows * 29 + 11
+
+    def dense() -> Any:
+        in_same_document = q_ids[:, None, :, None] == kv_ids[:, None, None, :]
+        visible = in_same_document & is_in_dense[:, None, None]
+        if looks_ahead:
+            return visible
+        return np.tril(visible, offsets[0] if problem.is_decoding else 0)
+
+    # Only the parts that the mask has are made, since a dense array may not fit in memory.
+    makers = {
         "segment_ids": lambda: q_ids,
         "kv_segment_ids": lambda: kv_ids,
-        "q_padding": lambda: q_ids == pads,
-        "kv_padding": lambda: kv_ids == (1 if recurs else pads),
-        "prefix": lambda: np.arange(problem.kv_len) + 0 * kv_ids < problem.kv_len // 3,
+        "q_padding": lambda: q_ids == padding_id,
+        "kv_padding": lambda: kv_ids == (1 if ids_recur else padding_id),
+        "prefix": lambda: np.arange(problem.kv_len) < problem.kv_len // 3,
         "q_offset": lambda: np.int32(problem.known_offset or offsets),
         "kv_lengths": lambda: np.int32(problem.kv_len * (0.9 - rows % 2 * 0.3) + 1),
-        "dense": lambda: np.tril(
-            (q_ids[:, None, :, None] == kv_ids[:, None, None, :]) & is_in_the_array[:, None, None],
-            problem.kv_len if looks_ahead else offsets[0] * problem.is_decoding,
-        ),
+        "dense": dense,
     }
-    given: dict[str, Any] = {
-        name: np.broadcast_to(data[name](), like.shape).copy()
-        for name, like in masks.arrays(problem.resized().mask).items()
+    full_shapes = masks.arrays(problem.resized().mask)  # with no row, query or key shared
+    arrays: dict[str, Any] = {
+        name: np.broadcast_to(makers[name](), spec.shape).copy()
+        for name, spec in full_shapes.items()
     }
-    return dataclasses.replace(problem.mask, **given)
+    return dataclasses.replace(problem.mask, **arrays)
+
+
+def _document_ids(
+    batch: int, length: int, document_ends: tuple[list[float], ...], ids_recur: bool
+) -> Any:
+    """Returns the `[batch, length]` segment ids for `_make_mask`. They count from 0 in each row."""
+    fractions = np.arange(length) / length
+    rows = [np.searchsorted(document_ends[row % 2], fractions, "right") for row in range(batch)]
+    distinct_ids = 2 if ids_recur else length
+    return np.array(rows, np.int32) % distinct_ids
