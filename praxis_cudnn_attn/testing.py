@@ -1,4 +1,4 @@
-"""For your own tests: parity with stock Praxis, and the accelerators' code paths on a CPU."""
+"""Helpers for your own tests: parity checks, and emulators of a GPU and a TPU on a CPU."""
 
 import contextlib
 import importlib
@@ -52,8 +52,10 @@ def assert_matches_stock(
     witness = Witness(require_gpu, job_seq_len)
     # Loaded late, so that the rest of this module needs no Praxis.
     make_pax_importable()
-    checks = importlib.import_module("praxis_cudnn_attn.comparison.configs")
-    checked: Checked = checks.assert_matches_stock(config, backend, batch_size, seq_len, witness)
+    configs = importlib.import_module("praxis_cudnn_attn.comparison.configs")
+    checked: Checked = configs.assert_matches_stock(
+        config, backend=backend, batch_size=batch_size, seq_len=seq_len, witness=witness
+    )
     return checked
 
 
@@ -104,7 +106,8 @@ def emulated_tpu() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _emulating(chip: str) -> Iterator[None]:
-    if (platform := jax.default_backend()) != "cpu":
+    platform = jax.default_backend()
+    if platform != "cpu":
         raise RuntimeError(
             f"Emulation runs on the CPU, but JAX is using the {platform}. Set JAX_PLATFORMS=cpu."
         )

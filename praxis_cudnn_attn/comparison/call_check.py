@@ -1,6 +1,7 @@
 """Checks one call of `dot_product_attention` against the reference, on the caller's own arrays.
 
-The reference's side reads the arguments by itself, and shares no code with the function.
+The reference's side, from `_plain` down, reads the call's arguments by itself. It shares no code
+with `dot_product_attention`, so it cannot share a bug with it.
 """
 
 import dataclasses
@@ -23,220 +24,332 @@ from praxis_cudnn_attn.attention.kv_cache import Cache
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.comparison.witness import Checked, Witness
 
-_FOR_MINUS_INFINITY = -2.0  # far from the 0 of unwritten memory, and not so far as to hide errors
-_WITHOUT_GRADIENTS = [field.name for field in dataclasses.fields(Cache)]
+# No error can be measured at minus infinity, so this takes its place in both results. It is far
+# from the 0 of unwritten memory, and not so large as to hide the errors of other entries.
+_FOR_MINUS_INFINITY = -2.0
+# A call that has any of these arguments has no gradients.
+_CACHE_ARGUMENTS = [field.name for field in dataclasses.fields(Cache)]
 
+# The arguments of `dot_product_attention`, by name.
 type _Arguments = dict[str, Any]
 
 
 def check(arguments: _Arguments, require_gpu: bool) -> Checked:
+    """Implements `testing.assert_matches_reference`."""
     witness = Witness(require_gpu)
     return witness.verdict(failures(arguments, witness), "plain float32 attention")
 
 
 @usual_promotion()
 def failures(arguments: _Arguments, witness: Witness) -> list[str]:
-    """What is wrong with `dot_product_attention(**arguments)`, for each size of logits."""
-    found = []
-    for where, given in _with_trained_logits_too(arguments):
+    """Checks a call, and returns a sentence for each size of logits at which it is wrong."""
+    messages = []
+    for remark, variant in _at_each_size_of_logits(arguments):
         with witness.watching():
-            got = fused_results(given)
+            got = fused_results(variant)
         is_in_16_bits = witness.choices[-1].problem.dtype.itemsize < 4
         tolerance = reference.TOLERANCE if is_in_16_bits else reference.IN_FLOAT32
-        if fault := trial.fault(got, plain_results(given), tolerance):
-            found.append(f"{fault.capitalize()}{where}.")
-    return found
+        fault = trial.fault(got, plain_results(variant), tolerance)
+        if fault:
+            messages.append(f"{fault.capitalize()}{remark}.")
+    return messages
 
 
-def _with_trained_logits_too(arguments: _Arguments) -> Iterator[tuple[str, _Arguments]]:
-    """The caller's arguments, and if their logits are small, the same with larger queries."""
+def _at_each_size_of_logits(arguments: _Arguments) -> Iterator[tuple[str, _Arguments]]:
+    """Yields the caller's arguments, and if their logits are small, the same with larger queries.
+
+    Each comes with a remark for the error message.
+    """
     yield "", arguments
 
-    query, key = jnp.asarray(arguments["query"]), jnp.asarray(arguments["key"])
-    scale, key_scale = arguments.get("scale"), arguments.get("key_scale")
-    scaled_key = key.astype(jnp.float32) * (1 if key_scale is None else jnp.asarray(key_scale))
-    size = float(reference.root_mean_square(query) * reference.root_mean_square(scaled_key))
-    if scale is not None:
-        size *= abs(jnp.asarray(scale).item()) * query.shape[-1] ** 0.5
+    query = jnp.asarray(arguments["query"])
+    key = jnp.asarray(arguments["key"])
+    size = _size_of_logits(query, key, arguments)
     wanted = reference.large_logits(arguments.get("logit_cap"), share_of_the_cap=0.5)
     if not 0 < size <= wanted / 2:
         return
 
-    def exact_in_16_bits(rows: Array) -> Array:
-        """So that a kernel's own rounding of them, as to TF32, does not grow with the logits."""
-        return rows.astype(jnp.bfloat16).astype(rows.dtype) if rows.dtype.itemsize > 2 else rows
+    factor = wanted / size
+    largest = float(jnp.finfo(query.dtype).max)
+    larger = jnp.clip(query.astype(jnp.float32) * factor, -largest, largest).astype(query.dtype)
+    # Otherwise a kernel's own rounding of them, as to TF32, would grow with the logits.
+    rounded = {"query": _round_to_16_bits(larger), "key": _round_to_16_bits(key)}
+    yield f", with the queries {factor:.3g} times as large", arguments | rounded
 
-    most = float(jnp.finfo(query.dtype).max)
-    larger = jnp.clip(query.astype(jnp.float32) * (wanted / size), -most, most).astype(query.dtype)
-    changed = {"query": exact_in_16_bits(larger), "key": exact_in_16_bits(key)}
-    yield f", with the queries {wanted / size:.3g} times as large", arguments | changed
+
+def _size_of_logits(query: Array, key: Array, arguments: _Arguments) -> float:
+    """Estimates the logits' standard deviation, as if the queries and keys were independent."""
+    key_scale = arguments.get("key_scale")
+    key = key.astype(jnp.float32) * (1 if key_scale is None else jnp.asarray(key_scale))
+    size = float(reference.root_mean_square(query) * reference.root_mean_square(key))
+
+    # A sum over the head gives a factor of √H, which the default scale cancels.
+    scale = arguments.get("scale")
+    if scale is not None:
+        size *= abs(jnp.asarray(scale).item()) * query.shape[-1] ** 0.5
+    return size
+
+
+def _round_to_16_bits(rows: Array) -> Array:
+    """Rounds a wider array to numbers that bfloat16 holds, and keeps its dtype."""
+    return rows.astype(jnp.bfloat16).astype(rows.dtype) if rows.dtype.itemsize > 2 else rows
 
 
 def fused_results(arguments: _Arguments) -> Results:
-    """The outputs and gradients of `dot_product_attention(**arguments)`."""
+    """Returns the outputs and gradients of `dot_product_attention(**arguments)`.
+
+    Any dropout is made too rare to drop anything, so that the results can be compared.
+    """
     if arguments.get("dropout_rate"):
         arguments = arguments | {"dropout_rate": reference.RATE_THAT_DROPS_NOTHING}
-    found: Results = jax.jit(functools.partial(_both_passes, _fused, arguments))(_floats(arguments))
-    return found
+    run = jax.jit(functools.partial(_both_passes, _fused, arguments))
+    results: Results = run(_differentiable(arguments))
+    return results
 
 
 def plain_results(arguments: _Arguments) -> Results:
-    """The same from the reference, in float32."""
-    wide = jax.tree.map(lambda one: one.astype(jnp.float32), _floats(arguments))
-    plain = functools.partial(_both_passes, _plain, arguments)
-    found: Results = jax.jit(plain, compiler_options=reference.UNTUNED)(wide)
-    return found
+    """Returns what `fused_results` should, as the reference computes it in float32."""
+    in_float32 = jax.tree.map(lambda array: array.astype(jnp.float32), _differentiable(arguments))
+    run = functools.partial(_both_passes, _plain, arguments)
+    results: Results = jax.jit(run, compiler_options=reference.UNTUNED)(in_float32)
+    return results
 
 
-def _floats(arguments: _Arguments) -> Results:
-    """The arrays that get gradients."""
-    floats = {name: arguments[name] for name in ("query", "key", "value")}
-    if isinstance(bias := arguments.get("bias"), DistanceBias):
-        floats["bias"] = {name: getattr(bias, name) for name in ("table", "slopes")}
+def _differentiable(arguments: _Arguments) -> Results:
+    """Returns the arguments that get gradients. A `DistanceBias` becomes a dict of its arrays."""
+    arrays = {name: arguments[name] for name in ("query", "key", "value")}
+    bias = arguments.get("bias")
+    if isinstance(bias, DistanceBias):
+        arrays["bias"] = {"table": bias.table, "slopes": bias.slopes}
     elif bias is not None:
-        floats["bias"] = jnp.asarray(bias)
+        arrays["bias"] = jnp.asarray(bias)
     if isinstance(arguments.get("extra_logit"), (Array, np.ndarray)):
-        floats["extra_logit"] = arguments["extra_logit"]
-    found: Results = jax.tree.map(jnp.asarray, floats)
-    return found
+        arrays["extra_logit"] = arguments["extra_logit"]
+    jax_arrays: Results = jax.tree.map(jnp.asarray, arrays)
+    return jax_arrays
 
 
-def _with_floats(arguments: _Arguments, floats: Results) -> _Arguments:
-    """The inverse of `_floats`."""
-    if isinstance(parts := floats.get("bias"), dict):
-        floats = floats | {"bias": dataclasses.replace(arguments["bias"], **parts)}
-    return arguments | floats
+def _with_differentiable(arguments: _Arguments, arrays: Results) -> _Arguments:
+    """Returns the arguments with new arrays in the place of those of `_differentiable`."""
+    bias = arrays.get("bias")
+    if isinstance(bias, dict):
+        arrays = arrays | {"bias": dataclasses.replace(arguments["bias"], **bias)}
+    return arguments | arrays
 
 
-def _both_passes(attend: Callable[..., Results], arguments: _Arguments, floats: Results) -> Results:
-    def run(floats: Results) -> Results:
-        results = attend(**_with_floats(arguments, floats)).items()
-        found = {name: x.astype(jnp.float32) for name, x in results}
-        # No error can be measured at minus infinity, which a query that sees nothing has.
-        for name in found.keys() - {"out"}:
-            found[name] = jnp.where(found[name] == -jnp.inf, _FOR_MINUS_INFINITY, found[name])
-        return found
+def _both_passes(attend: Callable[..., Results], arguments: _Arguments, arrays: Results) -> Results:
+    """Returns the outputs of `attend` in float32, and any gradients with respect to `arrays`."""
 
-    if any(arguments.get(name) is not None for name in _WITHOUT_GRADIENTS):
-        return run(floats)
-    results, pull_back = jax.vjp(run, floats)
-    noise = jax.tree.map(
-        lambda x: jax.random.normal(jax.random.key(0), x.shape, "bfloat16"), results
-    )
-    gradients: Results = pull_back(jax.tree.map(lambda x: x.astype(jnp.float32), noise))[0]
-    return results | gradients
+    def forward(arrays: Results) -> Results:
+        outputs = attend(**_with_differentiable(arguments, arrays))
+        outputs = {name: output.astype(jnp.float32) for name, output in outputs.items()}
+        # The residual and the largest logit are minus infinity where no key is visible.
+        for name in outputs.keys() - {"out"}:
+            outputs[name] = jnp.where(outputs[name] == -jnp.inf, _FOR_MINUS_INFINITY, outputs[name])
+        return outputs
+
+    def noise_like(output: Array) -> Array:
+        """Draws in bfloat16, so that a 16-bit kernel gets the same numbers as the reference."""
+        return jax.random.normal(jax.random.key(0), output.shape, "bfloat16")
+
+    if any(arguments.get(name) is not None for name in _CACHE_ARGUMENTS):
+        return forward(arrays)
+
+    outputs, pull_back = jax.vjp(forward, arrays)
+    noise = jax.tree.map(noise_like, outputs)
+    d_outputs = jax.tree.map(lambda array: array.astype(jnp.float32), noise)
+    gradients: Results = pull_back(d_outputs)[0]
+    return outputs | gradients
 
 
 def _fused(**arguments: Any) -> Results:
-    asked = {"residual": "return_residual", "largest_logit": "return_max_logit"}
-    names = ["out", *(name for name, flag in asked.items() if arguments.get(flag))]
-    return dict(zip(names, jax.tree.leaves(dot_product_attention(**arguments)), strict=True))
+    """Calls `dot_product_attention`, and returns its outputs by name."""
+    names = ["out"]
+    if arguments.get("return_residual"):
+        names.append("residual")
+    if arguments.get("return_max_logit"):
+        names.append("largest_logit")
+    outputs = jax.tree.leaves(dot_product_attention(**arguments))
+    return dict(zip(names, outputs, strict=True))
 
 
-def _plain(query: Array, key: Array, value: Array | None, **given: Any) -> Results:
-    def scaled(rows: Array, name: str) -> Array:
-        return rows if given.get(name) is None else rows * jnp.asarray(given[name], jnp.float32)
+def _plain(query: Array, key: Array, value: Array | None, **arguments: Any) -> Results:
+    """Returns what `_fused` should, from the reference. Any cache first becomes plain rows."""
+    key = _apply_scale(key, arguments.get("key_scale"))
+    if value is None:  # a latent cache
+        value = key[..., : arguments["value_size"]]
+    else:
+        value = _apply_scale(value, arguments.get("value_scale"))
 
-    key = scaled(key, "key_scale")
-    value = key[..., : given["value_size"]] if value is None else scaled(value, "value_scale")
-    if (table := given.get("page_table")) is not None:
-        pages = jnp.clip(jnp.asarray(table), 0, len(key) - 1)
-        key, value = (x[pages].reshape(len(pages), -1, *x.shape[2:]) for x in (key, value))
-    if given.get("query_starts") is not None:
-        return _of_a_mixed_batch(query, key, value, given)
+    page_table = arguments.get("page_table")
+    if page_table is not None:
+        page_table = jnp.clip(jnp.asarray(page_table), 0, len(key) - 1)
+        key = _pages_to_rows(key, page_table)
+        value = _pages_to_rows(value, page_table)
+
+    if arguments.get("query_starts") is not None:
+        return _attend_mixed_batch(query, key, value, arguments)
     if query.ndim == 4:
-        return _of_rows(query, key, value, given)
-    return {name: x[0] for name, x in _of_rows(query[None], key[None], value[None], given).items()}
+        return _attend_rows(query, key, value, arguments)
+    batch_of_one = _attend_rows(query[None], key[None], value[None], arguments)
+    return {name: output[0] for name, output in batch_of_one.items()}
 
 
-def _of_a_mixed_batch(query: Array, key: Array, value: Array, given: _Arguments) -> Results:
-    starts = np.asarray(given["query_starts"])
-    rows = jnp.stack([jnp.roll(query, -start, axis=0) for start in starts[:-1]])
-    results = _of_rows(rows, key, value, given | {"query_seq_lengths": np.diff(starts)})
-    for name in results.keys() & {"out", "residual"}:
-        extra = None if name == "out" else given.get("extra_logit")
-        joined = jnp.zeros_like(results[name][0]) + (0 if extra is None else extra)
+def _apply_scale(rows: Array, scale: Any) -> Array:
+    return rows if scale is None else rows * jnp.asarray(scale, jnp.float32)
+
+
+def _pages_to_rows(pages: Array, page_table: Array) -> Array:
+    return pages[page_table].reshape(len(page_table), -1, *pages.shape[2:])
+
+
+def _attend_mixed_batch(query: Array, key: Array, value: Array, arguments: _Arguments) -> Results:
+    """Attends with queries that lie end to end, by giving each row of keys a row of queries."""
+    starts = np.asarray(arguments["query_starts"])
+    query_rows = jnp.stack([jnp.roll(query, -start, axis=0) for start in starts[:-1]])
+    lengths = {"query_seq_lengths": np.diff(starts)}
+    results = _attend_rows(query_rows, key, value, arguments | lengths)
+
+    # A token after the last row sees nothing, so its residual is that of any extra logit alone.
+    extra_logit = arguments.get("extra_logit")
+    fill_values = {"out": 0, "residual": 0 if extra_logit is None else extra_logit}
+    for name in results.keys() & fill_values.keys():
+        joined = jnp.zeros_like(results[name][0]) + fill_values[name]
         for row, (start, end) in enumerate(itertools.pairwise(starts)):
             joined = joined.at[start:end].set(results[name][row, : end - start])
         results[name] = joined
     return results
 
 
-def _of_rows(query: Array, key: Array, value: Array, given: _Arguments) -> Results:
-    mask, scale = _mask(given), given.get("scale")
-    # An unused slot may hold NaN. If a query does see it, the kernel's result shows that.
-    keys, values = (jnp.where(jnp.isfinite(x), x, 0) for x in (key, value))
-    out, lse, peak = reference.with_statistics(
-        query, keys, values, mask,
+def _attend_rows(query: Array, key: Array, value: Array, arguments: _Arguments) -> Results:
+    """Runs the reference on a plain batch, and adds the arguments that it knows nothing of."""
+    mask = _reference_mask(arguments)
+    scale = arguments.get("scale")
+    # An unused key may hold NaN. If a query does see it, the kernel's result shows that.
+    out, lse, peak = reference.attend_with_statistics(
+        query,
+        _zero_if_not_finite(key),
+        _zero_if_not_finite(value),
+        mask,
         scale=query.shape[3] ** -0.5 if scale is None else scale,
-        score_mod=functools.partial(_score, given, mask),
-        logit_cap=given.get("logit_cap"),
+        score_mod=functools.partial(_reference_score, arguments, mask),
+        logit_cap=arguments.get("logit_cap"),
         zero_fully_masked=True,
-    )  # fmt: skip
-    sees_any, extra = peak > -jnp.inf, given.get("extra_logit")
-    extra = jnp.asarray(-jnp.inf if extra is None else extra, jnp.float32)
-    out *= jax.nn.sigmoid(lse - extra)[..., None]
-    if not given.get("zero_fully_masked"):
-        mean = jnp.repeat(value.mean(axis=1, keepdims=True), query.shape[2] // key.shape[2], axis=2)
-        has_weight = (sees_any | (extra > -jnp.inf))[..., None]
-        out = jnp.where(has_weight, out, jnp.where(jnp.isfinite(mean), mean, 0))
-    if (lengths := given.get("query_seq_lengths")) is not None:
-        out *= (jnp.arange(query.shape[1]) < jnp.asarray(lengths)[:, None])[..., None, None]
+    )
+    sees_any_key = peak > -jnp.inf
+
+    # The extra logit takes a share of the softmax, and has no value.
+    extra_logit = arguments.get("extra_logit")
+    extra_logit = jnp.asarray(-jnp.inf if extra_logit is None else extra_logit, jnp.float32)
+    out *= jax.nn.sigmoid(lse - extra_logit)[..., None]
+
+    if not arguments.get("zero_fully_masked"):
+        group = query.shape[2] // key.shape[2]
+        mean_value = jnp.repeat(value.mean(axis=1, keepdims=True), group, axis=2)
+        has_a_logit = (sees_any_key | (extra_logit > -jnp.inf))[..., None]
+        out = jnp.where(has_a_logit, out, _zero_if_not_finite(mean_value))
+
+    query_lengths = arguments.get("query_seq_lengths")
+    if query_lengths is not None:
+        is_in_the_row = jnp.arange(query.shape[1]) < jnp.asarray(query_lengths)[:, None]
+        out *= is_in_the_row[..., None, None]
+
     results = {"out": out}
-    if given.get("return_residual"):
-        results["residual"] = jnp.where(sees_any, jnp.logaddexp(lse, extra), extra)
-    return results | ({"largest_logit": peak.max(axis=1)} if given.get("return_max_logit") else {})
+    if arguments.get("return_residual"):
+        results["residual"] = jnp.where(sees_any_key, jnp.logaddexp(lse, extra_logit), extra_logit)
+    if arguments.get("return_max_logit"):
+        results["largest_logit"] = peak.max(axis=1)
+    return results
 
 
-def _mask(given: _Arguments) -> Mask:
-    """The mask, with what `jax.nn`'s arguments add to it as a function."""
-    mask = Mask() if given.get("mask") is None else given["mask"]
-    if not isinstance(mask, Mask):
+def _zero_if_not_finite(array: Array) -> Array:
+    return jnp.where(jnp.isfinite(array), array, 0)
+
+
+def _reference_mask(arguments: _Arguments) -> Mask:
+    """Returns the call's mask as a `Mask`, whose `mask_mod` also applies `jax.nn`'s arguments."""
+    mask = arguments.get("mask")
+    if mask is None:
+        mask = Mask()
+    elif not isinstance(mask, Mask):
         dense = jnp.asarray(mask)
         mask = Mask(dense=dense.reshape((1,) * (4 - dense.ndim) + dense.shape))
-    window = given.get("local_window_size")
+
+    arrays: dict[str, Any] = {}
+    for field in dataclasses.fields(mask):
+        part = getattr(mask, field.name)
+        if "axes" in field.metadata and part is not None:
+            arrays[field.name] = jnp.asarray(part)
+    mask_mod = functools.partial(_is_visible, arguments, mask)
+    return dataclasses.replace(mask, mask_mod=mask_mod, **arrays)
+
+
+def _is_visible(
+    arguments: _Arguments, mask: Mask, row: Array, head: Array, position: Array, kv_index: Array
+) -> Array:
+    """Returns whether `jax.nn`'s arguments and the caller's `mask_mod` let a query see a key.
+
+    `position` is the query's index plus the mask's `q_offset`.
+    """
+    window = arguments.get("local_window_size")
     left, right = window if isinstance(window, (tuple, list)) else (window, window)
+    if arguments.get("is_causal"):
+        right = 0
+    q_index = position - _q_offset(mask, row)
 
-    def sees(row: Array, head: Array, position: Array, key: Array) -> Array:
-        query, seen = position - _offset(mask, row), jnp.bool(True)
-        limits = [(position - key, left), (key - position, 0 if given.get("is_causal") else right)]
-        for name, index in (("query_seq_lengths", query), ("key_value_seq_lengths", key)):
-            if given.get(name) is not None:
-                limits.append((index + 1, jnp.asarray(given[name])[row]))
-        for number, most in limits:
-            seen &= most is None or number <= most
-        return seen & (mask.mask_mod is None or mask.mask_mod(row, head, position, key))
+    # Each is a number, and the most that it may be. None is no limit.
+    limits = [(position - kv_index, left), (kv_index - position, right)]
+    for name, index in (("query_seq_lengths", q_index), ("key_value_seq_lengths", kv_index)):
+        if arguments.get(name) is not None:
+            limits.append((index + 1, jnp.asarray(arguments[name])[row]))
 
-    arrays = {
-        field.name: jnp.asarray(part)
-        for field in dataclasses.fields(mask)
-        if "axes" in field.metadata and (part := getattr(mask, field.name)) is not None
-    }
-    return dataclasses.replace(mask, mask_mod=sees, **arrays)  # type: ignore[arg-type]
+    visible: Array = jnp.bool(True)
+    for number, limit in limits:
+        visible &= True if limit is None else number <= limit
+    is_allowed = True if mask.mask_mod is None else mask.mask_mod(row, head, position, kv_index)
+    return visible & is_allowed
 
 
-def _score(given: _Arguments, mask: Mask, score: Array, *where: Array) -> Array:
-    (row, head, position, key), bias = where, given.get("bias")
-    query = position - _offset(mask, row)
+def _reference_score(
+    arguments: _Arguments,
+    mask: Mask,
+    score: Array,
+    row: Array,
+    head: Array,
+    position: Array,
+    kv_index: Array,
+) -> Array:
+    """Adds the call's bias to one logit, and then applies the caller's `score_mod`."""
+    q_index = position - _q_offset(mask, row)
+    bias = arguments.get("bias")
     if isinstance(bias, DistanceBias):
-        own = position if bias.q_positions is None else _at(bias.q_positions, row, query)
-        distance = (key if bias.kv_positions is None else _at(bias.kv_positions, row, key)) - own
-        if bias.table is not None:
-            buckets = np.arange(bias.table.shape[1]) if bias.buckets is None else bias.buckets
-            score += _at(
-                bias.table, head, _at(buckets, jnp.maximum(distance + len(buckets) // 2, 0))
-            )
-        if bias.slopes is not None:
-            score -= _at(bias.slopes, head) * abs(distance)
+        q_position = position if bias.q_positions is None else _take(bias.q_positions, row, q_index)
+        kv_position = (
+            kv_index if bias.kv_positions is None else _take(bias.kv_positions, row, kv_index)
+        )
+        score = _add_distance_bias(score, bias, head, distance=kv_position - q_position)
     elif bias is not None:
-        score += _at(bias, *(row, head, query, key)[4 - bias.ndim :])
-    return given["score_mod"](score, *where) if given.get("score_mod") else score
+        index = row, head, q_index, kv_index
+        score += _take(bias, *index[4 - bias.ndim :])
+
+    score_mod = arguments.get("score_mod")
+    return score_mod(score, row, head, position, kv_index) if score_mod else score
 
 
-def _offset(mask: Mask, row: Array) -> Array | int:
-    return 0 if mask.q_offset is None else _at(jnp.asarray(mask.q_offset).ravel(), row)
+def _add_distance_bias(score: Array, bias: DistanceBias, head: Array, distance: Array) -> Array:
+    if bias.table is not None:
+        buckets = np.arange(bias.table.shape[1]) if bias.buckets is None else bias.buckets
+        bucket = _take(buckets, jnp.maximum(distance + len(buckets) // 2, 0))
+        score += _take(bias.table, head, bucket)
+    if bias.slopes is not None:
+        score -= _take(bias.slopes, head) * abs(distance)
+    return score
 
 
-def _at(array: Any, *index: Array) -> Array:
-    """An axis of size 1 is shared."""
+def _q_offset(mask: Mask, row: Array) -> Array | int:
+    return 0 if mask.q_offset is None else _take(jnp.asarray(mask.q_offset).ravel(), row)
+
+
+def _take(array: Any, *index: Array) -> Array:
+    """Returns `array[index]` with the index clipped, so an axis of size 1 serves every index."""
     return jnp.asarray(array).at[index].get(mode="clip")

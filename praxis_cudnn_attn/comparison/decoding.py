@@ -24,32 +24,56 @@ from praxis_cudnn_attn.comparison.measure import Run
 from praxis_cudnn_attn.comparison.survey import Layer
 from praxis_cudnn_attn.layers import functions, overrides
 
+# Returns the context in which one version of a model is traced.
 type Tracing = Callable[[], contextlib.AbstractContextManager[None]]
 
-_ROWS, _MOST_STEPS = 2, 8
+_ROWS = 2
+_MAX_STEPS = 8
+# A subclass that overrides any of these decides for itself what a step computes.
 _METHODS_OF_A_STEP = frozenset(
-    {"extend_step", "_dot_atten_one_step", "_dot_atten_one_step_from_qkv"}
-    | {"update_decode_state", "extend_decode_state", "get_decode_state", "transform_decode_state"}
+    {
+        "extend_step",
+        "_dot_atten_one_step",
+        "_dot_atten_one_step_from_qkv",
+        "update_decode_state",
+        "extend_decode_state",
+        "get_decode_state",
+        "transform_decode_state",
+    }
 )
 
 
 class Decoder:
-    """One version of a layer. It runs the same rows `whole`, or `in_steps`."""
+    """Runs one version of an attention layer on the same rows in two ways.
+
+    Both ways take the layer's variables and `[B,T,D]` inputs. They return the output for the last
+    few tokens under "steps", and that for the earlier ones under "prefill".
+
+    Attributes:
+      module: The layer.
+      whole: Runs one forward pass over all the tokens.
+      in_steps: Runs a prefill, and then `extend_step` for each of the last tokens.
+      cache_dtypes: The dtypes in the decode state. It is empty until `in_steps` has been traced.
+    """
 
     def __init__(self, module: Any, tracing: Tracing, *, is_fused: bool) -> None:
-        self.module, self._tracing, self._is_fused = module, tracing, is_fused
-        self.cache_dtypes: set[Any] = set()  # known once the steps have been traced
+        self.module = module
         self.whole = jax.jit(self._whole)
         self.in_steps = jax.jit(self._in_steps)
+        self.cache_dtypes: set[Any] = set()
+        self._tracing = tracing
+        self._is_fused = is_fused
 
     def _whole(self, variables: Any, inputs: Array) -> dict[str, Array]:
         with self._tracing():
-            out, _ = self._prefill(variables, inputs, _ids(inputs))
-        start = _first_step(inputs)
-        return _results(out[:, :start], out[:, start:])
+            out, _ = self._prefill(variables, inputs, _segment_ids(inputs))
+        start = _prefill_length(inputs)
+        return _results(prefill=out[:, :start], steps=out[:, start:])
 
     def _in_steps(self, variables: Any, inputs: Array) -> dict[str, Array]:
-        length, start, ids = inputs.shape[1], _first_step(inputs), _ids(inputs)
+        length = inputs.shape[1]
+        start = _prefill_length(inputs)
+        ids = _segment_ids(inputs)
         inputs = inputs.astype(self.module.fprop_dtype)
         mask = attentions.causal_segment_mask(jnp.asarray(ids))
         positions = jnp.asarray(calls.positions_in_documents(ids))
@@ -67,14 +91,14 @@ class Decoder:
 
         with self._tracing():
             prefill, state = self._prefill(variables, inputs[:, :start], ids[:, :start])
-            room = decoder_utils.pad_state_fn(length - start)
-            _, state = self._apply(variables | state, room, method="transform_decode_state")
+            pad_cache = decoder_utils.pad_state_fn(length - start)
+            _, state = self._apply(variables | state, pad_cache, method="transform_decode_state")
             self.cache_dtypes = {array.dtype for array in jax.tree.leaves(state)}
             _, steps = jax.lax.scan(step, state, jnp.arange(start, length))
         return _results(prefill, steps.swapaxes(0, 1))
 
     def _prefill(self, variables: Any, inputs: Array, ids: Any) -> tuple[Array, Any]:
-        """The output, and the decode state."""
+        """Runs the layer's `__call__`, and returns its output and its decode state."""
         states = []
 
         def apply(*args: Any, **kwargs: Any) -> Any:
@@ -82,25 +106,28 @@ class Decoder:
             states.append(state)
             return out
 
-        batch = calls.Batch(ids, calls.positions_in_documents(ids), None, inputs)
-        return calls.call(self.module, apply, batch, is_fused=self._is_fused), states[0]
+        batch = calls.Batch(ids, calls.positions_in_documents(ids), tokens=None, inputs=inputs)
+        out = calls.call_layer(self.module, apply, batch, is_fused=self._is_fused)
+        return out, states[0]
 
     def _apply(self, variables: Any, *args: Any, **options: Any) -> Any:
-        rngs, mutable = calls.random_keys(1), [base_layer.DECODE_CACHE]
+        """Runs a method of the layer, and returns its result and the new decode state."""
+        rngs = calls.random_keys(1)
+        mutable = [base_layer.DECODE_CACHE]
         return self.module.apply(variables, *args, rngs=rngs, mutable=mutable, **options)
 
 
-def _ids(inputs: Array) -> Any:
-    """Each row is one document. The last is padded on the left, as Praxis's prompts are."""
+def _segment_ids(inputs: Array) -> Any:
+    """Returns one document a row. The last row is padded on the left, as Praxis's prompts are."""
     rows, length, _ = inputs.shape
     ids = np.ones((rows, length), np.int32)
     ids[-1, : length // 5] = 0
     return ids
 
 
-def _first_step(inputs: Array) -> int:
+def _prefill_length(inputs: Array) -> int:
     length = inputs.shape[1]
-    return length - min(_MOST_STEPS, length // 2)
+    return length - min(_MAX_STEPS, length // 2)
 
 
 def _results(prefill: Array, steps: Array) -> dict[str, Array]:
@@ -108,29 +135,36 @@ def _results(prefill: Array, steps: Array) -> dict[str, Array]:
 
 
 class Check:
-    """The comparison of one layer of a model, for any of the model's variables."""
+    """Compares the decoding of one of a model's layers, on random rows of `length` tokens."""
 
     def __init__(
         self, layer: Layer, decoders: measure.Models[Decoder], length: int, seed: int
     ) -> None:
-        self._layer, self._decoders = layer, decoders
+        self._layer = layer
+        self._decoders = decoders
         shape = _ROWS, length, layer.module.input_dim
-        noise = np.random.default_rng(seed).standard_normal(shape)
-        self._inputs = noise.astype(jnp.bfloat16).astype(np.float32)
+        self._inputs = calls.random_inputs(np.random.default_rng(seed), shape)
 
     def compare(self, model_variables: Any) -> dict[str, Comparison]:
-        """Empty if the layer cannot decode."""
+        """Judges the fused layer's prefill and steps. The dict is empty if Praxis cannot decode.
+
+        They are compared with the stock layer's whole pass. If that fails, and the steps are
+        Praxis's own, they are compared with the stock layer's steps instead.
+        """
         variables = self._layer.own_variables(model_variables)
-        float32, stock, fused = self._decoders.float32, self._decoders.stock, self._decoders.fused
+        float32 = self._decoders.float32
+        stock = self._decoders.stock
+        fused = self._decoders.fused
         has_own_step = _has_own_step(type(float32.module))
         if not has_own_step and not self._praxis_can_decode(variables):
             return {}
 
-        jax.eval_shape(fused.in_steps, variables, self._inputs)
-        yardstick = _with_a_coarse_cache(stock.whole, fused.cache_dtypes, self._decoders.dtype)
-        results = self._compare(float32.whole, yardstick, fused.in_steps, variables)
+        jax.eval_shape(fused.in_steps, variables, self._inputs)  # this sets `cache_dtypes`
+        stock_whole = _with_a_coarse_cache(stock.whole, fused.cache_dtypes, self._decoders.dtype)
+        results = self._compare(float32.whole, stock_whole, fused.in_steps, variables)
         if measure.passes(results) or has_own_step:
             return results
+
         # Some of Praxis's steps differ from the whole pass, and a fused layer must follow them.
         results = self._compare(float32.in_steps, stock.in_steps, fused.in_steps, variables)
         if measure.passes(results):
@@ -149,6 +183,7 @@ class Check:
         return measure.compare(models, variables, [self._inputs]).results
 
     def _praxis_can_decode(self, variables: Any) -> bool:
+        """Returns whether the stock layer's steps can be traced. A user's own error is raised."""
         try:
             jax.eval_shape(self._decoders.float32.in_steps, variables, self._inputs)
         except Exception as error:  # only Praxis knows which of its layers can
@@ -162,39 +197,45 @@ class Check:
 
 
 def _is_from_a_user_s_layer(error: Exception) -> bool:
-    """Whether the last method of a layer on the way to the error is neither Praxis's nor ours."""
-    packages = [
-        frame.f_globals["__name__"].partition(".")[0]
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-        if isinstance(frame.f_locals.get("self"), base_layer.BaseLayer)
-    ]
-    last = next((one for one in reversed(packages) if one != "flax"), "praxis")
-    return last not in ("praxis", "praxis_cudnn_attn")
+    """Returns whether the innermost method of a layer in the traceback is a user's."""
+    innermost_package = "praxis"
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if isinstance(frame.f_locals.get("self"), base_layer.BaseLayer):
+            package = frame.f_globals["__name__"].partition(".")[0]
+            if package != "flax":  # which wraps every method
+                innermost_package = package
+    return innermost_package not in ("praxis", "praxis_cudnn_attn")
 
 
 def _has_own_step(cls: type) -> bool:
-    """Whether a user's code decides what a step computes, so that stock Praxis is no witness."""
+    """Returns whether a user's code, and not only Praxis's, decides what a step computes."""
     for base in cls.__mro__:
-        is_a_user_s = not (overrides.is_from_praxis(base) or overrides.is_ours(base))
-        if is_a_user_s and _METHODS_OF_A_STEP & vars(base).keys():
+        is_user_class = not (overrides.is_from_praxis(base) or overrides.is_ours(base))
+        if is_user_class and _METHODS_OF_A_STEP & vars(base).keys():
             return True
     return functions.are_supplied_by(cls)
 
 
-def _with_a_coarse_cache(whole: Run, cache_dtypes: set[Any], dtype: Any) -> Run:
-    """Gives a pass the error that a cache with fewer bits than the model may rightly have."""
-    roundings = [_rounding(one) for one in cache_dtypes if one.itemsize < dtype.itemsize]
-    if not any(roundings):
+def _with_a_coarse_cache(whole: Run, cache_dtypes: set[Any], model_dtype: Any) -> Run:
+    """Returns the stock pass, with the error that a cache of fewer bits than the model would add.
+
+    The error comes from nudging the weights, and it widens the limit on the fused layer.
+    """
+    errors = [
+        _rounding_error(dtype) for dtype in cache_dtypes if dtype.itemsize < model_dtype.itemsize
+    ]
+    largest_error = max(errors, default=0)
+    if largest_error == 0:
         return whole
 
     def run(variables: Any, inputs: Any) -> dict[str, Array]:
-        return whole(measure.nudged(variables, 0, max(roundings)), inputs)
+        return whole(measure.nudge_parameters(variables, 0, largest_error), inputs)
 
     return run
 
 
-def _rounding(dtype: Any) -> float:
-    """About the relative error of numbers that are kept in this dtype, with a good scale."""
+def _rounding_error(dtype: Any) -> float:
+    """Returns the rough relative error of well-scaled numbers that are stored in this dtype."""
     if jnp.issubdtype(dtype, jnp.floating):
         return float(jnp.finfo(dtype).eps) / 4
     if jnp.issubdtype(dtype, jnp.integer):

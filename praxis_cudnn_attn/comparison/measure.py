@@ -1,4 +1,8 @@
-"""Runs the three versions of a model on the same batches, and judges the fused one."""
+"""Runs three versions of a model on the same batches, and judges the fused one.
+
+The stock model in float32 gives the right answer. The stock model in the job's dtype shows how
+large an error rounding may cause, and so sets the limit on the error of the fused model.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -16,19 +20,22 @@ from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison, Squares
 # A rounding error can flip a ReLU or an expert's routing, and so change a gradient by a lot. That
 # goes away when the weights are changed slightly, and a real fault does not. So we try again.
 _ATTEMPTS = 3
-_NUDGE = 2**-6
+_NUDGE = 2**-6  # the relative change of each weight
 
 # Takes variables and a batch. Returns each array that is to be compared, by name.
 type Run = Callable[[Any, Any], dict[str, jax.Array]]
+# Takes a line that reports progress.
 type Say = Callable[[str], None]
-# Takes a config, JAX's matmul precision, and whether the model is a reference.
+# Builds a model from a config, JAX's matmul precision, and whether it is a reference (not fused).
 type Build[M] = Callable[[Any, str | None, bool], M]
 
 
 class Model(Protocol):
+    """What this module needs of a model that a `Build` returns."""
+
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the variables, by name."""
+        """The shapes of the variables, by name."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,41 +49,65 @@ class Models[M]:
 
     @staticmethod
     def of[B: Model](fused: Any, stock: Any, dtype: Any, build: Build[B]) -> "list[Models[B]]":
-        """The comparisons that a model needs. `dtype` is the configs' own.
+        """Builds the three versions of a model, for each precision at which it is compared.
 
         A float32 model is compared at full precision. On a GPU it is also compared as it trains
         by default, in TF32, which has a kernel of its own, and is then judged as a 16-bit model.
-        """
-        fused, stock = variants.dropping_nothing(fused), variants.dropping_nothing(stock)
-        float32 = build(variants.in_dtype(stock, jnp.float32), "highest", True)
 
-        def in_16_bits(coarsest: Any, precision: str | None) -> Models[B]:
-            coarse = stock if coarsest == dtype else variants.in_dtype(stock, coarsest)
-            built = build(coarse, None, True), build(fused, precision, False)
-            return Models(float32, *built, coarsest)
+        Args:
+          fused: The fused config.
+          stock: The stock config.
+          dtype: The dtype in which both configs compute.
+          build: Turns a config into a model.
+        """
+        fused = variants.with_negligible_dropout(fused)
+        stock = variants.with_negligible_dropout(stock)
+        float32 = build(variants.with_fprop_dtype(stock, jnp.float32), "highest", True)
+
+        def judged_in_16_bits(stock_dtype: Any, fused_precision: str | None) -> Models[B]:
+            config = stock
+            if stock_dtype != dtype:
+                config = variants.with_fprop_dtype(stock, stock_dtype)
+            return Models(
+                float32=float32,
+                stock=build(config, None, True),
+                fused=build(fused, fused_precision, False),
+                dtype=stock_dtype,
+            )
 
         coarsest = variants.coarsest_dtype(fused, dtype)
         if coarsest != jnp.float32:
-            found = [in_16_bits(coarsest, None)]
+            comparisons = [judged_in_16_bits(coarsest, None)]
         else:
-            found = [Models(float32, float32, build(fused, "highest", False), coarsest)]
+            exact = build(fused, "highest", False)
+            comparisons = [Models(float32=float32, stock=float32, fused=exact, dtype=coarsest)]
             if current_target().platform == "cuda":
-                found.append(in_16_bits(jnp.dtype(jnp.bfloat16), "tensorfloat32"))
-        if different := found[0].fused.shapes.items() ^ float32.shapes.items():
-            raise ValueError(
-                f"The fused model's variables are not stock Praxis's: {min(different)[0]} differs. "
-                "A class with its own kernel and variables has nothing to be compared with."
-            )
-        return found
+                comparisons.append(judged_in_16_bits(jnp.dtype(jnp.bfloat16), "tensorfloat32"))
 
-    def map[Other](self, make: Callable[[M], Other]) -> "Models[Other]":
-        float32 = make(self.float32)
-        stock = float32 if self.stock is self.float32 else make(self.stock)
-        return Models(float32, stock, make(self.fused), self.dtype)
+        _require_the_same_variables(comparisons[0].fused, float32)
+        return comparisons
+
+    def map[Other](self, function: Callable[[M], Other]) -> "Models[Other]":
+        """Applies `function` to each version, and only once if stock is the float32 version."""
+        float32 = function(self.float32)
+        stock = float32 if self.stock is self.float32 else function(self.stock)
+        return Models(float32, stock, function(self.fused), self.dtype)
+
+
+def _require_the_same_variables(fused: Model, stock: Model) -> None:
+    differences = fused.shapes.items() ^ stock.shapes.items()
+    if differences:
+        name, _ = min(differences)
+        raise ValueError(
+            f"The fused model's variables are not stock Praxis's: {name} differs. "
+            "A class with its own kernel and variables has nothing to be compared with."
+        )
 
 
 class Outcome(NamedTuple):
-    losses: dict[str, float | None]  # by version, if they have one. None is not finite
+    """What `compare` found."""
+
+    losses: dict[str, float | None]  # each version's mean, if it has a loss. None is not finite
     results: dict[str, Comparison]  # each array's best, over the attempts
     attempts: int
 
@@ -84,72 +115,94 @@ class Outcome(NamedTuple):
 def compare(
     models: Models[Run], variables: Any, data: Sequence[Any], say: Say = lambda _: None
 ) -> Outcome:
-    """Judges the fused model's arrays, over all of these batches."""
-    losses, sums = _measure(models, variables, data, say)
-    best, attempts = agreement.judge(sums, models.dtype), 1
+    """Judges the fused model's arrays, over all the batches in `data`.
+
+    A failure that repeats may be an unlucky rounding, so it is tried again on slightly changed
+    weights. One that varies from run to run is a race, and stands.
+    """
+    losses, best = _measure(models, variables, data, say)
+    attempts = 1
     if passes(best) or None in losses.values():
         return Outcome(losses, best, attempts)
+
     say("Repeating, to tell a race from an unlucky rounding")
-    repeated = agreement.judge(_measure(models, variables, data, say)[1], models.dtype)
-    if any(abs(best[name].excess - one.excess) > 1 for name, one in repeated.items()):
+    _, repeated = _measure(models, variables, data, say)
+    if any(abs(best[name].excess - repeated[name].excess) > 1 for name in repeated):
         return Outcome(losses, best, attempts)
+
     while attempts < _ATTEMPTS and not passes(best):
         attempts += 1
         say("Nudging the weights, to tell a fault from an unlucky rounding")
-        _, sums = _measure(models, nudged(variables, attempts, _NUDGE), data, say)
-        for name, again in agreement.judge(sums, models.dtype).items():
-            # A NaN is never bad luck.
-            best[name] = min(best[name], again, key=lambda x: (x.fused_error is not None, x.excess))
+        _, results = _measure(models, nudge_parameters(variables, attempts, _NUDGE), data, say)
+        for name, result in results.items():
+            best[name] = min(best[name], result, key=_rank_of_an_attempt)
     return Outcome(losses, best, attempts)
 
 
+def _rank_of_an_attempt(result: Comparison) -> tuple[bool, float]:
+    """Ranks a NaN first, since it is never bad luck, and then the smaller error."""
+    is_finite = result.fused_error is not None
+    return is_finite, result.excess
+
+
 def passes(results: dict[str, Comparison]) -> bool:
-    return all(one.excess <= 1 for one in results.values())
+    """Returns whether every array is within its limit."""
+    return all(result.excess <= 1 for result in results.values())
 
 
 def worst_of(comparisons: Sequence[dict[str, Comparison]]) -> dict[str, Comparison]:
-    """For each array, the result that is furthest past, or nearest to, its limit."""
+    """Returns, for each array, the result that is furthest past, or nearest to, its limit."""
     return {
-        name: max((results[name] for results in comparisons), key=lambda one: one.excess)
+        name: max((results[name] for results in comparisons), key=lambda result: result.excess)
         for name in comparisons[0]
     }
 
 
 def _measure(
     models: Models[Run], variables: Any, data: Sequence[Any], say: Say
-) -> tuple[dict[str, float | None], dict[str, Squares]]:
+) -> tuple[dict[str, float | None], dict[str, Comparison]]:
+    """Makes one attempt. Returns each version's mean loss, and each array's comparison."""
+    runs = {"float32": models.float32, "stock": models.stock, "fused": models.fused}
     losses: dict[str, list[float]] = {}
-    sums: dict[str, Any] = {}
+    totals: dict[str, Any] = {}  # for each array, the fields of `Squares`
     for number, batch in enumerate(data, 1):
-        squares, reference = [], None
-        for label in ("float32", "stock", "fused"):
-            say(f"Batch {number} of {len(data)}: {label}")
-            # Only two sets of gradients are held at a time.
-            result = getattr(models, label)(variables, batch)
-            if LOSS in result:
-                losses.setdefault(label, []).append(float(result[LOSS]))
-            squares.append(jax.device_get(_squared_distances(result, reference)))
-            reference = reference or result
-            sizes = {name: array.size for name, array in result.items()}
-            del result
+        reference = None
+        squares_by_version = []
+        for version, run in runs.items():
+            say(f"Batch {number} of {len(data)}: {version}")
+            arrays = run(variables, batch)
+            if LOSS in arrays:
+                losses.setdefault(version, []).append(float(arrays[LOSS]))
+            squares_by_version.append(jax.device_get(_squared_distances(arrays, reference)))
+            if reference is None:
+                reference = arrays
+            sizes = {name: array.size for name, array in arrays.items()}
+            del arrays  # so that only two sets of gradients are held at a time
+
         for name, size in sizes.items():
-            sums[name] = sums.get(name, 0) + np.array([size, *(one[name] for one in squares)])
-    means = {label: sum(values) / len(values) for label, values in losses.items()}
-    finite = {label: mean if np.isfinite(mean) else None for label, mean in means.items()}
-    return finite, {name: Squares(*map(float, total)) for name, total in sums.items()}
+            sums = [squares[name] for squares in squares_by_version]
+            totals[name] = totals.get(name, 0) + np.array([size, *sums])
+
+    mean_losses = {
+        version: agreement.finite_or_none(sum(values) / len(values))
+        for version, values in losses.items()
+    }
+    squares_by_name = {name: Squares(*map(float, total)) for name, total in totals.items()}
+    return mean_losses, agreement.judge(squares_by_name, models.dtype)
 
 
 @jax.jit
-def _squared_distances(result: dict[str, Any], origin: dict[str, Any] | None) -> dict[str, Any]:
+def _squared_distances(arrays: dict[str, Any], origin: dict[str, Any] | None) -> dict[str, Any]:
+    """Returns each array's sum of squared differences from `origin`'s, or from 0 without that."""
     return {
         name: jnp.sum(jnp.square(array.astype(jnp.float32) - (origin[name] if origin else 0)))
-        for name, array in result.items()
+        for name, array in arrays.items()
     }
 
 
 @jax.jit
-def nudged(variables: Any, seed: int, size: float) -> Any:
-    """Changes each parameter at random, by about this share of itself."""
+def nudge_parameters(variables: Any, seed: int, size: float) -> Any:
+    """Returns the variables with each parameter changed at random, by about `size` of itself."""
 
     def nudge(array: jax.Array) -> jax.Array:
         if not jnp.issubdtype(array.dtype, jnp.floating):

@@ -21,81 +21,98 @@ from praxis_cudnn_attn.comparison.survey import Layer, Path, Survey
 # Takes a layer, the name of one of its parameters, and that parameter. Returns the new one.
 type _Change = Callable[[Layer, str, Array], Array]
 
-_ROUNDS = 5
-_CLOSE_ENOUGH = 1.2
+_MAX_ROUNDS = 5  # of scaling a layer and measuring it again
+_CLOSE_ENOUGH = 1.2  # as a ratio between the wanted and the measured size
+# The children of a layer whose parameters are never gains.
 _PROJECTIONS = ("query/", "key/", "value/", "combined_qkv/", "post/", "relative_bias/")
 
 
 class Sharpened(NamedTuple):
-    """Sets of a model's variables. They share all but a few arrays."""
+    """The sets of variables on which a model is compared. They share all but a few arrays."""
 
-    usual: Any
-    large: dict[Path, Any]  # for each layer, the set in which its logits are large
+    usual: Any  # the set in which each chosen layer's logits have the usual size
+    large: dict[Path, Any]  # for each chosen layer, the set in which its logits are large
 
     @property
     def sets(self) -> list[Any]:
+        """All of the sets, with the usual one first."""
         return [self.usual, *self.large.values()]
 
 
 def sharpened(
     variables: Any, paths: Sequence[Path], survey: Survey, run: Callable[[Any], Any]
 ) -> Sharpened:
-    """Changes the layers at `paths`. `run` takes variables, and runs what `survey` watches."""
+    """Returns sets of variables in which the chosen layers have usual, and then large, logits.
+
+    Args:
+      variables: The model's new variables.
+      paths: The attention layers to change.
+      survey: One that watches the model. The model must not have been traced yet.
+      run: Runs the model, given its variables.
+    """
     survey.measure_logits()
     jax.block_until_ready(run(variables))  # so that the survey finds the layers
     tuners = {path: _Tuner(survey, path, run) for path in paths}
     for tuner in tuners.values():
-        variables = tuner.changed(variables, _with_unit_gain)
-        variables = tuner.tuned(variables, reference.USUAL_LOGITS)
+        variables = tuner.change_parameters(variables, _with_unit_gain)
+        variables = tuner.tune(variables, reference.USUAL_LOGITS)
+
     large = {}
     for path, tuner in tuners.items():
         cap = getattr(tuner.layer.module, "atten_logit_cap", None)
         # At half of the cap, stock's own rounding can hide a wrong cap in short documents.
-        large[path] = tuner.tuned(variables, reference.large_logits(cap, share_of_the_cap=1))
+        large[path] = tuner.tune(variables, reference.large_logits(cap, share_of_the_cap=1))
     return Sharpened(variables, large)
 
 
 class _Tuner:
-    """Sets the size of one layer's logits, by measuring them. A subclass may compute anything."""
+    """Sets the size of one layer's logits. It measures them, as a subclass may compute anything."""
 
     def __init__(self, survey: Survey, path: Path, run: Callable[[Any], Any]) -> None:
         self.layer = survey.layers[path]
-        self._survey, self._path, self._run = survey, path, run
+        self._survey = survey
+        self._path = path
+        self._run = run
 
-    def tuned(self, variables: Any, wanted: float) -> Any:
-        size = self._size(variables)
+    def tune(self, variables: Any, wanted: float) -> Any:
+        """Returns variables that bring the logits' standard deviation towards `wanted`."""
+        size = self._logit_size(variables)
         if not 0 < size < math.inf:
             return variables
-        knob = _larger_projections if self._follows_projections(variables, size) else _larger_gains
-        for _ in range(_ROUNDS):
-            if 1 / _CLOSE_ENOUGH < wanted / size < _CLOSE_ENOUGH:
+
+        scale = _scale_projections if self._follows_projections(variables, size) else _scale_gains
+        for _ in range(_MAX_ROUNDS):
+            factor = wanted / size
+            if 1 / _CLOSE_ENOUGH < factor < _CLOSE_ENOUGH:
                 break
-            turned = self.changed(variables, functools.partial(knob, factor=wanted / size))
-            size = self._size(turned)
+            scaled = self.change_parameters(variables, functools.partial(scale, factor=factor))
+            size = self._logit_size(scaled)
             if not 0 < size < math.inf:
                 break
-            variables = turned
+            variables = scaled
         return variables
 
     def _follows_projections(self, variables: Any, size: float) -> bool:
-        """False for a layer that normalises its queries and keys."""
-        larger = self.changed(variables, functools.partial(_larger_projections, factor=16))
-        return self._size(larger) > 2 * size
+        """Returns whether the logits grow with the projections, which a norm would prevent."""
+        larger = self.change_parameters(variables, functools.partial(_scale_projections, factor=16))
+        return self._logit_size(larger) > 2 * size
 
-    def _size(self, variables: Any) -> float:
+    def _logit_size(self, variables: Any) -> float:
+        """Runs the model, and returns the size of this layer's logits, or 0 if it reports none."""
         sizes = self._survey.logit_sizes(functools.partial(self._run, variables))
         return sizes.get(self._path, 0)
 
-    def changed(self, variables: Any, change: _Change) -> Any:
-        """The model's variables, with `change` applied to each of this layer's parameters."""
+    def change_parameters(self, variables: Any, change: _Change) -> Any:
+        """Returns the model's variables, with `change` applied to this layer's parameters."""
         prefix = "".join(f"{part}/" for part in self._path)
-        own_names = {prefix + name: name for name in self.layer.shapes}
+        names_in_the_layer = {prefix + name: name for name in self.layer.shapes}
 
         def apply(keys: Any, array: Any) -> Any:
-            name = own_names.get(jax.tree_util.keystr(keys, simple=True, separator="/"))
+            name_in_the_model = jax.tree_util.keystr(keys, simple=True, separator="/")
+            name = names_in_the_layer.get(name_in_the_model)
             if name is None:
                 return array
-            first = self.layer.first_in_the_stack(name, array)
+            first = self.layer.index_of_first_layer(name, array)
             array = jnp.asarray(array)
             return array.at[first].set(change(self.layer, name, array[first]))
 
@@ -106,18 +123,19 @@ class _Tuner:
 def _with_unit_gain(layer: Layer, name: str, weights: Array) -> Array:
     """Makes a projection keep the size of its inputs, so that no bias drowns what it computes."""
     if name in ("query/w", "key/w", "value/w"):
-        inputs = weights.shape[0]
+        fan_in = weights.shape[0]
     elif name == "combined_qkv/w":
-        inputs = weights.shape[1]
+        fan_in = weights.shape[1]
     elif name == "post/w":
-        inputs = layer.module.num_heads * layer.head_size
+        fan_in = layer.module.num_heads * layer.head_size
     else:
         return weights
     size = reference.root_mean_square(weights).astype(weights.dtype)
-    return jnp.where(size > 0, weights / (size * inputs**0.5), weights)
+    return jnp.where(size > 0, weights / (size * fan_in**0.5), weights)
 
 
-def _larger_projections(layer: Layer, name: str, weights: Array, *, factor: float) -> Array:
+def _scale_projections(layer: Layer, name: str, weights: Array, *, factor: float) -> Array:
+    """Multiplies the logits by `factor`, through the weights of the queries and the keys."""
     if name in ("query/w", "key/w"):
         return weights * factor**0.5
     if name == "combined_qkv/w":  # its first axis has the queries, the keys and the values
@@ -125,8 +143,11 @@ def _larger_projections(layer: Layer, name: str, weights: Array, *, factor: floa
     return weights
 
 
-def _larger_gains(layer: Layer, name: str, gain: Array, *, factor: float) -> Array:
-    """Praxis's gains, such as `per_dim_scale`, multiply by about 1 more than their value."""
+def _scale_gains(layer: Layer, name: str, gain: Array, *, factor: float) -> Array:
+    """Multiplies the logits by about `factor`, which is spread over all of the layer's gains.
+
+    Praxis's gains, such as `per_dim_scale`, multiply by about 1 more than their value.
+    """
     gains = [other for other in layer.shapes if _is_a_gain(layer, other)]
     if name not in gains:
         return gain
@@ -134,6 +155,7 @@ def _larger_gains(layer: Layer, name: str, gain: Array, *, factor: float) -> Arr
 
 
 def _is_a_gain(layer: Layer, name: str) -> bool:
+    """Guesses, from its name and shape, whether a parameter multiplies each entry of a head."""
     if name.startswith(_PROJECTIONS) or name.endswith("bias"):
         return False
     return layer.shapes[name][-1:] == (layer.head_size,)

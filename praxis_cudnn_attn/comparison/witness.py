@@ -1,4 +1,8 @@
-"""Watches a parity check: which kernels really run in it, and on what."""
+"""Records which kernels really run in a parity check, and gives the check's verdict.
+
+A check that passes says little if its data took another kernel than the job's will. The kernel can
+depend on the data, so the compiled program itself reports it.
+"""
 
 import contextlib
 import dataclasses
@@ -25,7 +29,7 @@ _GPU_KERNELS = frozenset({"cudnn", "triton"})
 # With this many rows a cache is large, so a step of decoding gets its kernel, and is compared.
 _ROWS_OF_A_SERVER = 2**16
 
-_one_check_at_a_time = threading.RLock()  # so that each puts back what it found
+_one_check_at_a_time = threading.RLock()  # so that each restores the functions that it wrapped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,17 +52,28 @@ class Checked:
 
 
 class Witness:
-    """With `job_seq_len`, short rows get the route and the tiles that rows of that length would."""
+    """Watches the attention calls of one parity check.
+
+    Args:
+      require_gpu: Whether the check fails unless cuDNN or Triton runs on a real GPU, and no kernel
+        has failed its self-check.
+      job_seq_len: If set, short rows get the route and the tiles that rows of this length would.
+
+    Attributes:
+      choices: The choice of backend for each call that has been traced, in order.
+    """
 
     def __init__(self, require_gpu: bool, job_seq_len: int | None = None) -> None:
         if job_seq_len is not None and not (isinstance(job_seq_len, int) and job_seq_len > 0):
             raise ValueError(f"Expected job_seq_len to be a positive integer, got {job_seq_len!r}.")
         self.choices: list[Choice] = []
-        self._ran: set[str] = set()
-        self._ran_in_steps: set[str] = set()
         self.job_seq_len = job_seq_len
         self._require_gpu = require_gpu
         self._target = current_target()
+        # The names of the backends that have run, outside and inside steps of decoding.
+        self._ran: set[str] = set()
+        self._ran_in_steps: set[str] = set()
+
         if require_gpu and (self._target.platform != "cuda" or self._target.surroundings):
             raise AssertionError(
                 f"Expected a real NVIDIA GPU, since require_gpu is set, got {self._target}. Run "
@@ -67,7 +82,7 @@ class Witness:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """The attention that is traced inside reports to this witness whenever it runs.
+        """Makes the attention that is traced inside report to this witness whenever it runs.
 
         Every call passes through the two functions that are wrapped meanwhile, whether a fused
         layer makes it or a user's own code. So the attention itself knows nothing of a check.
@@ -75,64 +90,92 @@ class Witness:
         with (
             _one_check_at_a_time,
             _wrapped(selection, "choose", self._choose_as_in_the_job),
-            _wrapped(AttentionPlan, "result", self._reported_result),
-            selection.watching(lambda _, choice, __: self.choices.append(choice)),
+            _wrapped(AttentionPlan, "result", self._result_with_a_report),
+            selection.watching(lambda _caller, choice, _mask: self.choices.append(choice)),
         ):
             yield
 
     def _choose_as_in_the_job(self, choose: Any, problem: Problem, caller: Caller) -> Choice:
-        length, job = self.job_seq_len, problem
-        if length is not None and problem.is_decoding:
+        """Wraps `selection.choose`, to give a call the route that the job's sizes would get."""
+        length = self.job_seq_len
+        if length is None:
+            job = problem
+        elif problem.is_decoding:
             job = problem.resized(batch=_ROWS_OF_A_SERVER, kv_len=max(length, problem.kv_len))
-        elif length is not None:
+        else:
             job = problem.resized(q_len=length, kv_len=length)
         choice: Choice = choose(job, caller)
         route = choice.route.with_problem(choice.route.first.as_received(problem))
         return dataclasses.replace(choice, route=route)
 
     @usual_promotion()
-    def _reported_result(self, compute: Any, plan: AttentionPlan, *args: Any, **kwargs: Any) -> Any:
-        """Which backend runs may depend on the data, so the program has to say."""
+    def _result_with_a_report(
+        self, compute: Any, plan: AttentionPlan, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Wraps `AttentionPlan.result`, so that the program reports which backends it runs."""
         result = compute(plan, *args, **kwargs)
         if not plan.choice.is_fused:
             return result
-        listener = functools.partial(self._note, plan.choice)
-        return result._replace(out=reporting(result.out, listener, plan.shares()))
+        listener = functools.partial(self._note_backends, plan.choice)
+        return result._replace(out=attach_report(result.out, listener, plan.shares()))
 
     def verdict(self, failures: list[str], reference: str) -> Checked:
-        """Raises `AssertionError` if there are failures, or if the GPU's kernel did not run."""
+        """Ends the check, and logs and returns what ran.
+
+        Args:
+          failures: A sentence for each thing that the check found wrong.
+          reference: What the attention was compared with, in words.
+
+        Raises:
+          AssertionError: If there are failures, or if `require_gpu` is set and is not met.
+        """
         for choice in self.choices:
-            if not choice.is_fused:
-                self._note(choice, {choice.backend: 1})
-        ran = frozenset(self._ran or self._ran_in_steps)
-        checked = Checked(ran, str(self._target), store.versions(self._target))
+            if not choice.is_fused:  # stock attention sends no report
+                self._note_backends(choice, {choice.backend: 1})
+        backends = frozenset(self._ran or self._ran_in_steps)
+        checked = Checked(backends, str(self._target), store.versions(self._target))
+
         if failures:
-            in_all = dataclasses.replace(checked, backends=ran | self._ran_in_steps)
-            heading = f"{in_all} ({checked.versions}) differs from {reference}."
-            raise AssertionError("\n".join([f"The attention of {heading}", *failures]))
-        demoted = [
-            c for c in self.choices if any(why.about == "self-check" for _, why in c.declined)
-        ]
-        if self._require_gpu and (demoted or not ran & _GPU_KERNELS):
-            why = next(iter(demoted or self.choices), "No call reached the fused attention.")
-            raise AssertionError(
-                f"Expected the GPU's own kernel, since require_gpu is set, got {checked}. {why}"
+            with_steps = dataclasses.replace(checked, backends=backends | self._ran_in_steps)
+            heading = (
+                f"The attention of {with_steps} ({checked.versions}) differs from {reference}."
             )
-        forms = "; ".join(
-            dict.fromkeys(f"{one.expected_backend}: {one.form}" for one in self.choices)
-        )
-        logger().info(f"Matches {reference}: {checked} ({forms}).")
+            raise AssertionError("\n".join([heading, *failures]))
+        if self._require_gpu:
+            self._assert_a_gpu_kernel_ran(checked)
+
+        forms = [f"{choice.expected_backend}: {choice.form}" for choice in self.choices]
+        distinct_forms = "; ".join(dict.fromkeys(forms))
+        logger().info(f"Matches {reference}: {checked} ({distinct_forms}).")
         return checked
 
-    def _note(self, choice: Choice, shares: Mapping[str, Any]) -> None:
+    def _assert_a_gpu_kernel_ran(self, checked: Checked) -> None:
+        """Raises if no GPU kernel ran, or if a better one was passed over by its self-check."""
+        demoted = [choice for choice in self.choices if _failed_a_self_check(choice)]
+        if checked.backends & _GPU_KERNELS and not demoted:
+            return
+        suspects = demoted or self.choices
+        explanation = suspects[0] if suspects else "No call reached the fused attention."
+        raise AssertionError(
+            f"Expected the GPU's own kernel, since require_gpu is set, got {checked}. {explanation}"
+        )
+
+    def _note_backends(self, choice: Choice, shares: Mapping[str, Any]) -> None:
+        """Records the backends that ran some share of a call."""
         names = self._ran_in_steps if choice.problem.is_decoding else self._ran
         names.update(name for name, share in shares.items() if share > 0)
 
 
+def _failed_a_self_check(choice: Choice) -> bool:
+    """Returns whether any backend was declined for this call because it failed its self-check."""
+    return any(refusal.about == "self-check" for _, refusal in choice.declined)
+
+
 @contextlib.contextmanager
 def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """In this thread, calls of `owner.name` go to `wrapper`, which gets the original first."""
-    original, thread = getattr(owner, name), threading.get_ident()
+    """Sends this thread's calls of `owner.name` to `wrapper(original, *args, **kwargs)`."""
+    original = getattr(owner, name)
+    thread = threading.get_ident()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread:
@@ -146,8 +189,8 @@ def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[Non
         setattr(owner, name, original)
 
 
-def reporting(array: Array, listener: Callable[[Any], None], report: Any) -> Array:
-    """The same array. A program that computes it also gives `report` to `listener`.
+def attach_report(array: Array, listener: Callable[[Any], None], report: Any) -> Array:
+    """Returns the array unchanged, but a program that computes it also calls `listener(report)`.
 
     `jax.debug.callback` would be simpler, but Flax's `scan` refuses one that reads its carry.
     """
@@ -159,4 +202,5 @@ def reporting(array: Array, listener: Callable[[Any], None], report: Any) -> Arr
     answer = jax.ShapeDtypeStruct((), bool)
     report = jax.lax.stop_gradient(report)
     was_heard = jax.pure_callback(listen, answer, report, vmap_method="sequential")
+    # The array must depend on the callback, or the compiler would remove that.
     return jnp.where(was_heard, array, jnp.nan)
