@@ -1,4 +1,8 @@
-"""All that reaches into other people's code: what we change there, and its private names."""
+"""All that reaches into other libraries: what we change in them, and their private names.
+
+`changes` lists every change, and `private` guards the use of private names. `pax_fixes` and
+`triton_library` mend those libraries, and `start_up_hook` applies the fixes when Pax is imported.
+"""
 
 import functools
 import importlib.util
@@ -21,7 +25,8 @@ def make_pax_importable() -> None:
                 "Install this package's `pax` extra, then run `praxis-cudnn-attn install-pax`.",
                 name=package,
             )
-    # The start-up hook answers this import by calling this function, so no step may be under way.
+    # This import may make the start-up hook call this function again. It comes first, so that the
+    # inner call finds no step half done.
     importlib.import_module("praxis")
     triton_library.load()
     pax_fixes.restore_removed_names()

@@ -1,6 +1,7 @@
 """Every change that this package makes to other people's code. `doctor` prints this list.
 
-`put` and `replaced` are the only ways to make one, and they refuse a name that is not listed.
+`put` makes a change for good, `replaced` makes one for a while, and `record` notes one that the
+caller makes in another way. All three refuse a name that is not listed.
 """
 
 import contextlib
@@ -15,6 +16,8 @@ from praxis_cudnn_attn.compat.private import Private
 
 @dataclasses.dataclass(frozen=True)
 class Change:
+    """One entry of the list: which names are changed, when, and why."""
+
     when: str
     why: str
     names: tuple[str, ...]  # each is `module.attribute`
@@ -24,7 +27,7 @@ _IF_NEEDED = "once Praxis, Paxml or Lingvo is imported, if needed"
 _SIMULATING = "while a GPU is emulated or compiled for"
 _EMULATING = "while a GPU is emulated"
 
-CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
+CUDNN = "jax._src.cudnn.fused_attention_stablehlo"  # JAX's module that calls cuDNN
 
 CHANGES = (
     Change(
@@ -144,52 +147,68 @@ CHANGES = (
     ),
 )
 
-_made: set[str] = set()
+
+@dataclasses.dataclass(eq=False)
+class _Entry:
+    """A value on one of `_stacks`. Two entries are distinct even if they hold the same value."""
+
+    value: Any
+
+
+_changed_for_good: set[str] = set()
 # For each name that is being replaced: its original, and then each replacement in force.
-_stacks: dict[str, list[list[Any]]] = {}
+_stacks: dict[str, list[_Entry]] = {}
 _lock = threading.Lock()
 
 
 def made() -> list[str]:
-    """The names that have been changed for good in this process, in the list's order."""
-    return [name for change in CHANGES for name in change.names if name in _made]
+    """Returns the names that have been changed for good in this process, in the list's order."""
+    return [name for change in CHANGES for name in change.names if name in _changed_for_good]
 
 
 def record(name: str) -> None:
-    """Notes a lasting change that is not an assignment."""
-    _locate(name)
-    _made.add(name)
+    """Notes a lasting change that the caller makes itself, since it is not an assignment."""
+    _locate(name)  # raises if it is not listed
+    _changed_for_good.add(name)
 
 
 def put(name: str, value: Any) -> None:
+    """Sets `name`, which is `module.attribute`, to `value` for the rest of the process."""
     place = _locate(name)
     setattr(importlib.import_module(place.module), place.name, value)
-    _made.add(name)
+    _changed_for_good.add(name)
 
 
 @contextlib.contextmanager
 def replaced(name: str, value: Any) -> Iterator[None]:
-    """Replaces a name, if it exists, for a while. Threads may enter and leave in any order."""
+    """Sets `name` to `value` inside the block. It does nothing if the name does not exist.
+
+    Threads may enter and leave in any order. All of them see the latest replacement that is still
+    in force, and the last to leave restores the original.
+    """
     place = _locate(name)
     if not place.exists():
         yield
         return
-    module, entry = importlib.import_module(place.module), [value]
+
+    module = importlib.import_module(place.module)
+    entry = _Entry(value)
     with _lock:
-        stack = _stacks.setdefault(name, [[place.get()]])
+        stack = _stacks.setdefault(name, [_Entry(place.get())])
         stack.append(entry)
         setattr(module, place.name, value)
     try:
         yield
     finally:
         with _lock:
-            stack[:] = [other for other in stack if other is not entry]
-            setattr(module, place.name, stack[-1][0])
+            stack.remove(entry)
+            setattr(module, place.name, stack[-1].value)
             if len(stack) == 1:
                 del _stacks[name]
 
 
 def _locate(name: str) -> Private:
+    """Splits a name into its module and attribute. Raises `KeyError` if it is not listed."""
     if not any(name in change.names for change in CHANGES):
         raise KeyError(f"{name} is not in CHANGES. List it there, so that `doctor` shows it.")
     module, _, attribute = name.rpartition(".")

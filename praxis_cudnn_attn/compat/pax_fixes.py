@@ -25,23 +25,25 @@ _STATIC_OPS = "lingvo.core.ops.gen_x_ops"
 
 
 def _tree_map(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: Any = None) -> Any:
-    """`jax.tree.map` with the old rule that None is a prefix of any tree."""
+    """Replaces `jax.tree_map`, with its old rule that None is a prefix of any tree."""
     if is_leaf is not None and is_leaf(None):
         return jax.tree.map(function, tree, *rest, is_leaf=is_leaf)
-    return jax.tree.map(
-        lambda leaf, *others: None if leaf is None else function(leaf, *others),
-        tree,
-        *rest,
-        is_leaf=lambda node: node is None or (is_leaf is not None and is_leaf(node)),
-    )
+
+    def skip_none(leaf: Any, *others: Any) -> Any:
+        return None if leaf is None else function(leaf, *others)
+
+    def is_leaf_or_none(node: Any) -> bool:
+        return node is None or (is_leaf is not None and is_leaf(node))
+
+    return jax.tree.map(skip_none, tree, *rest, is_leaf=is_leaf_or_none)
 
 
 def device_put_replicated(tree: Any, devices: Sequence[Any]) -> Any:
-    """One copy for each device, along a new leading axis, as `pmap` takes it."""
+    """Puts a copy of each array on each device, along a new leading axis, as `pmap` takes it."""
     sharding = NamedSharding(Mesh(np.array(devices), ("copies",)), PartitionSpec("copies"))
 
     def replicate(leaf: Any) -> jax.Array:
-        copies = [jax.device_put(jax.numpy.asarray(leaf)[None], device) for device in devices]
+        copies = [jax.device_put(jnp.asarray(leaf)[None], device) for device in devices]
         shape = len(devices), *copies[0].shape[1:]
         return jax.make_array_from_single_device_arrays(shape, sharding, copies)
 
@@ -49,7 +51,7 @@ def device_put_replicated(tree: Any, devices: Sequence[Any]) -> Any:
 
 
 class _AutoSharding:
-    """Paxml tests every partition spec against this class."""
+    """Stands in for `pjit.AUTO`, against which Paxml tests every partition spec."""
 
     def __init__(self, mesh: Mesh) -> None:
         raise NotImplementedError(
@@ -57,7 +59,8 @@ class _AutoSharding:
         )
 
 
-_NAMES: dict[str, Callable[[], Any]] = {
+# For each name, a function that returns its replacement. It is called only if the name is missing.
+_REMOVED_NAMES: dict[str, Callable[[], Any]] = {
     "jax.core.InconclusiveDimensionOperation": lambda: jax.errors.InconclusiveDimensionOperation,
     "jax.device_put_replicated": lambda: device_put_replicated,
     "jax.experimental.pjit.AUTO": lambda: _AutoSharding,
@@ -74,17 +77,20 @@ _NAMES: dict[str, Callable[[], Any]] = {
 
 def restore_removed_names() -> None:
     """Puts back the names that JAX and NumPy have dropped since Praxis 1.4.0."""
-    for path, replacement in _NAMES.items():
+    for path, get_replacement in _REMOVED_NAMES.items():
         module_name, _, name = path.rpartition(".")
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             module = importlib.import_module(module_name)
-            missing = not hasattr(module, name)
-        if missing:
-            changes.put(path, replacement())
+            is_missing = not hasattr(module, name)
+        if is_missing:
+            changes.put(path, get_replacement())
 
 
 class _DeferredOps(types.ModuleType):
-    """Loads the library when an op is called. Pax's language models call none."""
+    """Stands in for Lingvo's module of ops, and loads their library only when one is called.
+
+    Pax's language models call none.
+    """
 
     def __init__(self, library: Path) -> None:
         super().__init__(_STATIC_OPS)
@@ -113,7 +119,7 @@ def _load_lingvo_ops(library: Path) -> Any:
 
 
 def defer_lingvo_ops() -> None:
-    """Loads Lingvo's compiled ops only on first use.
+    """Makes Lingvo load its compiled ops only on first use.
 
     They need glibc 2.38, and importing any stock experiment would load them.
     """
@@ -126,26 +132,28 @@ def defer_lingvo_ops() -> None:
 
 
 def _unreplicate(array: Any) -> Any:
-    """One device's copy. The shards of a `pmap` output now keep a leading axis of 1."""
+    """Returns one device's copy, without the leading axis that `pmap`'s shards now keep."""
     if not isinstance(array, jax.Array):
         return array
-    shard, sharding = array.addressable_data(0), array.sharding
-    mapped = (
+    shard = array.addressable_data(0)
+    sharding = array.sharding
+    is_from_pmap = (
         isinstance(sharding, NamedSharding)
         and len(sharding.mesh.axis_names) == 1
         and any(sharding.spec[:1])
     )
-    return shard[0] if mapped and shard.shape[0] == 1 else shard
+    return shard[0] if is_from_pmap and shard.shape[0] == 1 else shard
 
 
 def _to_pmap_array(array: jax.Array) -> Any:
-    return device_put_replicated(
-        array.addressable_data(0), [shard.device for shard in array.addressable_shards]
-    )
+    """Turns a replicated array into one with a leading axis of devices, as `pmap` takes it."""
+    copy = array.addressable_data(0)
+    devices = [shard.device for shard in array.addressable_shards]
+    return device_put_replicated(copy, devices)
 
 
 class _NumpyWithNewshape:
-    """`jax.numpy`, with the old name of `reshape`'s argument."""
+    """Stands in for `jax.numpy`, with the old name of `reshape`'s argument."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(jnp, name)
@@ -156,7 +164,7 @@ class _NumpyWithNewshape:
 
 
 class _LinenForPipelines:
-    """`flax.linen`, with a `vmap` that lets a circular pipeline make its variables on a mesh.
+    """Stands in for `flax.linen`, so that a circular pipeline can make its variables on a mesh.
 
     Praxis puts the repeats on the stages' mesh axis too, and JAX refuses an axis named twice.
     """
@@ -168,13 +176,16 @@ class _LinenForPipelines:
         return getattr(self._linen, name)
 
     def vmap(self, function: Any, **options: Any) -> Any:
-        if options.get("metadata_params", {}).get("sub_weight_split_dims_mapping") == (None,):
+        """Calls Flax's `vmap`, but puts the one over the repeats on no mesh axis."""
+        metadata = options.get("metadata_params", {})
+        is_over_the_repeats = metadata.get("sub_weight_split_dims_mapping") == (None,)
+        if is_over_the_repeats:
             options["spmd_axis_name"] = None
         return self._linen.vmap(function, **options)
 
 
 class _Fp8WithOldArguments:
-    """`flax.linen.fp8_ops`, as it was before each call named its FP8 dtype."""
+    """Stands in for `flax.linen.fp8_ops`, as it was before each call named its FP8 dtype."""
 
     def __init__(self, fp8_ops: Any) -> None:
         self._ops = fp8_ops
@@ -186,13 +197,13 @@ class _Fp8WithOldArguments:
         return self._ops.in_qdq(dtype, jnp.float8_e4m3fn, *arrays)
 
     def out_qdq(self, dtype: Any, *arrays: jax.Array) -> Any:
-        """This quantises the gradient, which needs the wider range."""
+        """Quantises the gradient, in the FP8 dtype that has the wider range."""
         return self._ops.out_qdq(dtype, jnp.float8_e5m2, *arrays)
 
     def dot_general_with_precision(
         self, lhs: Any, rhs: Any, dimensions: Any, *_: Any, **__: Any
     ) -> Any:
-        """Flax sets the precision itself, and warns about the defaults that `einsum` now passes."""
+        """Drops the defaults that `einsum` now passes. Flax sets its own, and would warn."""
         return self._ops.dot_general_with_precision(lhs, rhs, dimensions)
 
 
@@ -200,21 +211,40 @@ class _Fp8WithOldArguments:
 def mend_praxis() -> None:
     """Replaces the functions of Praxis that rely on how JAX used to behave.
 
-    It runs once, since some fixes wrap what they find.
+    Each fix reads Praxis's source to see whether it is needed. This runs only once, since some
+    fixes wrap what they find.
     """
-    py_utils: Any = importlib.import_module("praxis.py_utils")
-    uses_it = "PmapSharding.default" in inspect.getsource(py_utils)
-    if uses_it and not hasattr(jax.sharding, "PmapSharding"):
+    _mend_pmap_helpers()
+    _mend_beam_search()
+    _mend_circular_pipelines()
+    _mend_fp8()
+
+
+def _mend_pmap_helpers() -> None:
+    py_utils = importlib.import_module("praxis.py_utils")
+    uses_pmap_sharding = "PmapSharding.default" in inspect.getsource(py_utils)
+    if uses_pmap_sharding and not hasattr(jax.sharding, "PmapSharding"):
         changes.put("praxis.py_utils._unreplicate", _unreplicate)
         changes.put("praxis.py_utils.convert_fully_replicated_array_to_pmap_array", _to_pmap_array)
-    decoder_utils: Any = importlib.import_module("praxis.decoder_utils")
-    uses_it = "newshape=" in inspect.getsource(decoder_utils)
-    if uses_it and "newshape" not in inspect.signature(jnp.reshape).parameters:
+
+
+def _mend_beam_search() -> None:
+    decoder_utils = importlib.import_module("praxis.decoder_utils")
+    uses_newshape = "newshape=" in inspect.getsource(decoder_utils)
+    if uses_newshape and "newshape" not in inspect.signature(jnp.reshape).parameters:
         changes.put("praxis.decoder_utils.jnp", _NumpyWithNewshape())
-    pipeline: Any = importlib.import_module("praxis.layers.pipeline")
-    if inspect.getsource(pipeline).count("spmd_axis_name=self.weight_split_dims_mapping") > 1:
+
+
+def _mend_circular_pipelines() -> None:
+    pipeline = importlib.import_module("praxis.layers.pipeline")
+    source = inspect.getsource(pipeline)
+    names_the_axis_twice = source.count("spmd_axis_name=self.weight_split_dims_mapping") > 1
+    if names_the_axis_twice:
         changes.put("praxis.layers.pipeline.nn", _LinenForPipelines(pipeline.nn))
-    fp8: Any = importlib.import_module("praxis.layers.injection.fp8_nvidia_gpu")
+
+
+def _mend_fp8() -> None:
+    fp8 = importlib.import_module("praxis.layers.injection.fp8_nvidia_gpu")
     source = inspect.getsource(fp8)
     if "in_qdq" in source and "float8_e4m3fn" not in source:
         changes.put(f"{fp8.__name__}.fp8_ops", _Fp8WithOldArguments(fp8.fp8_ops))

@@ -1,4 +1,4 @@
-"""Names that other packages do not promise to keep.
+"""Guards our use of the names that other packages do not promise to keep.
 
 Each is declared beside the code that needs it, and looked up only on use. So a name that has moved
 turns off one feature, with a message that names it.
@@ -18,6 +18,8 @@ LOAD_ERRORS = (ImportError, AttributeError, OSError, RuntimeError, SystemError)
 
 @dataclasses.dataclass(frozen=True)
 class Private:
+    """An attribute of another package's module, which is not imported until it is asked for."""
+
     module: str
     name: str
 
@@ -25,6 +27,7 @@ class Private:
         return f"{self.module}.{self.name}"
 
     def get(self) -> Any:
+        """Returns the attribute, or raises an `ImportError` that says what to install."""
         try:
             return getattr(importlib.import_module(self.module), self.name)
         except (ImportError, AttributeError) as error:
@@ -33,6 +36,7 @@ class Private:
             ) from error
 
     def exists(self) -> bool:
+        """Returns whether `get` succeeds."""
         try:
             self.get()
         except ImportError:
@@ -41,4 +45,5 @@ class Private:
 
 
 def first_missing(names: Iterable[Private]) -> Private | None:
+    """Returns the first name that cannot be imported, or None if all can."""
     return next((name for name in names if not name.exists()), None)

@@ -6,7 +6,7 @@ imports nothing at the top but `sys`, and the rest of the package never imports 
 
 import sys
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # as in `typing`, which would be slow to import
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
@@ -35,14 +35,18 @@ class PaxFinder:
 
 
 class MendingLoader:
-    """The mending waits for a loader, since a program may look for a package and not import it."""
+    """Imports a package in the usual way, and then mends Praxis if it needs that.
+
+    The finder cannot do this itself, since a program may look for a package and not import it.
+    """
 
     def __init__(self, finder: PaxFinder, usual_loader: "Any") -> None:
         self._finder = finder
         self._usual_loader = usual_loader
 
     def __getattr__(self, name: str) -> "Any":
-        return getattr(vars(self).get("_usual_loader"), name)  # a copy starts with no fields
+        # A copy starts with no fields, and `self._usual_loader` would then recurse for ever.
+        return getattr(vars(self).get("_usual_loader"), name)
 
     def create_module(self, spec: "ModuleSpec") -> None:
         return None
@@ -64,6 +68,7 @@ class MendingLoader:
 
 
 def praxis_needs_mending() -> bool:
+    """Returns whether the source of the installed Praxis uses any of `DROPPED_NAMES`."""
     import importlib.util
     from pathlib import Path
 
@@ -79,6 +84,7 @@ def praxis_needs_mending() -> bool:
 
 
 def install() -> None:
+    """Puts a `PaxFinder` before Python's own finders, unless one is there already."""
     # In a virtual environment, Python runs a `.pth` file twice.
     if not any(type(finder).__module__ == __name__ for finder in sys.meta_path):
         sys.meta_path.insert(0, PaxFinder())
