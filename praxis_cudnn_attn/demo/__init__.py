@@ -15,4 +15,6 @@ __all__ = ["HelpTextData", "HelpTextLm", "TinyLm"]
 # Paxml finds an experiment by the module that defines it, so this one is defined here.
 @experiment_registry.register
 class TinyLm(CudnnAttentionMixin, HelpTextLm):
+    """The demo's language model, with fused attention."""
+
     USE_CUDNN_FLASH_ATTENTION = True

@@ -1,4 +1,4 @@
-"""The demo's data and model, in stock Paxml's terms."""
+"""The demo's data and model, as stock Paxml experiments with no fused attention."""
 
 from typing import Any
 
@@ -44,7 +44,7 @@ class HelpTextLm(HelpTextData, model_params.TransformerLmSpmdAdafactor):
     USE_ROTARY_POSITION_EMB = True
 
     LEARNING_RATE = 5e-3
-    STEPS_PER_RUN = 150  # each run trains on to the next multiple
+    STEPS_PER_RUN = 150  # each run trains until the step is the next multiple of this
     PRINT_EVERY_N_STEPS = 10
     CHECKPOINT_EVERY_N_STEPS = 50
     EVAL_INTERVAL_STEPS = 50
@@ -59,7 +59,7 @@ class HelpTextLm(HelpTextData, model_params.TransformerLmSpmdAdafactor):
         return task
 
     def train_programs(self) -> list[Any]:
-        return [reporting.TrainProgram(self.STEPS_PER_RUN, self.PRINT_EVERY_N_STEPS)]
+        return [reporting.TrainProgram(self.STEPS_PER_RUN, print_every=self.PRINT_EVERY_N_STEPS)]
 
     def eval_programs(self) -> list[Any]:
         return [reporting.EvalProgram(dataset) for dataset in self.eval_datasets()]
