@@ -74,7 +74,7 @@ def survey(config: job.Job) -> Survey:
         compile_target("h100", config.device_count) as devices,
         config.arrange(devices) if config.mesh else contextlib.nullcontext(),
     ):
-        with census.taking() as seen:
+        with census.recording() as seen:
             fused = variables(fuse_attention(config.task))
         problems = tuple(choice.problem for choice in seen.choices.values())
         return Survey(

@@ -8,13 +8,16 @@ from collections.abc import Iterator
 
 
 class _Collector(logging.Handler):
+    """A handler that keeps each message, followed by its exception's text if it has one."""
+
     def __init__(self) -> None:
         super().__init__()
         self.messages: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
         cause = record.exc_info[1] if record.exc_info else None
-        self.messages.append(record.getMessage() + (f": {cause}" if cause else ""))
+        self.messages.append(f"{message}: {cause}" if cause else message)
 
 
 @contextlib.contextmanager
@@ -31,13 +34,19 @@ def quiet() -> Iterator[None]:
 
 @contextlib.contextmanager
 def collecting(name: str, level: int) -> Iterator[list[str]]:
-    """Yields the messages of this logger, at `level` or above, in place of printing them."""
-    logger, collector = logging.getLogger(name), _Collector()
-    level_before, handlers, propagate = logger.level, logger.handlers, logger.propagate
+    """Yields a list that gets this logger's messages, at `level` or above. None is printed."""
+    logger = logging.getLogger(name)
+    previous_level = logger.level
+    previous_handlers = logger.handlers
+    previous_propagate = logger.propagate
+
+    collector = _Collector()
     logger.setLevel(level)
-    logger.handlers, logger.propagate = [collector], False
+    logger.handlers = [collector]
+    logger.propagate = False
     try:
         yield collector.messages
     finally:
-        logger.setLevel(level_before)
-        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(previous_level)
+        logger.handlers = previous_handlers
+        logger.propagate = previous_propagate

@@ -1,4 +1,7 @@
-"""What a batch's own mask makes a backend do. The backend's analysis runs, and no attention."""
+"""Counts the kernels that a batch's mask reaches, and the logits that they compute.
+
+Only the analysis of the mask runs, and no attention. So this also works for a chip that is absent.
+"""
 
 import dataclasses
 import functools
@@ -13,47 +16,67 @@ from praxis_cudnn_attn.attention.kv_cache import Cache
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.masks.analysis import analyse
 from praxis_cudnn_attn.attention.route import Route
-from praxis_cudnn_attn.attention.types import Operands
+from praxis_cudnn_attn.attention.types import Operands, Problem
 
 
 class Reached(NamedTuple):
-    launches: dict[str, int]  # the calls of each kernel in one pass
-    logits_over_need: dict[str, float]  # for each sweep, where its tiles are known
+    """What a route does with one batch.
+
+    Attributes:
+      launches: How often one pass calls each kernel.
+      logits_over_need: For each sweep whose tiles are known, the number of logits that it computes,
+        divided by the number that lie within the queries' ranges of keys.
+    """
+
+    launches: dict[str, int]
+    logits_over_need: dict[str, float]
 
 
 def count(route: Route, mask: Mask) -> Reached:
-    """`mask` is canonical, and is that of one device's share."""
+    """Counts what `route` does with `mask`, which is canonical and is one device's share."""
     problem = route.problem
     # A score function changes no count. A mask function does, but its arrays are not known here.
     formula = dataclasses.replace(problem.formula, score_function=None, mask_function=None)
     route = route.with_problem(dataclasses.replace(problem, formula=formula))
-    launches, computed, needed = jax.device_get(_count(route, mask))
+    launches, computed_logits, needed_logits = jax.device_get(_count_on_device(route, mask))
     launches = {launch: int(calls) for launch, calls in launches.items() if calls}
-    ran = (launch.backend for launch in launches)
-    is_known = needed and not (problem.formula.mask_function or problem.serving.is_mixed)
-    sweeps = computed.get(next(ran, route.first.name), {}) if is_known else {}
-    by_name = {str(launch): calls for launch, calls in launches.items()}
-    return Reached(by_name, {name: float(logits / needed) for name, logits in sweeps.items()})
+
+    logits_over_need = {}
+    if needed_logits and not (problem.formula.mask_function or problem.serving.is_mixed):
+        backend = next(iter(launches)).backend if launches else route.first.name
+        for sweep, logits in computed_logits.get(backend, {}).items():
+            logits_over_need[sweep] = float(logits / needed_logits)
+    launches_by_name = {str(launch): calls for launch, calls in launches.items()}
+    return Reached(launches_by_name, logits_over_need)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _count(route: Route, mask: Mask) -> tuple[Any, Any, Any]:
-    problem = route.problem
-    query, key = (
-        jnp.zeros((problem.batch, size, heads, problem.head_dim), problem.dtype)
-        for size, heads in ((problem.q_len, problem.heads), (problem.kv_len, problem.kv_heads))
-    )
-    bias = jnp.zeros((1, 1, problem.q_len, problem.kv_len)) if problem.has_bias else None
-    operands = Operands(query, key, key, bias)
-    if problem.serving.is_latent:
-        operands = Operands(query, key, None, bias, cache=Cache(value_size=problem.value_size))  # type: ignore[arg-type]
+def _count_on_device(route: Route, mask: Mask) -> tuple[Any, Any, Any]:
+    """Returns the launches, the logits computed by backend and sweep, and the logits needed."""
+    operands = _zero_operands(route.problem)
     analysis = analyse(mask, operands.extent)
-    launches, computed = {}, {"stock": {"both passes": jnp.float32(math.prod(operands.extent))}}
     if route.is_fused:
         launches = route.prepare(mask, operands, analysis).launches(Launch())
         share = route.share(mask, operands, analysis)
         # Of a backend's kernels, only one that takes any data has tiles that are known.
         last = route.branches[-1]
-        computed = {last.backend: last.kernel(share).visited_logits(operands)}
+        computed_logits = {last.backend: last.kernel(share).visited_logits(operands)}
+    else:
+        launches = {}
+        computed_logits = {"stock": {"both passes": jnp.float32(math.prod(operands.extent))}}
     ranges = analysis.key_ranges(mask)
-    return launches, computed, jnp.sum(ranges.end - ranges.start, dtype=jnp.float32)
+    needed_logits = jnp.sum(ranges.end - ranges.start, dtype=jnp.float32)
+    return launches, computed_logits, needed_logits
+
+
+def _zero_operands(problem: Problem) -> Operands:
+    """Returns operands of the problem's shapes. No count depends on their values."""
+    query_shape = (problem.batch, problem.q_len, problem.heads, problem.head_dim)
+    key_shape = (problem.batch, problem.kv_len, problem.kv_heads, problem.head_dim)
+    query = jnp.zeros(query_shape, problem.dtype)
+    key = jnp.zeros(key_shape, problem.dtype)
+    bias = jnp.zeros((1, 1, problem.q_len, problem.kv_len)) if problem.has_bias else None
+    if problem.serving.is_latent:
+        cache = Cache(value_size=problem.value_size)
+        return Operands(query, key, None, bias, cache=cache)  # type: ignore[arg-type]
+    return Operands(query, key, key, bias)

@@ -37,7 +37,7 @@ def main() -> None:
         for row in (
             _rehearsed(bench, workload, peers) if emulated else bench.measure(workload, peers)
         ):
-            text = report.line(row, "emulated ms (no speed)" if emulated else "ms")
+            text = report.summary_line(row, "emulated ms (no speed)" if emulated else "ms")
             facts = dataclasses.asdict(row)
             messages.send_row(row.peer, text, failed=row.problem is not None, facts=facts)
             # After an illegal address this raises, and the other peers get processes of their own.

@@ -14,40 +14,50 @@ from praxis_cudnn_attn.attention.checks import reference
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.pax import fuse_attention
 from praxis_cudnn_attn.tools.bench import peers
-from praxis_cudnn_attn.tools.bench.workloads import Workload
+from praxis_cudnn_attn.tools.bench.workloads import EIGHT_BIT_FACTOR, Workload
 
-PROMPT, NEW_TOKENS = 32, 64
+# The lengths of each row's two parts, when a model generates.
+PROMPT_TOKENS = 32
+NEW_TOKENS = 64
 
 
-def arguments(workload: Workload, peer: str, rows: list[Array]) -> dict[str, Any]:
-    """Only our peers get pages, 8 bits or a mixed batch. The others get the numbers as rows."""
-    given = workload.step_arguments(*rows)
+def step_arguments(workload: Workload, peer: str, rows: list[Array]) -> dict[str, Any]:
+    """Returns the arrays for a peer's step, from `rows`, which are the queries, keys and values.
+
+    Only the peers that take a `Mask` get pages, 8 bits or a mixed batch. The others get the same
+    numbers as plain rows.
+    """
+    arguments = workload.step_arguments(*rows)
     if peers.takes_structure(peer):
-        return given
+        return arguments
+
     query, key, value = rows
-    if "key_scale" in given:
-        key, value = ((given[x].astype(key.dtype) / 16) for x in ("key", "value"))
+    if "key_scale" in arguments:  # take the numbers as the 8-bit cache has rounded them
+        dtype = key.dtype
+        key = arguments["key"].astype(dtype) / EIGHT_BIT_FACTOR
+        value = arguments["value"].astype(dtype) / EIGHT_BIT_FACTOR
     if workload.pattern == "mixed":
-        singles = query[0, : len(key) - 1, None], key[:-1], value[:-1]
-        return {"singles": singles, "prompt": (query[:1, len(key) - 1 :], key[-1:], value[-1:])}
-    return {
-        "query": query,
-        "key": key,
-        "value": key[..., : workload.value_size] if workload.value_size else value,
-    }
+        single_count = len(key) - 1  # the rows with one new token; the last row has the prompt
+        singles = query[0, :single_count, None], key[:-1], value[:-1]
+        prompt = query[:1, single_count:], key[-1:], value[-1:]
+        return {"singles": singles, "prompt": prompt}
+    if workload.value_size:
+        value = key[..., : workload.value_size]
+    return {"query": query, "key": key, "value": value}
 
 
-def step(workload: Workload, peer: str) -> Callable[..., Any]:
-    """It takes the rows' lengths, and then `arguments`."""
+def step_function(workload: Workload, peer: str) -> Callable[..., Any]:
+    """Returns a peer's step, which takes the rows' lengths and the result of `step_arguments`."""
 
-    def run(lengths: Array, given: dict[str, Any]) -> Any:
+    def run(lengths: Array, arguments: dict[str, Any]) -> Any:
         mask = workload.cache_mask(lengths)
         if peers.takes_structure(peer):
             options: Any = {"backend": peers.BACKENDS[peer], "value_size": workload.value_size}
-            return dot_product_attention(**given, mask=mask, **options)
+            return dot_product_attention(**arguments, mask=mask, **options)
         if workload.pattern == "mixed":
-            return _in_two_calls(peer, mask, given)
-        query, key, value = given["query"], given["key"], given["value"]
+            return _in_two_calls(peer, mask, arguments)
+
+        query, key, value = arguments["query"], arguments["key"], arguments["value"]
         if peer == peers.SIXTEEN_BITS:
             return dot_product_attention(query, key, value, mask=mask)
         if peer == peers.REFERENCE:
@@ -64,22 +74,25 @@ def step(workload: Workload, peer: str) -> Callable[..., Any]:
     return run
 
 
-def _in_two_calls(peer: str, mask: Mask, given: dict[str, Any]) -> Array:
+def _in_two_calls(peer: str, mask: Mask, arguments: dict[str, Any]) -> Array:
+    """Attends over a mixed batch with one call for the single tokens, and one for the prompt."""
     if peer not in (peers.TWO_CALLS, peers.REFERENCE):
         raise NotImplementedError("it takes no mixed batch")
     attend: Any = dot_product_attention if peer == peers.TWO_CALLS else reference.attend
+
+    def attend_from(q_offset: Any, query: Array, key: Array, value: Array) -> Array:
+        causal = Mask(causal=True, q_offset=q_offset)
+        return attend(query, key, value, mask=causal, scale=query.shape[3] ** -0.5)
+
     assert mask.q_offset is not None
-    singles, prompt = (
-        attend(*rows, mask=Mask(causal=True, q_offset=offset), scale=rows[0].shape[3] ** -0.5)
-        for rows, offset in (
-            (given["singles"], mask.q_offset[:-1]),
-            (given["prompt"], mask.q_offset[-1:]),
-        )
-    )
+    single_offsets, prompt_offset = mask.q_offset[:-1], mask.q_offset[-1:]
+    singles = attend_from(single_offsets, *arguments["singles"])
+    prompt = attend_from(prompt_offset, *arguments["prompt"])
     return jnp.concatenate([singles[:, 0], prompt[0]])
 
 
 def _in_praxis(workload: Workload, query: Array, key: Array, value: Array, allowed: Array) -> Array:
+    """Attends as Praxis's `GroupedQueryAttention` does, without its projections."""
     config = pax_fiddle.Config(
         grouped_query_attention.GroupedQueryAttention,
         name="attention",
@@ -95,6 +108,7 @@ def _in_praxis(workload: Workload, query: Array, key: Array, value: Array, allow
 
 
 def language_model(workload: Workload, peer: str) -> Any:
+    """Builds the model with which a peer generates."""
     if peer not in ("stock", peers.REFERENCE, *peers.BACKENDS):
         raise NotImplementedError("it does not generate")
     width = workload.heads * workload.head_dim
@@ -116,18 +130,24 @@ def language_model(workload: Workload, peer: str) -> Any:
     return base_layer.instantiate(config)
 
 
-def generate(model: Any, room: int, variables: Any, tokens: Array) -> Array:
-    """The logits of each new token. The tokens are given, so that all peers see the same ones."""
+def generate(model: Any, cache_length: int, variables: Any, tokens: Array) -> Array:
+    """Runs the prompt and then a step for each new token, and returns those steps' logits.
 
-    def call(method: Any, cache: Any, *arguments: Any) -> Any:
+    The new tokens are read from `tokens`, and not sampled, so that all peers see the same ones.
+    """
+
+    def apply(method: Any, cache: Any, *arguments: Any) -> Any:
         mutable = [base_layer.DECODE_CACHE]
         return model.apply(variables | cache, *arguments, method=method, mutable=mutable)
 
     def next_token(cache: Any, token: Array) -> tuple[Any, Array]:
-        output, cache = call(model.extend_step, cache, token)
+        output, cache = apply(model.extend_step, cache, token)
         return cache, output.logits
 
-    prompt = tokens[:, :PROMPT]
-    _, cache = call(None, {}, prompt, jnp.zeros(prompt.shape))
-    _, cache = call(model.transform_decode_state, cache, decoder_utils.pad_state_fn(room - PROMPT))
-    return jax.lax.scan(next_token, cache, tokens[:, PROMPT:].T)[1]
+    prompt = tokens[:, :PROMPT_TOKENS]
+    paddings = jnp.zeros(prompt.shape)
+    _, cache = apply(None, {}, prompt, paddings)
+    pad_cache = decoder_utils.pad_state_fn(cache_length - PROMPT_TOKENS)
+    _, cache = apply(model.transform_decode_state, cache, pad_cache)
+    _, logits = jax.lax.scan(next_token, cache, tokens[:, PROMPT_TOKENS:].T)
+    return logits

@@ -1,4 +1,8 @@
-"""The implementations that are compared. Each is an attention template, so it fits every scope."""
+"""The peers, which are the implementations of attention that the benchmark compares.
+
+Those for training are Praxis templates, so that each fits every scope. `decoding` has what each
+peer runs on a cache, and `flex` has PyTorch's.
+"""
 
 from praxis_cudnn_attn import make_pax_importable
 
@@ -18,7 +22,8 @@ from praxis_cudnn_attn.layers.dot_product import CudnnDotProductAttention
 from praxis_cudnn_attn.tools.bench import flex
 from praxis_cudnn_attn.tools.bench.workloads import Workload
 
-SIXTEEN_BITS, TWO_CALLS = "16-bit", "two-calls"
+SIXTEEN_BITS = "16-bit"
+TWO_CALLS = "two-calls"
 PEERS = {
     "stock": "Praxis's DotProductAttention",
     "fused": "this package, after fuse_attention",
@@ -34,38 +39,46 @@ PEERS = {
     TWO_CALLS: "this package with a call for the prompt and one for the rest, for a mixed batch",
 }
 _FOR_DECODING = ("jax.nn", "copy", SIXTEEN_BITS, TWO_CALLS)
-_BESIDE_OURS = {
+# The patterns of cache on which `fused` is compared with these peers, and not with the usual ones.
+_SPECIAL_PEERS = {
     "int8": [SIXTEEN_BITS],
     "fp8": [SIXTEEN_BITS],
     "mixed": [TWO_CALLS],
     "latent": ["copy"],
 }
-OURS = ("fused", "drop-in")
+OURS = ("fused", "drop-in")  # the two ways in which a user would use this package
+# The backend that each of these peers asks for.
 BACKENDS = {"fused": "auto", "triton": "triton", "cudnn-packed": "cudnn"}
 REFERENCE = "reference"  # stock Praxis around `reference.attend`: none of the code that it checks
 
 
 def usual_peers(workload: Workload) -> list[str]:
+    """Returns the peers to measure on a workload, if the user names none."""
     if workload.scope == "decode":
-        return (
-            ["fused", *beside]
-            if (beside := _BESIDE_OURS.get(workload.pattern))
-            else ["stock", "fused", "jax.nn", "copy"]
-        )
+        if workload.pattern in _SPECIAL_PEERS:
+            return ["fused", *_SPECIAL_PEERS[workload.pattern]]
+        return ["stock", "fused", "jax.nn", "copy"]
     if workload.scope in ("step", "longest", "generate") or workload.devices > 1:
         return ["stock", "fused"]
     if current_target().platform != "cuda":
         return ["stock", *OURS]
-    left_out = _FOR_DECODING if flex.takes(workload) else (*_FOR_DECODING, flex.NAME)
+    left_out = _FOR_DECODING if flex.can_run(workload) else (*_FOR_DECODING, flex.NAME)
     return [peer for peer in PEERS if peer not in left_out]
 
 
 def computes_the_workload(peer: str, workload: Workload) -> bool:
-    return peer != "copy" and (peer != "cudnn-causal" or workload.pattern == "causal")
+    """Returns False for a peer that computes something else, and only gives a floor on the time."""
+    if peer == "cudnn-causal":
+        return workload.pattern == "causal"
+    return peer != "copy"
 
 
 def cudnn_call(peer: str, workload: Workload, launches: Collection[str]) -> str | None:
-    """Which call a peer makes. On an old cuDNN, even `cudnn-packed` cannot make the packed one."""
+    """Names the kind of call that a peer makes to cuDNN, or returns None if it makes none.
+
+    For our peers it is read from `launches`, the names of the kernels that the data reaches. On an
+    old cuDNN, even `cudnn-packed` cannot make the packed call.
+    """
     if peer == "cudnn-dense" or "cudnn with a dense bias" in launches:
         return "T×S bias"
     if "cudnn packed" in launches:
@@ -76,10 +89,12 @@ def cudnn_call(peer: str, workload: Workload, launches: Collection[str]) -> str 
 
 
 def takes_structure(peer: str) -> bool:
+    """Returns whether a peer is given a `Mask`, and not a T×S array."""
     return peer in BACKENDS
 
 
 def template(peer: str, workload: Workload) -> Any:
+    """Returns the config of a peer's attention layer, without its sizes."""
     if peer in _FOR_DECODING:
         raise NotImplementedError("it takes only a step of decoding")
     config = {
@@ -101,6 +116,8 @@ def template(peer: str, workload: Workload) -> Any:
 
 
 class _Peer(layers.DotProductAttention):
+    """Praxis's layer, with its attention replaced by a subclass's `_attend`."""
+
     def _dot_atten(
         self, query: Array, key: Array, value: Array, atten_mask: Array, bias: Array | None = None
     ) -> tuple[Array, None]:
@@ -110,13 +127,17 @@ class _Peer(layers.DotProductAttention):
 
 
 class _Reference(_Peer):
+    """Runs the plain attention against which the peers are checked."""
+
     def _attend(self, query: Array, key: Array, value: Array, bias: Any, allowed: Any) -> Array:
-        mask, cap = Mask(dense=allowed), self.atten_logit_cap
-        out = reference.attend(query, key, value, mask, bias=bias, logit_cap=cap)
+        mask = Mask(dense=allowed)
+        out = reference.attend(query, key, value, mask, bias=bias, logit_cap=self.atten_logit_cap)
         return out.astype(query.dtype)
 
 
 class _CudnnDense(_Peer):
+    """Runs JAX's call of cuDNN with the T×S mask."""
+
     def _attend(self, query: Array, key: Array, value: Array, bias: Any, allowed: Any) -> Array:
         if self.atten_logit_cap:
             raise NotImplementedError("JAX's call of cuDNN takes no logit cap")
@@ -126,6 +147,8 @@ class _CudnnDense(_Peer):
 
 
 class _CudnnCausal(_Peer):
+    """Runs JAX's call of cuDNN with only the causal flag, and ignores the mask and the bias."""
+
     def _attend(self, query: Array, key: Array, value: Array, bias: Any, allowed: Any) -> Array:
         return jax.nn.dot_product_attention(
             query, key, value, scale=1.0, is_causal=True, implementation="cudnn"

@@ -50,14 +50,26 @@ CACHES = {
     "mixed": "ragged, with a prompt of 128 in the last row",
     "latent": "full, with one key head of 576 that holds the values, under 128 query heads",
 }
+# The mean length of a document, in the patterns whose lengths are log-normal.
 _MEAN_DOCUMENT = {"web": 430, "chat": 150, "code": 2700, "float32": 430, "bias": 430}
 _LOG_SIGMA = 1.1  # of the documents' lengths
+_LENGTHS = tuple(1024 * thousands for thousands in (1, 2, 4, 8, 16, 32))
 _TOKENS_A_BATCH = 8 * 1024
-_PAGE_SIZE, PROMPT = 16, 128
+_PAGE_SIZE = 16
+_PROMPT_TOKENS = 128  # the tokens of the prompt in a mixed batch
+EIGHT_BIT_FACTOR = 16  # an 8-bit cache holds the keys and values times this
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
+    """A computation to measure, with its sizes and its data.
+
+    Attributes:
+      scope: How much of a model runs: a key of `SCOPES`, or "decode" or "generate".
+      pattern: The kind of data: a key of `PATTERNS`, or of `CACHES` for the scope "decode".
+      tokens: The keys in a row.
+    """
+
     name: str
     scope: str
     pattern: str
@@ -77,86 +89,135 @@ class Workload:
 
     @property
     def devices(self) -> int:
+        """The number of devices that it needs."""
         return self.row_shards * self.sequence_shards * self.head_shards
 
     @property
     def q_len(self) -> int:
+        """The queries in a row. For a mixed batch, it is those of all the rows together."""
         if self.scope == "decode":
-            return {"eight": 8, "mixed": self.batch - 1 + PROMPT}.get(self.pattern, 1)
+            return {"eight": 8, "mixed": self.batch - 1 + _PROMPT_TOKENS}.get(self.pattern, 1)
         return self.tokens // 2 if self.pattern == "cross" else self.tokens
 
     @property
     def only_causal(self) -> bool:
+        """Whether each row is one document, with no padding."""
         return self.pattern in ("causal", "capped")
 
     def mask(self, q_ids: Array, kv_ids: Array) -> Mask:
+        """Returns the mask for these segment ids of the queries and the keys."""
         cross = self.pattern == "cross"
         return Mask(causal=not cross, segment_ids=q_ids, kv_segment_ids=kv_ids if cross else None)
 
     def cache_lengths(self) -> NDArray[np.int32]:
-        shares = (
-            np.linspace(0.1, 1, self.batch) if self.pattern in ("ragged", "paged", "mixed") else 1
-        )
-        held = min(512, self.tokens) if self.pattern == "short" else shares * self.tokens
-        return np.broadcast_to(held, self.batch).astype(np.int32)
+        """Returns how many tokens each row of the cache holds, with the step's new ones."""
+        lengths: Any = self.tokens
+        if self.pattern == "short":
+            lengths = min(512, self.tokens)
+        elif self.pattern in ("ragged", "paged", "mixed"):
+            lengths = np.linspace(0.1, 1, self.batch) * self.tokens
+        return np.broadcast_to(lengths, self.batch).astype(np.int32)
 
     def cache_mask(self, lengths: Any) -> Mask:
+        """Returns the mask of a step of decoding, whose rows end at these lengths."""
         window = (4095, None) if self.pattern == "window" else None
         return Mask(causal=True, window=window, q_offset=lengths - self.new_tokens())
 
     def new_tokens(self) -> NDArray[np.int32]:
-        """Of each row, in a step of decoding."""
+        """Returns how many tokens a step of decoding adds to each row."""
         if self.pattern == "mixed":
-            return np.array([1] * (self.batch - 1) + [PROMPT], np.int32)
+            return np.array([1] * (self.batch - 1) + [_PROMPT_TOKENS], np.int32)
         return np.full(self.batch, self.q_len, np.int32)
 
     def step_arguments(self, query: Array, key: Array, value: Array) -> dict[str, Any]:
-        """Plain rows, as this workload keeps them. An 8-bit cache rounds them."""
-        given: dict[str, Any] = {"query": query, "key": key, "value": value}
+        """Turns plain rows into the arguments of `dot_product_attention` for this kind of cache.
+
+        An 8-bit cache rounds the keys and values.
+        """
+        arguments: dict[str, Any] = {"query": query, "key": key, "value": value}
         if self.pattern == "paged":  # page i of the pool holds positions from 16i
-            given |= {x: given[x].reshape(-1, _PAGE_SIZE, *key.shape[2:]) for x in ("key", "value")}
-            given["page_table"] = jnp.arange(len(given["key"])).reshape(self.batch, -1)
-        if self.pattern in ("int8", "fp8"):
+            pool_shape = (-1, _PAGE_SIZE, *key.shape[2:])
+            arguments["key"] = key.reshape(pool_shape)
+            arguments["value"] = value.reshape(pool_shape)
+            arguments["page_table"] = jnp.arange(len(arguments["key"])).reshape(self.batch, -1)
+        elif self.pattern in ("int8", "fp8"):
             dtype = jnp.int8 if self.pattern == "int8" else jnp.float8_e4m3fn
-            scale = jnp.full((*key.shape[:3], 1) if self.pattern == "int8" else (), 1 / 16)
-            given |= {x: (given[x] * 16).astype(dtype) for x in ("key", "value")}
-            given |= {"key_scale": scale, "value_scale": scale}
-        if self.pattern == "mixed":
-            given |= {
-                "query": query[0],
-                "query_starts": jnp.cumsum(jnp.array([0, *self.new_tokens()])),
-            }
-        return given | ({"value": None} if self.pattern == "latent" else {})
+            scale_shape = (*key.shape[:3], 1) if self.pattern == "int8" else ()
+            scale = jnp.full(scale_shape, 1 / EIGHT_BIT_FACTOR)
+            arguments["key"] = (key * EIGHT_BIT_FACTOR).astype(dtype)
+            arguments["value"] = (value * EIGHT_BIT_FACTOR).astype(dtype)
+            arguments |= {"key_scale": scale, "value_scale": scale}
+        elif self.pattern == "mixed":
+            arguments["query"] = query[0]
+            arguments["query_starts"] = jnp.cumsum(jnp.array([0, *self.new_tokens()]))
+        elif self.pattern == "latent":
+            arguments["value"] = None
+        return arguments
 
     def segment_ids(self, length: int) -> NDArray[np.int32]:
-        """`[B,length]`, with 0 for padding. No document ends on a round number."""
-        rng, place = np.random.default_rng(0), np.arange(length) / length
+        """Returns the rows' segment ids, as `[B,length]`, with 0 for padding.
+
+        Documents end at random positions, so that they do not line up with a kernel's tiles.
+        """
         if self.only_causal:
             return np.ones((self.batch, length), np.int32)
+
+        rng = np.random.default_rng(0)
+        fraction_of_row = np.arange(length) / length
         if self.pattern == "padded":
-            return (place < rng.uniform(0.5, 0.75, (self.batch, 1))).astype(np.int32)
-        if mean := _MEAN_DOCUMENT.get(self.pattern.removeprefix("capped")):
-            lengths = rng.lognormal(
-                np.log(mean) - _LOG_SIGMA**2 / 2, _LOG_SIGMA, (self.batch, length)
-            )
-            rows = np.cumsum(np.ceil(lengths), axis=1)  # the row's end cuts its last document
-            ids = [np.searchsorted(ends, np.arange(length), side="right") + 1 for ends in rows]
+            padding_starts = rng.uniform(0.5, 0.75, (self.batch, 1))
+            return (fraction_of_row < padding_starts).astype(np.int32)
+
+        mean_length = _MEAN_DOCUMENT.get(self.pattern.removeprefix("capped"))
+        if mean_length:
+            log_mean = np.log(mean_length) - _LOG_SIGMA**2 / 2
+            lengths = rng.lognormal(log_mean, _LOG_SIGMA, (self.batch, length))
+            ends = np.cumsum(np.ceil(lengths), axis=1)  # the row's end cuts its last document
+            ids = [np.searchsorted(row, np.arange(length), side="right") + 1 for row in ends]
             return np.array(ids, np.int32)
+
+        # The other patterns have documents of nearly equal lengths.
         count = min(max(self.tokens // 1024, 8), 32)
-        ends = (np.arange(1, count) + rng.uniform(-0.3, 0.3, (self.batch, count - 1))) / count
-        return np.sum(place >= ends[..., None], axis=1, dtype=np.int32) + np.int32(1)
+        jitter = rng.uniform(-0.3, 0.3, (self.batch, count - 1))
+        boundaries = (np.arange(1, count) + jitter) / count
+        is_past_boundary = fraction_of_row >= boundaries[..., None]
+        return np.sum(is_past_boundary, axis=1, dtype=np.int32) + np.int32(1)
 
 
-def short(tokens: int) -> str:
+def short_length(tokens: int) -> str:
+    """Writes a length as the workloads' names do, such as "8k" or "1M"."""
     return f"{tokens // 2**20}M" if tokens >= 2**20 else f"{tokens // 1024}k"
 
 
 def _catalogue() -> Iterator[Workload]:
-    lengths = [1024 << doublings for doublings in range(6)]
-    for scope, pattern, tokens in itertools.product(list(SCOPES)[:-1], PATTERNS, lengths):
+    yield from _training_workloads()
+    yield from _decoding_workloads()
+    yield from _cpu_decoding_workloads()
+
+    step = Workload("step-cappedweb-2k", "step", "cappedweb", 2048, batch=4, logit_cap=50.0)
+    yield dataclasses.replace(step, name=f"{step.name}-x8", batch=32, row_shards=8)
+    yield dataclasses.replace(step, name=f"{step.name}-tp8", head_shards=8)
+    for pattern in ("web", "packed"):
+        yield from _large_workloads(pattern)
+        yield Workload(
+            f"cpu-{pattern}-4k",
+            "kernel",
+            pattern,
+            tokens=4096,
+            heads=4,
+            head_dim=64,
+            dtype=jnp.float32,
+            logit_cap=50.0,
+        )
+
+
+def _training_workloads() -> Iterator[Workload]:
+    """Yields each scope on each pattern, at each length, for one device."""
+    scopes = [scope for scope in SCOPES if scope != "longest"]
+    for scope, pattern, tokens in itertools.product(scopes, PATTERNS, _LENGTHS):
         if (scope, pattern) != ("step", "cross"):
             yield Workload(
-                f"{scope}-{pattern}-{short(tokens)}",
+                f"{scope}-{pattern}-{short_length(tokens)}",
                 scope,
                 pattern,
                 tokens,
@@ -164,38 +225,49 @@ def _catalogue() -> Iterator[Workload]:
                 dtype=jnp.float32 if pattern == "float32" else jnp.bfloat16,
                 logit_cap=50.0 if pattern.startswith("capped") else 0.0,
             )
-    for pattern, tokens in itertools.product(CACHES, lengths):
-        name = f"decode-{pattern}-{short(tokens)}"
+
+
+def _decoding_workloads() -> Iterator[Workload]:
+    """Yields a step on each kind of cache, at each length."""
+    for pattern, tokens in itertools.product(CACHES, _LENGTHS):
+        name = f"decode-{pattern}-{short_length(tokens)}"
         sizes: Any = {"heads": 32, "kv_heads": 8}
         if pattern == "latent":
             sizes = {"heads": 128, "kv_heads": 1, "head_dim": 576, "value_size": 512}
         yield Workload(name, "decode", pattern, tokens, batch=8, **sizes)
-    yield Workload("cpu-decode-mixed-2k", "decode", "mixed", 2048, 16, 8, 64, 2, dtype=jnp.float32)
+
+
+def _cpu_decoding_workloads() -> Iterator[Workload]:
+    """Yields workloads of decoding that are small enough for a CPU."""
+    sizes: Any = {"heads": 8, "kv_heads": 2, "dtype": jnp.float32}
+    yield Workload("cpu-decode-mixed-2k", "decode", "mixed", 2048, batch=16, head_dim=64, **sizes)
     for pattern in ("full", "short"):
-        name = f"cpu-decode-{pattern}-32k"
-        yield Workload(name, "decode", pattern, 2**15, 2, heads=8, kv_heads=2, dtype=jnp.float32)
+        yield Workload(f"cpu-decode-{pattern}-32k", "decode", pattern, 2**15, batch=2, **sizes)
     yield Workload(
-        "cpu-generate-32k", "generate", "causal", 2**15,
-        batch=2, heads=4, head_dim=64, dtype=jnp.float32, layers=2, vocab=256,
-    )  # fmt: skip
-    step = Workload("step-cappedweb-2k", "step", "cappedweb", 2048, batch=4, logit_cap=50.0)
-    yield dataclasses.replace(step, name=f"{step.name}-x8", batch=32, row_shards=8)
-    yield dataclasses.replace(step, name=f"{step.name}-tp8", head_shards=8)
-    for pattern in ("web", "packed"):
-        for n in (2, 4, 8):
-            yield Workload(f"layer-{pattern}-32k-x{n}", "layer", pattern, 2**15, sequence_shards=n)
-        yield Workload(f"step-{pattern}-8k-x8", "step", pattern, 2**13, batch=8, row_shards=8)
-        for n in (1, 8):
-            name = f"longest-{pattern}-x{n}"
-            yield Workload(name, "longest", pattern, 2**17 * n, sequence_shards=n)
-        yield Workload(
-            f"step-{pattern}-1M-x64", "step", pattern, 2**20,
-            batch=8, row_shards=8, sequence_shards=8,
-        )  # fmt: skip
-        yield Workload(
-            f"cpu-{pattern}-4k", "kernel", pattern, 4096,
-            heads=4, head_dim=64, dtype=jnp.float32, logit_cap=50.0,
-        )  # fmt: skip
+        "cpu-generate-32k",
+        "generate",
+        "causal",
+        tokens=2**15,
+        batch=2,
+        heads=4,
+        head_dim=64,
+        dtype=jnp.float32,
+        layers=2,
+        vocab=256,
+    )
+
+
+def _large_workloads(pattern: str) -> Iterator[Workload]:
+    """Yields the workloads for several devices, and the searches for the longest length."""
+    for shards in (2, 4, 8):
+        name = f"layer-{pattern}-32k-x{shards}"
+        yield Workload(name, "layer", pattern, 2**15, sequence_shards=shards)
+    yield Workload(f"step-{pattern}-8k-x8", "step", pattern, 2**13, batch=8, row_shards=8)
+    for shards in (1, 8):
+        name = f"longest-{pattern}-x{shards}"
+        yield Workload(name, "longest", pattern, 2**17 * shards, sequence_shards=shards)
+    name = f"step-{pattern}-1M-x64"
+    yield Workload(name, "step", pattern, 2**20, batch=8, row_shards=8, sequence_shards=8)
 
 
 WORKLOADS = {workload.name: workload for workload in _catalogue()}
@@ -210,12 +282,12 @@ SETS = {
 
 
 def select(wanted: str) -> list[Workload]:
-    """The workloads that a list of names, shell patterns and sets stands for."""
-    found: dict[str, Workload] = {}
+    """Returns the workloads for a list of names, shell patterns and sets, with commas between."""
+    selected: dict[str, Workload] = {}
     for item in wanted.split(","):
         for pattern in SETS.get(item, item).split(","):
             names = fnmatch.filter(WORKLOADS, pattern)
             if not names:
                 raise ValueError(f"No workload or set matches {item!r}. `bench --list` names them.")
-            found |= {name: WORKLOADS[name] for name in names}
-    return list(found.values())
+            selected |= {name: WORKLOADS[name] for name in names}
+    return list(selected.values())

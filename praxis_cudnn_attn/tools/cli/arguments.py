@@ -1,4 +1,4 @@
-"""The command line. It imports nothing from JAX, so that `--help` answers at once."""
+"""Parses the command line. It imports nothing from JAX, so that `--help` answers at once."""
 
 import argparse
 from collections.abc import Sequence
@@ -14,42 +14,95 @@ _EXPERIMENT = (
     "with overrides such as --fdl.NUM_LAYERS=4."
 )
 
+# For each command, how the flags that it passes on to Paxml may begin. The others pass on none.
+_PAX_FLAG_PREFIXES = {
+    "train": ("",),  # any flag
+    "explain": ("--exp", "--fdl"),
+    "verify": ("--exp", "--fdl", "--tfds_data_dir"),
+    "tune": ("--exp", "--fdl", "--tfds_data_dir"),
+}
+
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that reports a mistake in one line, without the usage text."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}. See `{self.prog} --help`.\n")
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """The options. `pax_flags` holds those that are Paxml's to read."""
+    """Returns the options. Their `pax_flags` holds the arguments that are left for Paxml."""
     parser = _Parser(prog="praxis-cudnn-attn", description="Fused attention for Praxis and Paxml.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, more: str = "") -> argparse.ArgumentParser:
+    def add_command(name: str, summary: str, details: str = "") -> argparse.ArgumentParser:
         return commands.add_parser(
-            name, help=summary, description=f"{summary} {more}", allow_abbrev=False
+            name, help=summary, description=f"{summary} {details}", allow_abbrev=False
         )
 
-    train = command(
+    train = add_command(
         "train",
         "Run paxml.main, and print the kernel that each layer got.",
         "It takes all of that program's flags, which --helpfull lists. With no experiment it "
         "trains a small language model, and goes on from its checkpoint when run again.",
     )
-    command("install-pax", "Install Praxis, Paxml and the other packages that pip cannot resolve.")
-    command(
+    add_command(
+        "install-pax", "Install Praxis, Paxml and the other packages that pip cannot resolve."
+    )
+    add_command(
         "build-handler",
         "Compile the native code that runs cuDNN with a cap or packed rows, and print its path.",
         "A job does this by itself on first use, if it finds a C++ compiler. Set "
         "PRAXIS_CUDNN_ATTN_HANDLER_DIR, here and for the job, to keep it outside the user's cache.",
     )
-
-    explain = command(
+    explain = add_command(
         "explain",
         "Show each layer's backend, the memory and the gain, without the chip.",
         _EXPERIMENT,
     )
+    verify = add_command(
+        "verify", "Compare fused and stock gradients with float32's, on real batches.", _EXPERIMENT
+    )
+    tune = add_command(
+        "tune",
+        "Time the backends and the Triton kernel's tiles on an experiment's own batches.",
+        f"{_EXPERIMENT} Or name a workload, which needs no Pax.",
+    )
+    doctor = add_command("doctor", "Check this installation, and give the remedy for each problem.")
+    bench = add_command("bench", "Measure speed and memory beside stock Praxis and other kernels.")
+
+    _add_explain_flags(explain)
+    _add_verify_flags(verify)
+    _add_tune_flags(tune)
+    _add_bench_flags(bench)
+    for command in (train, explain):
+        command.add_argument(
+            "--fuse", action="store_true", help="fuse the experiment, as the mixin would"
+        )
+    for command in (train, verify, tune):
+        command.add_argument(
+            "--emulate", choices=GPUS, help="take this GPU's code paths on the CPU"
+        )
+    for command in (explain, verify):
+        command.add_argument(
+            "--backend", choices=("auto", *backend_list.NAMES), help="force this backend"
+        )
+        command.add_argument("--batch-size", type=_positive, help="rows in the global batch")
+    for command in (explain, verify, tune, doctor, bench):
+        command.add_argument("--json", action="store_true", help="print JSON in place of tables")
+
+    options, pax_flags = parser.parse_known_args(argv)
+    options.pax_flags = pax_flags
+    prefixes = _PAX_FLAG_PREFIXES.get(options.command, ())
+    for flag in pax_flags:
+        # An argument with no dash may be the value of the flag before it.
+        if not prefixes or (flag.startswith("-") and not flag.startswith(prefixes)):
+            commands.choices[options.command].error(f"unknown flag {flag}")
+    return options
+
+
+def _add_explain_flags(explain: argparse.ArgumentParser) -> None:
     explain.add_argument("--target", choices=CHIPS, default="h100", help="the chip (default: h100)")
     explain.add_argument(
         "--require",
@@ -73,9 +126,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "--no-memory", action="store_true", help="skip compiling, which takes minutes"
     )
 
-    verify = command(
-        "verify", "Compare fused and stock gradients with float32's, on real batches.", _EXPERIMENT
-    )
+
+def _add_verify_flags(verify: argparse.ArgumentParser) -> None:
     verify.add_argument(
         "--checkpoint", help="a checkpoint, or a folder of them (default: new weights)"
     )
@@ -83,11 +135,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "--batches", type=_positive, default=2, help="how many to compare (default: 2)"
     )
 
-    tune = command(
-        "tune",
-        "Time the backends and the Triton kernel's tiles on an experiment's own batches.",
-        f"{_EXPERIMENT} Or name a workload, which needs no Pax.",
-    )
+
+def _add_tune_flags(tune: argparse.ArgumentParser) -> None:
     tune.add_argument("--workload", help="names, patterns or sets from `bench --list`, with commas")
     tune.add_argument(
         "--out", type=Path, metavar="FILE", help="the tuning file to write, or to add to"
@@ -101,9 +150,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "--target", choices=GPUS, default="h100", help="the GPU to count for, if there is none here"
     )
 
-    doctor = command("doctor", "Check this installation, and give the remedy for each problem.")
 
-    bench = command("bench", "Measure speed and memory beside stock Praxis and other kernels.")
+def _add_bench_flags(bench: argparse.ArgumentParser) -> None:
     bench.add_argument(
         "--workloads", help="names, patterns or sets, with commas (default: the set `default`)"
     )
@@ -120,44 +168,19 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     bench.add_argument("--list", action="store_true", help="list the workloads, sets and peers")
 
-    for launches in (train, explain):
-        launches.add_argument(
-            "--fuse", action="store_true", help="fuse the experiment, as the mixin would"
-        )
-    for runs in (train, verify, tune):
-        runs.add_argument("--emulate", choices=GPUS, help="take this GPU's code paths on the CPU")
-    for reads in (explain, verify):
-        reads.add_argument(
-            "--backend", choices=("auto", *backend_list.NAMES), help="force this backend"
-        )
-        reads.add_argument("--batch-size", type=_positive, help="rows in the global batch")
-    for reports in (explain, verify, tune, doctor, bench):
-        reports.add_argument("--json", action="store_true", help="print JSON in place of tables")
-
-    options, pax_flags = parser.parse_known_args(argv)
-    options.pax_flags = pax_flags
-    takes = {
-        "train": ("",),
-        "explain": ("--exp", "--fdl"),
-        "verify": ("--exp", "--fdl", "--tfds_data_dir"),
-        "tune": ("--exp", "--fdl", "--tfds_data_dir"),
-    }
-    for flag in options.pax_flags:
-        allowed = takes.get(options.command, ())
-        if not allowed or (flag.startswith("-") and not flag.startswith(allowed)):
-            commands.choices[options.command].error(f"unknown flag {flag}")
-    return options
-
 
 def _positive(text: str) -> int:
+    """Parses a positive integer."""
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
     return int(text)
 
 
 def _backends(text: str) -> list[str]:
+    """Parses the names of backends, with commas between them."""
     names = text.split(",")
-    if unknown := [name for name in names if name not in backend_list.NAMES]:
+    unknown = [name for name in names if name not in backend_list.NAMES]
+    if unknown:
         raise argparse.ArgumentTypeError(
             f"unknown backend {unknown[0]!r} (choose from {', '.join(backend_list.NAMES)})"
         )

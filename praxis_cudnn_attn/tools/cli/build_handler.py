@@ -1,4 +1,7 @@
-"""Compiles cuDNN's handler ahead of time, as for a container image. It needs no GPU."""
+"""The `build-handler` command, which compiles cuDNN's handler ahead of time, with no GPU.
+
+That is useful when building a container image.
+"""
 
 import argparse
 
@@ -6,6 +9,7 @@ from praxis_cudnn_attn.attention.backends.cudnn import handler
 
 
 def run(options: argparse.Namespace) -> int:
+    """Compiles the handler, unless that has been done, and prints the library's path."""
     try:
         print(handler.built())
     except handler.UnavailableError as error:

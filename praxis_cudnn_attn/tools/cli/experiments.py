@@ -19,7 +19,7 @@ _REWRITE_FLAGS = Private("fiddle._src.absl_flags.legacy_flags", "rewrite_fdl_arg
 
 
 def import_paxml() -> Any:
-    """`paxml.main`, with the fixes in place."""
+    """Applies the compatibility fixes, and returns the module `paxml.main`."""
     try:
         compat.make_pax_importable()
         return importlib.import_module("paxml.main")
@@ -31,50 +31,55 @@ def import_paxml() -> Any:
 
 
 def from_flags(flags: Sequence[str]) -> Any:
-    """The experiment that Paxml's flags name, as `paxml.main` would build it."""
-    main = import_paxml()
-    _parse(flags)
-    if main.FLAGS.tfds_data_dir is not None:
-        importlib.import_module("seqio").set_tfds_data_dir_override(main.FLAGS.tfds_data_dir)
-    experiment = _load(main)
-    check_overrides(experiment, main.FLAGS)
+    """Returns the experiment that Paxml's flags name, as `paxml.main` would build it."""
+    paxml_main = import_paxml()
+    _parse_flags(flags)
+    data_dir = paxml_main.FLAGS.tfds_data_dir
+    if data_dir is not None:
+        importlib.import_module("seqio").set_tfds_data_dir_override(data_dir)
+
+    experiment = _build_experiment(paxml_main.FLAGS)
+    check_overrides(experiment, paxml_main.FLAGS)
     experiment.validate()
     return experiment
 
 
-def _parse(flags: Sequence[str]) -> None:
+def _parse_flags(flags: Sequence[str]) -> None:
+    """Parses `flags` into absl's global `FLAGS`, where Paxml and Fiddle look for them."""
     from absl import flags as absl
 
     absl.FLAGS.unparse_flags()  # an earlier call's would linger
     try:
-        extra = absl.FLAGS(["praxis-cudnn-attn", *_REWRITE_FLAGS.get()(flags)])[1:]
+        argv = ["praxis-cudnn-attn", *_REWRITE_FLAGS.get()(flags)]
+        unparsed = absl.FLAGS(argv)[1:]
     except absl.Error as error:
         raise ValueError(str(error)) from error
-    if extra:
+    if unparsed:
         raise ValueError(
-            f"Unexpected argument {extra[0]!r}. Name the experiment with --exp=module.Class."
+            f"Unexpected argument {unparsed[0]!r}. Name the experiment with --exp=module.Class."
         )
 
 
 def names_experiment(flags: Sequence[str]) -> bool:
-    return any(
-        flag.lstrip("-").startswith(("exp=", "fdl", "flagfile")) or flag.lstrip("-") == "exp"
-        for flag in flags
-    )
+    """Returns whether any flag can name an experiment: --exp, --flagfile, or one of Fiddle's."""
+    names = [flag.lstrip("-") for flag in flags]
+    return any(name == "exp" or name.startswith(("exp=", "fdl", "flagfile")) for name in names)
 
 
-def _load(main: Any) -> Any:
+def _build_experiment(flags: Any) -> Any:
+    """Builds the experiment from Paxml's parsed `FLAGS`."""
     from fiddle import absl_flags
     from praxis import pax_fiddle
 
     with _without_registration_notices():
-        if main.FLAGS.exp is not None:
-            return find(main.FLAGS.exp)()
+        if flags.exp is not None:
+            experiment_class = find(flags.exp)
+            return experiment_class()
         try:
             if absl_flags.fdl_flags_supplied():
                 config = absl_flags.create_buildable_from_flags(module=None, allow_imports=True)
             else:
-                config = main.FLAGS.fdl
+                config = flags.fdl
         except (AttributeError, ImportError, SyntaxError, TypeError, ValueError) as error:
             raise ValueError(
                 f"Could not build the experiment from the --fdl flags: {error}"
@@ -87,7 +92,10 @@ def _load(main: Any) -> Any:
 
 
 def find(name: str) -> Any:
-    """The class of this name, or an error of one line where Paxml's would list every experiment."""
+    """Returns the experiment class of this name, and imports its module if necessary.
+
+    If there is none, the error has one line, where Paxml's own would list every experiment.
+    """
     from paxml import experiment_registry
 
     module_name, _, class_name = name.rpartition(".")
@@ -99,38 +107,52 @@ def find(name: str) -> Any:
             raise ValueError(
                 f"No experiment {name!r}: importing {module_name} failed ({error})."
             ) from error
-    if found := experiment_registry.get(name):
-        return found
-    known = {key.rpartition(".")[2]: key for key in experiment_registry.get_all()}
-    close = difflib.get_close_matches(class_name, known, n=1)
-    hint = (
-        f"Did you mean {known[close[0]]}?" if close else "Give module.Class, of a registered class."
-    )
+    experiment_class = experiment_registry.get(name)
+    if experiment_class:
+        return experiment_class
+
+    full_names = {key.rpartition(".")[2]: key for key in experiment_registry.get_all()}
+    close_matches = difflib.get_close_matches(class_name, full_names, n=1)
+    if close_matches:
+        hint = f"Did you mean {full_names[close_matches[0]]}?"
+    else:
+        hint = "Give module.Class, of a registered class."
     raise ValueError(f"No experiment {name!r}. {hint}")
 
 
 def check_overrides(experiment: Any, flags: Any) -> None:
-    """Paxml ignores a misspelt override, since Fiddle sets any name, and any beside --exp."""
-    overrides = [*(flags.fdl_set or ())]
+    """Raises an error for an override, such as --fdl.NUM_LAYERS=4, that would have no effect.
+
+    Paxml ignores a misspelt one, since Fiddle sets any name. Beside --exp it ignores them all.
+
+    Args:
+      experiment: The experiment that was built from the flags.
+      flags: Paxml's parsed `FLAGS`.
+    """
+    overrides = list(flags.fdl_set or ())
     if overrides and flags.exp is not None:
         raise ValueError(
             f"Paxml ignores --fdl.{overrides[0]} beside --exp. "
             f"Name the experiment with --fdl_config={flags.exp}."
         )
-    commands = jax.tree.leaves(flags["fdl"].all_arguments)  # Fiddle's newer spelling
-    overrides += [one.removeprefix("set:") for one in commands if one.startswith("set:")]
-    kind = type(experiment)
+    # Fiddle's newer spelling is --fdl=set:NAME=VALUE.
+    for command in jax.tree.leaves(flags["fdl"].all_arguments):
+        if command.startswith("set:"):
+            overrides.append(command.removeprefix("set:"))
+
+    cls = type(experiment)
     for override in overrides:
         name = override.partition("=")[0]
-        is_setting = hasattr(kind, name) or name in inspect.signature(kind).parameters
+        is_setting = hasattr(cls, name) or name in inspect.signature(cls).parameters
         if name.isidentifier() and not is_setting:
-            close = difflib.get_close_matches(name, dir(kind), n=1)
-            hint = f" Did you mean {close[0]}?" if close else ""
-            raise ValueError(f"--fdl.{name} names no setting of {kind.__name__}.{hint}")
+            close_matches = difflib.get_close_matches(name, dir(cls), n=1)
+            hint = f" Did you mean {close_matches[0]}?" if close_matches else ""
+            raise ValueError(f"--fdl.{name} names no setting of {cls.__name__}.{hint}")
 
 
 @contextlib.contextmanager
 def _without_registration_notices() -> Iterator[None]:
+    """Drops the line that Paxml prints to standard error for each experiment that it registers."""
     captured = io.StringIO()
     try:
         with contextlib.redirect_stderr(captured):
@@ -143,4 +165,5 @@ def _without_registration_notices() -> Iterator[None]:
 
 
 def emulating(gpu: str | None) -> contextlib.AbstractContextManager[None]:
+    """Returns a context that emulates this GPU on the CPU, or does nothing if `gpu` is None."""
     return testing.emulated_cudnn(gpu) if gpu else contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""Prints each part of an explanation as soon as it is known."""
+"""The `explain` command, which prints each part of an `Explanation` as soon as it is known."""
 
 import argparse
 import contextlib
@@ -15,26 +15,29 @@ if TYPE_CHECKING:
     from praxis_cudnn_attn.tools.preflight.census import Layers
     from praxis_cudnn_attn.tools.preflight.explain import Explanation, StepMemory
 
-_SMALL_GAIN = 1.2
+_SMALL_GAIN = 1.2  # below this speed-up, the user is told that fusing mainly saves memory
 
 
 def run(options: argparse.Namespace) -> int:
+    """Explains the experiment that the flags name. Returns 1 if the report lists a failure."""
     # Before JAX loads: claim no accelerator, and keep the CUDA plugin from looking for one.
     os.environ["JAX_PLATFORMS"] = "cpu"
-    results = sys.stdout  # what Paxml prints goes elsewhere
+    real_stdout = sys.stdout  # `logs.quiet` redirects it, to keep out what Paxml prints
     with display.progress() as say, logs.quiet():
         say("Loading Paxml and the experiment")
         from praxis_cudnn_attn.tools.cli import experiments
 
         experiment = experiments.from_flags(options.pax_flags)
+        # This needs Pax, so it follows `from_flags`, which gives the remedy if Pax does not load.
         from praxis_cudnn_attn.tools.preflight.explain import explain
 
-        def show(part: str, report: "Explanation") -> None:
-            if not options.json:
-                say("")
-                with contextlib.redirect_stdout(results):
-                    _PARTS[part](report)
-                results.flush()
+        def show(field: str, report: "Explanation") -> None:
+            if options.json:
+                return
+            say("")  # stops the spinner
+            with contextlib.redirect_stdout(real_stdout):
+                _SHOW_FIELD[field](report)
+            real_stdout.flush()
 
         report = explain(
             experiment,
@@ -50,25 +53,33 @@ def run(options: argparse.Namespace) -> int:
             say=say,
             show=show,
         )
+
     if options.json:
         display.print_json({"passed": not report.failures, **dataclasses.asdict(report)})
     else:
-        for label, lines in (("Note", report.notes), ("FAIL", report.failures)):
-            for line in lines:
-                print(f"{label}: {line}")
-        if options.require and not report.failures:
-            print(f"PASS: every layer gets {' or '.join(options.require)}.")
+        _show_verdict(report, options.require)
     return 1 if report.failures else 0
 
 
+def _show_verdict(report: "Explanation", required_backends: Sequence[str] | None) -> None:
+    for note in report.notes:
+        print(f"Note: {note}")
+    for failure in report.failures:
+        print(f"FAIL: {failure}")
+    if required_backends and not report.failures:
+        print(f"PASS: every layer gets {' or '.join(required_backends)}.")
+
+
 def _show_main_step(report: "Explanation") -> None:
+    """Prints the heading, and the layers of the training or evaluation step."""
     mesh = " × ".join(f"{axis} {size}" for axis, size in report.mesh.items())
     where = f"mesh {mesh}, global batch" if mesh else "one device of a pmap, batch"
     print(
         f"{report.experiment} on {report.target}: {where} of {report.batch_size} rows "
         f"of {report.seq_len} tokens\n"
     )
-    _show_layers("Attention" if report.trains else "Evaluation", report.layers, report.layers)
+    _show_layers("Attention" if report.trains else "Evaluation", report.layers)
+    _show_declined_backends(report.layers)
     if report.linear:
         print("Attention's memory is linear in length.")
     else:
@@ -76,55 +87,51 @@ def _show_main_step(report: "Explanation") -> None:
 
 
 def _show_decoding(report: "Explanation") -> None:
+    """Prints the layers of decoding, with reasons only for those that stay on stock attention."""
     if report.decoding:
-        left_stock = [group for group in report.decoding if group.backend == "stock"]
-        _show_layers("Decoding", report.decoding, left_stock)
+        _show_layers("Decoding", report.decoding)
+        _show_declined_backends([group for group in report.decoding if group.backend == "stock"])
 
 
-def _show_layers(title: str, groups: Sequence["Layers"], with_reasons: Sequence["Layers"]) -> None:
-    rows = (
-        (
-            display.first_and_count(group.paths),
-            group.layer_class,
-            group.shape,
-            group.backend,
-            "; ".join(filter(None, (group.form, group.route))),
-        )
-        for group in groups
-    )
+def _show_layers(title: str, groups: Sequence["Layers"]) -> None:
+    rows = []
+    for group in groups:
+        layers = display.first_and_count(group.paths)
+        mask_form = "; ".join(part for part in (group.form, group.route) if part)
+        rows.append((layers, group.layer_class, group.shape, group.backend, mask_form))
     display.table(title, ("Layers", "Class", "On each device", "Backend", "Mask form"), rows)
-    declined = [
-        (
-            display.first_and_count(group.paths),
-            obstacle.backend,
-            obstacle.reason,
-            obstacle.remedy + (" (CHANGES THE MATHS)" if obstacle.changes_maths else ""),
-        )
-        for group in with_reasons
-        for obstacle in group.declined
-    ]
-    if declined:
-        display.table(
-            "Backends passed over", ("Layers", "Not", "Because", "To unlock it"), declined
-        )
+
+
+def _show_declined_backends(groups: Sequence["Layers"]) -> None:
+    """Prints each backend that these layers passed over, with the reason and the remedy."""
+    rows = []
+    for group in groups:
+        layers = display.first_and_count(group.paths)
+        for obstacle in group.declined:
+            remedy = obstacle.remedy
+            if obstacle.changes_maths:
+                remedy += " (CHANGES THE MATHS)"
+            rows.append((layers, obstacle.backend, obstacle.reason, remedy))
+    if rows:
+        display.table("Backends passed over", ("Layers", "Not", "Because", "To unlock it"), rows)
 
 
 def _show_gain(report: "Explanation") -> None:
+    """Prints a step's work, the best speed-up, and how far the batch could grow."""
     gain = report.gain
     assert gain is not None
-    parts = {
+    work_by_part = {
         "stock's attention": gain.stock_attention,
         "fused attention, at best": gain.fused_attention,
         "the rest of the step": gain.rest,
     }
-    display.table(
-        "\nWork of a training step, on each device (counted)",
-        ("", "GFLOPs", "GB read and written"),
-        (
-            (name, f"{one.flops / 1e9:,.1f}", f"{one.bytes / 1e9:,.2f}")
-            for name, one in parts.items()
-        ),
-    )
+    rows = [
+        (part, f"{work.flops / 1e9:,.1f}", f"{work.bytes / 1e9:,.2f}")
+        for part, work in work_by_part.items()
+    ]
+    title = "\nWork of a training step, on each device (counted)"
+    display.table(title, ("", "GFLOPs", "GB read and written"), rows)
+
     length = gain.document_length
     documents = f", on documents of {length:,} tokens (--document-length)" if length else ""
     print(
@@ -136,6 +143,7 @@ def _show_gain(report: "Explanation") -> None:
     )
     if gain.best_case_speedup < _SMALL_GAIN:
         print("So the gain in speed would be small. What fusing buys this model is memory.")
+
     for name, room in (report.room or {}).items():
         if room:
             print(
@@ -144,55 +152,51 @@ def _show_gain(report: "Explanation") -> None:
             )
 
 
+def _show_main_memory(report: "Explanation") -> None:
+    _show_memory("Training step" if report.trains else "Evaluation step", report.memory)
+
+
+def _show_decoding_memory(report: "Explanation") -> None:
+    _show_memory("Decoding step", report.decoding_memory)
+
+
 def _show_memory(title: str, memory: "StepMemory | None") -> None:
     assert memory is not None
-    steps = {"stock": memory.stock, "fused": memory.fused}
-    display.table(
-        f"{title}, on each device (compiled, not run)",
-        (
-            "",
-            "State and batch",
-            "Temporary",
-            "Total",
-            "Of which cuDNN's workspace",
-            f"Fits JAX's default {memory.capacity_gib:g} GiB",
-        ),
-        (
-            (
-                name,
-                *(
-                    _with_unit(size)
-                    for size in (
-                        step.state_gib,
-                        step.temporary_gib,
-                        step.total_gib,
-                        step.workspace_gib,
-                    )
-                ),
-                step.error or ("yes" if step.fits else "no"),
-            )
-            for name, step in steps.items()
-        ),
+    columns = (
+        "",
+        "State and batch",
+        "Temporary",
+        "Total",
+        "Of which cuDNN's workspace",
+        f"Fits JAX's default {memory.capacity_gib:g} GiB",
     )
+    rows = []
+    for name, step in (("stock", memory.stock), ("fused", memory.fused)):
+        sizes = (step.state_gib, step.temporary_gib, step.total_gib, step.workspace_gib)
+        fits = "yes" if step.fits else "no"
+        rows.append((name, *map(_format_size, sizes), step.error or fits))
+    display.table(f"{title}, on each device (compiled, not run)", columns, rows)
     print("These figures leave out:", *memory.leaves_out, sep="\n  - ")
 
 
-def _with_unit(gib: float | None) -> str:
+def _format_size(gib: float | None) -> str:
+    """Writes a size in GiB, MiB or KiB, or as a dash if it is zero or unknown."""
     if not gib:
         return "-"
-    size, unit = gib, "GiB"
-    for smaller in ("MiB", "KiB"):
+    size = gib
+    unit = "GiB"
+    for smaller_unit in ("MiB", "KiB"):
         if size < 1:
-            size, unit = size * 1024, smaller
+            size *= 1024
+            unit = smaller_unit
     return f"{size:,.0f} {unit}" if size >= 100 else f"{size:.3g} {unit}"
 
 
-_PARTS: dict[str, Callable[["Explanation"], None]] = {
+# What to print once each field of the `Explanation` has been filled in.
+_SHOW_FIELD: dict[str, Callable[["Explanation"], None]] = {
     "layers": _show_main_step,
     "decoding": _show_decoding,
-    "memory": lambda report: _show_memory(
-        "Training step" if report.trains else "Evaluation step", report.memory
-    ),
+    "memory": _show_main_memory,
     "gain": _show_gain,
-    "decoding_memory": lambda report: _show_memory("Decoding step", report.decoding_memory),
+    "decoding_memory": _show_decoding_memory,
 }

@@ -1,4 +1,4 @@
-"""Prints each trial's time as it is measured, and then what to do."""
+"""The `tune` command, which prints each time as it is measured, and then a recommendation."""
 
 import argparse
 import contextlib
@@ -21,165 +21,214 @@ from praxis_cudnn_attn.tools.bench import workloads
 from praxis_cudnn_attn.tools.cli import display, experiments
 from praxis_cudnn_attn.tools.tune import calls, findings, tuner
 from praxis_cudnn_attn.tools.tune.findings import BackendRow, Finding
-from praxis_cudnn_attn.tools.tune.output import Output, after_a_rehearsal, after_timing, config_line
+from praxis_cudnn_attn.tools.tune.output import (
+    Output,
+    advice_after_emulation,
+    after_timing,
+    config_line,
+)
 
 
 def run(options: argparse.Namespace) -> int:
+    """Times the backends and tilings. With no device to time on, it only counts their work.
+
+    Returns 128 plus the number of a signal that stopped the run, or 1 if every timing failed.
+    """
     deadline = time.monotonic() + options.seconds
     if bool(options.workload) == bool(options.pax_flags):
         raise ValueError("Name either an experiment, with --exp=module.Class, or a --workload.")
     if not jax.config.jax_platforms and not may_have_gpu():
         jax.config.update("jax_platforms", "cpu")  # or the CUDA plugin looks for one, and complains
+    emulated = bool(options.emulate)
     stream = sys.stderr if options.json else sys.stdout
-    with logs.quiet(), _own_settings(), contextlib.ExitStack() as stack:
+
+    with logs.quiet(), _without_tuning_file_or_self_check(), contextlib.ExitStack() as stack:
         # An experiment is loaded before JAX starts, since it may set JAX's flags.
-        experiment = None if options.workload else _load(options)
-        target, method = _target(options)
-        timed = bool(options.emulate) or target.surroundings is None
+        experiment = None if options.workload else _load_experiment(options)
+        target, method = _target_and_method(options)
+        is_real_device = target.surroundings is None
+        timed = emulated or is_real_device
         if options.out and not (timed and target.platform == "cuda"):
             raise ValueError(
                 "--out needs an NVIDIA GPU, and JAX found none. To rehearse, add --emulate=h100."
             )
         stack.enter_context(target.in_force())
         output = Output(options.out, target) if options.out else None
-        name, found = _read(options, experiment)
+        data_name, results = _read_calls(options, experiment)
+        print(f"{data_name}: {method}.", file=stream, flush=True)
 
-        print(f"{name}: {method}.", file=stream, flush=True)
-        signals = stack.enter_context(_noting_signals()) if timed else []
-        earlier = output.earlier if output else None
-        timer = tuner.Tuner(deadline, bool(options.emulate), earlier, lambda: bool(signals))
-        layers = None
-        for row in timer.run(found) if timed else tuner.count(found):
+        # Either way, `results` is filled in as the rows are drawn.
+        if timed:
+            signals = stack.enter_context(_recording_signals())
+            earlier = output.earlier if output else None
+            timer = tuner.Tuner(deadline, emulated, earlier, is_stopped=lambda: bool(signals))
+            rows = timer.run(results)
+        else:
+            signals = []
+            rows = tuner.count_without_timing(results)
+
+        current_layers = None
+        for row in rows:
             if output:
-                output.write(found, name)
-            if row.layers != layers:
-                print(f"\n{display.first_and_count(layers := row.layers)}", file=stream)
-            print(f"  {_line(row, bool(options.emulate))}", file=stream, flush=True)
-        recommendation = _recommendation(options, found, timed)
+                output.write(results, data_name)
+            if row.layers != current_layers:
+                current_layers = row.layers
+                print(f"\n{display.first_and_count(current_layers)}", file=stream)
+            print(f"  {_format_row(row, emulated)}", file=stream, flush=True)
+        advice = _advice(options, results, timed)
 
-    notes = list(_notes(options, found, signals))
+    notes = list(_notes(options, results, signals))
     if options.json:
-        _print_json(options, found, method=method, timed=timed, notes=notes, advice=recommendation)
+        _print_json(options, results, method=method, timed=timed, notes=notes, advice=advice)
     else:
-        print("", *notes, recommendation, sep="\n")
+        print("", *notes, advice, sep="\n")
+
     if signals:
         return 128 + signals[0]
-    return int(timed and not any(finding.milliseconds() for finding in found))
+    if timed and not any(finding.milliseconds() for finding in results):
+        return 1
+    return 0
 
 
-def _load(options: argparse.Namespace) -> object:
+def _load_experiment(options: argparse.Namespace) -> object:
     with display.progress() as say:
         say("Loading Paxml and the experiment")
         return experiments.from_flags(options.pax_flags)
 
 
-def _target(options: argparse.Namespace) -> tuple[Target, str]:
-    """The device, and how the figures will be obtained."""
-    if chip := options.emulate:
-        return targets.simulated(chip, "emulated"), (
-            f"{chip} emulated on a CPU, on at most {calls.EMULATED_TOKENS} tokens of one row. "
-            "The times are the emulator's, and are not speeds"
+def _target_and_method(options: argparse.Namespace) -> tuple[Target, str]:
+    """Returns the device to tune for, and words that say how the figures will be obtained."""
+    if options.emulate:
+        method = (
+            f"{options.emulate} emulated on a CPU, on at most {calls.EMULATED_TOKENS} tokens of "
+            "one row. The times are the emulator's, and are not speeds"
         )
-    if (target := current_target()).platform != "cpu":
+        return targets.simulated(options.emulate, "emulated"), method
+    target = current_target()
+    if target.platform != "cpu":
         return target, f"run on {target}"
     method = f"counted for {options.target}. There is no GPU here, so nothing was timed"
     return targets.simulated(options.target, "compiled"), method
 
 
-def _read(options: argparse.Namespace, experiment: object) -> tuple[str, list[Finding]]:
-    """The name of the data, and its calls."""
+def _read_calls(options: argparse.Namespace, experiment: object) -> tuple[str, list[Finding]]:
+    """Returns the name of the workloads or the experiment, and its calls in empty findings."""
     if options.workload:
         chosen = workloads.select(options.workload)
         return options.workload, findings.grouped(map(calls.of_workload, chosen))
+
+    # These need Pax, which a workload does not.
     from praxis_cudnn_attn.tools.preflight import batches, job
     from praxis_cudnn_attn.tools.tune import capture
 
     with display.progress() as say:
         say("Reading the batches")
-        config = job.read(experiment)
-        data = batches.first(config, options.batches, options.batch_size)
-        captured = capture.of(config, job.variants_of(config, "auto").fused, data)
+        pax_job = job.read(experiment)
+        data = batches.read_first(pax_job, options.batches, options.batch_size)
+        fused_task = job.task_variants(pax_job, backend="auto").fused
+        captured = capture.attention_calls(pax_job, fused_task, data)
     if not captured:
-        raise ValueError(f"{config.name} has no attention that can be fused. `explain` says why.")
-    return config.name, findings.grouped(captured)
+        raise ValueError(f"{pax_job.name} has no attention that can be fused. `explain` says why.")
+    return pax_job.name, findings.grouped(captured)
 
 
 @contextlib.contextmanager
-def _own_settings() -> Iterator[None]:
-    """Trials start from the built-in defaults, and each has a check of its own."""
-    ours = {tuning.SETTING: "", self_check.SETTING: "0"}
-    before = {name: os.environ[name] for name in ours if name in os.environ}
-    os.environ.update(ours)
+def _without_tuning_file_or_self_check() -> Iterator[None]:
+    """Turns off the user's tuning file and the self-check, through their environment variables.
+
+    Trials start from the built-in defaults, and each has a check of its own.
+    """
+    settings = {tuning.SETTING: "", self_check.SETTING: "0"}
+    previous = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
     try:
         yield
     finally:
-        for name in ours:
+        for name in settings:
             del os.environ[name]
-        os.environ.update(before)
+        os.environ.update(previous)
 
 
 @contextlib.contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    """The first signal lets the trial in hand finish. A second ends the process at once."""
+def _recording_signals() -> Iterator[list[int]]:
+    """Yields a list to which the first SIGINT or SIGTERM is added, so that a trial can finish.
+
+    A second signal ends the process at once.
+    """
     received: list[int] = []
-    numbers = signal.SIGINT, signal.SIGTERM
+    stop_signals = (signal.SIGINT, signal.SIGTERM)
 
-    def note(number: int, _: object) -> None:
+    def record(number: int, _: object) -> None:
         received.append(number)
-        for one in numbers:
-            signal.signal(one, signal.SIG_DFL)
+        for stop_signal in stop_signals:
+            signal.signal(stop_signal, signal.SIG_DFL)
 
-    before = {number: signal.signal(number, note) for number in numbers}
+    previous_handlers = {number: signal.signal(number, record) for number in stop_signals}
     try:
         yield received
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 
 
-def _line(row: tuner.Row, emulated: bool) -> str:
+def _format_row(row: tuner.Row, emulated: bool) -> str:
+    """Returns a row as one line: what was tried, its time, and its problem or else remarks."""
+    remarks = []
     if isinstance(row, BackendRow):
-        what = row.backend + (", with the best tiles" if row.tuned else "")
-        remarks = [f"reaches {', '.join(dict.fromkeys(row.reaches))}"] if row.reaches else []
+        label = f"{row.backend}, with the best tiles" if row.tuned else row.backend
+        if row.reaches:
+            distinct_kernels = dict.fromkeys(row.reaches)
+            remarks.append(f"reaches {', '.join(distinct_kernels)}")
         if row.logits_over_need is not None:
             remarks.append(f"computes {row.logits_over_need:.2f} times the logits needed")
     else:
         tiling = row.tiling
-        what = f"{row.program:14} {tiling.own:3}×{tiling.step:<3} "
-        what += f"warps {tiling.warps}, stages {tiling.stages}"
-        remarks = ["best so far"] if row.is_best else []
+        label = (
+            f"{row.program:14} {tiling.own:3}×{tiling.step:<3} "
+            f"warps {tiling.warps}, stages {tiling.stages}"
+        )
+        if row.is_best:
+            remarks.append("best so far")
+
     unit = "emulated ms" if emulated else "ms"
-    taken = "" if row.milliseconds is None else f"{row.milliseconds:8.3f} {unit}"
-    return f"{what:42}{taken}  {row.problem or '; '.join(remarks)}".rstrip()
+    duration = "" if row.milliseconds is None else f"{row.milliseconds:8.3f} {unit}"
+    comment = row.problem or "; ".join(remarks)
+    return f"{label:42}{duration}  {comment}".rstrip()
 
 
-def _notes(options: argparse.Namespace, found: list[Finding], signals: list[int]) -> Iterator[str]:
+def _notes(
+    options: argparse.Namespace, results: list[Finding], signals: list[int]
+) -> Iterator[str]:
+    """Yields sentences on how the run ended, and on what it wrote."""
     if signals:
         yield f"Stopped by {signal.Signals(signals[0]).name}. The best so far is kept."
-    for finding in found:
+    for finding in results:
         if not finding.backend_rows:
             yield f"The run ended before it reached {display.first_and_count(finding.layers)}."
     if options.out:
         yield f"Wrote {options.out}."
 
 
-def _recommendation(options: argparse.Namespace, found: list[Finding], timed: bool) -> str:
+def _advice(options: argparse.Namespace, results: list[Finding], timed: bool) -> str:
+    """Returns what the user should do next."""
     if options.emulate:
-        return after_a_rehearsal(options.out)
+        return advice_after_emulation(options.out)
     if timed:
-        return after_timing(found, options.out)
+        return after_timing(results, options.out)
     return "Run this on the GPU, to learn which backend and tiles are fastest."
 
 
-def _print_json(options: argparse.Namespace, found: list[Finding], **fields: object) -> None:
-    best = None if options.emulate else findings.fastest(found)
-    tilings = [row for finding in found for row in finding.tiling_rows]
+def _print_json(options: argparse.Namespace, results: list[Finding], **fields: object) -> None:
+    """Prints `fields`, every row, and the line of config that names the fastest backend."""
+    fastest = None if options.emulate else findings.fastest(results)
+    backend_rows = [row for finding in results for row in finding.backend_rows]
+    tiling_rows = [row for finding in results for row in finding.tiling_rows]
     display.print_json(
         {
             **fields,
             "emulated": bool(options.emulate),
-            "rows": [dataclasses.asdict(row) for one in found for row in one.backend_rows],
-            "tilings": [vars(row) | {"tiling": row.tiling._asdict()} for row in tilings],
-            "config_line": best and config_line(best[0]),
+            "rows": [dataclasses.asdict(row) for row in backend_rows],
+            "tilings": [vars(row) | {"tiling": row.tiling._asdict()} for row in tiling_rows],
+            "config_line": config_line(fastest[0]) if fastest else None,
         }
     )

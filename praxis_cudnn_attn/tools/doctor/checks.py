@@ -39,7 +39,7 @@ PAX_PACKAGES = {
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """A warning is something absent that this machine may not need."""
+    """The result of one check. A "warning" is for something absent that may not be needed here."""
 
     name: str
     status: Literal["ok", "warning", "failed", "skipped"]
@@ -48,20 +48,25 @@ class Check:
 
 
 def examine(say: Callable[[str], None] = lambda _: None) -> list[Check]:
+    """Runs every check, and returns the results. `say` is told when each one starts."""
     checks = [
         Check("praxis-cudnn-attn", "ok", f"{__version__} on Python {platform.python_version()}")
     ]
 
+    def has_passed(name: str) -> bool:
+        return any(check.name == name and check.status in ("ok", "warning") for check in checks)
+
     def run(name: str, check: Callable[[], Iterator[Check]], remedy: str, needs: str = "") -> None:
-        if needs and not any(c.name == needs and c.status in ("ok", "warning") for c in checks):
+        """Runs `check`, if the one named `needs` has passed. `remedy` is for when it raises."""
+        if needs and not has_passed(needs):
             checks.append(Check(name, "skipped", f"needs {needs}"))
             return
         say(f"Checking {name}")
         try:
-            for found in check():
-                checks.append(found)
+            for result in check():
+                checks.append(result)
         except Exception as error:  # a broken package can raise anything
-            checks.append(Check(name, "failed", _summary(error), _tested_set_first(remedy)))
+            checks.append(Check(name, "failed", _summary(error), _with_version_advice(remedy)))
 
     gpus = _nvidia_gpus()
     # JAX logs a plugin that fails to load, and carries on without it.
@@ -73,8 +78,8 @@ def examine(say: Callable[[str], None] = lambda _: None) -> list[Check]:
             "Unset JAX_PLATFORMS, or install the extra for the platform that it names.",
             needs="JAX",
         )
-    run("CUDA plugin", lambda: _cuda_plugin(gpus, plugin_errors), _reinstall_cuda(), needs="JAX")
-    run("cuDNN handler", _cudnn_handler, _reinstall_cuda(), needs="devices")
+    run("CUDA plugin", lambda: _cuda_plugin(gpus, plugin_errors), _cuda_remedy(), needs="JAX")
+    run("cuDNN handler", _cudnn_handler, _cuda_remedy(), needs="devices")
     checks.extend(_verdicts())
     run("backends", _backends, "Install the versions in docs/versions.md.", needs="devices")
     run("Praxis", _praxis, _INSTALL_PAX, needs="JAX")
@@ -83,14 +88,16 @@ def examine(say: Callable[[str], None] = lambda _: None) -> list[Check]:
     return checks
 
 
-def _tested_set_first(remedy: str) -> str:
-    """The remedy for something that does not load, after any difference from the tested set."""
+def _with_version_advice(remedy: str) -> str:
+    """Puts before `remedy` the advice to install the tested versions, if any package differs."""
     differences = remedy_for_versions()
     return f"{differences} If that does not help: {remedy}" if differences else remedy
 
 
 def _jax() -> Iterator[Check]:
-    jax, jaxlib = (importlib.import_module(name) for name in ("jax", "jaxlib.version"))
+    """Checks that JAX loads, and is new enough."""
+    jax = importlib.import_module("jax")
+    jaxlib = importlib.import_module("jaxlib.version")
     versions = f"jax {jax.__version__}, jaxlib {jaxlib.__version__}"
     if jax.__version_info__ >= _OLDEST_JAX:
         yield Check("JAX", "ok", versions)
@@ -104,12 +111,13 @@ def _jax() -> Iterator[Check]:
 
 
 def _devices(gpus: list[str]) -> Iterator[Check]:
+    """Checks that JAX uses a GPU, if `gpus` names any."""
     devices = importlib.import_module("jax").local_devices()
-    found = f"{len(devices)} × {devices[0].device_kind}"
+    description = f"{len(devices)} × {devices[0].device_kind}"
     if not gpus or devices[0].platform != "cpu":
-        yield Check("devices", "ok", found)
+        yield Check("devices", "ok", description)
         return
-    unused = f"{found}; JAX is not using the {gpus[0]}"
+    unused = f"{description}; JAX is not using the {gpus[0]}"
     if _cpu_only():
         yield Check("devices", "warning", unused, "Unset JAX_PLATFORMS.")
     else:
@@ -118,18 +126,30 @@ def _devices(gpus: list[str]) -> Iterator[Check]:
 
 
 def _cuda_plugin(gpus: list[str], errors: list[str]) -> Iterator[Check]:
-    name, jaxlib = "CUDA plugin", installed_version("jaxlib")
-    found = {extra: v for extra in _CUDA_EXTRAS if (v := installed_version(f"jax-{extra}-plugin"))}
-    detail = ", ".join(f"jax-{extra}-plugin {version}" for extra, version in found.items())
-    remedy = _reinstall_cuda(next(iter(found), _CUDA_EXTRAS[0]))
+    """Checks that exactly one of JAX's CUDA plugins is installed, and that it loads.
+
+    Args:
+      gpus: The names of this machine's GPUs.
+      errors: What JAX logged while it loaded its plugins.
+    """
+    name = "CUDA plugin"
+    jaxlib = installed_version("jaxlib")
+    plugins = {}  # each one's version, by the name of its extra
+    for extra in _CUDA_EXTRAS:
+        version = installed_version(f"jax-{extra}-plugin")
+        if version:
+            plugins[extra] = version
+    detail = ", ".join(f"jax-{extra}-plugin {version}" for extra, version in plugins.items())
+    remedy = _cuda_remedy(next(iter(plugins), _CUDA_EXTRAS[0]))
     errors = [error for error in errors if "cuda" in error.lower()]
-    if not found and gpus:
+
+    if not plugins and gpus:
         yield Check(name, "failed", "not installed", remedy)
-    elif not found:
+    elif not plugins:
         yield Check(name, "warning", "not installed; `explain` needs it for a GPU target", remedy)
-    elif len(found) > 1:
+    elif len(plugins) > 1:
         yield Check(name, "failed", f"{detail}; they conflict", "Uninstall one of the two.")
-    elif jaxlib not in found.values():
+    elif jaxlib not in plugins.values():
         yield Check(name, "failed", f"{detail} does not match jaxlib {jaxlib}", remedy)
     elif errors and (gpus or _cpu_only()):  # otherwise it only failed to find a GPU
         yield Check(name, "failed", f"{detail}: {errors[0].splitlines()[0]}", remedy)
@@ -137,7 +157,7 @@ def _cuda_plugin(gpus: list[str], errors: list[str]) -> Iterator[Check]:
         yield Check(name, "ok", detail)
 
 
-def _reinstall_cuda(extra: str = _CUDA_EXTRAS[0]) -> str:
+def _cuda_remedy(extra: str = _CUDA_EXTRAS[0]) -> str:
     return (
         f'Run `pip install "praxis-cudnn-attn[{extra}]"`. If that changes nothing, '
         "update the driver, and unset LD_LIBRARY_PATH, which can hide pip's libraries."
@@ -145,12 +165,14 @@ def _reinstall_cuda(extra: str = _CUDA_EXTRAS[0]) -> str:
 
 
 def _cudnn_handler() -> Iterator[Check]:
-    """Beside a GPU, this compiles and loads it."""
+    """Checks that cuDNN's handler can be used. On a GPU, this compiles and loads it."""
     from praxis_cudnn_attn.attention.backends.cudnn import handler
     from praxis_cudnn_attn.attention.target import current_target
 
-    name, target = "cuDNN handler", current_target()
-    if refusal := handler.why_unavailable(target):
+    name = "cuDNN handler"
+    target = current_target()
+    refusal = handler.why_unavailable(target)
+    if refusal:
         status: Any = "failed" if target.platform == "cuda" else "warning"
         detail = f"{refusal.reason}, so Triton takes those calls"
         yield Check(name, status, detail, _as_a_sentence(str(refusal.remedy)))
@@ -161,7 +183,9 @@ def _cudnn_handler() -> Iterator[Check]:
 
 
 def _verdicts() -> Iterator[Check]:
-    name, folder = "self-check cache", disk_cache.folder("self-check")
+    """Checks that the folder which keeps the self-check's verdicts can be written."""
+    name = "self-check cache"
+    folder = disk_cache.folder("self-check")
     try:
         disk_cache.check_writable(folder)
     except OSError as error:
@@ -179,20 +203,23 @@ def _as_a_sentence(words: str) -> str:
 
 
 def _backends() -> Iterator[Check]:
+    """Checks the results of each backend that this device can run."""
     from praxis_cudnn_attn.tools.doctor import parity
 
-    for backend, refusals, error in parity.of_backends():
+    for backend, refusals, error in parity.backend_errors():
         name = f"backend {backend}"
         if not refusals:
-            yield _parity(name, error, "agrees with float32 attention")
-        elif all(refusal.about == "installation" for refusal in refusals):  # the device would serve
-            reason, remedy = refusals[0].reason, str(refusals[0].remedy)
-            yield Check(name, "failed", reason, _tested_set_first(_as_a_sentence(remedy)))
+            yield _judge_error(name, error, "agrees with float32 attention")
+        elif all(refusal.about == "installation" for refusal in refusals):
+            # The device could run this backend, so it is the installation that is at fault.
+            remedy = _as_a_sentence(str(refusals[0].remedy))
+            yield Check(name, "failed", refusals[0].reason, _with_version_advice(remedy))
         else:
             yield Check(name, "skipped", "; ".join(refusal.reason for refusal in refusals))
 
 
 def _praxis() -> Iterator[Check]:
+    """Checks that Praxis loads, and lists the fixes that it needed."""
     from praxis_cudnn_attn.compat import changes
 
     importlib.import_module("praxis_cudnn_attn.pax")
@@ -201,24 +228,27 @@ def _praxis() -> Iterator[Check]:
 
 
 def _layer() -> Iterator[Check]:
+    """Checks our layer's results against Praxis's."""
     from praxis_cudnn_attn.tools.doctor import parity
 
-    backend, error = parity.of_layer()
-    yield _parity("Praxis layer", error, f"on {backend}, agrees with stock Praxis")
+    backend, error = parity.layer_error()
+    yield _judge_error("Praxis layer", error, f"on {backend}, agrees with stock Praxis")
 
 
 def _paxml() -> Iterator[Check]:
+    """Checks that Paxml's trainer loads."""
     try:
         importlib.import_module("paxml.main")
     except ModuleNotFoundError as error:
         # The layers work without the trainer.
         detail = f"{error}, which `train`, `explain` and `verify` need"
-        yield Check("Paxml", "warning", detail, _tested_set_first(_INSTALL_PAX))
+        yield Check("Paxml", "warning", detail, _with_version_advice(_INSTALL_PAX))
         return
     yield Check("Paxml", "ok", _versions("paxml", "orbax-checkpoint", "tensorflow-cpu"))
 
 
-def _parity(name: str, error: float | Exception, claim: str) -> Check:
+def _judge_error(name: str, error: float | Exception, claim: str) -> Check:
+    """Judges a relative error, or an exception. If the check passes, `claim` begins its detail."""
     from praxis_cudnn_attn.attention.checks import reference
 
     if isinstance(error, Exception):
@@ -229,7 +259,9 @@ def _parity(name: str, error: float | Exception, claim: str) -> Check:
 
 
 def _nvidia_gpus() -> list[str]:
-    if not (program := shutil.which("nvidia-smi")):
+    """Returns the GPUs' names from nvidia-smi, which also sees those that JAX cannot use."""
+    program = shutil.which("nvidia-smi")
+    if not program:
         return []
     query = [program, "--query-gpu=name", "--format=csv,noheader"]
     try:
@@ -244,17 +276,20 @@ def _cpu_only() -> bool:
 
 
 def _versions(*distributions: str) -> str:
-    return ", ".join(
-        f"{name} {found}" for name in distributions if (found := installed_version(name))
-    )
+    """Lists those of the distributions that are installed, each with its version."""
+    versions = {name: installed_version(name) for name in distributions}
+    return ", ".join(f"{name} {version}" for name, version in versions.items() if version)
 
 
 def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"
+    """Returns the error's type, and the first line of its message."""
+    lines = str(error).strip().splitlines()
+    first_line = lines[0] if lines else ""
+    return f"{type(error).__name__}: {first_line}"
 
 
 def changes_to_other_code() -> list[dict[str, Any]]:
-    """Every change that the package can make. Empty if JAX is too broken for the list to load."""
+    """Lists every change that the package can make, or none if JAX is too broken to load them."""
     try:
         from praxis_cudnn_attn.compat import changes
     except Exception:  # reported by the check of JAX
@@ -263,6 +298,7 @@ def changes_to_other_code() -> list[dict[str, Any]]:
 
 
 def installed_version(distribution: str) -> str | None:
+    """Returns the version of a distribution, or None if it is not installed."""
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
@@ -270,6 +306,7 @@ def installed_version(distribution: str) -> str | None:
 
 
 def tested_versions() -> dict[str, str]:
+    """Returns the version of each distribution that the package was tested with, by name."""
     lines = CONSTRAINTS.read_text(encoding="utf-8").splitlines()
     pins = [line for line in lines if not line.startswith("#")]
     return dict(pin.split("==") for pin in [*pins, *PAX_PACKAGES.values()])

@@ -19,6 +19,8 @@ from praxis_cudnn_attn.tools import logs
 
 @dataclasses.dataclass(frozen=True)
 class Obstacle:
+    """A reason why a layer did not get a backend, with its remedy."""
+
     backend: str
     reason: str
     remedy: str
@@ -26,9 +28,15 @@ class Obstacle:
     by_choice: bool = False  # the backend would be exact, and `auto` prefers another
 
     @classmethod
-    def of(cls, backend: str, refusal: Refusal) -> "Obstacle":
-        remedy, by_choice = refusal.remedy or "no setting changes that", refusal.about == "choice"
-        return cls(backend, refusal.reason, remedy, refusal.changes_maths, by_choice)
+    def from_refusal(cls, backend: str, refusal: Refusal) -> "Obstacle":
+        """Puts a backend's refusal in the form in which it is reported."""
+        return cls(
+            backend=backend,
+            reason=refusal.reason,
+            remedy=refusal.remedy or "no setting changes that",
+            changes_maths=refusal.changes_maths,
+            by_choice=refusal.about == "choice",
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,59 +46,75 @@ class Layers:
     paths: tuple[str, ...]  # a repeated or pipelined block has one path for all of its copies
     layer_class: str
     backend: str
-    form: str
+    form: str  # in which the mask reaches the backend
     shape: str  # of one device's share
-    route: str
+    route: str  # how the call is spread across devices
     declined: tuple[Obstacle, ...]
     drops_the_mask: bool = False  # as Praxis's own GPU kernels do
 
 
 @dataclasses.dataclass
 class Census:
+    """What has been seen of a model's attention. It is filled in while the model is traced.
+
+    Attributes:
+      choices: Each call's choice of backend, by the name of its caller.
+      classes: The class of each attention layer that was called, by its path.
+      warnings: All else that the package would have logged.
+      not_linear: The reasons why memory is not linear in length.
+      stepping: The class of each layer that took a decoding step of one token, by its path.
+    """
+
     choices: dict[str, Choice]
     classes: dict[str, type]
-    warnings: list[str]  # all else that the package would have logged
+    warnings: list[str]
     not_linear: list[linearity.NotLinear]
-    stepping: dict[str, type]  # the layers that took a decoding step of one token
+    stepping: dict[str, type]
 
     def layers(self) -> tuple[Layers, ...]:
-        """All calls but the steps of one token."""
-        names = (name for name in self.classes | self.choices if steps.ONE_TOKEN not in name)
-        return _grouped({name: self._described(name) for name in names})
+        """Describes all calls but the steps of one token, with like layers grouped."""
+        callers = [name for name in self.classes | self.choices if steps.ONE_TOKEN not in name]
+        return _group({caller: self._describe(caller) for caller in callers})
 
     def steps(self) -> tuple[Layers, ...]:
-        names = [name for name in self.choices if steps.ONE_TOKEN in name]
-        planned = set(map(_path, names))
-        names += [path for path in self.stepping if path not in planned]
-        return _grouped({name: self._described(name, is_step=True) for name in names})
+        """Describes the steps of one token, with like layers grouped."""
+        callers = [name for name in self.choices if steps.ONE_TOKEN in name]
+        paths_with_a_choice = set(map(_path, callers))
+        callers += [path for path in self.stepping if path not in paths_with_a_choice]
+        return _group({caller: self._describe(caller, is_step=True) for caller in callers})
 
-    def _described(self, name: str, *, is_step: bool = False) -> Layers:
-        kind = (self.classes | self.stepping).get(_path(name))
-        if name in self.choices and is_step == (steps.ONE_TOKEN in name):
-            return _fused(kind, self.choices[name])
-        assert kind is not None
-        return _left_stock(kind)
+    def _describe(self, caller: str, *, is_step: bool = False) -> Layers:
+        layer_class = (self.classes | self.stepping).get(_path(caller))
+        # A step that made no choice is listed by its path, which may also name a prefill's choice.
+        if caller in self.choices and is_step == (steps.ONE_TOKEN in caller):
+            return _describe_choice(layer_class, self.choices[caller])
+        assert layer_class is not None
+        return _describe_stock_layer(layer_class)
 
 
 def _path(caller: str) -> str:
-    """A step's name is its layer's path, and then a remark in brackets."""
+    """Returns the layer's path from a caller's name, without a step's remark in brackets."""
     return caller.partition(" (")[0]
 
 
-def _grouped(by_caller: dict[str, Layers]) -> tuple[Layers, ...]:
+def _group(by_caller: dict[str, Layers]) -> tuple[Layers, ...]:
+    """Merges the descriptions that are equal, and fills in their paths."""
     groups: dict[Layers, list[str]] = {}
-    for name, described in by_caller.items():
-        groups.setdefault(described, []).append(_path(name))
+    for caller, description in by_caller.items():
+        groups.setdefault(description, []).append(_path(caller))
     return tuple(dataclasses.replace(key, paths=tuple(paths)) for key, paths in groups.items())
 
 
 @contextlib.contextmanager
-def taking() -> Iterator[Census]:
-    # Templates alone would mislead: configs hold some that no layer is built from.
+def recording() -> Iterator[Census]:
+    """Yields a census of the attention that is traced inside the block, and holds back its log.
+
+    Reading the config alone would mislead, since it holds templates that no layer is built from.
+    """
     classes: dict[str, type] = {}
     stepping: dict[str, type] = {}
 
-    def notice(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    def record_layer(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
         if context.method_name == "__call__" and conversion.is_attention(type(layer)):
             classes["/".join(layer.path)] = type(layer)
@@ -105,30 +129,50 @@ def taking() -> Iterator[Census]:
         logs.collecting(log.NAME, logging.WARNING) as warnings,
         selection.recording() as choices,
         linearity.recording() as not_linear,
-        nn.intercept_methods(notice),
+        nn.intercept_methods(record_layer),
     ):
         yield Census(choices, classes, warnings, not_linear, stepping)
 
 
-def _fused(kind: type | None, choice: Choice) -> Layers:
-    p = choice.problem
-    heads = f"{p.heads}" if p.heads == p.kv_heads else f"{p.heads}/{p.kv_heads}"
-    shape = f"B={p.batch} T={p.q_len} S={p.kv_len} N={heads} H={p.head_dim} {p.dtype}"
-    declined = tuple(Obstacle.of(*one) for one in choice.declined)
-    name = kind.__name__ if kind else "dot_product_attention"
+def _describe_choice(layer_class: type | None, choice: Choice) -> Layers:
+    """Describes a call that chose a backend. `layer_class` is None for the plain function."""
+    problem = choice.problem
+    heads = str(problem.heads)
+    if problem.kv_heads != problem.heads:
+        heads += f"/{problem.kv_heads}"
+    shape = (
+        f"B={problem.batch} T={problem.q_len} S={problem.kv_len} N={heads} H={problem.head_dim} "
+        f"{problem.dtype}"
+    )
+    obstacles = [Obstacle.from_refusal(backend, refusal) for backend, refusal in choice.declined]
     return Layers(
-        (), name, choice.expected_backend, choice.form, shape, choice.across_devices, declined
+        paths=(),
+        layer_class=layer_class.__name__ if layer_class else "dot_product_attention",
+        backend=choice.expected_backend,
+        form=choice.form,
+        shape=shape,
+        route=choice.across_devices,
+        declined=tuple(obstacles),
     )
 
 
-def _left_stock(kind: type) -> Layers:
-    name = conversion.name_of(kind)
-    if issubclass(kind, FusedAttention):
-        reasons = [Refusal(f"{name} bypasses the fused call", "call super() from its override")]
+def _describe_stock_layer(layer_class: type) -> Layers:
+    """Describes a layer that ran without choosing a backend, with the reasons for that."""
+    name = conversion.name_of(layer_class)
+    if issubclass(layer_class, FusedAttention):
+        refusals = [Refusal(f"{name} bypasses the fused call", "call super() from its override")]
     else:
-        reasons = conversion.why_it_stays_stock(kind)
-    refusals = reasons or [Refusal(f"{name} was left stock", "call fuse_attention last")]
-    obstacles = tuple(Obstacle.of("fused", refusal) for refusal in refusals)
-    drops_the_mask = conversion.drops_the_mask(kind)
-    form = "none: Praxis's own kernel is not given it" if drops_the_mask else "the class's own"
-    return Layers((), name, "stock", form, "", "", obstacles, drops_the_mask)
+        refusals = conversion.why_it_stays_stock(layer_class)
+    if not refusals:
+        refusals = [Refusal(f"{name} was left stock", "call fuse_attention last")]
+    drops_the_mask = conversion.drops_the_mask(layer_class)
+    return Layers(
+        paths=(),
+        layer_class=name,
+        backend="stock",
+        form="none: Praxis's own kernel is not given it" if drops_the_mask else "the class's own",
+        shape="",
+        route="",
+        declined=tuple(Obstacle.from_refusal("fused", refusal) for refusal in refusals),
+        drops_the_mask=drops_the_mask,
+    )

@@ -1,4 +1,4 @@
-"""Will this model get a fused kernel on that chip, will it fit, and what will it gain?"""
+"""Works out which kernels a model would get on a chip, whether it would fit, and what it gains."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -26,13 +26,15 @@ class StepMemory:
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
+    """The report of `explain`. The fields that have defaults are filled in as they become known."""
+
     experiment: str
     target: str
     mesh: dict[str, int]  # empty under pmap, where all figures are one device's
     batch_size: int
     seq_len: int
     trains: bool  # if not, the layers and the memory are those of its evaluation
-    converted: bool
+    converted: bool  # whether it shows a fused copy of the experiment, and not the one as written
     layers: tuple[Layers, ...]
     linear: bool  # whether that attention takes memory linear in length
     not_linear: tuple[str, ...]  # why not
@@ -64,133 +66,174 @@ def explain(
     """Traces, and for its memory compiles, the experiment's training step for its own mesh.
 
     For an experiment that has no training data, it takes the step of evaluation.
-    `show` gets the name of each field that has just been filled in, and the report so far.
+
+    Args:
+      experiment: A Pax experiment.
+      target: The name of the chip, which need not be here.
+      fuse: Whether to fuse the experiment first, as `train --fuse` does.
+      backend: A backend to force on every fused layer.
+      require: A layer that gets none of these backends is a failure.
+      require_linear: Whether memory that is not linear in length is a failure.
+      batch_size: Overrides the rows in the batch.
+      seq_len: Overrides the tokens in a row.
+      document_length: The tokens in each document of a packed row, for the gain.
+      with_memory: Whether to compile. If not, the report has no memory and no gain.
+      say: Reports progress.
+      show: Gets the name of each field that has just been filled in, and the report so far.
     """
     if fuse:
-        job.fuse_as_it_launches(experiment)
-    config = job.read(experiment)
-    with compile_target(target, config.device_count) as devices:
-        with census.taking() as seen:
-            tasks = job.variants_of(config, backend)
-            specs = batches.specs(config, batch_size=batch_size, seq_len=seq_len)
-            kind = "training" if config.trains else "evaluation"
-            say(f"Tracing the {kind} step for {len(devices)} × {target}")
+        job.fuse_experiment(experiment)
+    pax_job = job.read(experiment)
+    with compile_target(target, pax_job.device_count) as devices:
+        with census.recording() as seen:
+            tasks = job.task_variants(pax_job, backend)
+            specs = batches.specs(pax_job, batch_size=batch_size, seq_len=seq_len)
+            step_kind = "training" if pax_job.trains else "evaluation"
+            say(f"Tracing the {step_kind} step for {len(devices)} × {target}")
             with batches.explaining_missing_fields():
-                fused_step = train_step.lower(config, tasks.fused, specs, devices)
+                fused_step = train_step.lower(pax_job, tasks.fused, specs, devices)
         layers = seen.layers()
         if not layers:
-            raise ValueError(f"{config.name} has no attention layer, so nothing can be fused.")
-        reasons = tuple(_why_not_linear(seen, layers, fused_step))
+            raise ValueError(f"{pax_job.name} has no attention layer, so nothing can be fused.")
+        not_linear = tuple(_why_not_linear(seen, layers, fused_step))
         rows, tokens = batches.extent(specs)
         report = Explanation(
-            experiment=config.name,
+            experiment=pax_job.name,
             target=target,
-            mesh=config.mesh,
+            mesh=pax_job.mesh,
             batch_size=rows,
             seq_len=tokens,
-            trains=config.trains,
+            trains=pax_job.trains,
             converted=fuse or tasks.converted,
             layers=layers,
-            linear=not reasons,
-            not_linear=reasons,
+            linear=not not_linear,
+            not_linear=not_linear,
         )
         show("layers", report)
 
         say("Tracing the decoding, if there is any")
-        decoded, notes = decoding.layers(config, tasks.fused, specs, devices)
-        show("decoding", report := dataclasses.replace(report, decoding=decoded))
+        decoding_layers, notes = decoding.describe_layers(pax_job, tasks.fused, specs, devices)
+        report = dataclasses.replace(report, decoding=decoding_layers)
+        show("decoding", report)
 
         capacity = chips.memory_limit_gib(target)
         if with_memory:
             say("Compiling the fused step")
-            fused, fused_text = train_step.compiled(fused_step, capacity)
+            fused_memory, fused_text = train_step.compiled(fused_step, capacity)
             say("Compiling the stock step")
-            stock_step = train_step.lower(config, tasks.stock, specs, devices)
-            stock, stock_text = train_step.compiled(stock_step, capacity)
-            memory = StepMemory(capacity, stock, fused, tuple(_left_out(config)))
-            show("memory", report := dataclasses.replace(report, memory=memory))
-            if config.trains and target in chips.GPUS and stock_text and fused_text:
-                problems = [one.problem for one in seen.choices.values() if one.is_fused]
-                found = gain.of(
-                    stock_text, fused_text, problems, chips.GPUS[target], document_length
-                )
-                show("gain", report := _with_gain(report, memory, found))
+            stock_step = train_step.lower(pax_job, tasks.stock, specs, devices)
+            stock_memory, stock_text = train_step.compiled(stock_step, capacity)
+            memory = StepMemory(capacity, stock_memory, fused_memory, tuple(_not_counted(pax_job)))
+            report = dataclasses.replace(report, memory=memory)
+            show("memory", report)
+
+            if pax_job.trains and target in chips.GPUS and stock_text and fused_text:
+                problems = [choice.problem for choice in seen.choices.values() if choice.is_fused]
+                gpu = chips.GPUS[target]
+                best_case = gain.best_case(stock_text, fused_text, problems, gpu, document_length)
+                report = _with_gain(report, memory, best_case)
+                show("gain", report)
             else:
                 notes.append("The gain is counted only for a GPU, if both training steps compile.")
-        if with_memory and decoded:
+
+        if with_memory and decoding_layers:
             say("Compiling a step of decoding")
-            sides = tasks.stock, tasks.fused
-            steps = [decoding.lower_step(config, task, specs, devices) for task in sides]
-            if why_not := [one for one in steps if isinstance(one, str)]:
-                notes.append(why_not[0])
+            memory_or_note = _decoding_memory(pax_job, tasks, specs, devices, capacity)
+            if isinstance(memory_or_note, str):
+                notes.append(memory_or_note)
             else:
-                stock, fused = (train_step.compiled(one, capacity)[0] for one in steps)
-                memory = StepMemory(capacity, stock, fused, ("the prefill",))
-                show(
-                    "decoding_memory", report := dataclasses.replace(report, decoding_memory=memory)
-                )
+                report = dataclasses.replace(report, decoding_memory=memory_or_note)
+                show("decoding_memory", report)
+
     if tasks.converted:
-        failures = list(_misses_of_an_unfused_job(config, require, require_linear))
+        failures = list(_unmet_by_an_unfused_job(pax_job, require, require_linear))
     else:
-        failures = list(_misses(report, require, require_linear))
-    failures += _does_not_fit(report.memory)
-    tuned = dict.fromkeys(filter(None, (one.route.tuned.notice for one in seen.choices.values())))
-    notes = [*tasks.notes, *_dropped_masks(layers), *tuned, *seen.warnings, *notes]
+        failures = list(_unmet_requirements(report, require, require_linear))
+    failures += _memory_failures(report.memory)
+    notes = [*tasks.notes, *_dropped_masks(layers), *_tuning_notices(seen), *seen.warnings, *notes]
     return dataclasses.replace(report, notes=tuple(notes), failures=tuple(failures))
 
 
-def _with_gain(report: Explanation, memory: StepMemory, found: Gain) -> Explanation:
-    sizes, steps = (
-        Room(report.batch_size, report.seq_len),
-        {"stock": memory.stock, "fused": memory.fused},
-    )
+def _decoding_memory(
+    pax_job: job.Job, tasks: job.Variants, specs: Any, devices: Sequence[Any], capacity_gib: float
+) -> StepMemory | str:
+    """Returns the memory of a step of decoding, or a note that says why it is not known."""
+    stock_step = decoding.lower_step(pax_job, tasks.stock, specs, devices)
+    fused_step = decoding.lower_step(pax_job, tasks.fused, specs, devices)
+    for step in (stock_step, fused_step):
+        if isinstance(step, str):
+            return step
+    stock_memory, _ = train_step.compiled(stock_step, capacity_gib)
+    fused_memory, _ = train_step.compiled(fused_step, capacity_gib)
+    return StepMemory(capacity_gib, stock_memory, fused_memory, leaves_out=("the prefill",))
+
+
+def _with_gain(report: Explanation, memory: StepMemory, best_case: Gain) -> Explanation:
+    """Adds the gain to the report and, if memory is linear, the largest sizes that would fit."""
+    current_sizes = Room(report.batch_size, report.seq_len)
     room = {
-        name: gain.room(one, memory.fused, memory.capacity_gib, sizes)
-        for name, one in steps.items()
+        "stock": gain.room(memory.stock, memory.fused, memory.capacity_gib, current_sizes),
+        "fused": gain.room(memory.fused, memory.fused, memory.capacity_gib, current_sizes),
     }
     return dataclasses.replace(
         report,
-        gain=found,
-        best_case_speedup=found.best_case_speedup,
+        gain=best_case,
+        best_case_speedup=best_case.best_case_speedup,
         room=room if report.linear else None,
     )
 
 
 def _why_not_linear(seen: census.Census, layers: Sequence[Layers], step: Any) -> Iterator[str]:
+    """Yields each reason why the lowered step's attention takes memory quadratic in length."""
     # A template that stays stock is reported below, and only if a layer is built from it.
-    yield from (one.reason for one in seen.not_linear if not one.is_about_a_template)
+    yield from (cause.reason for cause in seen.not_linear if not cause.is_about_a_template)
+
     for kind in linearity.arrays_read(step):
         yield f"Some code reads the {kind.replace('_', ' ')}, so the step builds that T×S array."
+
     for group in layers:
         if group.backend == "stock" and not group.drops_the_mask:
-            why = [one for one in group.declined if one.backend in ("fused", "blockwise")]
-            reasons = "; also, ".join(f"{one.reason}; {one.remedy}" for one in why)
-            yield f"{group.paths[0]} builds T×S logits, since {reasons or 'its backend is stock'}."
-    on_cudnn = [one for one in seen.choices.values() if one.backend == "cudnn"]
-    if any(workspace.is_quadratic(one.problem.target.capability) for one in on_cudnn):
+            reasons = [
+                f"{obstacle.reason}; {obstacle.remedy}"
+                for obstacle in group.declined
+                if obstacle.backend in ("fused", "blockwise")
+            ]
+            why = "; also, ".join(reasons) if reasons else "its backend is stock"
+            yield f"{group.paths[0]} builds T×S logits, since {why}."
+
+    on_cudnn = [choice.problem for choice in seen.choices.values() if choice.backend == "cudnn"]
+    if any(workspace.is_quadratic(problem.target.capability) for problem in on_cudnn):
         yield "Under XLA's determinism flags, cuDNN's workspace is T×S. Use backend='triton'."
 
 
-def _left_out(config: job.Job) -> Iterator[str]:
-    if not config.mesh:
+def _not_counted(pax_job: job.Job) -> Iterator[str]:
+    """Yields each use of memory that the compiled step's figures leave out."""
+    if not pax_job.mesh:
         yield "pmap's sum of gradients over devices"
-    if config.device_count > 1 or not config.mesh:
+    if pax_job.device_count > 1 or not pax_job.mesh:
         yield "the collective library's buffers"
     yield "the runtime's own memory and fragmentation"
     yield "the job's other programs, such as those for initialization and decoding"
 
 
 def _dropped_masks(layers: Sequence[Layers]) -> Iterator[str]:
+    """Yields a note for each group of layers whose kernel is not given the mask."""
     for group in layers:
         if group.drops_the_mask:
             obstacle = group.declined[0]
             yield f"{obstacle.reason}. To mend that, {obstacle.remedy}."
 
 
-def _misses(
+def _tuning_notices(seen: census.Census) -> list[str]:
+    """Returns what tuning files have changed, with each notice once."""
+    notices = (choice.route.tuned.notice for choice in seen.choices.values())
+    return list(dict.fromkeys(notice for notice in notices if notice))
+
+
+def _unmet_requirements(
     report: Explanation, require: Sequence[str] | None, require_linear: bool
 ) -> Iterator[str]:
-    """Each way in which the job falls short of `--require` and `--require-linear`."""
+    """Yields each way in which the job falls short of `--require` and `--require-linear`."""
     for group in report.layers:
         if require and group.backend not in require:
             yield (
@@ -201,11 +244,14 @@ def _misses(
         yield "Memory is not linear in length."
 
 
-def _misses_of_an_unfused_job(
-    config: job.Job, require: Sequence[str] | None, require_linear: bool
+def _unmet_by_an_unfused_job(
+    pax_job: job.Job, require: Sequence[str] | None, require_linear: bool
 ) -> Iterator[str]:
-    """The report shows such a job converted, but it would run on stock attention."""
-    cause = f"{config.name} is not fused as it stands"
+    """Yields the requirements that a job fails because, as it stands, it runs on stock attention.
+
+    The report shows such a job converted, so its layers cannot be used to judge it.
+    """
+    cause = f"{pax_job.name} is not fused as it stands"
     remedy = "Fuse it, or pass --fuse to ask about the converted job."
     if require and "stock" not in require:
         yield f"{cause}, so every layer gets stock, not {' or '.join(require)}. {remedy}"
@@ -213,7 +259,8 @@ def _misses_of_an_unfused_job(
         yield f"{cause}, so its memory is not linear in length. {remedy}"
 
 
-def _does_not_fit(memory: StepMemory | None) -> Iterator[str]:
+def _memory_failures(memory: StepMemory | None) -> Iterator[str]:
+    """Yields a failure if the fused step does not compile, or does not fit."""
     if memory and memory.fused.error:
         yield f"The fused step does not compile: {memory.fused.error}"
     elif memory and not memory.fused.fits:

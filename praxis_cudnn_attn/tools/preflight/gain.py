@@ -19,7 +19,7 @@ from praxis_cudnn_attn.tools.work import Work
 
 @dataclasses.dataclass(frozen=True)
 class Gain:
-    """The work is that of one device."""
+    """The work of a training step on one device, and the most that fusing could gain."""
 
     document_length: int | None  # None unless the rows are packed
     stock_attention: Work
@@ -31,51 +31,99 @@ class Gain:
 
 @dataclasses.dataclass(frozen=True)
 class Room:
-    """About the most that would fit, if only one of the two grew."""
+    """A batch size and a row length. From `room`, each is the most that fits if only it grows."""
 
     batch_size: int
     seq_len: int
 
 
-def of(stock: str, fused: str, problems: list[Problem], gpu: Gpu, document_length: int) -> Gain:
-    """Stock's attention is whatever its program does beyond the fused one's other work."""
-    kernels, rest = work.count(fused, gpu)
-    whole = work.count(stock, gpu).rest
-    attention = Work(*(max(one, 0) for one in dataclasses.astuple(whole + rest * -1)))
-    flops = attention.flops * _visible_share(problems, document_length)
-    bits = min((8 * one.dtype.itemsize for one in problems), default=16)
-    best = Work(flops, kernels.bytes, flops / gpu.flops_a_second(bits))
+def best_case(
+    stock_text: str, fused_text: str, problems: list[Problem], gpu: Gpu, document_length: int
+) -> Gain:
+    """Counts the most that fusing could gain.
 
-    def seconds(one: Work) -> tuple[float, float]:
-        return one.product_seconds, one.bytes / (gpu.bandwidth_gb * 1e9)
+    Stock's attention is taken to be whatever its program does beyond the fused one's other work.
 
-    before, after, others = sum(seconds(attention)), max(seconds(best)), max(seconds(rest))
-    share, speedup = before / (before + others), (before + others) / (after + others)
-    is_packed = any(one.mask.segment_ids is not None for one in problems)
-    length = document_length if is_packed else None
-    return Gain(length, attention, best, rest, round(share, 3), round(speedup, 3))
+    Args:
+      stock_text: The compiled stock step.
+      fused_text: The compiled fused step.
+      problems: The fused step's attention calls.
+      gpu: The chip, whose peak rates turn work into time.
+      document_length: The tokens in each document of a packed row.
+    """
+    kernels, rest = work.count(fused_text, gpu)
+    stock_step = work.count(stock_text, gpu).rest
+    difference = stock_step + rest * -1
+    stock_attention = Work(*(max(figure, 0) for figure in dataclasses.astuple(difference)))
+
+    flops = stock_attention.flops * _visible_share(problems, document_length)
+    bits = min((8 * problem.dtype.itemsize for problem in problems), default=16)
+    product_seconds = flops / gpu.flops_a_second(bits)
+    fused_attention = Work(flops=flops, bytes=kernels.bytes, product_seconds=product_seconds)
+
+    def memory_seconds(part: Work) -> float:
+        return part.bytes / (gpu.bandwidth_gb * 1e9)
+
+    stock_seconds = stock_attention.product_seconds + memory_seconds(stock_attention)
+    fused_seconds = max(fused_attention.product_seconds, memory_seconds(fused_attention))
+    rest_seconds = max(rest.product_seconds, memory_seconds(rest))
+    stock_step_seconds = stock_seconds + rest_seconds
+    fused_step_seconds = fused_seconds + rest_seconds
+
+    is_packed = any(problem.mask.segment_ids is not None for problem in problems)
+    return Gain(
+        document_length=document_length if is_packed else None,
+        stock_attention=stock_attention,
+        fused_attention=fused_attention,
+        rest=rest,
+        attention_share=round(stock_seconds / stock_step_seconds, 3),
+        best_case_speedup=round(stock_step_seconds / fused_step_seconds, 3),
+    )
 
 
 def _visible_share(problems: Iterable[Problem], document_length: int) -> float:
+    """Returns the share of the logits that the masks allow, with each call weighted by its work."""
     visible = total = 0.0
-    for one in problems:
-        is_packed = one.mask.segment_ids is not None
-        length = min(document_length, one.kv_len) if is_packed else one.kv_len
-        left, right = (length if side is None else side for side in one.mask.window or (None, None))
-        place = np.arange(length)
-        keys = (
-            1 + np.minimum(place, left) + np.minimum(place[::-1], 0 if one.mask.causal else right)
-        )
-        weight = one.batch * one.heads * one.q_len * one.head_dim
-        visible, total = visible + weight * float(keys.mean()), total + weight * one.kv_len
+    for problem in problems:
+        weight = problem.batch * problem.heads * problem.q_len * problem.head_dim
+        visible += weight * _mean_visible_keys(problem, document_length)
+        total += weight * problem.kv_len
     return visible / total if total else 1.0
 
 
+def _mean_visible_keys(problem: Problem, document_length: int) -> float:
+    """Returns how many keys a query sees on average, given its document, window and causality."""
+    mask = problem.mask
+    is_packed = mask.segment_ids is not None
+    length = min(document_length, problem.kv_len) if is_packed else problem.kv_len
+    left, right = (length if side is None else side for side in mask.window or (None, None))
+    if mask.causal:
+        right = 0
+    positions = np.arange(length)
+    earlier_keys = np.minimum(positions, left)
+    later_keys = np.minimum(positions[::-1], right)
+    return float((1 + earlier_keys + later_keys).mean())
+
+
 def room(step: Memory, fused: Memory, capacity_gib: float, sizes: Room) -> Room | None:
-    """Takes the fused step's temporary memory as linear in length, and any more as quadratic."""
+    """Extrapolates how far a step's batch or rows could grow. Returns None if a figure is missing.
+
+    The fused step's temporary memory is taken to be linear in length, and any more quadratic.
+
+    Args:
+      step: The memory of the step in question, which is the stock or the fused one.
+      fused: The memory of the fused step.
+      capacity_gib: The memory of one device.
+      sizes: The sizes for which both were compiled.
+    """
     if not (step.temporary_gib and step.state_gib and fused.temporary_gib):
         return None
     free = max(capacity_gib - step.state_gib, 0)
-    linear, quadratic = fused.temporary_gib, max(step.temporary_gib - fused.temporary_gib, 0)
-    longer = 2 * free / (linear + math.sqrt(linear**2 + 4 * quadratic * free))
-    return Room(int(sizes.batch_size * free / step.temporary_gib), int(sizes.seq_len * longer))
+    linear = fused.temporary_gib
+    quadratic = max(step.temporary_gib - fused.temporary_gib, 0)
+    # This solves `quadratic * growth**2 + linear * growth == free`, even if `quadratic` is 0.
+    growth = 2 * free / (linear + math.sqrt(linear**2 + 4 * quadratic * free))
+    return Room(
+        batch_size=int(sizes.batch_size * free / step.temporary_gib),
+        seq_len=int(sizes.seq_len * growth),
+    )

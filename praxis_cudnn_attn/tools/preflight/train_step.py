@@ -31,11 +31,12 @@ class Memory:
 
 
 def lower(job: Job, task_config: Any, specs: Any, devices: Sequence[Any]) -> Any:
-    """The training step, or for a job that does not train, the step of evaluation."""
-    task, is_eval = pax_fiddle.instantiate(task_config), not job.trains
+    """Lowers the training step, or for a job that does not train, the step of evaluation."""
+    task = pax_fiddle.instantiate(task_config)
+    is_eval = not job.trains
     if job.mesh:
-        return _under_pjit(task, specs, job.arrange(devices), is_eval)
-    return _on_one_device(task, specs, devices[0], is_eval)
+        return _lower_under_pjit(task, specs, job.arrange(devices), is_eval)
+    return _lower_for_one_device(task, specs, devices[0], is_eval)
 
 
 def _step_function(is_eval: bool) -> Any:
@@ -45,26 +46,33 @@ def _step_function(is_eval: bool) -> Any:
 
 
 def compiled(lowered: Any, capacity_gib: float) -> tuple[Memory, str]:
-    """Its memory, and its text, which is empty if it does not compile."""
+    """Compiles a step, and returns its memory and its text. The text is empty if XLA refuses it."""
     try:
         program = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
         # XLA refuses some programs that it can see will not fit.
         return Memory(None, None, None, fits=False, error=str(error).splitlines()[0]), ""
     sizes = hlo.memory(program)
-    state, temporary, total, workspace = (
-        round(size / GIB, 4) for size in (sizes.total - sizes.temporary, *sizes)
+    memory = Memory(
+        state_gib=_in_gib(sizes.total - sizes.temporary),
+        temporary_gib=_in_gib(sizes.temporary),
+        total_gib=_in_gib(sizes.total),
+        fits=sizes.total <= capacity_gib * GIB,
+        workspace_gib=_in_gib(sizes.workspace),
     )
-    fits = sizes.total <= capacity_gib * GIB
-    return Memory(state, temporary, total, fits, workspace_gib=workspace), program.as_text()
+    return memory, program.as_text()
 
 
-def _under_pjit(task: Any, specs: Any, mesh: jax.sharding.Mesh, is_eval: bool) -> Any:
+def _in_gib(size: int) -> float:
+    return round(size / GIB, 4)
+
+
+def _lower_under_pjit(task: Any, specs: Any, mesh: jax.sharding.Mesh, is_eval: bool) -> Any:
     # Paxml pads the batch until the devices divide it, and cuts it again inside the step.
-    rows = batches.extent(specs)[0]
+    rows, _ = batches.extent(specs)
+    padded_rows = rows + (-rows % mesh.size)
     padded = jax.tree.map(
-        lambda spec: jax.ShapeDtypeStruct((rows + -rows % mesh.size, *spec.shape[1:]), spec.dtype),
-        specs,
+        lambda spec: jax.ShapeDtypeStruct((padded_rows, *spec.shape[1:]), spec.dtype), specs
     )
     partitioner = partitioning.PjitPartitioner(
         init_is_eval=is_eval, reshard_inputs=False, task=task, device_mesh=mesh.devices
@@ -77,7 +85,8 @@ def _under_pjit(task: Any, specs: Any, mesh: jax.sharding.Mesh, is_eval: bool) -
     return step.lower(state, _KEY, padded, unpadded)
 
 
-def _on_one_device(task: Any, specs: Any, device: Any, is_eval: bool) -> Any:
+def _lower_for_one_device(task: Any, specs: Any, device: Any, is_eval: bool) -> Any:
+    """Lowers one device's step of a job that runs under pmap, without the sum over devices."""
     metadata = trainer_lib.create_train_state_metadata(
         task, specs, discard_opt_states=is_eval, do_eval=is_eval
     )
@@ -87,6 +96,6 @@ def _on_one_device(task: Any, specs: Any, device: Any, is_eval: bool) -> Any:
             task, state, key, batch, task.model.fprop_dtype, metadata.var_weight_hparams
         )
 
-    placed = NamedSharding(Mesh([device], ("only",)), PartitionSpec())
-    jitted = jax.jit(step, in_shardings=placed, donate_argnums=() if is_eval else 0)
+    on_device = NamedSharding(Mesh([device], ("only",)), PartitionSpec())
+    jitted = jax.jit(step, in_shardings=on_device, donate_argnums=() if is_eval else 0)
     return jitted.lower(metadata.padded_global_shapes, _KEY, specs)

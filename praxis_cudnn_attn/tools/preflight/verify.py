@@ -1,4 +1,4 @@
-"""Is the fused model the same model, on the job's own batches?"""
+"""Checks that the fused model is the same model as the stock one, on the job's own batches."""
 
 import contextlib
 import dataclasses
@@ -26,16 +26,18 @@ _SHARPENED = (
 
 @dataclasses.dataclass(frozen=True)
 class Verification:
+    """The report of `verify`."""
+
     experiment: str
     target: str
     dtype: str
-    weights: str
+    weights: str  # the checkpoint's path, or "new"
     batches: int
     batch_size: int
     seq_len: int
     passed: bool
     worst: str  # the variable whose gradient is furthest past, or nearest to, its limit
-    losses: dict[str, float | None]
+    losses: dict[str, float | None]  # of each model, or None where it is not finite
     loss: Comparison
     gradients: tuple[Comparison, ...]  # the worst first
     repeats: tuple[Repeat, ...]
@@ -53,54 +55,60 @@ def verify(
     batch_size: int | None = None,
     say: Say = lambda _: None,
 ) -> Verification:
-    """Compares the loss and gradients of the fused and the stock model with float32's."""
-    saved = None if checkpoint_path is None else find_checkpoint(checkpoint_path)
-    config = job.read(experiment)
-    mesh = _local_mesh(config)
+    """Compares the loss and gradients of the fused and the stock model with float32's.
+
+    Args:
+      experiment: A Pax experiment.
+      backend: A backend to force on every fused layer.
+      checkpoint_path: Where to find the weights. If it is None, new ones are made.
+      batch_count: How many of the first training batches to compare on.
+      batch_size: Overrides the rows in each batch.
+      say: Reports progress.
+    """
+    checkpoint = None if checkpoint_path is None else find_checkpoint(checkpoint_path)
+    pax_job = job.read(experiment)
+    mesh = _local_mesh(pax_job)
     with mesh or contextlib.nullcontext():
-        with census.taking() as seen:
-            tasks = job.variants_of(config, backend)
+        with census.recording() as seen:
+            tasks = job.task_variants(pax_job, backend)
             if tasks.fused == tasks.stock and not fused_layers(tasks.fused):
                 raise ValueError(
-                    f"{config.name} has no attention that is or can be fused, so there is nothing "
+                    f"{pax_job.name} has no attention that is or can be fused, so there is nothing "
                     "to compare. `explain` lists its layers."
                 )
             say("Reading the batches")
-            data = batches.first(config, batch_count, batch_size)
+            data = batches.read_first(pax_job, batch_count, batch_size)
             say("Tracing the models")
+            comparisons = _trace_models(pax_job, tasks, data[0])
+        say("Restoring the weights" if checkpoint else "Making new weights")
+        weight_sets = _weight_sets(comparisons[0], checkpoint, mesh, data[0])
+        outcomes = _compare_all(comparisons, weight_sets, data, say)
+    losses = outcomes[0].losses
+    results = measure.worst_of([outcome.results for outcome in outcomes])
+    attempts = max(outcome.attempts for outcome in outcomes)
 
-            def build(task: Any, precision: str | None, is_reference: bool) -> Model:
-                return Model(task, data[0], precision=precision, is_reference=is_reference)
-
-            comparisons = measure.Models.of(
-                tasks.fused, tasks.stock, config.task.model.fprop_dtype, build
-            )
-            dtype = comparisons[0].dtype
-            for models in comparisons:
-                models.fused.trace()
-        say("Restoring the weights" if saved else "Making new weights")
-        weights = _weights(comparisons[0], saved, mesh, data[0])
-        versions = [models.map(lambda model: model.loss_and_gradients) for models in comparisons]
-        runs = [measure.compare(each, one, data, say) for one in weights for each in versions]
-    losses = runs[0].losses
-    results = measure.worst_of([run.results for run in runs])
-    attempts = max(run.attempts for run in runs)
     say("Repeating a long backward pass")
     repeated = tuple(repeats.of(seen.choices.values()))
-    gradients = sorted((c for c in results.values() if c.name != LOSS), key=lambda c: -c.excess)
-    layers, passed = seen.layers(), measure.passes(results) and all(one.passed for one in repeated)
-    notes = [*tasks.notes, *_notes(config, mesh, dtype, len(comparisons))]
-    if not saved:
+
+    gradients = [result for result in results.values() if result.name != LOSS]
+    gradients.sort(key=lambda result: -result.excess)
+    layers = seen.layers()
+    passed = measure.passes(results) and all(repeat.passed for repeat in repeated)
+    dtype = comparisons[0].dtype
+    notes = [*tasks.notes, *_notes(pax_job, mesh, dtype, precisions=len(comparisons))]
+    if not checkpoint:
         notes.append(_SHARPENED)
     if attempts > 1:
         notes.append(f"Each row is its best of {attempts} attempts, with the weights nudged.")
+    rows, tokens = batches.extent(data[0])
     return Verification(
-        config.name,
-        str(current_target()),
-        str(dtype),
-        str(saved or "new"),
-        len(data),
-        *batches.extent(data[0]),
+        experiment=pax_job.name,
+        target=str(current_target()),
+        dtype=str(dtype),
+        weights=str(checkpoint) if checkpoint else "new",
+        batches=len(data),
+        batch_size=rows,
+        seq_len=tokens,
         passed=passed,
         worst=gradients[0].name,
         losses=losses,
@@ -118,35 +126,68 @@ def verify(
     )
 
 
-def _weights(models: measure.Models[Model], saved: Any, mesh: Any, batch: Any) -> list[Any]:
-    """The checkpoint's variables, or else new ones for each size of logits."""
+def _trace_models(pax_job: job.Job, tasks: job.Variants, batch: Any) -> list[measure.Models[Model]]:
+    """Builds the float32, stock and fused models for each precision, and traces the fused ones."""
+
+    def build(task: Any, precision: str | None, is_reference: bool) -> Model:
+        return Model(task, batch, precision=precision, is_reference=is_reference)
+
+    comparisons = measure.Models.of(tasks.fused, tasks.stock, pax_job.task.model.fprop_dtype, build)
+    for models in comparisons:
+        models.fused.trace()
+    return comparisons
+
+
+def _compare_all(
+    comparisons: Sequence[measure.Models[Model]],
+    weight_sets: Sequence[Any],
+    data: Sequence[Any],
+    say: Say,
+) -> list[measure.Outcome]:
+    """Compares the models at each precision, with each set of weights."""
+    functions = [models.map(lambda model: model.loss_and_gradients) for models in comparisons]
+    return [
+        measure.compare(three_functions, weights, data, say)
+        for weights in weight_sets
+        for three_functions in functions
+    ]
+
+
+def _weight_sets(
+    models: measure.Models[Model], checkpoint: Any, mesh: Any, batch: Any
+) -> list[Any]:
+    """Returns the checkpoint's variables, or else a set of new ones for each size of logits."""
     stock, float32 = models.stock, models.float32
-    if saved:
-        return [stock.unpadded(restore_checkpoint(saved, stock.metadata, mesh))]
+    if checkpoint:
+        return [stock.unpadded(restore_checkpoint(checkpoint, stock.metadata, mesh))]
     run = functools.partial(float32.loss_and_gradients, batch=batch)
     paths = models.fused.survey.first_of_each_kind()
     return sharpening.sharpened(stock.new_variables(), paths, float32.survey, run).sets
 
 
-def _local_mesh(config: job.Job) -> jax.sharding.Mesh | None:
-    here = jax.local_devices()
-    fits = config.mesh and config.device_count <= len(here)
-    return config.arrange(here[: config.device_count]) if fits else None
+def _local_mesh(pax_job: job.Job) -> jax.sharding.Mesh | None:
+    """Returns the job's mesh on this host, or None if it has none or there are too few devices."""
+    devices = jax.local_devices()
+    if not pax_job.mesh or pax_job.device_count > len(devices):
+        return None
+    return pax_job.arrange(devices[: pax_job.device_count])
 
 
-def _notes(config: job.Job, mesh: Any, dtype: Any, precisions: int) -> Iterator[str]:
-    if config.mesh and not mesh:
+def _notes(pax_job: job.Job, mesh: Any, dtype: Any, precisions: int) -> Iterator[str]:
+    """Yields remarks on how the comparison was made."""
+    if pax_job.mesh and not mesh:
         yield (
-            f"The mesh has {config.device_count} devices and this host has "
+            f"The mesh has {pax_job.device_count} devices and this host has "
             f"{jax.local_device_count()}, so the model ran on one, and its sharding is not checked."
         )
     if precisions > 1:
         yield "The model ran at full precision, and then in TF32 with the limits of a 16-bit one."
-    if dtype != config.task.model.fprop_dtype:
+    if dtype != pax_job.task.model.fprop_dtype:
         yield f"attention_dtype is 16-bit, so the limit comes from the stock model in {dtype}."
 
 
 def _warnings(layers: Sequence[Layers], losses: dict[str, Any], passed: bool) -> Iterator[str]:
+    """Yields reasons why the verdict may say less than it seems to."""
     if passed and all(group.backend == "stock" for group in layers):
         yield (
             "Every layer ran on stock attention here, so no fused kernel was compared. Run on the "

@@ -1,6 +1,9 @@
 """The logic of `tune`. Only `capture`, which reads an experiment, needs Pax.
 
-`tuner` takes each of the `calls` through the backends and the `candidates` for tiles, with `trials`
-that check and time them. What it learns are `findings`, from which come the `output` and the
-`advice`.
+calls     the attention calls to tune, and those of a benchmark's workload
+capture   finds an experiment's calls, with the masks of its own batches
+tuner     decides which backend or tiling to try next
+trials    checks one of those against float32, and times it
+findings  what has been learnt so far
+output    the tuning file and the recommendation
 """

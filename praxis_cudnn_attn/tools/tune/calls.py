@@ -19,14 +19,17 @@ EMULATED_TOKENS = 256
 
 @dataclasses.dataclass
 class Calls:
-    """Layers that pose the same problem."""
+    """The calls of layers that pose the same problem, with the masks of real batches."""
 
     paths: list[str]
     choice: Choice
     masks: list[Mask]  # for each batch, the first device's
 
     def on(self, backend: str, tuned: Tuned | None = None) -> Choice:
-        """The choice under this name of a backend. It raises `BackendError` if there is none."""
+        """Returns the choice that naming this backend gives, or raises `BackendError`.
+
+        If `tuned` is given, it replaces the tiles and the order of backends that are in force.
+        """
         problem = self.choice.problem
         options = dataclasses.replace(problem.options, backend=backend)
         problem = dataclasses.replace(problem, options=options)
@@ -34,40 +37,47 @@ class Calls:
 
 
 def of_workload(workload: Workload) -> Calls:
-    """The workload's attention alone, whatever its scope."""
+    """Returns the call of a workload's attention alone, whatever its scope."""
     if workload.devices > 1:
         raise ValueError(
             f"Expected a workload for one device, got {workload.name}, for {workload.devices}. "
             "Name one with the length of a device's share, or an experiment with --exp."
         )
-    batch, heads, lengths = workload.batch, workload.heads, (workload.q_len, workload.tokens)
-    # With no ids, a tuning file can tell these rows from packed ones.
-    mask = Mask(causal=True)
-    if workload.scope == "decode":
-        mask = workload.cache_mask(workload.cache_lengths())
-    elif not workload.only_causal:
-        mask = workload.mask(*(jnp.asarray(workload.segment_ids(size)) for size in lengths))
-    query = batch, workload.q_len, heads, workload.head_dim
-    key = batch, workload.tokens, workload.kv_heads or heads, workload.head_dim
-    shapes = [query, key, key, *[(1, heads, *lengths)] * (workload.pattern == "bias")]
+    batch, heads, q_len, kv_len = workload.batch, workload.heads, workload.q_len, workload.tokens
+    mask = _workload_mask(workload)
+    query_shape = (batch, q_len, heads, workload.head_dim)
+    key_shape = (batch, kv_len, workload.kv_heads or heads, workload.head_dim)
+    shapes = [query_shape, key_shape, key_shape]
+    if workload.pattern == "bias":
+        shapes.append((1, heads, q_len, kv_len))
 
     def attend(*arrays: jax.Array) -> Any:
         if workload.scope == "decode":
-            given: dict[str, Any] = workload.step_arguments(*arrays)
-            given["value_size"] = workload.value_size
+            arguments: dict[str, Any] = workload.step_arguments(*arrays)
+            arguments["value_size"] = workload.value_size
         else:
-            given = dict(zip(("query", "key", "value", "bias"), arrays, strict=False))
-            given["logit_cap"] = workload.logit_cap
-        return dot_product_attention(**given, mask=mask)
+            arguments = dict(zip(("query", "key", "value", "bias"), arrays, strict=False))
+            arguments["logit_cap"] = workload.logit_cap
+        return dot_product_attention(**arguments, mask=mask)
 
     with selection.recording() as choices:
         jax.eval_shape(attend, *(jax.ShapeDtypeStruct(shape, workload.dtype) for shape in shapes))
     (choice,) = choices.values()
-    return Calls([workload.name], choice, [masks.canonical(mask, batch, heads, *lengths)])
+    return Calls([workload.name], choice, [masks.canonical(mask, batch, heads, q_len, kv_len)])
 
 
-def shrunk(calls: Calls) -> Calls:
-    """The start of the first row, with one key head: as much as the emulator runs in a second."""
+def _workload_mask(workload: Workload) -> Mask:
+    if workload.scope == "decode":
+        return workload.cache_mask(workload.cache_lengths())
+    if workload.only_causal:
+        return Mask(causal=True)  # with no ids, a tuning file can tell these rows from packed ones
+    q_ids = jnp.asarray(workload.segment_ids(workload.q_len))
+    kv_ids = jnp.asarray(workload.segment_ids(workload.tokens))
+    return workload.mask(q_ids, kv_ids)
+
+
+def shrink_for_emulator(calls: Calls) -> Calls:
+    """Cuts calls down to what the emulator runs in a second: one key head, and a row's start."""
     whole = calls.choice.problem
     problem = whole.resized(
         batch=1,
@@ -77,10 +87,14 @@ def shrunk(calls: Calls) -> Calls:
         kv_heads=1,
     )
     choice = dataclasses.replace(calls.choice, route=calls.choice.route.with_problem(problem))
-    return Calls(calls.paths, choice, [cropped(calls.masks[0], problem)])
+    return Calls(calls.paths, choice, [crop_mask(calls.masks[0], problem)])
 
 
-def cropped(mask: Mask, problem: Problem) -> Mask:
-    """Its first rows, heads and positions, as many as the problem has."""
+def crop_mask(mask: Mask, problem: Problem) -> Mask:
+    """Returns the mask's first rows, heads and positions, as many as the problem has."""
     sizes = {"b": problem.batch, "n": problem.heads, "t": problem.q_len, "s": problem.kv_len}
-    return masks.map_arrays(mask, lambda array, axes: array[tuple(slice(sizes[a]) for a in axes)])
+
+    def crop(array: Any, axes: str) -> Any:
+        return array[tuple(slice(sizes[axis]) for axis in axes)]
+
+    return masks.map_arrays(mask, crop)

@@ -11,6 +11,8 @@ from praxis_cudnn_attn.tools.tune.calls import Calls
 
 @dataclasses.dataclass
 class BackendRow:
+    """The result of trying one backend on a group of layers."""
+
     layers: list[str]
     backend: str
     reaches: list[str] = dataclasses.field(default_factory=list)  # the kernels, for each batch
@@ -22,6 +24,8 @@ class BackendRow:
 
 @dataclasses.dataclass
 class TilingRow:
+    """The result of trying one tiling for one of the Triton kernel's programs."""
+
     layers: list[str]
     program: str
     tiling: Tiling
@@ -32,40 +36,49 @@ class TilingRow:
 
 @dataclasses.dataclass
 class Finding:
-    """For calls that a tuning file cannot tell apart, and that therefore share its entries."""
+    """The results for calls that a tuning file cannot tell apart, and which share its entries."""
 
-    when: dict[str, Fact]
+    when: dict[str, Fact]  # the facts by which a tuning file knows these calls
     calls: list[Calls]
     backend_rows: list[BackendRow] = dataclasses.field(default_factory=list)
     tiling_rows: list[TilingRow] = dataclasses.field(default_factory=list)
     tilings: Tilings | None = None  # the fastest that gave right results
-    order: Order = ()
+    order: Order = ()  # of the backends, the fastest first
 
     @property
     def layers(self) -> list[str]:
+        """The paths of all of its layers."""
         return [path for calls in self.calls for path in calls.paths]
 
     def milliseconds(self) -> dict[str, float]:
-        """Over all of the layers, for each backend that was timed on all. Later rows count."""
+        """Returns the total time over the layers, for each backend that was timed on all of them.
+
+        If a layer was timed twice on a backend, the later row counts.
+        """
         times: dict[str, dict[str, float]] = collections.defaultdict(dict)
         for row in self.backend_rows:
             if row.milliseconds is not None:
                 times[row.backend] |= dict.fromkeys(row.layers, row.milliseconds)
-        count = len(self.layers)
-        return {name: sum(one.values()) for name, one in times.items() if len(one) == count}
+        return {
+            backend: sum(by_layer.values())
+            for backend, by_layer in times.items()
+            if len(by_layer) == len(self.layers)
+        }
 
 
-def grouped(every: Iterable[Calls]) -> list[Finding]:
+def grouped(all_calls: Iterable[Calls]) -> list[Finding]:
+    """Groups the calls that a tuning file cannot tell apart, into findings with no results yet."""
     findings: dict[object, Finding] = {}
-    for calls in every:
+    for calls in all_calls:
         when = file.facts(calls.choice.problem)
-        findings.setdefault(tuple(when.values()), Finding(when, [])).calls.append(calls)
+        finding = findings.setdefault(tuple(when.values()), Finding(when, calls=[]))
+        finding.calls.append(calls)
     return list(findings.values())
 
 
 def fastest(findings: Sequence[Finding]) -> tuple[str, float] | None:
-    """The backend that every layer can have with the least time over all of them, and that time."""
-    times = [finding.milliseconds() for finding in findings]
-    common = [name for name in times[0] if all(name in one for one in times)]
-    totals = [(name, sum(one[name] for one in times)) for name in common]
+    """Returns the fastest backend of those timed on every layer, if any, and its total time."""
+    all_times = [finding.milliseconds() for finding in findings]
+    common = [name for name in all_times[0] if all(name in times for times in all_times)]
+    totals = [(name, sum(times[name] for times in all_times)) for name in common]
     return min(totals, key=lambda total: total[1], default=None)
