@@ -9,8 +9,8 @@ from praxis.layers import glam
 
 from configs import gpt3
 
-_MORE_THAN_ANY_BATCH_NEEDS = 2**30
-_ROW_OF_A_GROUP = 2048
+_MORE_THAN_ANY_BATCH_NEEDS = 2**30  # so that `min_group_size` alone decides the number of groups
+_ROW_OF_A_GROUP = 2048  # how many tokens of each row a routing group takes, if that divides a row
 
 
 @experiment_registry.register
@@ -21,6 +21,7 @@ class Glam(gpt3.Gpt3Small):
     ICI_MESH_SHAPE = [1, 8, 1]
 
     def task(self) -> Any:
+        """Replaces the dense model with GLaM's, and sets the size of its routing groups."""
         # The mixin converts after this returns, so the new template is fused too.
         task = super().task()
         task.model.lm_tpl = glam.GlamUniTransformerLmHParams(

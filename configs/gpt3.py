@@ -34,6 +34,7 @@ class Gpt3Xl(CudnnAttentionMixin, HelpTextData, model_params.TransformerLmSpmdAd
     CHECKPOINT_POLICY = layers.AutodiffCheckpointType.SAVE_CONTEXT
 
     def task(self) -> Any:
+        """Returns the base class's task, with Adam in the place of Adafactor."""
         task = super().task()
         model_params.set_default_adam(task, self.LEARNING_RATE, self.WEIGHT_DECAY)
         return task

@@ -20,6 +20,7 @@ class Gpt3XlLongContext(gpt3.Gpt3Xl):
     ICI_MESH_SHAPE = None  # turns off the base class's annotations, which have no sequence axis
 
     def task(self) -> Any:
+        """Returns the task, sharded over `MESH`."""
         task = super().task()
         mesh = {"ici_mesh_shape": list(self.MESH.values()), "mesh_axis_names": list(self.MESH)}
         task.model.set(**mesh)

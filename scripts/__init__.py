@@ -1,1 +1,1 @@
-"""Maintenance commands, each behind a `make` target."""
+"""Maintenance commands, which run only in a checkout. Most have a `make` target."""

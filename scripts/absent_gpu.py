@@ -15,7 +15,8 @@ from praxis_cudnn_attn.simulation.chips import Gpu
 
 _DRIVER_USERS = ("libcudnn_graph.so.9", "libcudnn_engines_runtime_compiled.so.9")
 _CUDA_ERROR_STUB_LIBRARY = 34
-# cuDNN loads each kernel that it has compiled. These pretend to, and all others fail.
+# cuDNN loads each kernel that it has compiled. The stub driver's functions for that pretend to
+# succeed, and all its others fail.
 _GIVES_A_HANDLE = re.compile("cuLibraryLoadData|cuLibraryGetKernel|cuKernelGetFunction")
 _SUCCEEDS = re.compile("cuLibraryUnload|cu(Func|Kernel)[GS]etAttribute")
 
@@ -26,13 +27,15 @@ class RefusedError(Exception):
 
 @functools.cache
 def load_stub_driver() -> None:
-    """cuDNN looks up the driver's functions even when it is given the device's properties."""
-    names = {
-        name.decode()
-        for file in _cudnn_files()
-        if file.name in _DRIVER_USERS
-        for name in re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", file.read_bytes())
-    }
+    """Compiles and loads a stand-in for the CUDA driver, with each function that cuDNN names.
+
+    cuDNN looks up the driver's functions even when it is given the device's properties.
+    """
+    names: set[str] = set()
+    for file in _cudnn_files():
+        if file.name in _DRIVER_USERS:
+            symbols = re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", file.read_bytes())
+            names.update(symbol.decode() for symbol in symbols)
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "libcuda.so.1")
         command = ["gcc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", str(library)]
@@ -42,6 +45,7 @@ def load_stub_driver() -> None:
 
 
 def _stub(name: str) -> str:
+    """Returns the C source of one of the stub driver's functions."""
     if _GIVES_A_HANDLE.fullmatch(name):
         return f"int {name}(void **handle) {{ *handle = handle; return 0; }}"
     status = 0 if _SUCCEEDS.fullmatch(name) else _CUDA_ERROR_STUB_LIBRARY
@@ -54,15 +58,17 @@ def _cudnn_files() -> list[Path]:
 
 @functools.cache
 def _handler() -> ctypes.CDLL:
+    """Loads our native handler, on the real cuDNN and the stub driver."""
     load_stub_driver()
-    library = handler.opened(
-        str(next(one for one in _cudnn_files() if one.name == "libcudnn.so.9"))
-    )
+    cudnn_path = next(file for file in _cudnn_files() if file.name == "libcudnn.so.9")
+    library = handler.opened(str(cudnn_path))
     library.build_for.restype = ctypes.c_int64
     return library
 
 
 class Plan(NamedTuple):
+    """How cuDNN would run a graph."""
+
     workspace: int  # in bytes
     engine: str  # such as eng1
     knobs: str  # such as k24=7_k27=0
@@ -70,8 +76,9 @@ class Plan(NamedTuple):
 
 @functools.cache
 def plan_for(description: str, gpu: Gpu) -> Plan:
-    """Has the real handler build a graph's plan."""
-    answer, chip = ctypes.create_string_buffer(1000), json.dumps(properties(gpu))
+    """Has the real handler build the plan of a graph, given as JSON. May raise `RefusedError`."""
+    answer = ctypes.create_string_buffer(1000)  # gets the plan's name, or else the error
+    chip = json.dumps(properties(gpu))
     workspace = _handler().build_for(
         description.encode(), chip.encode(), sm_version(gpu), answer, ctypes.c_size_t(len(answer))
     )
@@ -82,11 +89,12 @@ def plan_for(description: str, gpu: Gpu) -> Plan:
 
 
 def sm_version(gpu: Gpu) -> int:
+    """Returns the compute capability as one number, such as 90."""
     return 10 * gpu.capability[0] + gpu.capability[1]
 
 
 def properties(gpu: Gpu) -> dict[str, Any]:
-    """The chip, in cuDNN's own terms."""
+    """Describes the chip in the form of cuDNN's device properties."""
     major, minor = gpu.capability
     bus_bits = 5120  # cuDNN wants the bandwidth as a width and a clock
     return {

@@ -38,29 +38,37 @@ _ENGINE_FOR_FLAGS = {"eng1": "eng8", "eng2": "eng9", "eng3": "eng10"}
 
 @dataclasses.dataclass
 class Answer:
+    """What cuDNN made of one call. A fault fails the run, and a remark is only printed."""
+
     chip: str
     kind: str
     fault: str = ""
     remark: str = ""
 
 
-def fault_in(gpu: Gpu, call: Form | GraphCall, *, builds_jax_s: bool = False) -> str:
-    """Empty if cuDNN takes the call, with the workspace that we expect."""
+def fault_in(gpu: Gpu, call: Form | GraphCall, *, check_jax_workspace: bool = False) -> str:
+    """Says why cuDNN refuses a call, or does not run it as we expect. Empty if all is well.
+
+    The workspace of one of JAX's calls is checked only on request, since that builds its plans.
+    """
     try:
         if isinstance(call, GraphCall):
             return _fault_in_a_graph(gpu, call)
-        graph = _checked(gpu, call)
+        graph = _supported_graph(gpu, call)
     except RefusedError as error:
         return " ".join(str(error).split())
-    if not (builds_jax_s and call.backward):
+    if not (check_jax_workspace and call.backward):
         return ""
+
     graph.build_plans()
-    needed, ours = graph.get_workspace_size(), _our_figure(gpu, call)
+    needed = graph.get_workspace_size()
+    ours = _our_workspace_bytes(gpu, call)
     is_close = math.isclose(needed, ours, rel_tol=_TOLERANCE)
     return "" if is_close else f"needs {needed:,} bytes, and we count {ours:,}"
 
 
 def _fault_in_a_graph(gpu: Gpu, call: GraphCall) -> str:
+    """Checks the workspace of one of our own graphs and, if it has a cap, its engine."""
     plan = absent_gpu.plan_for(call.description, gpu)
     if plan.workspace > call.workspace:
         return f"needs {plan.workspace:,} bytes, and gets {call.workspace:,}"
@@ -72,25 +80,33 @@ def _fault_in_a_graph(gpu: Gpu, call: GraphCall) -> str:
     return ""
 
 
-def _other_knobs(gpu: Gpu, call: Form | GraphCall) -> str:
-    """They are no fault, since cuDNN may rightly tile a cap's extra work in another way."""
+def _remark_on_knobs(gpu: Gpu, call: Form | GraphCall) -> str:
+    """Says if a capped graph gets other knobs than the same mask as flags. Empty otherwise.
+
+    That is no fault, since cuDNN may rightly tile a cap's extra work in another way.
+    """
     if not (isinstance(call, GraphCall) and call.with_flags):
         return ""
-    ours, tuned = (
-        absent_gpu.plan_for(one, gpu).knobs for one in (call.description, call.with_flags)
-    )
+    ours = absent_gpu.plan_for(call.description, gpu).knobs
+    tuned = absent_gpu.plan_for(call.with_flags, gpu).knobs
     return "" if ours == tuned else f"has the knobs {ours}, and as flags {tuned}"
 
 
-def _our_figure(gpu: Gpu, form: Form) -> int:
+def _our_workspace_bytes(gpu: Gpu, form: Form) -> int:
     batch, q_len, kv_len, heads, kv_heads, head_dim, _ = form.sizes
     return batch * workspace.bytes_for_each_sequence(
-        gpu.capability, q_len=q_len, kv_len=kv_len, heads=heads, kv_heads=kv_heads,
-        head_dim=head_dim, bias_gradient=form.bias_gradient,
-    )  # fmt: skip
+        gpu.capability,
+        q_len=q_len,
+        kv_len=kv_len,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        bias_gradient=form.bias_gradient,
+    )
 
 
-def _checked(gpu: Gpu, form: Form) -> Any:
+def _supported_graph(gpu: Gpu, form: Form) -> Any:
+    """Builds one of JAX's calls as a cuDNN graph. Raises `RefusedError` if it is not supported."""
     absent_gpu.load_stub_driver()
     types = {"bfloat16": cudnn.data_type.BFLOAT16, "float16": cudnn.data_type.HALF}
     graph = cudnn.pygraph(
@@ -112,19 +128,21 @@ def _checked(gpu: Gpu, form: Form) -> Any:
 
 
 def _add_attention(graph: Any, form: Form) -> None:
+    """Adds the forward or the backward pass of this call to the graph."""
     batch, q_len, kv_len, heads, kv_heads, head_dim, _ = form.sizes
-    queries, keys = [batch, heads, q_len, head_dim], [batch, kv_heads, kv_len, head_dim]
+    queries = [batch, heads, q_len, head_dim]
+    keys = [batch, kv_heads, kv_len, head_dim]
 
     def as_rows(tensor: Any, dim: list[int]) -> Any:
-        """`[B,T,N,H]` in memory, where cuDNN names N before T."""
+        """Lays a tensor out as `[B,T,N,H]` in memory. In `dim`, cuDNN names N before T."""
         _, count, length, size = dim
         return tensor.set_dim(dim).set_stride([length * count * size, size, count * size, 1])
 
     def rows(dim: list[int]) -> Any:
-        return as_rows(_dense(graph, dim), dim)
+        return as_rows(_add_tensor(graph, dim), dim)
 
     def lengths() -> Any:
-        return _dense(graph, [batch, 1, 1, 1]).set_data_type(cudnn.data_type.INT32)
+        return _add_tensor(graph, [batch, 1, 1, 1]).set_data_type(cudnn.data_type.INT32)
 
     inputs = rows(queries), rows(keys), rows(keys)
     settings = {
@@ -135,50 +153,63 @@ def _add_attention(graph: Any, form: Form) -> None:
     if form.padded:
         settings |= {"use_padding_mask": True, "seq_len_q": lengths(), "seq_len_kv": lengths()}
     if form.bias:
-        settings["bias"] = _dense(graph, form.bias)
+        settings["bias"] = _add_tensor(graph, form.bias)
         if form.bias_gradient:
-            settings["dBias"] = _dense(graph, form.bias)
+            settings["dBias"] = _add_tensor(graph, form.bias)
 
     stats_dim = [batch, heads, q_len, 1]
     if form.backward:
-        stats = _dense(graph, stats_dim).set_data_type(cudnn.data_type.FLOAT)
+        stats = _add_tensor(graph, stats_dim).set_data_type(cudnn.data_type.FLOAT)
         grads = graph.sdpa_backward(*inputs, rows(queries), rows(queries), stats, **settings)
         for dim, grad in zip((queries, keys, keys), grads, strict=True):
             as_rows(grad, dim).set_output(True)
     else:
         out, stats = graph.sdpa(*inputs, generate_stats=True, **settings)
         as_rows(out, queries).set_output(True)
-        stats.set_dim(stats_dim).set_stride(_row_major(stats_dim))
+        stats.set_dim(stats_dim).set_stride(_row_major_strides(stats_dim))
         stats.set_data_type(cudnn.data_type.FLOAT).set_output(True)
 
 
-def _dense(graph: Any, dim: Sequence[int]) -> Any:
-    return graph.tensor(list(dim), _row_major(dim))
+def _add_tensor(graph: Any, dim: Sequence[int]) -> Any:
+    """Adds a tensor with row-major strides to the graph."""
+    return graph.tensor(list(dim), _row_major_strides(dim))
 
 
-def _row_major(dim: Sequence[int]) -> list[int]:
+def _row_major_strides(dim: Sequence[int]) -> list[int]:
     return [math.prod(dim[axis + 1 :]) for axis in range(len(dim))]
 
 
 def ask(chip: str, sizes: Sizes) -> list[Answer]:
+    """Asks cuDNN about each call that inputs of these sizes can lead to, and about the control."""
     jax.config.update("jax_platforms", "cpu")
+    gpu = GPUS[chip]
     answers = []
-    if not fault_in(GPUS[chip], _CONTROL):
+    if not fault_in(gpu, _CONTROL):
         answers.append(Answer(chip, "control", f"{chip}: cuDNN should refuse {_CONTROL}."))
     for call, options in collect(chip, sizes).items():
-        fault = fault_in(GPUS[chip], call, builds_jax_s=sizes in SIZES[:2])
-        remark = "" if fault else _other_knobs(GPUS[chip], call)
-        which = f"{chip}: {call}\n  of {sizes} {options}\n  "
-        answers.append(Answer(chip, call.kind, fault and which + fault, remark and which + remark))
+        heading = f"{chip}: {call}\n  of {sizes} {options}\n  "
+        answer = Answer(chip, call.kind)
+        fault = fault_in(gpu, call, check_jax_workspace=sizes in SIZES[:2])
+        if fault:
+            answer.fault = heading + fault
+        else:
+            remark = _remark_on_knobs(gpu, call)
+            answer.remark = heading + remark if remark else ""
+        answers.append(answer)
     return answers
 
 
-def _report(answers: list[Answer], chips: Sequence[str]) -> None:
-    def tally(chip: str, kind: str) -> str:
-        sent = [one for one in answers if one.chip == chip and kind in (one.kind, "all")]
-        return f"{sum(not one.fault for one in sent)} of {len(sent)}" if sent else "not sent"
+def _print_table(answers: list[Answer], chips: Sequence[str]) -> None:
+    """Prints how many calls of each kind were accepted on each chip."""
 
-    kinds = [*sorted({one.kind for one in answers}), "all"]
+    def tally(chip: str, kind: str) -> str:
+        sent = [
+            answer for answer in answers if answer.chip == chip and kind in (answer.kind, "all")
+        ]
+        accepted = [answer for answer in sent if not answer.fault]
+        return f"{len(accepted)} of {len(sent)}" if sent else "not sent"
+
+    kinds = [*sorted({answer.kind for answer in answers}), "all"]
     display.table(
         f"Calls that cuDNN {cudnn.backend_version_string()} accepts, forward and backward",
         ["Form", *chips],
@@ -186,27 +217,36 @@ def _report(answers: list[Answer], chips: Sequence[str]) -> None:
     )
 
 
+def _ask_in_parallel(chips: Sequence[str], all_sizes: Sequence[Sizes]) -> list[Answer]:
+    questions = list(itertools.product(chips, all_sizes))
+    answers = []
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        display.progress() as say,
+        concurrent.futures.ProcessPoolExecutor(mp_context=spawn) as pool,
+    ):
+        results = pool.map(ask, *zip(*questions, strict=True))
+        for (chip, sizes), result in zip(questions, results, strict=True):
+            say(f"{chip}: {sizes}")
+            answers += result
+    return answers
+
+
 def main() -> int:
+    """Prints cuDNN's answers, and returns 1 if any is a fault."""
     parser = argparse.ArgumentParser("python -m scripts.ask_cudnn", description=__doc__)
     parser.add_argument("--chip", choices=GPUS, help="only this one")
     parser.add_argument("--sizes", type=int, help=f"only the first so many of the {len(SIZES)}")
     options = parser.parse_args()
     chips = [options.chip] if options.chip else list(GPUS)
-    asked, answers = list(itertools.product(chips, SIZES[: options.sizes])), []
-    with (
-        display.progress() as say,
-        concurrent.futures.ProcessPoolExecutor(None, multiprocessing.get_context("spawn")) as pool,
-    ):
-        for (chip, sizes), found in zip(
-            asked, pool.map(ask, *zip(*asked, strict=True)), strict=True
-        ):
-            say(f"{chip}: {sizes}")
-            answers += found
-    _report(answers, chips)
-    remarks = [one.remark for one in answers if one.remark]
+
+    answers = _ask_in_parallel(chips, SIZES[: options.sizes])
+    _print_table(answers, chips)
+    remarks = [answer.remark for answer in answers if answer.remark]
     print("\n".join(remarks) or "Each capped plan has the knobs of the same mask as flags.")
-    faults = [one.fault for one in answers if one.fault]
-    if not any(one.kind.startswith("graph") for one in answers):
+
+    faults = [answer.fault for answer in answers if answer.fault]
+    if not any(answer.kind.startswith("graph") for answer in answers):
         faults.append("Expected the traces to hold graphs. Run `praxis-cudnn-attn doctor`.")
     print("\n".join(faults) or "Head size 512, the control, was refused on every chip.")
     return 1 if faults else 0

@@ -19,6 +19,8 @@ from praxis_cudnn_attn.simulation import targets
 
 
 class Sizes(NamedTuple):
+    """The sizes and the dtype of one attention call."""
+
     batch: int
     q_len: int
     kv_len: int
@@ -45,6 +47,7 @@ class Form:
 
     @property
     def kind(self) -> str:
+        """The parts of its mask and bias, in words."""
         features = {
             "causal": self.causal,
             "window": self.window,
@@ -55,9 +58,12 @@ class Form:
 
     def __str__(self) -> str:
         words = ["backward" if self.backward else "forward", self.kind, str(self.sizes)]
-        words += [f"window {self.window}"] if self.window else []
-        words += [f"bias {list(self.bias)}"] if self.bias else []
-        words += ["with its gradient"] if self.bias_gradient else []
+        if self.window:
+            words.append(f"window {self.window}")
+        if self.bias:
+            words.append(f"bias {list(self.bias)}")
+        if self.bias_gradient:
+            words.append("with its gradient")
         return ", ".join(words)
 
 
@@ -65,16 +71,20 @@ class Form:
 class GraphCall:
     """A call of our handler."""
 
-    description: str
+    description: str  # of its graph, as JSON
     workspace: int  # the bytes that the program gives it
 
     @property
     def backward(self) -> bool:
+        """Whether it is the backward pass."""
         return '"d_out"' in self.description
 
     @property
     def with_flags(self) -> str | None:
-        """The description of the same call with no cap, and its mask as flags. None if it is so."""
+        """The description of the same call with no cap, and its mask as flags.
+
+        It is None if this call already has that form.
+        """
         graph = json.loads(self.description)
         if "score" not in graph:
             return None
@@ -86,6 +96,7 @@ class GraphCall:
 
     @property
     def kind(self) -> str:
+        """The features of its graph, in words."""
         marks = {"capped": '"score"', "packed": '"q_offsets"', "window": '"window"'}
         return "graph: " + " ".join(name for name in marks if marks[name] in self.description)
 
@@ -109,7 +120,8 @@ class Options:
         return ", ".join(f"{name}={value}" for name, value in vars(self).items() if value)
 
 
-_PADDING, _SEGMENTS = ("q_padding", "kv_padding"), ("segment_ids", "kv_segment_ids")
+_PADDING = ("q_padding", "kv_padding")
+_SEGMENTS = ("segment_ids", "kv_segment_ids")
 
 OPTIONS = (
     Options(),
@@ -160,18 +172,19 @@ SIZES = (
 
 
 def collect(chip: str, sizes: Sizes) -> dict[Form | GraphCall, Options]:
-    """Each form that inputs of these sizes can take on `chip`, with options that lead to it."""
-    found: dict[Form | GraphCall, Options] = {}
+    """Returns each call that these sizes can lead to on `chip`, with options that lead to it."""
+    calls: dict[Form | GraphCall, Options] = {}
     with targets.simulated(chip, "compiled").in_force(), selection.recording():
         for options in OPTIONS:
             with contextlib.suppress(selection.BackendError):  # declined, so nothing is sent
-                found = dict.fromkeys(_forms_in(_trace(sizes, options)), options) | found
+                new_calls = dict.fromkeys(_calls_in(_trace(sizes, options)), options)
+                calls = new_calls | calls  # a call keeps the first options that made it
     jax.clear_caches()
-    return found
+    return calls
 
 
 def _trace(sizes: Sizes, options: Options) -> Any:
-    """The jaxpr of the forward and backward passes."""
+    """Returns the jaxpr of the forward and backward passes."""
     lengths = dict(zip("btsnkh", sizes[:6], strict=True)) | {"1": 1}
 
     def array(axes: str, dtype: str = sizes.dtype) -> Any:
@@ -183,12 +196,10 @@ def _trace(sizes: Sizes, options: Options) -> Any:
         out = dot_product_attention(query, key, value, bias, mask, backend="cudnn", **settings)  # type: ignore[arg-type]
         return jnp.sum(out)
 
-    arrays = {
-        name: array(
-            masks.axes(Mask())[name], "int32" if name in (*_SEGMENTS, "q_offset") else "bool"
-        )
-        for name in options.arrays
-    }
+    arrays = {}
+    for name in options.arrays:
+        dtype = "int32" if name in (*_SEGMENTS, "q_offset") else "bool"
+        arrays[name] = array(masks.axes(Mask())[name], dtype)
     dense = array(options.dense, "bool") if options.dense else None
     bias = array(options.bias, "float32") if options.bias else None
     mask = Mask(causal=options.causal, window=options.window, dense=dense, **arrays)
@@ -196,8 +207,11 @@ def _trace(sizes: Sizes, options: Options) -> Any:
     return jax.make_jaxpr(jax.value_and_grad(loss))(operands, mask).jaxpr
 
 
-def _forms_in(jaxpr: Any) -> Iterator[Form | GraphCall]:
-    """Looks into every branch, since cuDNN has to accept even those that never run."""
+def _calls_in(jaxpr: Any) -> Iterator[Form | GraphCall]:
+    """Yields the calls of cuDNN in a jaxpr.
+
+    It looks into every branch, since cuDNN has to accept even those that never run.
+    """
     for equation in jaxpr.eqns:
         # The public call binds the same primitives with the suffix "_wrapper".
         name = equation.primitive.name
@@ -207,12 +221,14 @@ def _forms_in(jaxpr: Any) -> Iterator[Form | GraphCall]:
             description = dict(equation.params["attributes"])["graph"]
             yield GraphCall(description, equation.outvars[-1].aval.size)
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
-            yield from _forms_in(inner)
+            yield from _calls_in(inner)
 
 
 def _form(equation: Any, backward: bool) -> Form:
+    """Reads the form of one of JAX's calls from its equation."""
     query, key, _, bias = (operand.aval for operand in equation.invars[:4])
-    (batch, q_len, heads, head_dim), (_, kv_len, kv_heads, _) = query.shape, key.shape
+    batch, q_len, heads, head_dim = query.shape
+    _, kv_len, kv_heads, _ = key.shape
     has_bias, bias_gradient = equation.params["variadic_args"]
     mask_type = equation.params["mask_type"].name
     return Form(

@@ -46,14 +46,14 @@ class OnlyTheLayer(demo.HelpTextLm):
 def run(command: str, programs: Path, folder: Path) -> str:
     """Runs a shell command with `programs` first on the path, and returns all that it printed."""
     print(f"$ {command}", flush=True)
-    settings = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
-    settings.pop("PYTHONPATH", None)
+    environment = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+    environment.pop("PYTHONPATH", None)
     started = time.monotonic()
     done = subprocess.run(
         command,
         shell=True,
         cwd=folder,
-        env=settings,
+        env=environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -65,11 +65,11 @@ def run(command: str, programs: Path, folder: Path) -> str:
 
 
 def expect(pattern: str, output: str) -> str:
-    """The one match of `pattern`, or of its group."""
-    found: list[str] = re.findall(pattern, output)
-    if len(found) != 1:
-        sys.exit(f"{output[-8000:]}\nExpected one match of {pattern!r}, got {len(found)}.")
-    return found[0]
+    """Returns the only match of `pattern`, or of its group. Exits unless there is exactly one."""
+    matches: list[str] = re.findall(pattern, output)
+    if len(matches) != 1:
+        sys.exit(f"{output[-8000:]}\nExpected one match of {pattern!r}, got {len(matches)}.")
+    return matches[0]
 
 
 def train_under_paxml_main(programs: Path, folder: Path) -> list[str]:
@@ -80,10 +80,10 @@ def train_under_paxml_main(programs: Path, folder: Path) -> list[str]:
     second = run(command, programs, folder)
 
     expect("Resuming from step 10", second)
-    at_first = float(expect(r"step +1  loss (\S+)", first))
-    at_last = float(expect(r"step +20  loss (\S+)", second))
-    if not at_last < 0.9 * at_first:
-        sys.exit(f"Expected the loss to fall in 20 steps, got {at_first} and then {at_last}.")
+    first_loss = float(expect(r"step +1  loss (\S+)", first))
+    last_loss = float(expect(r"step +20  loss (\S+)", second))
+    if not last_loss < 0.9 * first_loss:
+        sys.exit(f"Expected the loss to fall in 20 steps, got {first_loss} and then {last_loss}.")
     kernels = []
     for log in (first, second):
         expect("Memory is not linear in length", log)  # since the model still builds its mask
@@ -105,6 +105,7 @@ def train_on_cudnn(programs: Path, folder: Path) -> str:
 
 
 def has_gpu() -> bool:
+    """Returns whether nvidia-smi finds a GPU."""
     return subprocess.run("nvidia-smi -L", shell=True, capture_output=True).returncode == 0
 
 
@@ -126,15 +127,18 @@ def install(folder: Path) -> Path:
 
 
 def main() -> None:
+    """Installs the package, trains two jobs, and checks that uninstalling leaves nothing behind."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         programs = install(folder)
         kernels = train_under_paxml_main(programs, folder)
         print(f"The lone layer trained on {kernels[0]}, and resumed on {kernels[1]}.")
-        print(f"The demo trained on cuDNN's graph call, on {train_on_cudnn(programs, folder)}.")
+        device = train_on_cudnn(programs, folder)
+        print(f"The demo trained on cuDNN's graph call, on {device}.")
 
         run("pip uninstall --yes praxis-cudnn-attn", programs, folder)
-        if left := list(folder.glob("venv/lib/*/site-packages/praxis_cudnn_attn*")):
+        left = list(folder.glob("venv/lib/*/site-packages/praxis_cudnn_attn*"))
+        if left:
             sys.exit(f"Expected the package to leave nothing behind, got {left[0]}.")
 
 

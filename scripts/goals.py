@@ -21,7 +21,7 @@ _CACHES = ("full", "eight", "short", "ragged", "paged", "window")
 
 @dataclasses.dataclass(frozen=True)
 class Goal:
-    """A peer of ours may have a figure of at most `limit` times that of another."""
+    """A goal that `peer`'s figure on a workload be at most `limit` times that of `other`."""
 
     workload: str
     figure: str  # a field of `Row`
@@ -62,13 +62,15 @@ GOALS = (
     Goal("step-web-8k", "compile_seconds", "stock", 1.5),
     Goal("step-web-8k-x8", "compile_seconds", "stock", 1.5),
 )
-# What a layer may cost beyond the next leaner peer's: launches, and MiB moved.
-_BEYOND = {"fused": ("cudnn-causal", 8, 4), "drop-in": ("fused", 30, 200)}
-_WORDS = {"seconds": "time", "temporary_bytes": "memory", "compile_seconds": "compile time"}
+# For each of our peers: the next leaner one, and how many more launches and MiB a layer may take.
+_LAYER_ALLOWANCES = {"fused": ("cudnn-causal", 8, 4), "drop-in": ("fused", 30, 200)}
+_FIGURE_NAMES = {"seconds": "time", "temporary_bytes": "memory", "compile_seconds": "compile time"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
+    """A measured value, beside the most that a goal allows."""
+
     workload: str
     what: str
     limit: float
@@ -76,41 +78,46 @@ class Verdict:
 
     @property
     def word(self) -> str:
+        """Whether the goal was met, missed or not measured."""
         if self.value is None:
             return "not measured"
         return "met" if self.value <= self.limit else "MISSED"
 
     def __str__(self) -> str:
-        found = "" if self.value is None else f"{self.value:.3g}, "
-        return f"{self.word}: {self.workload}, {self.what}: {found}at most {self.limit:.3g}"
+        measured = "" if self.value is None else f"{self.value:.3g}, "
+        return f"{self.word}: {self.workload}, {self.what}: {measured}at most {self.limit:.3g}"
 
 
 def verdicts(rows: Sequence[Row]) -> Iterator[Verdict]:
     """Judges each goal that concerns a workload of these rows."""
     by_name = {(row["workload"], row["peer"]): row for row in rows}
     for goal in GOALS:
-        if ours := by_name.get((goal.workload, goal.peer)):
-            yield _compared(goal, ours, by_name.get((goal.workload, goal.other), {}))
+        ours = by_name.get((goal.workload, goal.peer))
+        if ours:
+            yield _judge_goal(goal, ours, by_name.get((goal.workload, goal.other), {}))
     for row in rows:
-        yield from _of_one_row(row)
-        if row["workload"].startswith("step-cappedweb-2k") and row["peer"] in _BEYOND:
-            yield from _of_one_layer(row, by_name)
-    if short := by_name.get(("cpu-decode-short-32k", "fused")):
+        yield from _judge_row(row)
+        if row["workload"].startswith("step-cappedweb-2k") and row["peer"] in _LAYER_ALLOWANCES:
+            yield from _judge_layer(row, by_name)
+
+    short = by_name.get(("cpu-decode-short-32k", "fused"))
+    if short:
         full = by_name.get(("cpu-decode-full-32k", "fused"), {})
         ratio = _ratio(short["seconds"], full.get("seconds"))
         yield Verdict(short["workload"], "time ÷ a full cache's", 0.1, ratio)
 
 
-def _compared(goal: Goal, ours: Row, theirs: Row) -> Verdict:
+def _judge_goal(goal: Goal, ours: Row, theirs: Row) -> Verdict:
     whose = "" if goal.peer == "fused" else f"{goal.peer}'s "
-    what = f"{whose}{_WORDS[goal.figure]} ÷ {goal.other}'s"
+    what = f"{whose}{_FIGURE_NAMES[goal.figure]} ÷ {goal.other}'s"
     if ours["launches"] and ours["launches"] == theirs.get("launches"):
         what += f", though both ran {' and '.join(ours['launches'])}"
     ratio = _ratio(ours[goal.figure], theirs.get(goal.figure))
     return Verdict(goal.workload, what, goal.limit, ratio)
 
 
-def _of_one_row(row: Row) -> Iterator[Verdict]:
+def _judge_row(row: Row) -> Iterator[Verdict]:
+    """Judges the limits that need no other peer."""
     workload = row["workload"]
     if row["peer"] == "triton" and workload in ("kernel-web-8k", "kernel-web-32k"):
         yield Verdict(workload, "Triton's spilled bytes", 0, row["spilled_bytes"])
@@ -121,12 +128,13 @@ def _of_one_row(row: Row) -> Iterator[Verdict]:
             yield Verdict(workload, "keys read ÷ live keys", 1.1, keys_read)
 
 
-def _of_one_layer(row: Row, by_name: dict[tuple[str, str], Row]) -> Iterator[Verdict]:
+def _judge_layer(row: Row, by_name: dict[tuple[str, str], Row]) -> Iterator[Verdict]:
+    """Judges what one layer of a training step costs, beyond that of a leaner peer."""
     workload, peer = row["workload"], row["peer"]
     if row["layer_waits"] is None:  # only a step that is compiled for an absent GPU is counted
         return
     yield Verdict(workload, f"{peer}'s host waits a layer", 0, row["layer_waits"])
-    other, most_launches, most_mib = _BEYOND[peer]
+    other, most_launches, most_mib = _LAYER_ALLOWANCES[peer]
     theirs = by_name.get((workload, other), {})
     launches = mib = None
     if theirs.get("layer_waits") is not None:
@@ -141,6 +149,7 @@ def _ratio(ours: float | None, theirs: float | None) -> float | None:
 
 
 if __name__ == "__main__":
-    (results,) = sys.argv[1:]
-    for verdict in verdicts(json.loads(Path(results).read_bytes())["rows"]):
+    (path,) = sys.argv[1:]
+    results = json.loads(Path(path).read_bytes())
+    for verdict in verdicts(results["rows"]):
         print(verdict)

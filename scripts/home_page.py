@@ -10,6 +10,7 @@ PAGES = {"README.md": "index.md", "CHANGELOG.md": "CHANGELOG.md"}
 
 
 def on_files(files: Any, config: Any) -> None:
+    """Adds `PAGES` to the site's files. MkDocs calls it by this name."""
     for source, page in PAGES.items():
         # On the site, these lie beside the pages that they link to.
         text = (CHECKOUT / source).read_text(encoding="utf-8").replace("](docs/", "](")

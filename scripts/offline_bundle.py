@@ -70,13 +70,15 @@ exec "$@"
 
 
 def pins() -> list[str]:
+    """Returns the pinned requirement for each of `PACKAGES`."""
     known = [*PAX_PACKAGES.values()]
     for file in sorted((CHECKOUT / "requirements").glob("*.txt")):
         known += file.read_text().split()
     known += (CHECKOUT / "requirements" / "old-jax.txt").read_text().split()  # the host's JAX
     by_name = {pin.partition("==")[0]: pin for pin in known}
     names = " ".join(PACKAGES.values()).split()
-    if missing := [name for name in names if name not in by_name]:
+    missing = [name for name in names if name not in by_name]
+    if missing:
         sys.exit(
             f"Expected a pin in requirements/ for {', '.join(missing)}, and found none. "
             "Run `make pins`, or take what is no longer needed out of PACKAGES."
@@ -85,6 +87,7 @@ def pins() -> list[str]:
 
 
 def download(folder: Path) -> None:
+    """Downloads the wheels for the host's platform into `folder`."""
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", str(folder)]
     command += ["--no-deps", "--only-binary=:all:", "--python-version=3.12", "--implementation=cp"]
     command += [f"--platform={platform}" for platform in _PLATFORMS]
@@ -93,18 +96,20 @@ def download(folder: Path) -> None:
 
 
 def write_launcher(folder: Path) -> None:
+    """Writes the script `run` beside the wheels."""
     # A bundle with other wheels installs into another folder.
     names = " ".join(sorted(wheel.name for wheel in folder.glob("*.whl")))
+    digest = hashlib.sha256(names.encode()).hexdigest()[:12]
     launcher = folder / "run"
-    launcher.write_text(
-        _LAUNCHER.replace("@DIGEST@", hashlib.sha256(names.encode()).hexdigest()[:12])
-    )
+    launcher.write_text(_LAUNCHER.replace("@DIGEST@", digest))
     launcher.chmod(0o755)
 
 
 def checked_size_mib(folder: Path) -> float:
+    """Returns the bundle's size, or exits if that reaches the limit."""
     sizes = {file.name: file.stat().st_size / 2**20 for file in folder.iterdir()}
-    total, largest = sum(sizes.values()), max(sizes, key=sizes.__getitem__)
+    total = sum(sizes.values())
+    largest = max(sizes, key=lambda name: sizes[name])
     if total >= LIMIT_MIB:
         sys.exit(
             f"Expected a bundle under {LIMIT_MIB} MiB, got {total:.1f} MiB, of which {largest} is "
@@ -114,6 +119,7 @@ def checked_size_mib(folder: Path) -> float:
 
 
 def main() -> None:
+    """Builds a new bundle, and puts it in the place of any old one."""
     # On the bundle's file system, so that it appears whole, by a rename.
     (CHECKOUT / "build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CHECKOUT / "build") as scratch:

@@ -17,6 +17,7 @@ CONSTRAINTS = Path("praxis_cudnn_attn/constraints.txt")
 
 
 def resolve(sources: list[str], preferred: set[str]) -> set[str]:
+    """Resolves these sources with uv, which keeps each of the `preferred` pins that still fits."""
     with tempfile.NamedTemporaryFile("w+", suffix=".txt") as pins:
         pins.write("\n".join(preferred))
         pins.flush()
@@ -27,24 +28,30 @@ def resolve(sources: list[str], preferred: set[str]) -> set[str]:
 
 
 def package_with(*extras: str) -> list[str]:
+    """Returns uv's arguments for this package with these extras."""
     return ["pyproject.toml", *(f"--extra={extra}" for extra in extras)]
 
 
+def read(name: str) -> list[str]:
+    """Returns the pins in one file of requirements/."""
+    return (FOLDER / f"{name}.txt").read_text().split()
+
+
 def write(name: str, pins: set[str]) -> None:
+    """Writes one file of requirements/."""
     (FOLDER / f"{name}.txt").write_text("".join(f"{pin}\n" for pin in sorted(pins)))
 
 
 def constraints() -> str:
-    pins = [
-        pin for name in ("pax", "cuda12") for pin in (FOLDER / f"{name}.txt").read_text().split()
-    ]
+    """Returns the text of constraints.txt."""
+    pins = [*read("pax"), *read("cuda12")]
     heading = "# The tested versions, for `pip install --constraint`. `make pins` writes this file."
     return "".join(f"{line}\n" for line in (heading, *sorted(pins)))
 
 
 def main() -> None:
-    files = (FOLDER / f"{name}.txt" for name in (*EXTRAS, "docs"))
-    current = {pin for file in files for pin in file.read_text().split()}
+    """Rewrites each extra's file, docs.txt and constraints.txt."""
+    current = {pin for name in (*EXTRAS, "docs") for pin in read(name)}
     together = resolve([*package_with(*EXTRAS), DOCS], current)
     base = resolve(package_with("pax"), together)
     for extra in EXTRAS:

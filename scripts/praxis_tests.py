@@ -37,28 +37,31 @@ REGRESSION = "FAIL ONLY WHEN FUSED"
 
 
 @contextlib.contextmanager
-def swapped(module: ModuleType) -> Iterator[None]:
+def fusing(module: ModuleType) -> Iterator[None]:
+    """Makes the test module fuse each config that it instantiates."""
+
     def instantiate(config: Any, **fields: Any) -> Any:
         return pax_fiddle.instantiate(conversion.fuse(config, {}).config, **fields)
 
     # Each module has one way to build its layers.
-    helper = hasattr(module, "instantiate")
-    owner, name = (module, "instantiate") if helper else (pax_fiddle.Config, "Instantiate")
-    with (
-        mock.patch.object(owner, name, instantiate),
-        mock.patch.object(preferences, "_SHORT_ON_CPU", 0),
-    ):
+    if hasattr(module, "instantiate"):
+        patch = mock.patch.object(module, "instantiate", instantiate)
+    else:
+        patch = mock.patch.object(pax_fiddle.Config, "Instantiate", instantiate)
+    with patch, mock.patch.object(preferences, "_SHORT_ON_CPU", 0):
         yield
 
 
 def failure(test: unittest.TestCase) -> str | None:
+    """Runs a fresh copy of the test, and returns its traceback, or None if it passes."""
     result = unittest.TestResult()
     unittest.TestSuite([type(test)(test._testMethodName)]).run(result)
     return next((trace for _, trace in result.errors + result.failures), None)
 
 
 def outcome(module: ModuleType, test: unittest.TestCase) -> str:
-    with swapped(module), selection.recording() as choices:
+    """Runs a test fused and, if it fails, on stock Praxis too. Returns the outcome in words."""
+    with fusing(module), selection.recording() as choices:
         trace = failure(test)
     if trace is None:
         fused = any(choice.is_fused for choice in choices.values())
@@ -72,11 +75,16 @@ def outcome(module: ModuleType, test: unittest.TestCase) -> str:
 
 
 def cases(suite: Any) -> Iterator[unittest.TestCase]:
+    """Yields the tests of a suite, and of the suites in it."""
     for test in suite:
-        yield from cases(test) if isinstance(test, unittest.TestSuite) else [test]
+        if isinstance(test, unittest.TestSuite):
+            yield from cases(test)
+        else:
+            yield test
 
 
 def main(names: list[str]) -> int:
+    """Runs the test modules of these names, or all. Returns 1 if a test fails only when fused."""
     flags.FLAGS.mark_as_parsed()
     logging.set_verbosity(logging.ERROR)
     regressions = 0
@@ -90,7 +98,8 @@ def main(names: list[str]) -> int:
             counts[outcome(module, test)] += 1
             if number % 40 == 39:
                 jax.clear_caches()  # thousands of programs would exhaust the process's mappings
-        print(f"{name}: {'; '.join(f'{n} {what}' for what, n in counts.items())}", flush=True)
+        summary = "; ".join(f"{count} {words}" for words, count in counts.items())
+        print(f"{name}: {summary}", flush=True)
         regressions += counts[REGRESSION]
     return int(regressions > 0)
 

@@ -25,58 +25,64 @@ _UNFINISHED = ("LmCloudSpmdPipeline",)  # a base class, with no number of stages
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
+    """What tracing a fused experiment showed. `same_variables` compares it with the stock one."""
+
     layers: tuple[census.Layers, ...]
     warnings: tuple[str, ...]
     same_variables: bool
     problems: tuple[Problem, ...]
 
     def backends_on(self, chip: str, dtype: str | None = None) -> str:
-        """What the same calls get on another chip, or under this `attention_dtype`."""
-        target, found = targets.simulated(chip, "compiled"), set()
+        """Lists the backends that the same calls get on this chip, and in this dtype if given."""
+        target = targets.simulated(chip, "compiled")
+        backends = set()
         for problem in self.problems:
             moved = dataclasses.replace(
                 problem, target=target, dtype=jnp.dtype(dtype or problem.dtype)
             )
             with target.in_force():
-                found.add(selection.choose(moved, selection.Caller()).expected_backend)
-        return ", ".join(sorted(found))
+                backends.add(selection.choose(moved, selection.Caller()).expected_backend)
+        return ", ".join(sorted(backends))
 
 
 def classes() -> dict[str, type]:
-    """By `module.Class`."""
+    """Returns each of Paxml's experiments that builds and has attention, by `module.Class`."""
     modules = {name: importlib.import_module(f"paxml.tasks.lm.params.{name}") for name in _MODULES}
-    return {
-        f"{module_name}.{name}": found
-        for module_name, module in modules.items()
-        for name, found in inspect.getmembers(module, inspect.isclass)
-        if found.__module__ == module.__name__
-        and hasattr(found, "task")
-        and not inspect.isabstract(found)
-        and name not in _NO_ATTENTION + _UNFINISHED
-    }
+    experiments = {}
+    for module_name, module in modules.items():
+        for name, cls in inspect.getmembers(module, inspect.isclass):
+            if cls.__module__ != module.__name__ or name in _NO_ATTENTION + _UNFINISHED:
+                continue
+            if hasattr(cls, "task") and not inspect.isabstract(cls):
+                experiments[f"{module_name}.{name}"] = cls
+    return experiments
 
 
 def read(experiment: type, **settings: Any) -> job.Job:
-    """The experiment with long rows, and any other `settings`."""
+    """Reads an experiment, with rows of `TOKENS` tokens, and with any other `settings`."""
     lengths = dict.fromkeys(("MAX_SEQ_LEN", "TRAINABLE_PE_MAX_SEQ_LEN"), TOKENS)
-    return job.read(type(experiment.__name__, (experiment,), lengths | settings)())
+    subclass = type(experiment.__name__, (experiment,), lengths | settings)
+    return job.read(subclass())
 
 
-def survey(config: job.Job) -> Survey:
+def survey(pax_job: job.Job) -> Survey:
     """Traces the stock and the fused model for the experiment's own mesh of H100s."""
-    specs = batches.specs(config, seq_len=TOKENS)
+    specs = batches.specs(pax_job, seq_len=TOKENS)
 
     def variables(task: Any) -> Any:
         weights = pax_fiddle.instantiate(task).model.abstract_init_with_metadata(specs)
         return jax.tree.map(repr, weights)
 
     with (
-        compile_target("h100", config.device_count) as devices,
-        config.arrange(devices) if config.mesh else contextlib.nullcontext(),
+        compile_target("h100", pax_job.device_count) as devices,
+        pax_job.arrange(devices) if pax_job.mesh else contextlib.nullcontext(),
     ):
         with census.recording() as seen:
-            fused = variables(fuse_attention(config.task))
+            fused = variables(fuse_attention(pax_job.task))
         problems = tuple(choice.problem for choice in seen.choices.values())
         return Survey(
-            seen.layers(), tuple(seen.warnings), fused == variables(config.task), problems
+            layers=seen.layers(),
+            warnings=tuple(seen.warnings),
+            same_variables=fused == variables(pax_job.task),
+            problems=problems,
         )

@@ -28,22 +28,32 @@ from praxis_cudnn_attn import attention_fn, dot_product_attention, testing
 from praxis_cudnn_attn.attention import selection
 
 
-def _fused(function: Any, usual: str) -> Any:
+def _with_backend(function: Any, usual: str) -> Any:
+    """Wraps one of our functions, so that it runs on BACKEND if that is set, or else on `usual`.
+
+    Queries of 64 bits are left to `auto`.
+    """
+
     @functools.wraps(function)
     def call(query: Any, *args: Any, **kwargs: Any) -> Any:
         backend = "auto" if query.dtype.itemsize > 4 else os.environ.get("BACKEND", usual)
         result = function(query, *args, backend=backend, **kwargs)
         # Our residual is float32, and JAX's tests give it a gradient of the queries' dtype.
-        return (result[0], result[1].astype(query.dtype)) if isinstance(result, tuple) else result
+        if isinstance(result, tuple):
+            return result[0], result[1].astype(query.dtype)
+        return result
 
     return call
 
 
 class Swap:
-    """A pytest plugin."""
+    """A pytest plugin that swaps our function in for each test, and counts the fused tests."""
 
     def __init__(self, in_flax: bool) -> None:
-        self._in_flax, self._was_fused, self._passed = in_flax, False, [0, 0]
+        self._in_flax = in_flax
+        self._was_fused = False  # whether the current test has made a fused call
+        self._passed = 0
+        self._passed_fused = 0
 
     @pytest.fixture(autouse=True)
     def _swapped(
@@ -64,20 +74,25 @@ class Swap:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "call" and report.passed:
-            self._passed[self._was_fused] += 1
+            self._passed += 1
+            if self._was_fused:
+                self._passed_fused += 1
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        passed = sum(self._passed)
-        terminalreporter.write_line(f"{self._passed[True]} of {passed} that passed were fused.")
+        terminalreporter.write_line(
+            f"{self._passed_fused} of {self._passed} that passed were fused."
+        )
 
 
 def _swap_in_jax(patch: pytest.MonkeyPatch, tests: Any) -> None:
+    """Replaces JAX's function, and makes the module `tests` believe that it runs on a GPU."""
+
     def calls_cudnn(function: Any, *args: Any, **kwargs: Any) -> bool:
         # Theirs reads the lowered program, in which the emulator has replaced cuDNN's name.
         program = str(jax.make_jaxpr(function)(*args, **kwargs))
         return any(f"dot_product_attention_{side}" in program for side in ("fwd", "bwd"))
 
-    patch.setattr(jax.nn, "dot_product_attention", _fused(dot_product_attention, "auto"))
+    patch.setattr(jax.nn, "dot_product_attention", _with_backend(dot_product_attention, "auto"))
     patch.setattr(tests, "_check_cudnn_backend", calls_cudnn)
     patch.setattr(tests.jtu, "is_device_cuda", lambda: True)
     patch.setattr(tests.jtu, "is_cuda_compute_capability_at_least", lambda _: True)
@@ -85,7 +100,8 @@ def _swap_in_jax(patch: pytest.MonkeyPatch, tests: Any) -> None:
 
 
 def _swap_in_flax(patch: pytest.MonkeyPatch) -> None:
-    ours = _fused(attention_fn, "blockwise")
+    """Replaces Flax's two functions, in their modules and as the defaults of its layers."""
+    ours = _with_backend(attention_fn, "blockwise")
     theirs = linen.dot_product_attention, nnx.dot_product_attention
     for module in (linen, nnx):
         patch.setattr(module, "dot_product_attention", ours)
@@ -101,18 +117,19 @@ def _swap_in_flax(patch: pytest.MonkeyPatch) -> None:
 def _replace_default(
     patch: pytest.MonkeyPatch, cls: Any, theirs: tuple[Any, ...], ours: Any
 ) -> None:
+    """Makes `ours` the default of each argument of `cls` whose default is one of `theirs`."""
     init = inspect.unwrap(cls.__init__)
 
     def swapped(value: Any) -> Any:
-        return ours if any(value is one for one in theirs) else value
+        return ours if any(value is function for function in theirs) else value
 
-    patch.setattr(
-        init, "__defaults__", init.__defaults__ and tuple(map(swapped, init.__defaults__))
-    )
+    if init.__defaults__:
+        patch.setattr(init, "__defaults__", tuple(map(swapped, init.__defaults__)))
     keywords = {name: swapped(value) for name, value in (init.__kwdefaults__ or {}).items()}
     patch.setattr(init, "__kwdefaults__", keywords)
 
 
 if __name__ == "__main__":
     arguments = sys.argv[1:]
-    sys.exit(pytest.main(arguments, plugins=[Swap(not any("nn_test" in one for one in arguments))]))
+    in_jax = any("nn_test" in argument for argument in arguments)
+    sys.exit(pytest.main(arguments, plugins=[Swap(in_flax=not in_jax)]))

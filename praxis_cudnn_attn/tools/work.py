@@ -148,6 +148,7 @@ class _Counter:
     branch: int | None = None  # the one that conditionals take, or None for the cheapest
 
     def count_computation(self, name: str) -> Count:
+        """Counts the computation of this name, with all those that it calls."""
         computation = self.computations[name]
         kernels = rest = Work()
         for instruction in computation.values():

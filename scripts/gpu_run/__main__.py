@@ -21,6 +21,7 @@ STARTED = "OFFLINE_BUNDLE_STARTED"
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
+    """Parses and checks the command line."""
     parser = argparse.ArgumentParser("python -m scripts.gpu_run", description=__doc__)
     add = parser.add_argument
     add("stages", nargs="*", metavar="STAGE", help=f"of {', '.join(STAGES)} (default: all)")
@@ -38,7 +39,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--emulate", choices=GPUS, help="rehearse on the CPU, at small sizes")
     add("--cudnn", type=int, help="the emulated cuDNN's version, as 91900 for 9.19")
     options = parser.parse_intermixed_args(arguments)
-    if unknown := [name for name in options.stages if name not in STAGES]:
+    unknown = [name for name in options.stages if name not in STAGES]
+    if unknown:
         parser.error(f"Unknown stage {unknown[0]!r}. Choose from: {', '.join(STAGES)}.")
     if min(options.seconds, options.jobs, options.patience) <= 0:
         parser.error("Expected --seconds, --jobs and --patience to be positive.")
@@ -48,14 +50,19 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def run(options: argparse.Namespace, names: list[str], setting: Setting, archive: Archive) -> None:
-    installing = time.time() - float(os.environ.get(STARTED, time.time()))
-    deadline = time.monotonic() + options.seconds - installing
-    describing = Supervisor("card", archive, 1, options.patience)
-    if describing.run([stages.card_task(setting)], deadline)[0]["failed"]:
+    """Describes the card, and then runs the named stages, each in its share of the time left."""
+    install_seconds = time.time() - float(os.environ.get(STARTED, time.time()))
+    deadline = time.monotonic() + options.seconds - install_seconds
+    supervisor = Supervisor("card", archive, jobs=1, patience=options.patience)
+    card_rows = supervisor.run([stages.card_task(setting)], deadline)
+    if card_rows[0]["failed"]:
         return
-    for place, name in enumerate(names):
-        stage, now = STAGES[name], time.monotonic()
-        seconds = (deadline - now) * stage.share / sum(STAGES[one].share for one in names[place:])
+
+    for index, name in enumerate(names):
+        stage = STAGES[name]
+        now = time.monotonic()
+        shares_left = sum(STAGES[later].share for later in names[index:])
+        seconds = (deadline - now) * stage.share / shares_left
         archive.say(f"== {name}, within {seconds:.0f} s")
         jobs = options.jobs if stage.side_by_side else 1
         supervisor = Supervisor(name, archive, jobs, options.patience)
@@ -63,6 +70,7 @@ def run(options: argparse.Namespace, names: list[str], setting: Setting, archive
 
 
 def open_archive(options: argparse.Namespace, scratch: Path) -> Archive:
+    """Creates the archive, with the date and the method. Exits if it cannot be written."""
     now = datetime.datetime.now(datetime.UTC)
     archive = Archive(options.out / f"gpu-run-{now:%Y%m%d-%H%M%S}.zip", scratch)
     rehearsal = "emulated on a CPU at small sizes, so no time is a speed"
@@ -81,6 +89,7 @@ def open_archive(options: argparse.Namespace, scratch: Path) -> Archive:
 
 
 def main(arguments: list[str]) -> int:
+    """Does the whole run. Returns 1 if it was interrupted, or if any row failed."""
     options = parse(arguments)
 
     def wants(task: str) -> bool:
@@ -90,10 +99,12 @@ def main(arguments: list[str]) -> int:
         setting = Setting(options.emulate, options.cudnn, Path(scratch), wants)
         asked = [name for name in STAGES if name in options.stages or not options.stages]
         tasks = {name: [task.name for task in STAGES[name].tasks(setting, 0)] for name in asked}
-        if not (names := [name for name in asked if tasks[name]]):
+        names = [name for name in asked if tasks[name]]
+        if not names:
             sys.exit(f"No task matches --only={options.only}. Leave it out, and pass --list.")
         if options.list:
-            print(*(f"{name}: {' '.join(tasks[name])}" for name in names), sep="\n")
+            for name in names:
+                print(f"{name}: {' '.join(tasks[name])}")
             return 0
 
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share one card
@@ -101,7 +112,8 @@ def main(arguments: list[str]) -> int:
         if options.emulate:
             os.environ["JAX_PLATFORMS"] = "cpu"
         archive = open_archive(options, Path(scratch))
-        results, was_stopped = archive.results, False
+        results = archive.results
+        was_stopped = False
         try:
             run(options, names, setting, archive)
         except KeyboardInterrupt:

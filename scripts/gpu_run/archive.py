@@ -12,20 +12,22 @@ _LOG_BYTES = 100_000
 
 
 class Archive:
-    """It holds `results` as results.json, the printed lines, and every file under `scratch`."""
+    """A zip file of `results` as results.json, the printed lines, and each file under `scratch`."""
 
     def __init__(self, path: Path, scratch: Path) -> None:
-        self.path, self.scratch = path, scratch
+        self.path = path
+        self.scratch = scratch
         self.results: dict[str, Any] = {}
         self._lines: list[str] = []
 
     def say(self, text: str) -> None:
-        """Whatever has been printed is already in the archive."""
+        """Saves a line and then prints it, so that whatever has been printed is in the archive."""
         self._lines.append(text)
         self.save()
         print(text, flush=True)
 
     def save(self) -> None:
+        """Writes the whole archive anew, and renames it into place."""
         partial = self.path.with_suffix(".partial")
         with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             archive.writestr("results.json", json.dumps(self.results, indent=1) + "\n")
@@ -37,6 +39,7 @@ class Archive:
 
 
 def _content(file: Path) -> bytes:
+    """Reads a file, or only the end of it if it is a log."""
     with file.open("rb") as stream:
         if file.suffix == ".log":
             stream.seek(max(file.stat().st_size - _LOG_BYTES, 0))

@@ -1,4 +1,4 @@
-"""The kernels that really train. To check another, add a `Case` to `CASES`."""
+"""The calls on which the GPU run checks the kernels. To check another, add a `Case` to `CASES`."""
 
 import dataclasses
 import itertools
@@ -40,13 +40,18 @@ class Case:
 
     @property
     def q_len(self) -> int:
+        """The queries in a row."""
         return self.queries or self.length
 
     def shrunk(self) -> "Case":
-        """The same kind of call, at a size that the emulator runs in seconds."""
-        heads = 2 + self.heads % 2
-        sizes = {"length": self.length // 4, "heads": heads, "kv_heads": max(self.kv_heads // 2, 1)}
-        return dataclasses.replace(self, batch=1, **sizes)  # type: ignore[arg-type]
+        """Returns the same kind of call, at a size that the emulator runs in seconds."""
+        return dataclasses.replace(
+            self,
+            batch=1,
+            length=self.length // 4,
+            heads=2 + self.heads % 2,  # an odd number stays odd
+            kv_heads=max(self.kv_heads // 2, 1),
+        )
 
 
 _JOB = Case("auto", mask="padded", logit_cap=2.0)  # a cap that is low enough to bend the logits
@@ -96,7 +101,9 @@ CASES = {
     "triton-bf16-256-ids": Case(head_dim=256),
     "triton-bf16-128-functions": Case(mask="function", bias="by key"),
     "triton-bf16-128-decode": Case(mask="cache", queries=1, length=4096, kv_heads=1),
-    "triton-tf32-64-decode": Case("triton", "float32", 64, "cache", queries=8, length=4096),
+    "triton-tf32-64-decode": Case(
+        dtype="float32", head_dim=64, mask="cache", queries=8, length=4096
+    ),
     "cudnn-bf16-128-causal": Case("cudnn", mask="causal"),
     "cudnn-bf16-128-ids": Case("cudnn"),
     "cudnn-bf16-64-ids": Case("cudnn", head_dim=64),

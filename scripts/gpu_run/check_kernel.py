@@ -21,6 +21,8 @@ _REACH = 300  # of a table by distance
 
 @dataclasses.dataclass
 class Finding:
+    """The result of checking one case."""
+
     fault: str  # empty if there is none
     ran: dict[str, str]  # the kernel, by the name of each batch
 
@@ -30,6 +32,7 @@ class Finding:
 
 
 def check(case: Case, wait_for_card: Callable[[], None] = lambda: None) -> Finding:
+    """Runs the self-check on a case. `wait_for_card` is called just before the kernels run."""
     route = _route(case)
     ran = {
         name: " and ".join(reached.count(route, mask).launches)
@@ -40,6 +43,7 @@ def check(case: Case, wait_for_card: Callable[[], None] = lambda: None) -> Findi
 
 
 def _route(case: Case) -> Route:
+    """Traces the case's call, and returns the route that it gets."""
     with selection.recording() as choices:
         jax.eval_shape(lambda: dot_product_attention(**_arguments(case)))
     (choice,) = choices.values()
@@ -47,7 +51,7 @@ def _route(case: Case) -> Route:
 
 
 def _arguments(case: Case) -> dict[str, Any]:
-    """Only their shapes matter, since the check makes up its own data."""
+    """Returns the call's arguments, of which only the shapes matter. The check makes the data."""
     keys = jnp.zeros((case.batch, case.length, case.kv_heads, case.head_dim), case.dtype)
     arguments: dict[str, Any] = {
         "query": jnp.zeros((case.batch, case.q_len, case.heads, case.head_dim), case.dtype),
@@ -93,6 +97,7 @@ def _mask(case: Case) -> Mask:
 
 
 def main() -> None:
+    """Checks the case that the command line names, and sends its row to the supervisor."""
     with card.from_command_line() as options:
         (name,) = options.names
         case = CASES[name].shrunk() if options.emulate else CASES[name]

@@ -12,11 +12,13 @@ from scripts.gpu_run import card, messages
 
 
 def main() -> None:
+    """Sends the supervisor one row, with the card and the version of every package."""
     with card.from_command_line() as options:
         target = current_target()
         # Of two copies of a package, the first on the path is the one that is imported.
-        found = reversed(list(importlib.metadata.distributions()))
-        packages = dict(sorted({one.name: one.version for one in found}.items()))
+        last_first = reversed(list(importlib.metadata.distributions()))
+        versions = {package.name: package.version for package in last_first}
+        packages = dict(sorted(versions.items()))
         facts = {
             "card": str(target),
             "count": jax.local_device_count(),

@@ -9,7 +9,10 @@ READY = "gpu-run ready"
 
 
 def send_row(part: str, text: str, *, failed: bool, facts: dict[str, Any]) -> None:
-    """`part` is one of the task's parts, `text` is printed, and `facts` go into the archive."""
+    """Reports the result of one of the task's parts.
+
+    The supervisor prints `text`, and puts `facts` into the archive.
+    """
     row = {"part": part, "text": text, "failed": failed, "facts": facts}
     print(f"\n{ROW}{json.dumps(row)}", flush=True)
 

@@ -17,22 +17,23 @@ from typing import Any
 from scripts.gpu_run import messages
 from scripts.gpu_run.archive import Archive
 
-_POLL_SECONDS, _SAVE_SECONDS = 0.05, 2
+_POLL_SECONDS = 0.05
+_SAVE_SECONDS = 2
 # After an interrupt, `tune` and pytest need a moment to write what they have.
 _GRACE_SECONDS = 4
-_LONGEST_CAUSE = 200
+_LONGEST_CAUSE = 200  # the characters of a process's last line that are kept, to explain a failure
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A process.
+    """A Python process to run.
 
     Attributes:
-      arguments: To Python. The parts follow them.
+      arguments: Python's own arguments. The parts follow them.
       parts: A worker sends a row for each. If it fails, those that are left get a process each.
         A task with no parts is an ordinary command, whose output is printed as it comes.
       alone: Whether every other process is suspended while this one uses the card.
-      seconds: It is killed after these, so that it cannot use up the time of the tasks after it.
+      seconds: It is killed after this long, so that it cannot use up the later tasks' time.
     """
 
     name: str
@@ -44,12 +45,18 @@ class Task:
 
 
 class _Process:
+    """A task that has been started. Its output goes to a log, which is read as it grows."""
+
     def __init__(self, task: Task, log: Path) -> None:
-        self.task, self.unreported, self.last_line = task, list(task.parts), ""
-        self.is_ready, self.started_at = False, time.monotonic()
+        self.task = task
+        self.unreported = list(task.parts)  # the parts for which it has sent no row yet
+        self.last_line = ""
+        self.is_ready = False  # whether it is waiting for the card
+        self.started_at = time.monotonic()
         self.heard_at: float | None = None  # None until it has the card
         with log.open("ab") as output:
-            self._log, self._read_bytes = log, output.tell()
+            self._log = log
+            self._read_bytes = output.tell()
             self.popen = subprocess.Popen(
                 [sys.executable, "-u", "-X", "faulthandler", *task.arguments, *task.parts],
                 env={**os.environ, **task.environment},
@@ -61,6 +68,7 @@ class _Process:
             )
 
     def new_lines(self) -> Iterator[str]:
+        """Returns the whole lines that it has written since the last call, without blank ones."""
         with self._log.open("rb") as log:
             log.seek(self._read_bytes)
             whole_lines, newline, _ = log.read().rpartition(b"\n")
@@ -68,16 +76,20 @@ class _Process:
         return filter(str.strip, whole_lines.decode(errors="replace").splitlines())
 
     def give_card(self) -> None:
+        """Lets a worker that is in `messages.wait_for_card` go on."""
         assert self.popen.stdin is not None
-        self.is_ready, self.heard_at = False, time.monotonic()
+        self.is_ready = False
+        self.heard_at = time.monotonic()
         with contextlib.suppress(BrokenPipeError):
             self.popen.stdin.write(b"\n")
 
     def send(self, number: signal.Signals) -> None:
+        """Sends a signal to the process and its children."""
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.popen.pid, number)
 
     def kill(self) -> None:
+        """Kills the process and its children, and waits briefly for it to end."""
         assert self.popen.stdin is not None
         self.send(signal.SIGKILL)
         self.popen.stdin.close()
@@ -107,7 +119,7 @@ class Supervisor:
         self._alone: _Process | None = None
 
     def run(self, tasks: Iterable[Task], deadline: float) -> list[dict[str, Any]]:
-        """Returns the rows, by the deadline, which is a value of `time.monotonic`."""
+        """Runs the tasks, and returns their rows by `deadline`, a value of `time.monotonic`."""
         self._waiting.extend(tasks)
         saved_at = time.monotonic()
         try:
@@ -133,6 +145,7 @@ class Supervisor:
             self._running.append(_Process(task, log))
 
     def _attend_to(self, process: _Process) -> None:
+        """Reads a process's output. Then ends it if it is done or late, or gives it the card."""
         status = process.popen.poll()  # before reading, so that its last lines are not missed
         self._read(process)
         if status is not None:
@@ -149,20 +162,23 @@ class Supervisor:
             process.give_card()
 
     def _read(self, process: _Process) -> None:
+        """Acts on a process's new lines, which are messages or else ordinary output."""
         for line in process.new_lines():
             if line == messages.READY:
                 process.is_ready = True
             elif line.startswith(messages.ROW):
                 row = json.loads(line.removeprefix(messages.ROW))
                 process.unreported.remove(row["part"])
-                process.heard_at = process.heard_at and time.monotonic()
-                self._add(process.task, **row)
+                if process.heard_at:
+                    process.heard_at = time.monotonic()
+                self._add_row(process.task, **row)
             else:
                 process.last_line = line.strip()[:_LONGEST_CAUSE]
                 if not process.task.parts:
                     self.archive.say(line)
 
     def _finish(self, process: _Process, fault: str | None) -> None:
+        """Ends a process, and gives each of its unreported parts a failed row or a second try."""
         process.kill()
         self._running.remove(process)
         if process is self._alone:
@@ -170,14 +186,16 @@ class Supervisor:
             self._send_to_others(process, signal.SIGCONT)
         task = process.task
         if not task.parts:
-            self._add(task, "", f"{task.name}: {fault or 'done'}", failed=bool(fault))
+            self._add_row(task, "", f"{task.name}: {fault or 'done'}", failed=bool(fault))
         elif len(task.parts) == 1:
-            self._add_missing(task, process.unreported, fault or "ended without a result")
+            self._add_failed_rows(task, process.unreported, fault or "ended without a result")
         elif process.unreported:
             self.archive.say(f"{task.name}: {fault}. Trying the rest one at a time.")
-            self._waiting += (dataclasses.replace(task, parts=(one,)) for one in process.unreported)
+            for part in process.unreported:
+                self._waiting.append(dataclasses.replace(task, parts=(part,)))
 
     def _stop_all(self) -> None:
+        """Ends every process, and adds a failed row for all that is not done."""
         for process in self._running:
             process.send(signal.SIGKILL if process.task.parts else signal.SIGINT)
         last_moment = time.monotonic() + _GRACE_SECONDS - 1
@@ -187,21 +205,21 @@ class Supervisor:
             process.kill()
             self._read(process)
             parts = process.unreported if process.task.parts else [""]
-            self._add_missing(process.task, parts, "stopped before it was done")
+            self._add_failed_rows(process.task, parts, "stopped before it was done")
         for task in self._waiting:
-            self._add_missing(task, task.parts or [""], "no time was left to start it")
+            self._add_failed_rows(task, task.parts or [""], "no time was left to start it")
 
     def _send_to_others(self, process: _Process, number: signal.Signals) -> None:
         for other in self._running:
             if other is not process:
                 other.send(number)
 
-    def _add_missing(self, task: Task, parts: Iterable[str], why: str) -> None:
+    def _add_failed_rows(self, task: Task, parts: Iterable[str], why: str) -> None:
         for part in parts:
             name = task.name if part in ("", task.name) else f"{task.name} {part}"
-            self._add(task, part, f"{name}: {why}", failed=True)
+            self._add_row(task, part, f"{name}: {why}", failed=True)
 
-    def _add(self, task: Task, part: str, text: str, failed: bool, facts: Any = None) -> None:
+    def _add_row(self, task: Task, part: str, text: str, failed: bool, facts: Any = None) -> None:
         row = {"task": task.name, "part": part, "text": text, "failed": failed, "facts": facts}
         self._rows.append(row)
         self.archive.say(f"FAILED {text}" if failed else text)

@@ -37,26 +37,31 @@ class Setting:
 
     @property
     def emulation(self) -> tuple[str, ...]:
+        """The flag that turns the emulator on, if this is a rehearsal."""
         return (f"--emulate={self.emulate}",) if self.emulate else ()
 
     def worker(self, module: str) -> tuple[str, ...]:
+        """Returns Python's arguments for running one of this package's workers."""
         cudnn = (f"--cudnn={self.cudnn}",) if self.cudnn else ()
         return "-m", f"scripts.gpu_run.{module}", *self.emulation, *cudnn
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
+    """One kind of work in the run."""
+
     tasks: Callable[[Setting, float], Iterator[Task]]  # given the stage's seconds
     share: int  # of the time that is left, beside the shares of the later stages
     side_by_side: bool = True
 
 
 def card_task(setting: Setting) -> Task:
+    """Returns the task that describes the card."""
     return Task("card", setting.worker("describe_card"), ("card",))
 
 
 def timed_peers() -> dict[str, list[str]]:
-    """By workload, the peers that a goal compares, and those between which `auto` chooses."""
+    """Returns each workload's peers: those that a goal compares, and those that `auto` may pick."""
     peers: dict[str, list[str]] = {}
     for goal in GOALS:
         if goal.figure == "seconds" and not goal.workload.startswith("cpu"):
@@ -85,13 +90,18 @@ def _timings(setting: Setting, seconds: float) -> Iterator[Task]:
 
 
 def _tuning(setting: Setting, seconds: float) -> Iterator[Task]:
-    workloads = list(filter(setting.wants, _TUNED_WORKLOADS))
-    del workloads[max(int(seconds // _SECONDS_A_WORKLOAD), 1) :]
+    most_workloads = max(int(seconds // _SECONDS_A_WORKLOAD), 1)
+    workloads = list(filter(setting.wants, _TUNED_WORKLOADS))[:most_workloads]
     for workload in workloads:
         share = seconds / len(workloads)
-        search = max(int(share) - _TUNE_OVERHEAD_SECONDS, 1)
+        search_seconds = max(int(share) - _TUNE_OVERHEAD_SECONDS, 1)
         out = setting.folder / "tuning" / f"{workload}.json"
-        flags = f"--workload={workload}", f"--out={out}", f"--seconds={search}", *setting.emulation
+        flags = (
+            f"--workload={workload}",
+            f"--out={out}",
+            f"--seconds={search_seconds}",
+            *setting.emulation,
+        )
         command = "-m", "praxis_cudnn_attn", "tune", *flags
         yield Task(workload, command, seconds=share, environment=_WITHOUT_SELF_CHECK)
 

@@ -18,15 +18,27 @@ def verdicts(results: dict[str, Any]) -> list[goals.Verdict]:
 
 
 def lines(results: dict[str, Any]) -> Iterator[str]:
+    """Yields the summary: the card, the goals, and each stage's count of failures."""
     yield f"== summary, {results['method']}"
     yield from (row["text"] for row in results["card"])
+
     judged = verdicts(results)
-    yield from (str(one) for one in judged if one.value is not None)
-    if unmeasured := sum(one.value is None for one in judged):
+    yield from (str(verdict) for verdict in judged if verdict.value is not None)
+    unmeasured = sum(verdict.value is None for verdict in judged)
+    if unmeasured:
         yield f"Goals not measured: {unmeasured}"
-    for stage in filter(results.__contains__, STAGES):
-        failed = [row for row in results[stage] if row["failed"]]
-        names = list(dict.fromkeys(row["task"] for row in failed))
-        more = ", …" if names[_FAILURES_NAMED:] else ""
-        which = f" ({', '.join(names[:_FAILURES_NAMED])}{more})" if failed else ""
-        yield f"{stage}: {len(results[stage]) - len(failed)} done, {len(failed)} failed{which}"
+
+    for stage in STAGES:
+        if stage in results:
+            yield _stage_line(stage, results[stage])
+
+
+def _stage_line(stage: str, rows: list[dict[str, Any]]) -> str:
+    failed = [row for row in rows if row["failed"]]
+    line = f"{stage}: {len(rows) - len(failed)} done, {len(failed)} failed"
+    if not failed:
+        return line
+    tasks = list(dict.fromkeys(row["task"] for row in failed))
+    if len(tasks) > _FAILURES_NAMED:
+        tasks = [*tasks[:_FAILURES_NAMED], "…"]
+    return f"{line} ({', '.join(tasks)})"

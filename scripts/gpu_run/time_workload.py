@@ -18,26 +18,40 @@ def add_the_goals_workloads() -> None:
         WORKLOADS[name] = dataclasses.replace(WORKLOADS[f"kernel-{rows}"], name=name, logit_cap=50)
 
 
-def _rehearsed(bench: Bench, workload: Workload, peers: Sequence[str]) -> Iterator[Row]:
-    batch = 2 if workload.pattern == "mixed" else 1
-    small = dataclasses.replace(workload, tokens=256, batch=batch, heads=2, layers=1, vocab=64)
-    small = dataclasses.replace(small, kv_heads=workload.kv_heads and 1)
-    if in_jax := [peer for peer in peers if peer != flex.NAME]:
-        yield from bench.measure(small, in_jax)
+def _measure_small(bench: Bench, workload: Workload, peers: Sequence[str]) -> Iterator[Row]:
+    """Measures a copy of the workload that is small enough for the emulator."""
+    small = dataclasses.replace(
+        workload,
+        tokens=256,
+        batch=2 if workload.pattern == "mixed" else 1,
+        heads=2,
+        kv_heads=1 if workload.kv_heads else None,
+        layers=1,
+        vocab=64,
+    )
+    jax_peers = [peer for peer in peers if peer != flex.NAME]
+    if jax_peers:
+        yield from bench.measure(small, jax_peers)
     if flex.NAME in peers:  # it has no backward pass on a CPU
         yield from bench.measure(dataclasses.replace(small, scope="forward"), [flex.NAME])
 
 
 def main() -> None:
+    """Measures the workload and the peers that the command line names, and sends a row for each."""
     add_the_goals_workloads()
     with card.from_command_line() as options:
-        workload, peers = WORKLOADS[options.names[0]], options.names[1:]
+        workload_name, *peers = options.names
+        workload = WORKLOADS[workload_name]
         bench = Bench(jax.devices(), runs=True, say=print, wait_for_device=messages.wait_for_card)
-        emulated = bool(options.emulate)
-        for row in (
-            _rehearsed(bench, workload, peers) if emulated else bench.measure(workload, peers)
-        ):
-            text = report.summary_line(row, "emulated ms (no speed)" if emulated else "ms")
+        if options.emulate:
+            rows = _measure_small(bench, workload, peers)
+            unit = "emulated ms (no speed)"
+        else:
+            rows = bench.measure(workload, peers)
+            unit = "ms"
+
+        for row in rows:
+            text = report.summary_line(row, unit)
             facts = dataclasses.asdict(row)
             messages.send_row(row.peer, text, failed=row.problem is not None, facts=facts)
             # After an illegal address this raises, and the other peers get processes of their own.

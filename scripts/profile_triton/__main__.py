@@ -11,9 +11,17 @@ from scripts.profile_triton import counts, tables
 from scripts.profile_triton.counts import Case, Cost
 
 _COLUMNS = (
-    "Call", "Program", "Tile, warps, stages", "Bare", "Full tile", "Edge tile",
-    "Registers", "Spilled bytes", "Shared KiB", "Fit",
-)  # fmt: skip
+    "Call",
+    "Program",
+    "Tile, warps, stages",
+    "Bare",
+    "Full tile",
+    "Edge tile",
+    "Registers",
+    "Spilled bytes",
+    "Shared KiB",
+    "Fit",
+)
 _LEGEND = """
 A loop has three figures for each logit: instructions / matrix products / bytes loaded.
 "spills" marks one that keeps values in memory for want of registers. The bare loop has no cap.
@@ -21,10 +29,11 @@ A loop has three figures for each logit: instructions / matrix products / bytes 
 
 
 def main() -> None:
+    """Prints a Markdown table for the calls that the flags select."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chip", nargs="+", choices=GPUS, default=list(GPUS))
     dtypes = ["bfloat16", "float16", "float32"]
-    parser.add_argument("--dtype", nargs="+", choices=dtypes, default=dtypes[::2])
+    parser.add_argument("--dtype", nargs="+", choices=dtypes, default=["bfloat16", "float32"])
     parser.add_argument(
         "--head", nargs="+", type=int, choices=[64, 128, 256], default=[64, 128, 256]
     )
@@ -34,46 +43,58 @@ def main() -> None:
     )
     parser.add_argument("--tables", action="store_true", help="count a bias by distance instead")
     flags = parser.parse_args()
+
+    calls = list(itertools.product(flags.chip, flags.dtype, flags.head))
     if flags.tables:
-        _print_tables(
-            list(itertools.starmap(Case, itertools.product(flags.chip, flags.dtype, flags.head)))
-        )
+        _print_bias_tables([Case(*call) for call in calls])
         return
 
-    _print_row(*_COLUMNS)
-    _print_row(*["---"] * len(_COLUMNS))
-    for chip, dtype, head, cap in itertools.product(flags.chip, flags.dtype, flags.head, flags.cap):
-        case = Case(chip, dtype, head, cap == "on", flags.group)
-        for one in counts.of_the_kernel(case):
-            program, (own, step, warps, stages) = one.program, one.tiling
-            _print_row(
-                f"{chip} {dtype} {head}{' capped' * case.is_capped}",
-                program.name,
-                f"{own}×{step}, {warps}, {stages}",
-                *map(
-                    _text,
-                    (counts.of_the_bare_loop(case, program.name, one.tiling), one.full, one.edge),
-                ),
-                program.registers,
-                program.spilled_bytes,
-                round(program.shared_bytes / 1024),
-                one.fitting,
-            )
+    _print_header(*_COLUMNS)
+    for call, cap in itertools.product(calls, flags.cap):
+        _print_programs(Case(*call, is_capped=cap == "on", group=flags.group))
     print(_LEGEND)
 
 
-def _print_tables(cases: list[Case]) -> None:
-    _print_row("Call", "Table", "Program", "Full tile", "Edge tile", "Atomics")
-    _print_row(*["---"] * 6)
+def _print_programs(case: Case) -> None:
+    """Prints a row for each of the kernel's programs."""
+    call = f"{case.chip} {case.dtype} {case.head_dim}"
+    if case.is_capped:
+        call += " capped"
+    for profile in counts.of_the_kernel(case):
+        program = profile.program
+        own, step, warps, stages = profile.tiling
+        bare = counts.of_the_bare_loop(case, program.name, profile.tiling)
+        _print_row(
+            call,
+            program.name,
+            f"{own}×{step}, {warps}, {stages}",
+            _format_cost(bare),
+            _format_cost(profile.full),
+            _format_cost(profile.edge),
+            program.registers,
+            program.spilled_bytes,
+            round(program.shared_bytes / 1024),
+            profile.fitting,
+        )
+
+
+def _print_bias_tables(cases: list[Case]) -> None:
+    """Prints the counts of each case with each size of a table by distance."""
+    _print_header("Call", "Table", "Program", "Full tile", "Edge tile", "Atomics")
     for case, table in itertools.product(cases, tables.TABLES):
         for program, *figures in tables.of_a_table(case, table):
             call = f"{case.chip} {case.dtype} {case.head_dim}"
-            _print_row(call, table, program, *(f"{one:.3g}" for one in figures))
+            _print_row(call, table, program, *(f"{figure:.3g}" for figure in figures))
 
 
-def _text(cost: Cost) -> str:
+def _format_cost(cost: Cost) -> str:
     figures = f"{cost.instructions:.1f} / {cost.products:g} / {cost.loaded_bytes:.1f}"
-    return figures + " spills" * cost.spills
+    return f"{figures} spills" if cost.spills else figures
+
+
+def _print_header(*columns: str) -> None:
+    _print_row(*columns)
+    _print_row(*["---"] * len(columns))
 
 
 def _print_row(*cells: object) -> None:

@@ -11,48 +11,73 @@ import triton.language as tl
 
 
 class Shape(NamedTuple):
+    """The sizes that a program is compiled for."""
+
     length: int
-    width: int
-    own: int
-    step: int
+    width: int  # the size of a head
+    own: int  # the positions in the tile that a program holds
+    step: int  # the positions of the other side that it takes in each turn of its loop
 
 
 @triton.jit
 def _rows(array: tl.tensor, first: tl.tensor, count: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """Returns the pointers to `count` rows of the array, from row `first`."""
     places = tl.arange(0, count)[:, None] * spec.width + tl.arange(0, spec.width)[None, :]
     return array + first * spec.width + places
 
 
 @triton.jit
 def forward(
-    query: tl.tensor, key: tl.tensor, value: tl.tensor, d_out: tl.tensor, lse: tl.tensor,
-    delta: tl.tensor, out: tl.tensor, new_lse: tl.tensor, spec: tl.constexpr,
-) -> None:  # fmt: skip
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    d_out: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    out: tl.tensor,
+    new_lse: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    """Computes the output and the log-sum-exp for one tile of queries.
+
+    It does not read `d_out`, `lse` or `delta`. They give all three programs the same inputs.
+    """
     first = tl.program_id(0) * spec.own
     queries = tl.load(_rows(query, first, spec.own, spec))
     weighted = tl.full((spec.own, spec.width), 0, tl.float32)
-    top, total = tl.full((spec.own,), -1e30, tl.float32), tl.full((spec.own,), 0, tl.float32)
+    top = tl.full((spec.own,), -1e30, tl.float32)
+    total = tl.full((spec.own,), 0, tl.float32)
     for other in range(0, first + spec.own, spec.step):
         scores = tl.dot(queries, tl.trans(tl.load(_rows(key, other, spec.step, spec))))
         new_top = tl.maximum(top, tl.max(scores, 1) * 0.125)
-        weights, decay = tl.exp2(scores * 0.125 - new_top[:, None]), tl.exp2(top - new_top)
+        weights = tl.exp2(scores * 0.125 - new_top[:, None])
+        decay = tl.exp2(top - new_top)
         values = tl.load(_rows(value, other, spec.step, spec))
         weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None])
-        top, total = new_top, total * decay + tl.sum(weights, 1)
+        top = new_top
+        total = total * decay + tl.sum(weights, 1)
     tl.store(_rows(out, first, spec.own, spec), weighted / total[:, None])
     tl.store(new_lse + first + tl.arange(0, spec.own), top + tl.log2(total))
 
 
 @triton.jit
 def query_gradient(
-    query: tl.tensor, key: tl.tensor, value: tl.tensor, d_out: tl.tensor, lse: tl.tensor,
-    delta: tl.tensor, d_query: tl.tensor, spec: tl.constexpr,
-) -> None:  # fmt: skip
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    d_out: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    d_query: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    """Computes the gradient of one tile of queries."""
     first = tl.program_id(0) * spec.own
     queries = tl.load(_rows(query, first, spec.own, spec))
     d_outs = tl.load(_rows(d_out, first, spec.own, spec))
-    own = first + tl.arange(0, spec.own)
-    lses, deltas = tl.load(lse + own)[:, None], tl.load(delta + own)[:, None]
+    positions = first + tl.arange(0, spec.own)
+    lses = tl.load(lse + positions)[:, None]
+    deltas = tl.load(delta + positions)[:, None]
     total = tl.full((spec.own, spec.width), 0, tl.float32)
     for other in range(0, first + spec.own, spec.step):
         keys = tl.load(_rows(key, other, spec.step, spec))
@@ -64,9 +89,17 @@ def query_gradient(
 
 @triton.jit
 def key_gradients(
-    query: tl.tensor, key: tl.tensor, value: tl.tensor, d_out: tl.tensor, lse: tl.tensor,
-    delta: tl.tensor, d_key: tl.tensor, d_value: tl.tensor, spec: tl.constexpr,
-) -> None:  # fmt: skip
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    d_out: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    d_key: tl.tensor,
+    d_value: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    """Computes the gradients of one tile of keys and values."""
     first = tl.program_id(0) * spec.own
     keys = tl.load(_rows(key, first, spec.own, spec))
     values = tl.load(_rows(value, first, spec.own, spec))

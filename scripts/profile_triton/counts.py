@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,8 +23,12 @@ from praxis_cudnn_attn.tools.hlo import TritonProgram
 from scripts.profile_triton import machine_code
 from scripts.profile_triton.machine_code import WARP, Turn
 
-_LENGTH, _HEADS, _CAP = 8192, 16, 50.0
-_REGISTERS, _MOST_WARPS = 2**16, 64  # of a multiprocessor, on all three chips
+_LENGTH = 8192
+_HEADS = 16
+_CAP = 50.0
+# What a multiprocessor holds, on all three chips.
+_REGISTERS = 2**16
+_MOST_WARPS = 64
 
 
 class Case(NamedTuple):
@@ -37,7 +42,7 @@ class Case(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """For each logit."""
+    """What a loop over tiles costs for each logit."""
 
     instructions: float
     products: float  # one product is a multiply-add for each element of a head
@@ -47,6 +52,8 @@ class Cost(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
+    """One of the kernel's programs, with the costs of its loops over full and over edge tiles."""
+
     program: TritonProgram
     tiling: Tiling
     fitting: int  # how many programs a multiprocessor has room for
@@ -55,7 +62,7 @@ class Profile:
 
 
 def of_the_kernel(case: Case) -> Iterator[Profile]:
-    """The forward program, and then those for the gradients."""
+    """Yields the profile of the forward program, and then of those for the gradients."""
     cap = _CAP if case.is_capped else None
 
     def both_passes(rows: list[Array], ids: Array) -> Any:
@@ -64,15 +71,25 @@ def of_the_kernel(case: Case) -> Iterator[Profile]:
         out, pull_back = jax.vjp(attend, *rows)
         return pull_back(out)
 
-    kv_heads, dtype = _HEADS // case.group, jnp.dtype(case.dtype)
+    kv_heads = _HEADS // case.group
+    dtype = jnp.dtype(case.dtype)
     with compile_target(case.chip) as (device,):
         shapes = [(1, _LENGTH, heads, case.head_dim) for heads in (_HEADS, kv_heads, kv_heads)]
         rows = [placed(shape, dtype, device) for shape in shapes]
         ids: Any = placed((1, _LENGTH), jnp.int32, device)
         programs = hlo.triton_programs(jax.jit(both_passes).lower(rows, ids))
-        sizes = 1, _LENGTH, _LENGTH, _HEADS, kv_heads, case.head_dim
-        mask, formula = Mask(causal=True, segment_ids=ids), Formula(logit_cap=cap)
-        problem = Problem(current_target(), *sizes, dtype, mask, formula=formula)
+        problem = Problem(
+            target=current_target(),
+            batch=1,
+            q_len=_LENGTH,
+            kv_len=_LENGTH,
+            heads=_HEADS,
+            kv_heads=kv_heads,
+            head_dim=case.head_dim,
+            dtype=dtype,
+            mask=Mask(causal=True, segment_ids=ids),
+            formula=Formula(logit_cap=cap),
+        )
         tilings = tuning.for_problem(problem).tilings
         assert tilings is not None
     for program in programs:
@@ -82,30 +99,33 @@ def of_the_kernel(case: Case) -> Iterator[Profile]:
 
 
 def of_the_bare_loop(case: Case, name: str, tiling: Tiling) -> Cost:
-    """It has no cap, whatever the case."""
+    """Returns the cost of the bare program of this name. It has no cap, whatever the case."""
     launch.library()
     bare = importlib.import_module("scripts.profile_triton.bare")
     with compile_target(case.chip) as (device,):
         rows = placed((_LENGTH, case.head_dim), case.dtype, device)
         numbers = placed((_LENGTH,), jnp.float32, device)
-        like = {"forward": [rows, numbers], "query_gradient": [rows]}.get(name, [rows, rows])
+        outputs = {"forward": [rows, numbers], "query_gradient": [rows]}.get(name, [rows, rows])
 
         def run(*inputs: Array) -> list[Array]:
             return launch.launch(
                 getattr(bare, name),
                 inputs,
-                [ShapeDtypeStruct(one.shape, one.dtype) for one in like],
+                [ShapeDtypeStruct(output.shape, output.dtype) for output in outputs],
                 count=_LENGTH // tiling.own,
                 spec=bare.Shape(_LENGTH, case.head_dim, tiling.own, tiling.step),
                 tiling=tiling,
                 capability=GPUS[case.chip].capability,
             )
 
-        (program,) = hlo.triton_programs(jax.jit(run).lower(*[rows] * 4, numbers, numbers))
+        # The inputs are the query, key, value, d_out, lse and delta.
+        lowered = jax.jit(run).lower(rows, rows, rows, rows, numbers, numbers)
+        (program,) = hlo.triton_programs(lowered)
     return _cost(machine_code.tile_loops(program)[0], tiling, case)
 
 
 def placed(shape: tuple[int, ...], dtype: Any, device: Any) -> ShapeDtypeStruct:
+    """Returns the shape and dtype of an array that lies on this device."""
     sharding = jax.NamedSharding(jax.sharding.Mesh([device], "all"), jax.P())
     return ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
@@ -113,15 +133,16 @@ def placed(shape: tuple[int, ...], dtype: Any, device: Any) -> ShapeDtypeStruct:
 def _cost(turn: Turn, tiling: Tiling, case: Case) -> Cost:
     logits = tiling.own * tiling.step
     return Cost(
-        turn.instructions / logits,
-        turn.multiply_adds / case.head_dim / logits,
-        turn.loaded_bytes / logits,
-        turn.spill_instructions > 0,
+        instructions=turn.instructions / logits,
+        products=turn.multiply_adds / case.head_dim / logits,
+        loaded_bytes=turn.loaded_bytes / logits,
+        spills=turn.spill_instructions > 0,
     )
 
 
 def _fitting(program: TritonProgram, chip: str) -> int:
+    """Returns how many copies of the program a multiprocessor has room for."""
     # Registers are handed out 8 to a thread at a time, and CUDA keeps 1 KiB for each program.
-    registers = -(-program.registers // 8) * 8 * WARP * program.warps
+    registers = math.ceil(program.registers / 8) * 8 * WARP * program.warps
     by_shared_memory = GPUS[chip].shared_kib * 1024 // (program.shared_bytes + 1024)
     return min(_REGISTERS // registers, by_shared_memory, _MOST_WARPS // program.warps)

@@ -17,17 +17,20 @@ _TARGET = re.compile(r"BRA.*`\((\.L_x_\d+)\)")
 
 
 class Instruction(NamedTuple):
+    """One instruction of the disassembled program."""
+
     text: str
     is_conditional: bool
 
     @property
     def name(self) -> str:
+        """The operation, without its modifiers or operands."""
         return re.split(r"[. ]", self.text)[0]
 
 
 @dataclasses.dataclass(frozen=True)
 class Turn:
-    """Totals over all of a program's threads."""
+    """What one turn of a loop does, in total over all of a program's threads."""
 
     instructions: int
     multiply_adds: int  # on the tensor cores
@@ -38,29 +41,37 @@ class Turn:
 
 
 def tile_loops(program: TritonProgram) -> list[Turn]:
-    """In the order of the code. A loop over tiles is an innermost one that takes exponentials."""
-    code, labels = _disassembled(program)
-    products = list(_multiply_adds(code, program.warps))
-    powers = [one.text.startswith("MUFU.EX2") for one in code]
-    loops = [loop for loop in _loops(code, labels) if any(powers[at] for at in loop)]
+    """Counts one turn of each loop over tiles, in the order of the code.
+
+    A loop over tiles is an innermost one of those that take exponentials.
+    """
+    code, labels = _disassemble(program)
+    multiply_adds = list(_multiply_adds(code, program.warps))
+    is_exponential = [instruction.text.startswith("MUFU.EX2") for instruction in code]
+    loops = [loop for loop in _loops(code, labels) if any(is_exponential[at] for at in loop)]
+    innermost = [loop for loop in loops if not any(set(other) < set(loop) for other in loops)]
+
     threads = WARP * program.warps
-    return [
-        Turn(
+    turns = []
+    for loop in innermost:
+        names = [code[at].name for at in loop]
+        exponentials = sum(is_exponential[at] for at in loop)
+        # Round down to a power of two, since the forward pass has a few more, for its running sums.
+        logits_per_thread = 2 ** (exponentials.bit_length() - 1)
+        turn = Turn(
             instructions=threads * len(loop),
-            multiply_adds=sum(products[at] for at in loop),
+            multiply_adds=sum(multiply_adds[at] for at in loop),
             loaded_bytes=threads * sum(_loaded_bytes(code[at]) for at in loop),
-            spill_instructions=sum(code[at].name in ("LDL", "STL") for at in loop),
-            atomics=threads * sum(code[at].name in ("RED", "REDG", "ATOM", "ATOMG") for at in loop),
-            # The forward pass has a few more, for its running sums.
-            logits=threads << (sum(powers[at] for at in loop).bit_length() - 1),
+            spill_instructions=sum(name in ("LDL", "STL") for name in names),
+            atomics=threads * sum(name in ("RED", "REDG", "ATOM", "ATOMG") for name in names),
+            logits=threads * logits_per_thread,
         )
-        for loop in loops
-        if not any(set(other) < set(loop) for other in loops)
-    ]
+        turns.append(turn)
+    return turns
 
 
-def _disassembled(program: TritonProgram) -> tuple[list[Instruction], dict[str, int]]:
-    """The instructions, and the index of the one at each label."""
+def _disassemble(program: TritonProgram) -> tuple[list[Instruction], dict[str, int]]:
+    """Returns the instructions, and the index of the one at each label."""
     disassembler = importlib.import_module("triton").knobs.nvidia.nvdisasm.path
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(program.cubin)
@@ -78,37 +89,46 @@ def _disassembled(program: TritonProgram) -> tuple[list[Instruction], dict[str, 
 
 
 def _loops(code: list[Instruction], labels: dict[str, int]) -> Iterator[range]:
-    """Waits on a barrier are placed after the program's end and jump back, but are not loops."""
-    end = max(at for at, one in enumerate(code) if one.name == "EXIT")
-    for at, one in enumerate(code[:end]):
-        if (target := _TARGET.search(one.text)) and labels[target[1]] <= at:
-            yield range(labels[target[1]], at + 1)
+    """Yields the indices of each loop's instructions, from a label to a jump back to it."""
+    # Waits on a barrier are placed after the program's end and jump back, but are not loops.
+    end = max(at for at, instruction in enumerate(code) if instruction.name == "EXIT")
+    for at, instruction in enumerate(code[:end]):
+        jump = _TARGET.search(instruction.text)
+        if jump and labels[jump[1]] <= at:
+            yield range(labels[jump[1]], at + 1)
 
 
 def _multiply_adds(code: list[Instruction], warps: int) -> Iterator[int]:
-    """Of each instruction, for the whole program."""
-    constants: dict[str, int] = {}
+    """Yields each instruction's multiply-adds on the tensor cores, over all of the warps."""
+    constants: dict[str, int] = {}  # the last one moved into each uniform register
     for text, _ in code:
-        if match := re.match(r"UMOV (UR\d+), (0x\w+)", text):
-            constants[match[1]] = int(match[2], 16)
-        if match := re.match(r"HMMA\.168(\d+)", text):  # Ampere: each warp has its own 16 × 8 × K
-            yield 16 * 8 * int(match[1]) * warps
-        elif match := re.match(r"HGMMA\.64x(\d+)x(\d+)", text):  # Hopper: four warps share one
-            yield 64 * int(match[1]) * int(match[2]) * warps // 4
-        elif match := re.match(r"UTCHMMA.*idesc\[(UR\d+)\]", text):  # Blackwell: all share one
-            yield _described_size(constants[match[1]])
+        move = re.match(r"UMOV (UR\d+), (0x\w+)", text)
+        if move:
+            constants[move[1]] = int(move[2], 16)
+
+        ampere = re.match(r"HMMA\.168(\d+)", text)
+        hopper = re.match(r"HGMMA\.64x(\d+)x(\d+)", text)
+        blackwell = re.match(r"UTCHMMA.*idesc\[(UR\d+)\]", text)
+        if ampere:  # each warp has its own product of 16 × 8 × K
+            yield 16 * 8 * int(ampere[1]) * warps
+        elif hopper:  # four warps share a product
+            yield 64 * int(hopper[1]) * int(hopper[2]) * warps // 4
+        elif blackwell:  # all warps share a product
+            yield _described_size(constants[blackwell[1]])
         else:
             yield 0
 
 
 def _described_size(descriptor: int) -> int:
-    """By the layout of the instruction descriptor of PTX's `tcgen05.mma`."""
-    rows, columns = (descriptor >> 24 & 0x1F) * 16, (descriptor >> 17 & 0x3F) * 8
-    is_tf32 = descriptor >> 7 & 0x7 == 2
+    """Reads a product's multiply-adds from an instruction descriptor of PTX's `tcgen05.mma`."""
+    rows = ((descriptor >> 24) & 0x1F) * 16
+    columns = ((descriptor >> 17) & 0x3F) * 8
+    is_tf32 = ((descriptor >> 7) & 0x7) == 2
     return rows * columns * (8 if is_tf32 else 16)
 
 
 def _loaded_bytes(instruction: Instruction) -> int:
+    """Returns the bytes that an instruction loads from global memory, for one thread."""
     if instruction.name not in ("LDG", "LDGSTS"):
         return 0
     bits = re.search(r"\.[US]?(8|16|64|128)\b", instruction.text.split()[0])

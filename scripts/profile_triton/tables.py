@@ -14,11 +14,15 @@ from scripts.profile_triton import counts, machine_code
 
 # The size of each table, and of its list of buckets.
 TABLES = {"32 buckets": (32, 513), "1,023 distances": (1023, 0), "1,025 distances": (1025, 0)}
-_HEADS, _LENGTH = 16, 8192
+_HEADS = 16
+_LENGTH = 8192
 
 
 class Count(NamedTuple):
-    """For each logit. An inner loop counts once, which is how often it runs for such a bias."""
+    """A program's counts for each logit.
+
+    An inner loop counts once, which is how often it runs for such a bias.
+    """
 
     program: str
     full: float  # instructions on a full tile
@@ -27,15 +31,14 @@ class Count(NamedTuple):
 
 
 def of_a_table(case: counts.Case, table: str) -> Iterator[Count]:
+    """Yields the counts of each program that loops over tiles. `table` is a key of `TABLES`."""
     size, distances = TABLES[table]
     buckets: Any = np.arange(distances) % size if distances else None
 
     def both_passes(rows: Array, weights: Array, ids: Array) -> Any:
         def attend(rows: Array, weights: Array) -> Any:
-            bias, mask = (
-                DistanceBias(table=weights, buckets=buckets),
-                Mask(causal=True, segment_ids=ids),
-            )
+            bias = DistanceBias(table=weights, buckets=buckets)
+            mask = Mask(causal=True, segment_ids=ids)
             return dot_product_attention(rows, rows, rows, bias, mask, backend="triton")
 
         out, pull_back = jax.vjp(attend, rows, weights)
@@ -47,8 +50,13 @@ def of_a_table(case: counts.Case, table: str) -> Iterator[Count]:
         ids = counts.placed((1, _LENGTH), jnp.int32, device)
         programs = hlo.triton_programs(jax.jit(both_passes).lower(rows, weights, ids))
     for program in programs:
-        if not (loops := machine_code.tile_loops(program)):  # of a lookup that has no gradient
+        loops = machine_code.tile_loops(program)
+        if not loops:  # it is the program of a lookup that has no gradient
             continue
         full, edge = loops
-        each = (turn.instructions / turn.logits for turn in (full, edge))
-        yield Count(program.name, next(each), next(each), edge.atomics / edge.logits)
+        yield Count(
+            program=program.name,
+            full=full.instructions / full.logits,
+            edge=edge.instructions / edge.logits,
+            atomics=edge.atomics / edge.logits,
+        )

@@ -30,51 +30,53 @@ _LARGEST_DIFFERENCE = 0.03  # between two results in bfloat16, relative to the n
 def compiled() -> None:
     """Both passes at 128k, compiled for H100."""
     shape = Shape(2**17, heads=16)
-    _header(
+    _print_header(
         "Variant", "Temporary MiB", "Total MiB", "Shared KiB", "Spilled bytes", "In a tile loop"
     )
-    on_triton = [(one, "triton") for one in (passes.plain_causal, *VARIANTS)]
+    on_triton = [(variant, "triton") for variant in (passes.plain_causal, *VARIANTS)]
     for variant, backend in [(passes.plain_causal, "auto"), *on_triton]:
         case = variant(shape)
         lowered = passes.lowered_for_h100(case, shape, backend)
-        memory, programs = hlo.memory(lowered.compile()), hlo.triton_programs(lowered)
+        memory = hlo.memory(lowered.compile())
+        programs = hlo.triton_programs(lowered)
         spilling = [
-            one.name
-            for one in programs
-            if any(turn.spill_instructions for turn in machine_code.tile_loops(one))
+            program.name
+            for program in programs
+            if any(turn.spill_instructions for turn in machine_code.tile_loops(program))
         ]
-        _row(
+        _print_row(
             f"{case.name} on {backend}",
             round(memory.temporary / _MIB),
             round(memory.total / _MIB),
-            round(max((one.shared_bytes for one in programs), default=0) / 1024),
-            max((one.spilled_bytes for one in programs), default=0),
+            round(max((program.shared_bytes for program in programs), default=0) / 1024),
+            max((program.spilled_bytes for program in programs), default=0),
             ", ".join(spilling) or "none",
         )
 
 
 def counted() -> None:
     """The tiles of both passes at 32k."""
-    _header("Variant", "Heads a key head", "Tiles", "Visited", "Empty, visited", "Needed, skipped")
+    _print_header(
+        "Variant", "Heads a key head", "Tiles", "Visited", "Empty, visited", "Needed, skipped"
+    )
     for variant in VARIANTS:
         for shape in (Shape(2**15, heads=1), Shape(2**15, heads=4)):
             case = variant(shape)
             counts = tiles.count(case, shape, interpreted=False).values()
-            _row(case.name, shape.heads, *map(sum, zip(*counts, strict=True)))
+            totals = [sum(column) for column in zip(*counts, strict=True)]
+            _print_row(case.name, shape.heads, *totals)
 
 
 def cpu() -> None:
     """Sinks with a 1k window at 16k against dense attention, in the process's CPU time."""
     shape = Shape(2**14)
     case = sinks_with_a_window(shape)
-    *x, d_out = passes.random_rows(case, shape, jnp.float32, head_dim=64)
-    _header("Passes", "stock, ms", "auto, ms", "Ratio")
+    *inputs, d_out = passes.random_rows(case, shape, jnp.float32, head_dim=64)
+    _print_header("Passes", "stock, ms", "auto, ms", "Ratio")
     for name, results in (("Forward", slice(1)), ("Both", slice(None))):
-        dense, fused = (
-            _cpu_seconds(_keeping(results, passes.both(case, backend)), x, (), d_out)
-            for backend in ("stock", "auto")
-        )
-        _row(name, round(1000 * dense), round(1000 * fused), f"{dense / fused:.1f}")
+        dense = _cpu_seconds(_jit_keeping(results, passes.both(case, "stock")), inputs, (), d_out)
+        fused = _cpu_seconds(_jit_keeping(results, passes.both(case, "auto")), inputs, (), d_out)
+        _print_row(name, round(1000 * dense), round(1000 * fused), f"{dense / fused:.1f}")
 
 
 def gpu() -> None:
@@ -84,32 +86,32 @@ def gpu() -> None:
         raise SystemExit("`gpu` needs an NVIDIA GPU and PyTorch. The other reports need neither.")
     shape = Shape(2**15, heads=16)
     print(jax.devices()[0].device_kind)
-    _header("Variant", "Triton, ms", "FlexAttention, ms", "Ratio", "Difference")
+    _print_header("Variant", "Triton, ms", "FlexAttention, ms", "Ratio", "Difference")
     for variant in VARIANTS:
         case = variant(shape)
-        *x, d_out = rows = passes.random_rows(case, shape, jnp.bfloat16)
-        arguments = x, tuple(map(jnp.asarray, case.arrays)), d_out
-        run = _keeping(slice(4), passes.both(case, "triton"))
-        ours = [np.asarray(one, np.float32) for one in run(*arguments)]
+        rows = passes.random_rows(case, shape, jnp.bfloat16)
+        *inputs, d_out = rows
+        arguments = inputs, tuple(map(jnp.asarray, case.arrays)), d_out
+        run = _jit_keeping(slice(4), passes.both(case, "triton"))
+        ours = [np.asarray(result, np.float32) for result in run(*arguments)]
         seconds = timing.median_seconds(functools.partial(run, *arguments))
         theirs, their_seconds = peer.run(case, rows)
         pairs = zip(ours, theirs, strict=True)
         difference = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
-        ratio = (
-            f"{seconds / their_seconds:.2f}"
-            if difference <= _LARGEST_DIFFERENCE
-            else "they disagree"
-        )
-        times = (f"{1000 * one:.2f}" for one in (seconds, their_seconds))
-        _row(case.name, *times, ratio, f"{difference:.1e}")
+        agrees = difference <= _LARGEST_DIFFERENCE
+        ratio = f"{seconds / their_seconds:.2f}" if agrees else "they disagree"
+        times = f"{1000 * seconds:.2f}", f"{1000 * their_seconds:.2f}"
+        _print_row(case.name, *times, ratio, f"{difference:.1e}")
 
 
-def _keeping(results: slice, run: Callable[..., Any]) -> Callable[..., Any]:
-    """The compiler drops the work for the other results."""
+def _jit_keeping(results: slice, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Jits `run`, and keeps only a slice of its results. The compiler drops the others' work."""
     return jax.jit(lambda *arguments: run(*arguments)[results])
 
 
 def _cpu_seconds(run: Callable[..., Any], *arguments: Any) -> float:
+    """Returns the median CPU time of a call, over all of the process's threads."""
+
     def once() -> float:
         start = time.process_time()
         jax.block_until_ready(run(*arguments))
@@ -119,16 +121,17 @@ def _cpu_seconds(run: Callable[..., Any], *arguments: Any) -> float:
     return statistics.median(once() for _ in range(5))
 
 
-def _header(*names: str) -> None:
-    _row(*names)
-    _row(*["---"] * len(names))
+def _print_header(*names: str) -> None:
+    _print_row(*names)
+    _print_row(*["---"] * len(names))
 
 
-def _row(*cells: object) -> None:
+def _print_row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 def main() -> None:
+    """Runs the jobs that the command line names. Each one's docstring is printed as its heading."""
     jobs = {
         "pictures": pictures.draw,
         "compiled": compiled,

@@ -14,45 +14,56 @@ HEAD_DIM = 128
 
 
 class PlainCausal(Case):
+    """Causal attention, which is not on the page."""
+
     def options(self, *arrays: Any) -> dict[str, Any]:
         return {"mask": Mask(causal=True)}
 
 
 def plain_causal(shape: Shape) -> Case:
+    """Returns the case against which the variants' costs are compared."""
     return PlainCausal("plain_causal", shape.length, lambda _, query: [slice(query + 1)])
 
 
 def both(case: Case, backend: str) -> Callable[..., Any]:
-    """From `(x, arrays, d_out)` to the output, and the gradients of `x` and of float `arrays`."""
+    """Returns a function that runs both passes of the case.
 
-    def attend(x: list[jax.Array], arrays: tuple[jax.Array, ...]) -> jax.Array:
-        return dot_product_attention(*x, backend=backend, **case.options(*arrays))
+    It takes the queries, keys and values as a list, the case's arrays, and the output's gradient.
+    It returns the output, their three gradients, and those of the case's floating-point arrays.
+    """
 
-    def run(x: list[jax.Array], arrays: tuple[jax.Array, ...], d_out: jax.Array) -> Any:
-        out, pull_back = jax.vjp(attend, x, arrays)
-        d_x, d_arrays = pull_back(d_out)
-        return out, *d_x, *(one for one in d_arrays if one.dtype != jax.dtypes.float0)
+    def attend(inputs: list[jax.Array], arrays: tuple[jax.Array, ...]) -> jax.Array:
+        return dot_product_attention(*inputs, backend=backend, **case.options(*arrays))
+
+    def run(inputs: list[jax.Array], arrays: tuple[jax.Array, ...], d_out: jax.Array) -> Any:
+        out, pull_back = jax.vjp(attend, inputs, arrays)
+        d_inputs, d_arrays = pull_back(d_out)
+        float_gradients = [gradient for gradient in d_arrays if gradient.dtype != jax.dtypes.float0]
+        return out, *d_inputs, *float_gradients
 
     return run
 
 
 def sizes(case: Case, shape: Shape, head_dim: int = HEAD_DIM) -> list[tuple[int, ...]]:
-    """Of the queries, keys, values and the output's gradient."""
+    """Returns the shapes of the queries, keys, values and the output's gradient."""
     lengths = case.q_len, shape.length, shape.length, case.q_len
     return [(shape.rows, length, shape.heads, head_dim) for length in lengths]
 
 
 def random_rows(case: Case, shape: Shape, dtype: Any, head_dim: int = HEAD_DIM) -> list[jax.Array]:
+    """Draws the queries, keys, values and the output's gradient."""
     random = np.random.default_rng(0)
-    return [jnp.asarray(random.normal(size=one), dtype) for one in sizes(case, shape, head_dim)]
+    return [jnp.asarray(random.normal(size=size), dtype) for size in sizes(case, shape, head_dim)]
 
 
 def lowered_for_h100(case: Case, shape: Shape, backend: str = "triton") -> jax.stages.Lowered:
+    """Lowers both passes in bfloat16, for an H100 that need not be here."""
     with compile_target("h100") as devices:
         mesh = jax.sharding.Mesh(np.array(devices), ("device",))
-        place = jax.NamedSharding(mesh, jax.P())
-        *x, d_out = (
-            jax.ShapeDtypeStruct(one, jnp.bfloat16, sharding=place) for one in sizes(case, shape)
+        sharding = jax.NamedSharding(mesh, jax.P())
+        *inputs, d_out = (
+            jax.ShapeDtypeStruct(size, jnp.bfloat16, sharding=sharding)
+            for size in sizes(case, shape)
         )
-        arrays = tuple(jax.ShapeDtypeStruct(one.shape, one.dtype) for one in case.arrays)
-        return jax.jit(both(case, backend)).lower(x, arrays, d_out)
+        arrays = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in case.arrays)
+        return jax.jit(both(case, backend)).lower(inputs, arrays, d_out)

@@ -14,16 +14,18 @@ from scripts.variants.cases import Case
 
 
 def run(case: Case, rows: Sequence[Any]) -> tuple[list[Any], float]:
-    """The output and three gradients, and the seconds for both passes without the block mask."""
+    """Returns the output and three gradients, and both passes' seconds without the block mask."""
     torch = importlib.import_module("torch")
     flex = importlib.import_module("torch.nn.attention.flex_attention")
     torch.compiler.reset()
-    *x, d_out = (
-        torch.tensor(np.asarray(one, np.float32), device="cuda").bfloat16().transpose(1, 2)
-        for one in rows
-    )
-    x = [one.detach().requires_grad_() for one in x]
-    options = case.options(*(torch.tensor(np.array(one), device="cuda") for one in case.arrays))
+
+    def to_torch(array: Any) -> Any:
+        return torch.tensor(np.asarray(array, np.float32), device="cuda").bfloat16().transpose(1, 2)
+
+    *inputs, d_out = map(to_torch, rows)
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    arrays = [torch.tensor(np.array(array), device="cuda") for array in case.arrays]
+    options = case.options(*arrays)
     mask = options["mask"]
 
     def sees(b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
@@ -33,13 +35,13 @@ def run(case: Case, rows: Sequence[Any]) -> tuple[list[Any], float]:
         allowed = mask.mask_mod(b, h, position, kv_idx)
         return allowed & (kv_idx <= position) if mask.causal else allowed
 
-    sizes = len(d_out), None, case.q_len, x[1].shape[2]
-    blocks = torch.compile(flex.create_block_mask)(sees, *sizes, device="cuda")
+    sizes = len(d_out), None, case.q_len, inputs[1].shape[2]
+    block_mask = torch.compile(flex.create_block_mask)(sees, *sizes, device="cuda")
     attend = torch.compile(flex.flex_attention)
 
     def passes() -> list[Any]:
-        out = attend(*x, score_mod=options.get("score_mod"), block_mask=blocks)
-        return [out, *torch.autograd.grad(out, x, d_out)]
+        out = attend(*inputs, score_mod=options.get("score_mod"), block_mask=block_mask)
+        return [out, *torch.autograd.grad(out, inputs, d_out)]
 
-    results = [one.detach().transpose(1, 2).float().cpu().numpy() for one in passes()]
+    results = [tensor.detach().transpose(1, 2).float().cpu().numpy() for tensor in passes()]
     return results, timing.median_seconds(passes, lambda _: torch.cuda.synchronize())

@@ -12,20 +12,24 @@ from scripts.variants.cases import PAGE, VARIANTS, Case, Shape
 
 SHAPE = Shape(64)
 _PIXELS_A_CELL = 3
-_HIDDEN, _SEEN = np.array([236, 239, 244]), np.array([31, 78, 140])
+# The colours of a key with no weight, and of a query's heaviest key.
+_HIDDEN = np.array([236, 239, 244])
+_SEEN = np.array([31, 78, 140])
 
 
 def path(case: Case) -> Path:
+    """Returns the file of a case's picture."""
     return PAGE.parent / "images" / f"{case.name}.png"
 
 
 def pixels(case: Case) -> Any:
-    """With equal logits and one-hot values, a query's output is its weight on each key."""
+    """Returns a case's picture, as RGB, with a row of cells for each query."""
+    # With equal logits and one-hot values, a query's output is its weight on each key.
     value = jnp.eye(SHAPE.length)[None, :, None]
-    key, options = jnp.zeros_like(value), case.options(*map(jnp.asarray, case.arrays))
-    weights = np.asarray(dot_product_attention(key[:, : case.q_len], key, value, **options))[
-        0, :, 0
-    ]
+    key = jnp.zeros_like(value)
+    options = case.options(*map(jnp.asarray, case.arrays))
+    out = dot_product_attention(key[:, : case.q_len], key, value, **options)
+    weights = np.asarray(out)[0, :, 0]
     shade = (weights / weights.max(axis=1, keepdims=True))[..., None]
     colours = np.rint(_HIDDEN + shade * (_SEEN - _HIDDEN)).astype(np.uint8)
     return colours.repeat(_PIXELS_A_CELL, axis=0).repeat(_PIXELS_A_CELL, axis=1)

@@ -24,6 +24,8 @@ from scripts.variants.cases import Case, Shape
 
 
 class Count(NamedTuple):
+    """How many tiles a program has and visits, and how many it gets wrong in either way."""
+
     tiles: int
     visited: int
     empty_but_visited: int
@@ -31,7 +33,7 @@ class Count(NamedTuple):
 
 
 def count(case: Case, shape: Shape, *, interpreted: bool) -> dict[str, Count]:
-    """For each program of both passes, with H100's tiles, and one key head of 128 in bfloat16.
+    """Counts each program's tiles, with H100's tilings and one key head of 128 in bfloat16.
 
     Unless `interpreted`, XLA stands in for the `classify` program, which would take Triton's
     interpreter too long on long rows. The schedule that follows is the kernel's own.
@@ -48,31 +50,40 @@ def count(case: Case, shape: Shape, *, interpreted: bool) -> dict[str, Count]:
         visited = np.asarray(schedule.visited(kernel.mask, kernel.analysis, spec, cells))[0, 0]
         visited = visited.T if spec.by_keys else visited
         needed = _needed(case, shape, spec.q_tile // spec.stacked, spec.kv_tile)
-        mistakes = (visited & ~needed).sum(), (needed & ~visited).sum()
-        counts[name] = Count(needed.size, int(visited.sum()), *map(int, mistakes))
+        counts[name] = Count(
+            tiles=needed.size,
+            visited=int(visited.sum()),
+            empty_but_visited=int((visited & ~needed).sum()),
+            needed_but_skipped=int((needed & ~visited).sum()),
+        )
     return counts
 
 
 def _kernel(case: Case, shape: Shape) -> tuple[TritonKernel, Operands]:
+    """Returns the Triton kernel that the case gets, and operands of zeros for it."""
     query = jnp.zeros((1, case.q_len, shape.heads, 128), jnp.bfloat16)
     key = jnp.zeros((1, shape.length, 1, 128), jnp.bfloat16)
     options = case.options(*map(jnp.asarray, case.arrays))
     plan = AttentionPlan.create(
-        Inputs(query, key, key), masks.with_arrays(options["mask"]), Formula(scale=1.0),
-        Options(backend="triton"), None, Caller(), options.get("score_mod"),
-    )  # fmt: skip
-    route, operands = (
-        plan.choice.route,
-        Operands(query, key, key, None, plan.score_terms, plan.mask_terms),
+        Inputs(query, key, key),
+        masks.with_arrays(options["mask"]),
+        Formula(scale=1.0),
+        Options(backend="triton"),
+        sharding=None,
+        caller=Caller(),
+        score_mod=options.get("score_mod"),
     )
+    route = plan.choice.route
+    operands = Operands(query, key, key, score_terms=plan.score_terms, mask_terms=plan.mask_terms)
     assert route.tuned.tilings is not None
     analysis = analyse(plan.mask, operands.extent)
     return TritonKernel(route.problem, plan.mask, analysis, route.tuned.tilings), operands
 
 
 def _cells_by_xla(call: Call) -> Cells:
-    """From the same pairwise function and terms that the kernel gets, a strip at a time."""
-    spec, function = call.spec_for_classifying, call.problem.formula.mask_function
+    """Classifies the tiles a strip at a time, from the function and terms that the kernel gets."""
+    spec = call.spec_for_classifying
+    function = call.problem.formula.mask_function
     assert function is not None
 
     def strip(start: jax.Array) -> jax.Array:
@@ -81,6 +92,7 @@ def _cells_by_xla(call: Call) -> Cells:
         fields = masks.tile(call.mask, *spans["t"], *spans["s"]).to_dense(spec.own, spec.kv_len)
         seen = jnp.broadcast_to(function.allowed(terms) & fields, (1, 1, spec.own, spec.kv_len))
         counts = seen.reshape(spec.own, -1, spec.step).sum(axis=(0, 2))
+        # 0 for an empty tile, 1 for an edge tile, and 2 for a full one.
         return (counts > 0).astype(jnp.int8) + (counts == spec.own * spec.step)
 
     kinds = jax.lax.map(strip, jnp.arange(0, spec.q_len, spec.own))
@@ -88,7 +100,7 @@ def _cells_by_xla(call: Call) -> Cells:
 
 
 def _needed(case: Case, shape: Shape, queries: int, keys: int) -> Any:
-    """Whether the definition leaves anything in each tile of this size."""
+    """Returns whether the definition allows any logit in each tile of `queries` × `keys`."""
     strips = (range(start, start + queries) for start in range(0, case.q_len, queries))
     seen = (case.allowed(0, strip, shape.length).any(axis=0) for strip in strips)
-    return np.stack([one.reshape(-1, keys).any(axis=1) for one in seen])
+    return np.stack([by_key.reshape(-1, keys).any(axis=1) for by_key in seen])

@@ -11,7 +11,7 @@ import jax
 from praxis_cudnn_attn.attention.target import current_target
 from praxis_cudnn_attn.comparison import measure, sharpening
 from praxis_cudnn_attn.comparison.agreement import LOSS, Comparison
-from praxis_cudnn_attn.comparison.measure import Say
+from praxis_cudnn_attn.comparison.measure import Outcome, Say
 from praxis_cudnn_attn.comparison.variants import fused_layers
 from praxis_cudnn_attn.tools.preflight import batches, census, job, repeats
 from praxis_cudnn_attn.tools.preflight.census import Layers
@@ -143,7 +143,7 @@ def _compare_all(
     weight_sets: Sequence[Any],
     data: Sequence[Any],
     say: Say,
-) -> list[measure.Outcome]:
+) -> list[Outcome]:
     """Compares the models at each precision, with each set of weights."""
     functions = [models.map(lambda model: model.loss_and_gradients) for models in comparisons]
     return [
