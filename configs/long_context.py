@@ -1,4 +1,4 @@
-"""Rows too long for one GPU. docs/long-context.md says how to choose the mesh."""
+"""Rows too long for one GPU. docs/cluster.md says how to choose the mesh."""
 
 from typing import Any
 

@@ -122,7 +122,7 @@ def dot_product_attention(
         a query from the start of its row, as if T were `tokens`.
       value_size: For a latent cache, whose values are the first `value_size` numbers of each key.
       sharding: How `query` is sharded over a mesh. By default the call follows the arrays. Pass it
-        to keep a sequence sharded along an automatic mesh axis: see docs/long-context.md.
+        to keep a sequence sharded along an automatic mesh axis: see docs/cluster.md.
       is_causal: Whether to hide the keys that come after each query. This argument and the next
         three are as in `jax.nn`, and apply together with `mask`.
       query_seq_lengths: How many queries each row has. Later ones see nothing, and give 0.

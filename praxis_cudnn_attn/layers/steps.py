@@ -246,7 +246,7 @@ def attend(layer: Any, step: Step, needs_stock: Sequence[Refusal]) -> Array | No
     if min(step.keys[-1].dtype.itemsize, step.values[-1].dtype.itemsize) < 2:
         has_no_scale = Refusal(
             "its cache has 8 bits, and Praxis's step has no scale for it",
-            "call dot_product_attention with the scales, as in docs/generation.md",
+            "call dot_product_attention with the scales, as in docs/serving.md",
         )
         needs_stock = [*needs_stock, has_no_scale]
         # The plans are then made only to be logged, but they too refuse 8 bits without a scale.

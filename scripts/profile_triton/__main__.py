@@ -50,8 +50,8 @@ def main() -> None:
         return
 
     _print_header(*_COLUMNS)
-    for call, cap in itertools.product(calls, flags.cap):
-        _print_programs(Case(*call, is_capped=cap == "on", group=flags.group))
+    for (chip, dtype, head_dim), cap in itertools.product(calls, flags.cap):
+        _print_programs(Case(chip, dtype, head_dim, is_capped=cap == "on", group=flags.group))
     print(_LEGEND)
 
 

@@ -1,4 +1,4 @@
-"""Each call in the table of docs/models.md gets the kernel that the table names."""
+"""Each call in the table of docs/jax.md gets the kernel that the table names."""
 
 import re
 
@@ -12,7 +12,7 @@ from praxis_cudnn_attn.attention import selection
 from tests.support.manual import PAGES, ROOT
 
 MODELS = re.findall(
-    r"^\| (.*?) \|.*\| `(.*=.*)` \| `(\w+)` \|$", PAGES[ROOT / "docs/models.md"], re.MULTILINE
+    r"^\| (.*?) \|.*\| `(.*=.*)` \| `(\w+)` \|$", PAGES[ROOT / "docs/jax.md"], re.MULTILINE
 )
 
 

@@ -29,7 +29,7 @@ BACKENDS = [
 ]
 
 # The backward pass starts from the rounded output, which shows in a gradient whose few terms nearly
-# cancel: see docs/reference.md. Float32 code is about as far off on these seeds if its saved output
+# cancel: see docs/training.md. Float32 code is about as far off on these seeds if its saved output
 # alone is rounded.
 ROUNDED_OUTPUT_SHOWS = {22, 37}
 DOCUMENTED_FACTOR = 25  # times the rounding error

@@ -80,7 +80,7 @@ def test_full_tiles_cost_little_more_than_the_bare_loop():
     case = counts.Case("h100", "bfloat16", 128)
     profiles = list(counts.of_the_kernel(case))
     assert [profile.full.products for profile in profiles] == [2, 3, 4]
-    # The goal is 1.25, which Triton 3.6 misses for the keys' gradients, as docs/versions.md says.
+    # The goal is 1.25, which Triton 3.6 misses for the keys' gradients, as docs/design.md says.
     most = 1.3 if importlib.metadata.version("triton").startswith("3.6") else 1.25
     for profile in profiles:
         bare = counts.of_the_bare_loop(case, profile.program.name, profile.tiling)

@@ -1,6 +1,6 @@
 """Reads and writes a tuning file, and tests an entry's conditions against a call.
 
-docs/tuning.md describes the format.
+docs/performance.md describes the format.
 """
 
 import dataclasses

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from praxis_cudnn_attn.attention.masks import documents
 from praxis_cudnn_attn.attention.masks.ranges import Ranges
 
-read = jax.jit(documents.read, static_argnums=1, static_argnames="causal")
+read = jax.jit(documents.from_ranges, static_argnums=1, static_argnames="causal")
 every_kind = pytest.mark.parametrize(
     ("q_len", "kv_len", "causal"), [(4, 3, False), (4, 3, True), (3, 4, False), (3, 4, True)]
 )

@@ -38,8 +38,8 @@ def mask_and_ranges(fields, q_len):
 
     @jax.jit
     def both_sides(mask):
-        queries = ranges.of_queries(mask, ROWS, q_len, KEYS)
-        return queries, ranges.of_keys(mask, queries, KEYS)
+        queries = ranges.for_each_query(mask, ROWS, q_len, KEYS)
+        return queries, ranges.for_each_key(mask, queries, KEYS)
 
     mask = random_mask(fields, q_len, KEYS)
     return mask, *jax.device_get(both_sides(mask))
@@ -99,7 +99,9 @@ def test_a_key_s_range_runs_from_its_first_query_to_its_last():
 def test_the_keys_of_packed_documents_have_narrow_and_exact_ranges():
     mask = random_mask("causal segment_ids", 7, 7)
     mask.segment_ids.sort(axis=1)  # so that no id comes back
-    keys = jax.jit(lambda mask: ranges.of_keys(mask, ranges.of_queries(mask, ROWS, 7, 7), 7))(mask)
+    keys = jax.jit(
+        lambda mask: ranges.for_each_key(mask, ranges.for_each_query(mask, ROWS, 7, 7), 7)
+    )(mask)
     assert_is_narrowest(keys, allowed(mask, 7, 7).mT)
 
 
@@ -124,14 +126,14 @@ def test_a_window_narrows_both_sides(window):
 def test_ranges_by_position_read_no_other_field():
     mask = random_mask("causal prefix q_offset kv_padding dense", 5, KEYS, window=(3, 1))
     by_position = random_mask("causal prefix q_offset", 5, KEYS, window=(3, 1))
-    keys = ranges.by_position(mask, ROWS, 5, KEYS)
+    keys = ranges.for_each_key_by_position(mask, ROWS, 5, KEYS)
     assert_is_narrowest(keys, allowed(by_position, 5, KEYS).mT)
 
 
-def test_between_keeps_what_two_ranges_have_in_common():
+def test_clip_keeps_what_two_ranges_have_in_common():
     start, end, lowest, highest = np.int32(list(itertools.product(range(4), repeat=4))).T
     whole = Ranges(start, end, np.zeros(start.shape, bool))
-    part = whole.between(lowest, highest)
+    part = whole.clip(lowest, highest)
     common = inside(whole, 4) & inside(Ranges(lowest, highest, whole.exact), 4)
     assert_array_equal(inside(part, 4), common)
     assert_array_equal(part.live, common.any(axis=1))

@@ -117,6 +117,6 @@ def test_no_built_in_file_is_emulated():
 
 
 def test_the_manual_s_example_is_read(use):
-    manual = (Path(__file__).parents[3] / "docs" / "tuning.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[3] / "docs" / "performance.md").read_text(encoding="utf-8")
     (example,) = re.findall(r"```json\n(.*?)```", manual, re.DOTALL)
     assert file.as_text(file.read(use(example))) == example

@@ -14,7 +14,7 @@ Those kernels reach cuDNN in one of two ways.
     graph_call.py   Through a custom call of our own, for a logit cap or packed rows.
 
 Our backward pass must start from a saved output and a float32 log-sum-exp, and JAX's function has
-no argument for either. `PublicCall` explains how it gets round that, and docs/versions.md says what
+no argument for either. `PublicCall` explains how it gets round that, and docs/design.md says what
 happens if JAX changes.
 
 The custom call is made of these parts.

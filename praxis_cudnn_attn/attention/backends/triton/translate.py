@@ -256,10 +256,9 @@ class _Writer:
 
 def _check_types(equation: Any) -> None:
     """Raises `UnsupportedError` if an equation works on an array, or a dtype that Triton lacks."""
+    inner_jaxprs: list[Any] = list(core.jaxprs_in_params(equation.params))
     closes_over_an_array = any(
-        constant.aval.shape
-        for inner in core.jaxprs_in_params(equation.params)
-        for constant in inner.constvars
+        constant.aval.shape for inner in inner_jaxprs for constant in inner.constvars
     )
     for value in (*equation.invars, *equation.outvars):
         if value.aval.shape or closes_over_an_array:
