@@ -109,7 +109,7 @@ def attention_fn(
     whole_mask = functools.reduce(operator.and_, structures)
     if mask_array is not None:
         allowed = _flatten_batch(jnp.asarray(mask_array) != 0, batch_shape)
-        whole_mask = masks.within_array(whole_mask, allowed)
+        whole_mask = masks.limit_to_array(whole_mask, allowed)
 
     einsums = {
         "qk_attn_weights_einsum": qk_attn_weights_einsum,
@@ -191,9 +191,11 @@ def _collect_masks(
     with_offset = (index for index, mask in enumerate(structures) if mask.q_offset is not None)
     leader = next(with_offset, 0)
 
-    structures[leader] = masks.within(structures[leader], masks.local_window(local_window_size))
+    structures[leader] = masks.limit_to_window(
+        structures[leader], masks.local_window(local_window_size)
+    )
     if is_causal:
-        structures[leader] = masks.within(structures[leader], (None, 0))
+        structures[leader] = masks.limit_to_window(structures[leader], (None, 0))
     if mask_mod is not None:
         structures.append(Mask(mask_mod=mask_mod, q_offset=structures[leader].q_offset))
     return structures
@@ -244,7 +246,7 @@ def _to_flax_arrays(
     if bias is None:
         return dense_mask, None
     if isinstance(bias, DistanceBias):
-        bias = distance.checked(bias, batch, heads, q_len, kv_len)
+        bias = distance.check_and_convert(bias, batch, heads, q_len, kv_len)
         if bias.q_positions is None:
             bias = dataclasses.replace(bias, q_positions=masks.positions(mask, q_len))
         bias = bias.to_dense(q_len, kv_len)

@@ -61,7 +61,7 @@ def _handler() -> ctypes.CDLL:
     """Loads our native handler, on the real cuDNN and the stub driver."""
     load_stub_driver()
     cudnn_path = next(file for file in _cudnn_files() if file.name == "libcudnn.so.9")
-    library = handler.opened(str(cudnn_path))
+    library = handler.open_library(str(cudnn_path))
     library.build_for.restype = ctypes.c_int64
     return library
 

@@ -43,7 +43,7 @@ _MASKS = {
     "window on both sides": Mask(window=(64, 64)),
     "a T×S array, as a lone layer gets": Mask(dense=_SQUARE),
 }
-_ALIBI, _ = pairwise.split(lambda score, b, h, q, kv: score - abs(q - kv), (1, 1, 2, 2))
+_ALIBI, _ = pairwise.trace_and_split(lambda score, b, h, q, kv: score - abs(q - kv), (1, 1, 2, 2))
 _FEATURES: dict[str, dict[str, Any]] = {
     "bfloat16": {},
     "float16": {"dtype": jnp.dtype(jnp.float16)},

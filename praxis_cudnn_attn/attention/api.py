@@ -21,7 +21,7 @@ from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.inputs import (
     Inputs,
     cache_from_arguments,
-    checked,
+    check_and_normalise,
     with_constant_scale,
     with_four_axes,
 )
@@ -161,7 +161,7 @@ def dot_product_attention(
     mask, unused_queries = _apply_lengths(mask, inputs, query_seq_lengths, key_value_seq_lengths)
     if sharding is not None and not has_batch:
         sharding = sharding.update(spec=jax.P(None, *sharding.spec))
-    formula = Formula.of(
+    formula = Formula.from_arguments(
         scale,
         logit_cap,
         dropout_rate,
@@ -244,7 +244,7 @@ def _normalise_inputs(unchecked: Inputs, options: Options) -> tuple[Inputs, bool
         key = _cast_float8(key, options)
     if cache.value_scale is None:
         value = _cast_float8(value, options)
-    inputs = checked(unchecked._replace(query=query, key=key, value=value))
+    inputs = check_and_normalise(unchecked._replace(query=query, key=key, value=value))
 
     # The output is an average of the values, so it fits in FP8 only if they do with no scale.
     dtypes = {array.dtype for array in originals}
@@ -271,7 +271,7 @@ def _build_mask(mask: Any, is_causal: bool, local_window_size: Any) -> Mask:
     combined = masks.with_arrays(_as_mask(mask))
     if is_causal:
         combined = dataclasses.replace(combined, causal=True, prefix=None)
-    return masks.within(combined, masks.local_window(local_window_size))
+    return masks.limit_to_window(combined, masks.local_window(local_window_size))
 
 
 def _as_mask(mask: Any) -> Mask:
@@ -304,7 +304,7 @@ def _apply_lengths(
     """
     batch, _, q_len, _ = inputs.shape
     if kv_lengths is not None:
-        mask = masks.shortened(mask, _checked_lengths(kv_lengths, batch))
+        mask = masks.limit_to_lengths(mask, _checked_lengths(kv_lengths, batch))
     if q_lengths is None:
         return mask, None
     if inputs.cache.query_starts is not None:
@@ -342,7 +342,7 @@ def _max_logit(lse: LogSumExp, cache: Cache) -> Float[Array, "B N"]:
 
     # In a mixed batch, the queries of all rows lie end to end.
     _, token_count, heads = peaks.shape
-    row_of_token = Tokens.of(starts, token_count).row
+    row_of_token = Tokens.from_starts(starts, token_count).row
     largest = jnp.full_like(peaks, -jnp.inf, shape=(len(starts) - 1, heads))
     return largest.at[row_of_token].max(peaks[0])
 

@@ -62,10 +62,12 @@ def for_scores(
             score += bias_at(*indices)
         if score_mod is not None:
             users_indices = masks.as_users_count(mask, *indices)
-            score = pairwise.call("score_mod", score_mod, jnp.number, score, *users_indices)
+            score = pairwise.call_and_check(
+                "score_mod", score_mod, jnp.number, score, *users_indices
+            )
         return score.astype(dtype)
 
-    return pairwise.split(new_score, shape, dtype)
+    return pairwise.trace_and_split(new_score, shape, dtype)
 
 
 def for_mask(mask: Mask, shape: Shape) -> tuple[Pairwise | None, tuple[Term, ...]]:
@@ -83,7 +85,7 @@ def _bias_function(bias: Array | DistanceBias, dtype: Any) -> Callable[..., Arra
     bias = jax.tree.map(pairwise.on_every_device, bias)
     if isinstance(bias, DistanceBias):
         return distance.as_function(bias)
-    return lambda *indices: pairwise.entry(bias, *indices).astype(dtype)
+    return lambda *indices: pairwise.look_up_with_broadcast(bias, *indices).astype(dtype)
 
 
 def dense_bias(bias: Array | DistanceBias, q_len: int, kv_len: int) -> Array:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Float32, Int
 
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.functions import pairwise
-from praxis_cudnn_attn.attention.functions.pairwise import entry
+from praxis_cudnn_attn.attention.functions.pairwise import look_up_with_broadcast
 
 
 @jax.tree_util.register_dataclass
@@ -64,7 +64,7 @@ class DistanceBias:
         by_head = [part for part in (bias.table, bias.slopes) if part is not None]
         heads = max((len(part) for part in by_head), default=1)
 
-        indices = pairwise.Indices.of((batch, heads, q_len, kv_len))
+        indices = pairwise.Indices.from_shape((batch, heads, q_len, kv_len))
         dense: Array = pairwise.on_grid(as_function(bias), *indices)
         return dense
 
@@ -80,16 +80,16 @@ def as_function(bias: DistanceBias) -> Callable[[Array, Array, Array, Array], Ar
     def position(positions: Array | None, row: Array, index: Array) -> Array:
         if positions is None:
             return index
-        return entry(jnp.atleast_2d(positions), row, index).astype(jnp.int32)
+        return look_up_with_broadcast(jnp.atleast_2d(positions), row, index).astype(jnp.int32)
 
     def bias_at(row: Array, head: Array, query: Array, key: Array) -> Array:
         distance = position(bias.kv_positions, row, key) - position(bias.q_positions, row, query)
         parts = []
         if bias.table is not None:
-            weights = entry(bias.table, head).astype(jnp.float32)
+            weights = look_up_with_broadcast(bias.table, head).astype(jnp.float32)
             parts.append(_look_up(weights, bias.buckets, distance))
         if bias.slopes is not None:
-            slope = -entry(bias.slopes, head).astype(jnp.float32)
+            slope = -look_up_with_broadcast(bias.slopes, head).astype(jnp.float32)
             parts.append(slope * jnp.abs(distance).astype(jnp.float32))
         return functools.reduce(jnp.add, parts) if parts else jnp.float32(0)
 
@@ -126,7 +126,9 @@ def _with_gradient_of(value: Array, equal: Array) -> Array:
 _with_gradient_of.defjvps(None, lambda tangent, *_: tangent)
 
 
-def checked(bias: DistanceBias, batch: int, heads: int, q_len: int, kv_len: int) -> DistanceBias:
+def check_and_convert(
+    bias: DistanceBias, batch: int, heads: int, q_len: int, kv_len: int
+) -> DistanceBias:
     """Returns the bias with JAX arrays in its fields, and raises unless it fits these sizes."""
     arrays = _arrays_by_name(bias)
     has_table = "table" in arrays

@@ -86,7 +86,7 @@ def with_four_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (1,) * (4 - len(shape)) + shape
 
 
-def checked(inputs: Inputs) -> Inputs:
+def check_and_normalise(inputs: Inputs) -> Inputs:
     """Returns the inputs in one form, and raises if their shapes or dtypes do not fit together.
 
     Afterwards a bias array and a cache's scales have four axes, and an extra logit has an entry for
@@ -178,7 +178,7 @@ def _checked_bias(
     if bias is None:
         return None
     if isinstance(bias, DistanceBias):
-        return distance.checked(bias, *logits_shape)
+        return distance.check_and_convert(bias, *logits_shape)
     bias = _float_array("bias", bias)
     shape = with_four_axes(bias.shape)
     if not _broadcasts_to(shape, logits_shape):
@@ -216,8 +216,8 @@ def _checked_extra_logit(extra_logit: Any, heads: int) -> Array | np.ndarray | N
 def cache_from_arguments(query: Array, key: Array, value: Any, serving: dict[str, Any]) -> Cache:
     """Builds a `Cache` from the plain function's arguments for serving.
 
-    It checks `value_size` and `query_starts`. `checked` does the rest, once the arrays have four
-    axes.
+    It checks `value_size` and `query_starts`. `check_and_normalise` does the rest, once the arrays
+    have four axes.
 
     Args:
       query: The queries, in the shape that the user gave them.

@@ -16,7 +16,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Shaped
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.common.meshes import CHECK_VARIANCE, unmarked, vary, varying_axes
+from praxis_cudnn_attn.attention.common.meshes import (
+    CHECK_VARIANCE,
+    mark_varying,
+    varying_axes,
+    without_varying_marks,
+)
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import (
     EMPTY_ROW_LSE,
@@ -141,7 +146,7 @@ class Block(Kernel):
         return _paste(Nothing().forward(operands), part, self._spans)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        part = self._inner.backward(self._cut(operands), saved.map(cutting(self._spans)))
+        part = self._inner.backward(self._cut(operands), saved.map(axis_slicer(self._spans)))
         zeros: Grads = jax.tree.map(jnp.zeros_like, operands.differentiable)
         return _paste(zeros, part, self._spans)
 
@@ -152,10 +157,10 @@ class Block(Kernel):
         """Returns the rectangle's operands, with dropout seeds of its own."""
         first_query, _ = self._spans["t"]
         first_key, _ = self._spans["s"]
-        return operands.map(cutting(self._spans)).reseeded(first_query, first_key)
+        return operands.map(axis_slicer(self._spans)).reseeded(first_query, first_key)
 
 
-def cutting(spans: dict[str, Span]) -> ByAxes:
+def axis_slicer(spans: dict[str, Span]) -> ByAxes:
     """Returns a function for the `map` methods, which slices each axis whose letter has a span."""
 
     def cut(array: Array, letters: str) -> Array:
@@ -169,7 +174,7 @@ def cutting(spans: dict[str, Span]) -> ByAxes:
 
 
 def _paste[T: (Result, Operands)](whole: T, part: T, spans: dict[str, Span]) -> T:
-    """Writes the arrays of `part` into those of `whole`, where `cutting(spans)` would read."""
+    """Writes the arrays of `part` into those of `whole`, where `axis_slicer` would read."""
 
     def paste(letters: str, array: Array, piece: Array) -> Array:
         corner = [jnp.int32(spans[letter][0] if letter in spans else 0) for letter in letters]
@@ -182,7 +187,7 @@ def _paste[T: (Result, Operands)](whole: T, part: T, spans: dict[str, Span]) -> 
 
 def add_part(total: Grads, part: Grads, spans: dict[str, Span]) -> Grads:
     """Adds to `total` the gradients `part`, of operands that were cut to `spans`."""
-    sums = jax.tree.map(jnp.add, total.map(cutting(spans)), part)
+    sums = jax.tree.map(jnp.add, total.map(axis_slicer(spans)), part)
     return _paste(total, sums, spans)
 
 
@@ -193,7 +198,7 @@ class Nothing(Kernel):
         shape = *operands.query.shape[:3], operands.value_size
         out = jnp.zeros_like(operands.query, shape=shape)
         lse = jnp.full_like(out[..., 0], -jnp.inf, jnp.float32).swapaxes(1, 2)
-        return Result(out, LogSumExp.of(lse))
+        return Result(out, LogSumExp.from_total(lse))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         grads: Grads = jax.tree.map(jnp.zeros_like, operands.differentiable)
@@ -253,10 +258,10 @@ class ZeroUnused(Kernel):
 
     def forward(self, operands: Operands) -> Result:
         out, lse = self.inner.forward(operands)
-        return Result(self._zero_unused_queries(out), lse.only(self.queries, -jnp.inf))
+        return Result(self._zero_unused_queries(out), lse.keep_where(self.queries, -jnp.inf))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        saved = saved._replace(lse=saved.lse.only(self.queries, EMPTY_ROW_LSE))
+        saved = saved._replace(lse=saved.lse.keep_where(self.queries, EMPTY_ROW_LSE))
         grads = self.inner.backward(operands, saved)
         grads = grads._replace(query=self._zero_unused_queries(grads.query))
         if self.keys is None:
@@ -351,9 +356,9 @@ class OutsideVarianceChecks(Kernel):
         if not axes:
             return run(self.build(self.arrays), *arguments)
         with CHECK_VARIANCE.get()(False):
-            arrays, arguments = unmarked((self.arrays, arguments))
+            arrays, arguments = without_varying_marks((self.arrays, arguments))
             results = run(self.build(arrays), *arguments)
-        return vary(results, axes)
+        return mark_varying(results, axes)
 
 
 def mean_of_values(value: Float[Array, "B S K V"]) -> Float[Array, "B 1 K V"]:
@@ -386,7 +391,7 @@ def merge(*parts: Result) -> Result:
     return Result(out, LogSumExp(peak, jnp.log(total)))
 
 
-def scaled(products: Array, scale: float) -> Array:
+def scale_products(products: Array, scale: float) -> Array:
     """Multiplies the products of queries and keys by `scale`, up to the largest finite number.
 
     That limit stops a compiler from fusing the multiplication with the later subtraction of the

@@ -129,7 +129,7 @@ class Tokens(NamedTuple):
     is_unused: Bool[Array, " T"]  # whether it lies before the first row or after the last
 
     @classmethod
-    def of(cls, starts: Array, count: int) -> "Tokens":
+    def from_starts(cls, starts: Array, count: int) -> "Tokens":
         """Locates each of `count` tokens, given the batch's `query_starts`."""
         token = jnp.arange(count, dtype=jnp.int32)
         row = count_up_to(starts[1:-1], token)
@@ -138,7 +138,7 @@ class Tokens(NamedTuple):
             row=row, place=jnp.maximum(place, 0), is_unused=(place < 0) | (token >= starts[-1])
         )
 
-    def picked(self, by_row: Array, axis: int) -> Array:
+    def gather(self, by_row: Array, axis: int) -> Array:
         """Gathers each token's entry, from an array with `#B` rows first and T queries at `axis`.
 
         The result has one row, in which `axis` counts the tokens. XLA then computes only those

@@ -23,7 +23,7 @@ from praxis_cudnn_attn.attention.common import remat
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.distance import DistanceBias
 from praxis_cudnn_attn.attention.functions.pairwise import Shape, Term
-from praxis_cudnn_attn.attention.inputs import Inputs, checked, kernel_dtype
+from praxis_cudnn_attn.attention.inputs import Inputs, check_and_normalise, kernel_dtype
 from praxis_cudnn_attn.attention.kernels import finite_or_zero, mean_of_values, pad_to
 from praxis_cudnn_attn.attention.kv_cache import Tokens
 from praxis_cudnn_attn.attention.masks import Mask, ranges
@@ -111,7 +111,7 @@ class AttentionPlan:
           analysis: The analysis of `mask`, if the caller has made it. It leaves out the window and
             `mask_mod`.
         """
-        inputs = checked(inputs)
+        inputs = check_and_normalise(inputs)
         shape = inputs.shape
 
         # Bring the mask to the form that backends take.
@@ -298,7 +298,7 @@ class AttentionPlan:
     def _mixed_batch_tokens(self) -> Tokens | None:
         """Works out where each token of a mixed batch belongs. Any other call gets None."""
         starts = self.inputs.cache.query_starts
-        return None if starts is None else Tokens.of(starts, self.inputs.query.shape[1])
+        return None if starts is None else Tokens.from_starts(starts, self.inputs.query.shape[1])
 
     # The other methods deal with queries that see nothing.
 
@@ -307,8 +307,8 @@ class AttentionPlan:
         route = self.choice.route
         problem = route.problem
 
-        # A finite extra logit takes all the weight of such a query, which then gives 0. `checked`
-        # leaves an extra logit in NumPy only if it is known to be finite.
+        # A finite extra logit takes all the weight of such a query, which then gives 0.
+        # `check_and_normalise` leaves an extra logit in NumPy only if it is known to be finite.
         has_finite_extra_logit = isinstance(self.inputs.extra_logit, np.ndarray)
         if zero_fully_masked or has_finite_extra_logit or problem.kv_len == 0:
             return _Fill.ZERO
@@ -393,7 +393,7 @@ class AttentionPlan:
         if self._mask_shows_the_empty_queries():
             by_query = ~self._analysis().key_ranges(self.mask).live
             if tokens is not None:
-                by_query = tokens.picked(by_query, axis=1)
+                by_query = tokens.gather(by_query, axis=1)
         else:
             by_query = is_empty.any(axis=1)
         if tokens is None:

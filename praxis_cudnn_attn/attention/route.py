@@ -45,14 +45,14 @@ class Route:
         return tuple(backends.get(name) for name in names)
 
     @property
-    def first(self) -> Backend:
+    def first_backend(self) -> Backend:
         """The backend of the first branch."""
         return self.backends[0]
 
     @property
     def is_fused(self) -> bool:
         """Whether the route avoids the T×S matrix of logits. Only `stock` does not."""
-        return self.first.is_fused
+        return self.first_backend.is_fused
 
     @property
     def reads_cache_in_place(self) -> bool:
@@ -77,7 +77,7 @@ class Route:
         """
         if all(backend.skips_hidden_tiles for backend in self.backends):
             return self
-        idle = Branch(self.first.name, kernel=lambda _: Nothing(), fits=_hides_everything)
+        idle = Branch(self.first_backend.name, kernel=lambda _: Nothing(), fits=_hides_everything)
         return dataclasses.replace(self, branches=(idle, *self.branches))
 
     def share(self, mask: Mask, operands: Operands, analysis: Analysis | None = None) -> Share:

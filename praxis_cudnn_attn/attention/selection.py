@@ -79,7 +79,7 @@ class Choice:
     @property
     def backend(self) -> str:
         """The name of the route's first backend."""
-        return self.route.first.name
+        return self.route.first_backend.name
 
     @property
     def is_fused(self) -> bool:

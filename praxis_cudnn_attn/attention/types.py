@@ -182,12 +182,12 @@ class LogSumExp(NamedTuple):
     rest: Float32[Array, "B N T"]
 
     @classmethod
-    def of(cls, total: Array) -> "LogSumExp":
+    def from_total(cls, total: Array) -> "LogSumExp":
         """Wraps a log-sum-exp that is in one part, as a library gives it. Its `rest` is 0."""
         return cls(total, jnp.zeros_like(total))
 
     @property
-    def whole(self) -> Array:
+    def total(self) -> Array:
         """The log-sum-exp as one number for each query."""
         return self.peak + self.rest
 
@@ -196,7 +196,7 @@ class LogSumExp(NamedTuple):
         """True for each query that sees nothing."""
         return self.peak < jnp.finfo(self.peak.dtype).min  # `isneginf` would trip `jax_debug_infs`
 
-    def only(self, queries: Array, fill: float) -> "LogSumExp":
+    def keep_where(self, queries: Array, fill: float) -> "LogSumExp":
         """Keeps the log-sum-exp where `queries` is True, and makes it `fill` elsewhere."""
         return LogSumExp(jnp.where(queries, self.peak, fill), jnp.where(queries, self.rest, 0))
 
@@ -213,10 +213,10 @@ class Result(NamedTuple):
         lse = LogSumExp(function(self.lse.peak, "bnt"), function(self.lse.rest, "bnt"))
         return Result(out, lse)
 
-    def saved(self, d_out: Outputs) -> "Saved":
+    def for_backward(self, d_out: Outputs) -> "Saved":
         """Returns what a backward pass starts from, given the gradient of the output."""
         sees_a_key = ~jnp.isneginf(self.lse.peak)
-        return Saved(self.out, self.lse.only(sees_a_key, EMPTY_ROW_LSE), d_out)
+        return Saved(self.out, self.lse.keep_where(sees_a_key, EMPTY_ROW_LSE), d_out)
 
 
 class Saved(NamedTuple):
@@ -272,7 +272,9 @@ class Formula:
             )
 
     @classmethod
-    def of(cls, scale: Any, logit_cap: Any, dropout_rate: Any, **flags: Any) -> "Formula":
+    def from_arguments(
+        cls, scale: Any, logit_cap: Any, dropout_rate: Any, **flags: Any
+    ) -> "Formula":
         """Builds a formula from a user's numbers, which may be Python's, NumPy's or JAX's.
 
         A cap that has no effect becomes None. `flags` are other fields of the formula.

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Bool, Float
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.common.meshes import vary, varying_axes
+from praxis_cudnn_attn.attention.common.meshes import mark_varying, varying_axes
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.kernels import merge, pad_to, per_row, sum_like
 from praxis_cudnn_attn.attention.masks import Mask
@@ -95,17 +95,17 @@ def attend(
         inputs = _with_dropout_seeds(inputs, dropout_key, route.problem.formula)
 
     # Inside a caller's `shard_map`, this lets JAX sum the gradient of whatever the devices share.
-    inputs, additions = vary((inputs, additions), varying_axes((inputs, additions)))
+    inputs, additions = mark_varying((inputs, additions), varying_axes((inputs, additions)))
     if sharding_plan is None:
         return _differentiable(route, None, inputs, additions)
 
     # Pad and reshard the arrays as the mesh requires, and undo that on the result.
     batch, _, heads, _ = inputs.operands.query.shape
-    inputs = partitioning.arranged(sharding_plan, inputs)
+    inputs = partitioning.arrange_inputs(sharding_plan, inputs)
     padded_batch, _, padded_heads, _ = inputs.operands.query.shape
     additions = additions.pad(padded_batch, padded_heads)
     result = _differentiable(route, sharding_plan.for_kernel, inputs, additions)
-    return partitioning.restored(sharding_plan, result, batch, heads)
+    return partitioning.restore_result(sharding_plan, result, batch, heads)
 
 
 def _with_dropout_seeds(inputs: PassInputs, dropout_key: Array, formula: Formula) -> PassInputs:
@@ -154,7 +154,7 @@ def _backward(
     d_out = _zero_queries(cotangent.out, unused_queries)
     lse = result.lse if extra_logit is None else _with_extra_logit(result, extra_logit).lse
     if _may_have_an_empty_query(inputs.operands, inputs.mask, formula):
-        saved = Result(result.out, lse).saved(d_out)
+        saved = Result(result.out, lse).for_backward(d_out)
     else:
         saved = Saved(result.out, lse, d_out)
 
@@ -207,7 +207,7 @@ def _zero_queries(array: Array, is_unused: Array | None) -> Array:
 def _with_extra_logit(result: Result, extra_logit: Array) -> Result:
     """Joins the extra logit to the softmax, as one more key whose value is 0."""
     logit = jnp.broadcast_to(extra_logit[:, None], result.lse.peak.shape)
-    extra_key = Result(jnp.zeros_like(result.out), LogSumExp.of(logit))
+    extra_key = Result(jnp.zeros_like(result.out), LogSumExp.from_total(logit))
     return merge(result, extra_key)
 
 
@@ -249,7 +249,9 @@ def _lse_grads(
     share = jnp.abs(d_lse) / jnp.where(largest > 0, largest, 1)
 
     contributes = (share > _NEGLIGIBLE_SHARE) & ~jnp.isneginf(lse.peak)
-    lowered_lse = lse._replace(rest=lse.rest - jnp.log(share)).only(contributes, EMPTY_ROW_LSE)
+    lowered_lse = lse._replace(rest=lse.rest - jnp.log(share)).keep_where(
+        contributes, EMPTY_ROW_LSE
+    )
 
     # Only the first number of each head is set, so its product with a `d_out` of ones is -sign.
     minus_sign = -per_row(jnp.sign(d_lse))
@@ -272,7 +274,8 @@ _run_pass: Any = jax.jit(_once_differentiable, static_argnums=(0, 1))
 @_once_differentiable.defjvp
 def _refuse_a_second_derivative(route: Route, *_: Any) -> NoReturn:
     raise NotImplementedError(
-        f"Fused attention ({route.first}) has no second derivative. Use backend='stock' for one."
+        f"Fused attention ({route.first_backend}) has no second derivative. "
+        "Use backend='stock' for one."
     )
 
 

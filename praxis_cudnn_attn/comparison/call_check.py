@@ -49,7 +49,7 @@ def failures(arguments: _Arguments, witness: Witness) -> list[str]:
             got = fused_results(variant)
         is_in_16_bits = witness.choices[-1].problem.dtype.itemsize < 4
         tolerance = reference.TOLERANCE if is_in_16_bits else reference.IN_FLOAT32
-        fault = trial.fault(got, plain_results(variant), tolerance)
+        fault = trial.describe_fault(got, plain_results(variant), tolerance)
         if fault:
             messages.append(f"{fault.capitalize()}{remark}.")
     return messages

@@ -142,7 +142,7 @@ def _call_part_of_a_model(
 
 def _with_structure(array: Array, structure: Mask) -> Any:
     """Returns Praxis's mask array, after recording its structure for a fused layer to look up."""
-    return CarriedMask.of(structure, array.dtype).recorded_for(array)
+    return CarriedMask.from_mask(structure, array.dtype).recorded_for(array)
 
 
 def _plain_stack(stack: Any) -> Any:

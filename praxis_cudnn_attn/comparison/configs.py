@@ -48,7 +48,7 @@ def assert_matches_stock(
     fused, stock = _fused_and_stock(config, backend)
     batches = _batches(stock, rows=batch_size or _default_batch_size(config), length=seq_len)
     build = functools.partial(_Model, batch=batches["causal"], witness=witness)
-    comparisons = measure.Models.of(fused, stock, config.fprop_dtype or config.dtype, build)
+    comparisons = measure.Models.create(fused, stock, config.fprop_dtype or config.dtype, build)
 
     weights = _new_weights(comparisons[0], batches["causal"])
     failures = _first_failures(comparisons, weights, batches)
@@ -83,7 +83,7 @@ def _new_weights(models: "measure.Models[_Model]", batch: calls.Batch) -> Sharpe
     models.fused.loss_and_gradients.trace(variables, batch)  # this fills its survey
     paths = models.fused.survey.first_of_each_kind()
     run = functools.partial(models.float32.loss_and_gradients, batch=batch)
-    return sharpening.sharpened(variables, paths, models.float32.survey, run)
+    return sharpening.sharpen(variables, paths, models.float32.survey, run)
 
 
 def _first_failures(

@@ -162,12 +162,12 @@ class Check:
         jax.eval_shape(fused.in_steps, variables, self._inputs)  # this sets `cache_dtypes`
         stock_whole = _with_a_coarse_cache(stock.whole, fused.cache_dtypes, self._decoders.dtype)
         results = self._compare(float32.whole, stock_whole, fused.in_steps, variables)
-        if measure.passes(results) or has_own_step:
+        if measure.all_within_limits(results) or has_own_step:
             return results
 
         # Some of Praxis's steps differ from the whole pass, and a fused layer must follow them.
         results = self._compare(float32.in_steps, stock.in_steps, fused.in_steps, variables)
-        if measure.passes(results):
+        if measure.all_within_limits(results):
             log_once(
                 logging.WARNING,
                 f"{type(float32.module).__name__}'s steps differ from its whole forward pass, on "

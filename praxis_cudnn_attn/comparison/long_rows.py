@@ -61,8 +61,8 @@ def _mask_function(module: Any, length: int) -> Any:
     """Returns the mask function that the layer makes for one document of random inputs, or None."""
     shape = 1, length, module.input_dim
     inputs = jax.random.normal(jax.random.key(0), shape, module.fprop_dtype)
-    with functions.made(module, inputs, segment_pos=None):
-        return functions.taken(module, needs_stock=()).mask_mod
+    with functions.make_for_call(module, inputs, segment_pos=None):
+        return functions.take_for_plan(module, needs_stock=()).mask_mod
 
 
 def _call_arguments(layer: Layer, queries: int, length: int) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Models[M]:
     dtype: Any  # the least precise one in which the fused model computes
 
     @staticmethod
-    def of[B: Model](fused: Any, stock: Any, dtype: Any, build: Build[B]) -> "list[Models[B]]":
+    def create[B: Model](fused: Any, stock: Any, dtype: Any, build: Build[B]) -> "list[Models[B]]":
         """Builds the three versions of a model, for each precision at which it is compared.
 
         A float32 model is compared at full precision. On a GPU it is also compared as it trains
@@ -122,7 +122,7 @@ def compare(
     """
     losses, best = _measure(models, variables, data, say)
     attempts = 1
-    if passes(best) or None in losses.values():
+    if all_within_limits(best) or None in losses.values():
         return Outcome(losses, best, attempts)
 
     say("Repeating, to tell a race from an unlucky rounding")
@@ -130,7 +130,7 @@ def compare(
     if any(abs(best[name].excess - repeated[name].excess) > 1 for name in repeated):
         return Outcome(losses, best, attempts)
 
-    while attempts < _ATTEMPTS and not passes(best):
+    while attempts < _ATTEMPTS and not all_within_limits(best):
         attempts += 1
         say("Nudging the weights, to tell a fault from an unlucky rounding")
         _, results = _measure(models, nudge_parameters(variables, attempts, _NUDGE), data, say)
@@ -145,7 +145,7 @@ def _rank_of_an_attempt(result: Comparison) -> tuple[bool, float]:
     return is_finite, result.excess
 
 
-def passes(results: dict[str, Comparison]) -> bool:
+def all_within_limits(results: dict[str, Comparison]) -> bool:
     """Returns whether every array is within its limit."""
     return all(result.excess <= 1 for result in results.values())
 

@@ -39,7 +39,7 @@ class Sharpened(NamedTuple):
         return [self.usual, *self.large.values()]
 
 
-def sharpened(
+def sharpen(
     variables: Any, paths: Sequence[Path], survey: Survey, run: Callable[[Any], Any]
 ) -> Sharpened:
     """Returns sets of variables in which the chosen layers have usual, and then large, logits.

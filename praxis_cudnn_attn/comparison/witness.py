@@ -105,7 +105,7 @@ class Witness:
         else:
             job = problem.resized(q_len=length, kv_len=length)
         choice: Choice = choose(job, caller)
-        route = choice.route.with_problem(choice.route.first.as_received(problem))
+        route = choice.route.with_problem(choice.route.first_backend.as_received(problem))
         return dataclasses.replace(choice, route=route)
 
     @usual_promotion()

@@ -1,6 +1,6 @@
 """Every change that this package makes to other people's code. `doctor` prints this list.
 
-`put` makes a change for good, `replaced` makes one for a while, and `record` notes one that the
+`put` makes a change for good, `temporarily` makes one for a while, and `record` notes one that the
 caller makes in another way. All three refuse a name that is not listed.
 """
 
@@ -161,7 +161,7 @@ _stacks: dict[str, list[_Entry]] = {}
 _lock = threading.Lock()
 
 
-def made() -> list[str]:
+def made_so_far() -> list[str]:
     """Returns the names that have been changed for good in this process, in the list's order."""
     return [name for change in CHANGES for name in change.names if name in _changed_for_good]
 
@@ -180,7 +180,7 @@ def put(name: str, value: Any) -> None:
 
 
 @contextlib.contextmanager
-def replaced(name: str, value: Any) -> Iterator[None]:
+def temporarily(name: str, value: Any) -> Iterator[None]:
     """Sets `name` to `value` inside the block. It does nothing if the name does not exist.
 
     Threads may enter and leave in any order. All of them see the latest replacement that is still

@@ -77,7 +77,7 @@ def caching_on_disk() -> contextlib.AbstractContextManager[None]:
     """
     if first_missing((_COMPILE, _PROGRAM, _CACHE_MANAGER, _COMPILER_SETTINGS)):
         return contextlib.nullcontext()
-    return changes.replaced(str(_COMPILE), functools.partial(_load_or_compile, _COMPILE.get()))
+    return changes.temporarily(str(_COMPILE), functools.partial(_load_or_compile, _COMPILE.get()))
 
 
 def _load_or_compile(

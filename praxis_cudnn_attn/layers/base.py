@@ -79,7 +79,7 @@ class FusedAttention(_OptionFields, LayerMixin):
 
     def extend_step(self, query_vec: Array, *args: Any, **kwargs: Any) -> Any:
         """Runs Praxis's `extend_step`, with the layer's mask and score functions available."""
-        with functions.made(
+        with functions.make_for_call(
             self,
             query_vec,
             segment_pos=kwargs.get("segment_pos"),
@@ -114,13 +114,13 @@ class FusedAttention(_OptionFields, LayerMixin):
         """
         overrides.note_reached(self)
         needs_stock = list(needs_stock)
-        layer_functions = functions.taken(self, needs_stock)
+        layer_functions = functions.take_for_plan(self, needs_stock)
         extra_logit = self._stock_field("attention_extra_logit", None)
-        windowed_mask = masks.within(layer_mask.mask, window)
+        windowed_mask = masks.limit_to_window(layer_mask.mask, window)
         plan = AttentionPlan.create(
             inputs._replace(extra_logit=extra_logit),
             layer_functions.add_to_mask(windowed_mask),
-            formula=Formula.of(scale, self._kernel_cap(), dropout_rate),
+            formula=Formula.from_arguments(scale, self._kernel_cap(), dropout_rate),
             options=self._kernel_options(),
             sharding=placement,
             caller=self._as_caller(needs_stock),
@@ -245,7 +245,9 @@ class FusedEinsumAttention(FusedAttention):
         is_cross = functions.is_cross_attention(self, query_vec, key_vec)
         with (
             relative_bias.describing_bias(self),
-            functions.made(self, query_vec, query_segment_pos, is_cross_attention=is_cross),
+            functions.make_for_call(
+                self, query_vec, query_segment_pos, is_cross_attention=is_cross
+            ),
         ):
             return super().__call__(
                 query_vec, key_vec, value_vec, atten_mask, query_segment_pos, *args, **kwargs

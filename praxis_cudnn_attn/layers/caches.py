@@ -88,7 +88,7 @@ def kernel_sharding(
       if no mesh axis is left to shard over.
     """
     mesh = meshes.ambient_mesh()
-    if mesh is None or all(mesh.shape[name] == 1 for name in meshes.MeshAxes.of(mesh).ours):
+    if mesh is None or all(mesh.shape[name] == 1 for name in meshes.MeshAxes.from_mesh(mesh).ours):
         return None
     if cache_sharding is None:
         return Refusal(
@@ -97,9 +97,9 @@ def kernel_sharding(
         )
 
     # A `Layout` counts the mesh axes of H among those of the heads. Dropping H tells them apart.
-    layout = Layout.of(cache_sharding)
+    layout = Layout.from_sharding(cache_sharding)
     without_features = NamedSharding(mesh, PartitionSpec(*cache_sharding.spec[:3]))
-    head_axes = Layout.of(without_features).heads
+    head_axes = Layout.from_sharding(without_features).heads
     if layout.sequence or layout.heads != head_axes:
         return Refusal(
             "the mesh divides the cache along its length or within a head, and a kernel would "
@@ -111,7 +111,7 @@ def kernel_sharding(
     if heads_to_shard == 1:
         # The devices that share a single key head can still divide the query heads among them.
         heads_to_shard = heads
-        query_head_axes = Layout.of(query_sharding).heads if query_sharding else ()
+        query_head_axes = Layout.from_sharding(query_sharding).heads if query_sharding else ()
         head_axes = tuple(axis for axis in query_head_axes if axis not in layout.batch)
     rows_fit = all(part.shape[0] % layout.size(layout.batch) == 0 for part in keys)
     if not rows_fit or heads_to_shard % layout.size(head_axes) != 0:

@@ -100,7 +100,7 @@ class CudnnDotProductAttention(FusedSteps, attentions.DotProductAttention):
 
         if not probabilities.may_be_read(self, atten_mask):
             window = self._window()
-            summary_mask = masks.within(layer_mask.mask, window) if window else atten_mask
+            summary_mask = masks.limit_to_window(layer_mask.mask, window) if window else atten_mask
             self._add_stock_summaries(summary_mask, query, key)
             return encoded, UnavailableProbabilities()
         if not query.shape[2:] == key.shape[2:] == value.shape[2:]:

@@ -72,7 +72,7 @@ def are_supplied_by(cls: type) -> bool:
 
 
 @contextlib.contextmanager
-def made(
+def make_for_call(
     layer: Any,
     inputs: Array,
     segment_pos: Array | None,
@@ -160,7 +160,7 @@ def _make_function(
     return function
 
 
-def taken(layer: Any, needs_stock: Sequence[Refusal]) -> Functions:
+def take_for_plan(layer: Any, needs_stock: Sequence[Refusal]) -> Functions:
     """Returns the functions of the running call, and notes that a plan has taken them.
 
     In a step, the returned functions take a query index that counts from the step's first token.
@@ -209,7 +209,7 @@ def refuse_short_arrays(layer: Any, kv_len: int) -> None:
             continue
         for name, indices in probes.items():
             arguments = (unknown_score, *indices) if maker == "make_score_mod" else indices
-            lookup = overrun.first(function, arguments)
+            lookup = overrun.find_first(function, arguments)
             if lookup is not None:
                 raise ValueError(
                     f"Expected each array that {type(layer).__name__}.{maker}'s function indexes "

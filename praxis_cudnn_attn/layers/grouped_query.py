@@ -52,7 +52,9 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
             layer_mask = LayerMask(Mask(dense=atten_mask == 0))
         annotations = self.activation_split_dims_mapping
         is_cross = functions.is_cross_attention(self, query_vec, key_vec)
-        with functions.made(self, query_vec, query_segment_pos, is_cross_attention=is_cross):
+        with functions.make_for_call(
+            self, query_vec, query_segment_pos, is_cross_attention=is_cross
+        ):
             plan = self._plan(
                 Inputs(query, key, value),
                 layer_mask,

@@ -51,7 +51,7 @@ class FusedTransformerEncoderDecoder(TransformerEncoderDecoder):
         if arguments["input_segment_mask"] is None:
             ids = _segment_ids(arguments["input_segment_ids"], arguments["input_paddings"])
             mask = _with_int32_ids(Mask(segment_ids=ids))
-            arguments["input_segment_mask"] = CarriedMask.of(mask, self.fprop_dtype)
+            arguments["input_segment_mask"] = CarriedMask.from_mask(mask, self.fprop_dtype)
         return _call_with_masks(super().encode, arguments, self.encoder)
 
     def fprop_with_encoder_output(self, *args: Any, **kwargs: Any) -> Any:
@@ -61,11 +61,11 @@ class FusedTransformerEncoderDecoder(TransformerEncoderDecoder):
         target_ids = _segment_ids(arguments["target_segment_ids"], arguments["target_paddings"])
         if arguments["target_segment_mask"] is None:
             self_mask = _with_int32_ids(Mask(causal=True, segment_ids=target_ids))
-            arguments["target_segment_mask"] = CarriedMask.of(self_mask, self.fprop_dtype)
+            arguments["target_segment_mask"] = CarriedMask.from_mask(self_mask, self.fprop_dtype)
         if arguments["cross_segment_mask"] is None:
             input_ids = _segment_ids(arguments["input_segment_ids"], arguments["input_paddings"])
             cross_mask = _with_int32_ids(Mask(segment_ids=target_ids, kv_segment_ids=input_ids))
-            arguments["cross_segment_mask"] = CarriedMask.of(cross_mask, self.fprop_dtype)
+            arguments["cross_segment_mask"] = CarriedMask.from_mask(cross_mask, self.fprop_dtype)
         return _call_with_masks(super().fprop_with_encoder_output, arguments, self.decoder)
 
 

@@ -20,7 +20,7 @@ from praxis.layers import multi_query_attention
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.distance import DistanceBias
-from praxis_cudnn_attn.attention.inputs import Inputs, checked
+from praxis_cudnn_attn.attention.inputs import Inputs, check_and_normalise
 from praxis_cudnn_attn.attention.types import Refusal
 from praxis_cudnn_attn.layers import functions, overrides, praxis_masks, probabilities
 from praxis_cudnn_attn.layers import relative_bias as biases
@@ -108,7 +108,7 @@ class CudnnMultiQueryDotProductAttention(
                 "and write the change in the functions."
             )
         plan = self._plan(
-            _join_groups(checked(group), group_count) if joins_groups else group,
+            _join_groups(check_and_normalise(group), group_count) if joins_groups else group,
             layer_mask,
             window=self._stock_field("local_window_size", None),
             scale=1.0,

@@ -56,7 +56,7 @@ def structure_of(value: Any) -> Any:
 @contextlib.contextmanager
 def kept_across_remat() -> Iterator[None]:
     """Patches Flax's remat, inside this context, so that recorded arrays keep their identity."""
-    with changes.replaced("flax.core.lift.checkpoint", _closing_over_known_arrays(_CHECKPOINT)):
+    with changes.temporarily("flax.core.lift.checkpoint", _closing_over_known_arrays(_CHECKPOINT)):
         yield
 
 

@@ -40,7 +40,7 @@ class CarriedMask:
     ndim = 4  # The pipeline reads this and `shape`, to shard its arguments.
 
     @classmethod
-    def of(
+    def from_mask(
         cls, mask: Mask, dtype: Any, analysis: Analysis | None = None, *, is_final: bool = False
     ) -> "CarriedMask":
         """Wraps a mask and its analysis. The mask must have arrays, which must all be `[B,L]`."""

@@ -100,7 +100,7 @@ def _known_masks(stack: Any, arguments: dict[str, Any]) -> dict[str, CarriedMask
     if block is not None and jnp.ndim(arguments["inputs"]) == 3:
         if arguments.get("segment_mask") is None and not needs_segment_mask(block):
             hides_nothing = Mask(kv_padding=jnp.zeros(paddings.shape, bool))
-            self_mask = CarriedMask.of(hides_nothing, arguments["inputs"].dtype)
+            self_mask = CarriedMask.from_mask(hides_nothing, arguments["inputs"].dtype)
         if self_mask is not None:
             added_paddings = None if block.fold_padding_with_segment_mask else paddings
             self_mask = _final_self_mask(
@@ -267,7 +267,7 @@ def carry_with_analysis(
     heads = 1
     mask = masks.canonical(mask, batch, heads, q_len, kv_len)
     analysis = analyse(mask, (batch, q_len, kv_len))
-    return CarriedMask.of(mask, dtype, analysis, is_final=is_final)
+    return CarriedMask.from_mask(mask, dtype, analysis, is_final=is_final)
 
 
 changes.put(

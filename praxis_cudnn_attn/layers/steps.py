@@ -254,7 +254,7 @@ def attend(layer: Any, step: Step, needs_stock: Sequence[Refusal]) -> Array | No
         values = [value.astype(jnp.bfloat16) for value in step.values]
         step = dataclasses.replace(step, keys=keys, values=values)
 
-    layer_functions = functions.taken(layer, needs_stock)
+    layer_functions = functions.take_for_plan(layer, needs_stock)
     if needs_stock and step.keys[-1].shape[3] != step.query.shape[3]:
         # An override keeps the cache in a form of its own, which no plan can describe.
         log_once(logging.WARNING, f"extend_step stays Praxis's own, since {needs_stock[0]}.")
@@ -297,7 +297,7 @@ def _without_weightless_keys(step: Step) -> Step:
         return step
     added = jnp.where(allowed, step.added_mask.astype(jnp.float32), -jnp.inf)
     has_weight = added >= added.max(axis=-1, keepdims=True) - _HIDES_WHEN_ADDED
-    return dataclasses.replace(step, mask=masks.within_array(step.mask, has_weight))
+    return dataclasses.replace(step, mask=masks.limit_to_array(step.mask, has_weight))
 
 
 def _nonempty_parts(step: Step) -> Iterator[_Part]:
@@ -355,7 +355,7 @@ def _plan_part(
     bias = None if step.bias is None else part.cut_and_fold(step.bias)
     inputs = Inputs(query, part.key, part.value, bias)
     is_joined = len(step.keys) > 1 or layer._stock_field("attention_extra_logit", None) is not None
-    formula = Formula.of(step.scale, cap, dropout_rate=0, returns_lse=is_joined)
+    formula = Formula.from_arguments(step.scale, cap, dropout_rate=0, returns_lse=is_joined)
 
     name = ONE_TOKEN if tokens == 1 else CHUNK
     if part.key is not step.keys[-1]:
@@ -396,9 +396,11 @@ def _with_cap_and_added_mask(
 
     def score_mod(score: Array, *indices: Array) -> Array:
         if layer_score_mod is not None:
-            score = pairwise.call("score_mod", layer_score_mod, jnp.number, score, *indices)
+            score = pairwise.call_and_check(
+                "score_mod", layer_score_mod, jnp.number, score, *indices
+            )
         capped = cap * jnp.tanh(score / cap) if cap else score
-        return capped + pairwise.entry(added_mask, *indices).astype(jnp.float32)
+        return capped + pairwise.look_up_with_broadcast(added_mask, *indices).astype(jnp.float32)
 
     return score_mod
 
@@ -412,7 +414,7 @@ def _join_results(
     """
     first = results[0]
     if extra_logit is not None:
-        extra_lse = LogSumExp.of(jnp.full_like(first.lse.peak, extra_logit))
+        extra_lse = LogSumExp.from_total(jnp.full_like(first.lse.peak, extra_logit))
         extra_key = Result(jnp.zeros_like(first.out), extra_lse)
         return kernels.merge(*results, extra_key).out
     if len(results) == 1:

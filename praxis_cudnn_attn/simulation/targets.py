@@ -88,7 +88,7 @@ class _AbsentGpu:
         with self._alone_in_process(), contextlib.ExitStack() as stack:
             with triton_library.importing():
                 for name, value in self._replacements().items():
-                    stack.enter_context(changes.replaced(name, value))
+                    stack.enter_context(changes.temporarily(name, value))
             yield
 
     @contextlib.contextmanager

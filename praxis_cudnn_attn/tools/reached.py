@@ -43,7 +43,7 @@ def count(route: Route, mask: Mask) -> Reached:
 
     logits_over_need = {}
     if needed_logits and not (problem.formula.mask_function or problem.serving.is_mixed):
-        backend = next(iter(launches)).backend if launches else route.first.name
+        backend = next(iter(launches)).backend if launches else route.first_backend.name
         for sweep, logits in computed_logits.get(backend, {}).items():
             logits_over_need[sweep] = float(logits / needed_logits)
     launches_by_name = {str(launch): calls for launch, calls in launches.items()}

@@ -13,7 +13,7 @@ from praxis_cudnn_attn.attention.backends.triton.backend import TritonKernel
 from praxis_cudnn_attn.attention.backends.triton.call import Call
 from praxis_cudnn_attn.attention.backends.triton.schedule import Cells
 from praxis_cudnn_attn.attention.inputs import Inputs
-from praxis_cudnn_attn.attention.kernels import cutting
+from praxis_cudnn_attn.attention.kernels import axis_slicer
 from praxis_cudnn_attn.attention.masks.analysis import analyse
 from praxis_cudnn_attn.attention.options import Options
 from praxis_cudnn_attn.attention.plan import AttentionPlan
@@ -47,7 +47,9 @@ def count(case: Case, shape: Shape, *, interpreted: bool) -> dict[str, Count]:
     counts = {}
     for name in Tilings._fields:
         spec = kernel.main_spec(call, name)
-        visited = np.asarray(schedule.visited(kernel.mask, kernel.analysis, spec, cells))[0, 0]
+        visited = np.asarray(schedule.visited_tiles(kernel.mask, kernel.analysis, spec, cells))[
+            0, 0
+        ]
         visited = visited.T if spec.by_keys else visited
         needed = _needed(case, shape, spec.q_tile // spec.stacked, spec.kv_tile)
         counts[name] = Count(
@@ -88,7 +90,7 @@ def _cells_by_xla(call: Call) -> Cells:
 
     def strip(start: jax.Array) -> jax.Array:
         spans: Any = {"t": (start, spec.own), "s": (0, spec.kv_len)}
-        terms = call.operands.map(cutting(spans)).mask_terms
+        terms = call.operands.map(axis_slicer(spans)).mask_terms
         fields = masks.tile(call.mask, *spans["t"], *spans["s"]).to_dense(spec.own, spec.kv_len)
         seen = jnp.broadcast_to(function.allowed(terms) & fields, (1, 1, spec.own, spec.kv_len))
         counts = seen.reshape(spec.own, -1, spec.step).sum(axis=(0, 2))

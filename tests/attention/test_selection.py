@@ -229,7 +229,7 @@ def test_slots_are_few_where_each_takes_a_row_s_workspace(monkeypatch):
 
 
 def test_the_self_check_s_short_rows_still_take_the_packed_call():
-    (case,) = hard_case.like(choose("h100", mask=packed(4096)).route)
+    (case,) = hard_case.cases_for_route(choose("h100", mask=packed(4096)).route)
     mask = dict(trial.masks_for(case.problem))["packed rows"]
     assert reached.count(case, mask).launches == {"cudnn packed": 1}
 

@@ -51,7 +51,7 @@ CALLS = {
 def test_a_right_call_passes_and_a_wrong_kernel_fails(call, monkeypatch, fresh_traces):
     arguments = CALLS[call] | {"backend": "blockwise"}
     assert testing.assert_matches_reference(*X, **arguments).backends == {"blockwise"}
-    monkeypatch.setattr(blockwise, "scaled", lambda products, scale: products * scale * 1.1)
+    monkeypatch.setattr(blockwise, "scale_products", lambda products, scale: products * scale * 1.1)
     jax.clear_caches()
     with pytest.raises(
         AssertionError, match=r"blockwise on cpu \(.*jax \d.*\nThe output is off by"

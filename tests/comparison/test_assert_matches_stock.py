@@ -311,7 +311,7 @@ def test_only_a_steady_finite_error_is_forgiven(factors, passes):
     right = model(itertools.repeat(1))
     models = measure.Models(right, right, model(iter(factors)), jnp.float32)
     _, comparison, _ = measure.compare(models, {"params": {}}, [None], lambda _: None)
-    assert measure.passes(comparison) == passes
+    assert measure.all_within_limits(comparison) == passes
 
 
 def test_a_config_that_it_cannot_call():

@@ -75,11 +75,11 @@ def lower_the_keys_gradient_by_a_tenth(monkeypatch):
 
 
 def ignore_the_cap_in_a_step(monkeypatch):
-    right = steps.Formula.of
+    right = steps.Formula.from_arguments
 
     class WithoutTheCap:
         @staticmethod
-        def of(scale, _, *others, **flags):
+        def from_arguments(scale, _, *others, **flags):
             return right(scale, None, *others, **flags)
 
     monkeypatch.setattr(steps, "Formula", WithoutTheCap)

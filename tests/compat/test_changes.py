@@ -36,7 +36,7 @@ def test_a_change_that_is_not_listed_is_refused():
 def test_overlapping_replacements_end_with_the_original():
     """As when two threads emulate, and the first to start is the first to finish."""
     original = jax.device_count
-    first, second = (changes.replaced("jax.device_count", value) for value in (1, 2))
+    first, second = (changes.temporarily("jax.device_count", value) for value in (1, 2))
     first.__enter__()
     second.__enter__()
     first.__exit__(None, None, None)
@@ -52,7 +52,7 @@ def test_the_stack_s_wrapper_passes_on_an_argument_that_it_does_not_know(carried
         return mask.swapaxes(2, 3) if transposed else mask, cross
 
     array = attentions.segment_mask(PACKED)
-    segments = CarriedMask.of(Mask(segment_ids=PACKED), "float32") if carried else array
+    segments = CarriedMask.from_mask(Mask(segment_ids=PACKED), "float32") if carried else array
     inputs = np.zeros((*PACKED.shape, 1), np.float32)
     paddings = (PACKED == 0).astype(np.float32)
     combine = accepting_stack_masks(newer)

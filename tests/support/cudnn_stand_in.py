@@ -75,7 +75,7 @@ class StandIn:
         self._thread = threading.local()
         self._streams = {}
         self._message = ctypes.create_string_buffer(b"the stand-in was told to fail")
-        self._handler = handler.opened(str(self._build_library()))
+        self._handler = handler.open_library(str(self._build_library()))
         self._forwarder = _HANDLER(self._forward)
         jax.ffi.register_ffi_target(handler.TARGET, jax.ffi.pycapsule(self._forwarder), "cpu")
         cudnn_graph.register = lambda: None

@@ -164,7 +164,7 @@ def test_the_backends_are_printed_before_anything_is_compiled(capsys, monkeypatc
     def stop(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("praxis_cudnn_attn.tools.preflight.train_step.compiled", stop)
+    monkeypatch.setattr("praxis_cudnn_attn.tools.preflight.train_step.compile_step", stop)
     with contextlib.suppress(KeyboardInterrupt):
         main(["explain", OURS])
     assert "Mask form" in capsys.readouterr().out

@@ -64,7 +64,7 @@ def card(monkeypatch):
 
 def choice_for(workload="kernel-web-8k"):
     with testing.emulated_cudnn("h100"):
-        return calls.of_workload(WORKLOADS[workload]).choice
+        return calls.from_workload(WORKLOADS[workload]).choice
 
 
 def test_without_a_gpu_it_counts_on_one_device_s_share(capsys):
@@ -121,7 +121,7 @@ def test_a_step_of_decoding_gets_an_entry_of_its_own(card, tmp_path):
 
 def test_a_backend_is_timed_only_if_it_is_right(monkeypatch, fresh_traces):
     def rows():
-        groups = findings.grouped([small_calls()])
+        groups = findings.group_calls([small_calls()])
         return {row.backend: row for row in tuner.Tuner(math.inf).run(groups)}
 
     assert all(row.milliseconds and not row.problem for row in rows().values())
@@ -150,11 +150,11 @@ def test_a_tiling_is_timed_only_if_it_is_right(monkeypatch, fresh_traces):
     with testing.emulated_cudnn("h100"):
         trial = Trial(small_calls(dropout_rate=0.25, dropout_key=jax.random.key(0)))
         right = trial.calls.choice.route.tuned.tilings
-        assert trial.program_seconds(trial.calls.on("triton").route, "forward") > 0
+        assert trial.program_seconds(trial.calls.choice_for("triton").route, "forward") > 0
         for program, tiling in right._asdict().items():
             tuned = tuning.Tuned(right._replace(**{program: tiling._replace(stages=7)}))
             with pytest.raises(ValueError, match="wrong result"):
-                trial.program_seconds(trial.calls.on("triton", tuned).route, program)
+                trial.program_seconds(trial.calls.choice_for("triton", tuned).route, program)
 
 
 def test_a_second_run_starts_from_the_first_one_s_best():
@@ -235,9 +235,9 @@ def test_a_later_run_adds_to_the_file_and_a_short_one_loses_nothing(card, tmp_pa
 def test_the_recommendation(card, times, expected):
     card.times |= times
     with testing.emulated_cudnn("h100"):
-        groups = findings.grouped([calls.of_workload(WORKLOADS["kernel-web-8k"])])
+        groups = findings.group_calls([calls.from_workload(WORKLOADS["kernel-web-8k"])])
         list(tuner.Tuner(math.inf).run(groups))
-        assert output.after_timing(groups, "a.json").startswith(expected)
+        assert output.advice_after_timing(groups, "a.json").startswith(expected)
 
 
 @pytest.mark.parametrize(

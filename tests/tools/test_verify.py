@@ -72,7 +72,7 @@ def test_a_sound_model_passes_on_data_in_which_all_keys_are_equal():
 def test_a_backward_pass_that_varies_is_reported(monkeypatch, fresh_traces):
     with selection.recording() as choices:
         dot_product_attention(*plain.operands(1, 8, 1, 8), backend="blockwise")
-    (steady,) = repeats.of(choices.values())
+    (steady,) = repeats.run_repeatedly(choices.values())
     assert (steady.passed, steady.variation) == (True, 0)
 
     right = blockwise.Tiles.backward
@@ -84,4 +84,4 @@ def test_a_backward_pass_that_varies_is_reported(monkeypatch, fresh_traces):
         return grads._replace(key=grads.key.at[0, 5].add(glitch))
 
     monkeypatch.setattr(blockwise.Tiles, "backward", racing)
-    assert [repeat.passed for repeat in repeats.of(choices.values())] == [False]
+    assert [repeat.passed for repeat in repeats.run_repeatedly(choices.values())] == [False]

@@ -29,10 +29,10 @@ from praxis_cudnn_attn.attention.kernels import (
     Prepare,
     Span,
     add_part,
-    cutting,
+    axis_slicer,
     pad_to,
     round_up,
-    scaled,
+    scale_products,
     sum_like,
 )
 from praxis_cudnn_attn.attention.kv_cache import Cache
@@ -384,7 +384,7 @@ class Tiles(Kernel):
         """Returns what one tile adds to each gradient. All but the bias's are in float32."""
         query = self.queries.take(operands.query, i)
         d_out = self.queries.take(saved.d_out, i)
-        cut = cutting(self._spans(i, j))
+        cut = axis_slicer(self._spans(i, j))
         peak = cut(saved.lse.peak, "bnt")[..., None]
         rest = cut(saved.lse.rest, "bnt")[..., None]
         delta = cut(delta, "bnt")[..., None]
@@ -414,7 +414,7 @@ class Tiles(Kernel):
         """
         formula = self.problem.formula
         allowed = self._allowed(operands, i, j)
-        bias_and_terms = _without_qkv(operands).map(cutting(self._spans(i, j)))
+        bias_and_terms = _without_qkv(operands).map(axis_slicer(self._spans(i, j)))
         keys, values = self._load_keys_and_values(operands, allowed, j)
 
         def scores_to_logits(scores: Array, float_terms: tuple[Any, ...]) -> Array:
@@ -428,7 +428,7 @@ class Tiles(Kernel):
                 scores = formula.logit_cap * jnp.tanh(scores / formula.logit_cap)
             return jnp.where(allowed, scores, -jnp.inf)
 
-        scores = scaled(_dot_products(query, keys), formula.scale)
+        scores = scale_products(_dot_products(query, keys), formula.scale)
         if bias_and_terms.bias is not None:
             scores += bias_and_terms.bias
         float_terms = _as_float32(bias_and_terms.differentiable.score_terms)
@@ -493,7 +493,7 @@ class Tiles(Kernel):
 
         mask_function = self.problem.formula.mask_function
         if mask_function:
-            terms = _without_qkv(operands).map(cutting(spans)).mask_terms
+            terms = _without_qkv(operands).map(axis_slicer(spans)).mask_terms
             allowed &= mask_function.allowed(terms)
         return allowed
 
@@ -652,7 +652,7 @@ class RowByRow(Kernel):
             return array
 
         mask = masks.map_arrays(masks.with_key_ids(self.mask), cut_to_piece)
-        mask = masks.shifted(mask, tokens_done)
+        mask = masks.shift_queries(mask, tokens_done)
         mask = masks.hide_queries(mask, is_past_the_row[None])
 
         if operands.cache.page_table is None:

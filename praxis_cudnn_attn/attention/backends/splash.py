@@ -174,7 +174,7 @@ class _ZeroEmptyQueries(Kernel):
     def forward(self, operands: Operands) -> Result:
         out, lse = self.inner.forward(operands)
         sees_a_key = lse.peak > _MASK_VALUE.get() / 2
-        return Result(jnp.where(per_row(sees_a_key), out, 0), lse.only(sees_a_key, -jnp.inf))
+        return Result(jnp.where(per_row(sees_a_key), out, 0), lse.keep_where(sees_a_key, -jnp.inf))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         return self.inner.backward(operands, saved)
@@ -192,7 +192,7 @@ class _SplashCall(Kernel):
     def forward(self, operands: Operands) -> Result:
         kernel = self._make_kernel(operands)
         out, (lse,) = jax.vmap(kernel)(*self._splash_inputs(operands), self._splash_ids())
-        return Result(out.swapaxes(1, 2), LogSumExp.of(lse))
+        return Result(out.swapaxes(1, 2), LogSumExp.from_total(lse))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         kernel = self._make_kernel(operands)
@@ -208,7 +208,7 @@ class _SplashCall(Kernel):
             self._splash_inputs(operands),
             self._splash_ids(),
             saved.out.swapaxes(1, 2),
-            saved.lse.whole,
+            saved.lse.total,
             saved.d_out.swapaxes(1, 2),
         )
         d_scaled_query, d_key, d_value = (grad.swapaxes(1, 2) for grad in grads)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends.base import Backend, Branch, Share
 from praxis_cudnn_attn.attention.functions.pairwise import Term
-from praxis_cudnn_attn.attention.kernels import scaled
+from praxis_cudnn_attn.attention.kernels import scale_products
 from praxis_cudnn_attn.attention.kv_cache import Cache, Tokens
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import Formula, LogSumExp, Operands, Problem, Result
@@ -113,7 +113,7 @@ def _masked_logits(problem: Problem, operands: Operands, is_seen: Array) -> Floa
     products = jnp.einsum(
         "btkgh,bskh->bkgts", query, operands.key, preferred_element_type=wide_dtype
     )
-    logits = scaled(products.reshape(batch, heads, q_len, kv_len), formula.scale)
+    logits = scale_products(products.reshape(batch, heads, q_len, kv_len), formula.scale)
     if operands.bias is not None:
         logits += operands.bias
 
@@ -169,7 +169,7 @@ def _attend_mixed_batch(
     mask = masks.hide_queries(mask, is_padding)
     out, lse = attend(problem, mask, operands._replace(query=query), extra_logit, None)
 
-    row, place, is_unused = Tokens.of(starts, problem.q_len)
+    row, place, is_unused = Tokens.from_starts(starts, problem.q_len)
     lse = LogSumExp(*(part[row, :, place].T[None] for part in lse))
     out = out[row, place][None]
-    return Result(out, lse.only(~is_unused[None, None], -jnp.inf))
+    return Result(out, lse.keep_where(~is_unused[None, None], -jnp.inf))

@@ -37,7 +37,7 @@ _KNOWN_OFFSET = 40
 _LARGEST_ARRAY = 2**24
 
 
-def like(route: Route) -> Iterator[Route]:
+def cases_for_route(route: Route) -> Iterator[Route]:
     """Yields the cases that check a job's route: the same branches, for a small problem.
 
     There is one case, and a second one for a causal mask on a ring of devices.
@@ -49,7 +49,7 @@ def like(route: Route) -> Iterator[Route]:
         small,
         mask=mask,
         formula=_formula_to_check(problem.formula),
-        options=Options(route.first.name),  # the usual slots, of which most stay empty
+        options=Options(route.first_backend.name),  # the usual slots, of which most stay empty
         preferred_slots=None,
         sequence_is_sharded=False,
     )
@@ -149,7 +149,7 @@ def _first_fault(case: Route) -> str:
     formula = problem.formula
     # With a function, the two parts of a gradient may cancel, and rounding would pass for a fault.
     denominator_gradient = 0.5 if formula.score_function or formula.mask_function else 1.0
-    expected = trial.expected(problem, denominator_gradient=denominator_gradient)
+    expected = trial.reference_passes(problem, denominator_gradient=denominator_gradient)
     attend = _as_a_later_layer(
         functools.partial(trial.both_passes, case, denominator_gradient=denominator_gradient)
     )
@@ -168,7 +168,7 @@ def _first_fault(case: Route) -> str:
             continue  # a user's function is not defined on the made-up arrays
 
         for remark, variant in _with_and_without_nan(sample, mask, problem):
-            fault = trial.fault(attend(variant, mask), wanted)
+            fault = trial.describe_fault(attend(variant, mask), wanted)
             if fault:
                 return f"with {mask_name}{remark}, {fault}"
     return ""

@@ -71,12 +71,12 @@ def _is_real(target: Target) -> bool:
 
 def _branch_names(route: Route) -> str:
     """Names the first backend's branches. A fallback is left out, since it has its own check."""
-    names = (str(branch) for branch in route.branches if branch.backend == route.first.name)
+    names = (str(branch) for branch in route.branches if branch.backend == route.first_backend.name)
     return " or ".join(dict.fromkeys(names))
 
 
 def _first_fault(route: Route) -> str:
-    for case in hard_case.like(route):
+    for case in hard_case.cases_for_route(route):
         fault = _verdict(case)
         if fault:
             return fault
@@ -97,14 +97,15 @@ def _verdict(case: Route) -> str:
         # A kernel can hang the process, and this line is then the only trace of the cause.
         logger().log(
             logging.WARNING if is_real else logging.DEBUG,
-            f"Checking {case.first} on {target} before its first use ({case.problem.dtype}, "
-            f"heads of {case.problem.head_dim}). If the process hangs here, name another backend.",
+            f"Checking {case.first_backend} on {target} before its first use "
+            f"({case.problem.dtype}, heads of {case.problem.head_dim}). "
+            "If the process hangs here, name another backend.",
         )
         noting = store.noting_a_crash(target, description) if is_real else contextlib.nullcontext()
         # A new thread is outside the caller's trace, mesh and other JAX contexts.
         with noting, concurrent.futures.ThreadPoolExecutor(1) as thread:
             fault = thread.submit(_check, case).result()
-    return hosts.agree(description, fault)
+    return hosts.agree_on_fault(description, fault)
 
 
 def _check(case: Route) -> str:
@@ -130,7 +131,7 @@ def _check(case: Route) -> str:
     except RuntimeError as error:  # as after an illegal address, from which CUDA never recovers
         _save(case, fault)
         raise RuntimeError(
-            f"{case.first} failed its self-check, and this process can no longer use "
+            f"{case.first_backend} failed its self-check, and this process can no longer use "
             f"{case.problem.target}: {fault}. Start it again, and backend='auto' will "
             "pass over that kernel."
         ) from error
@@ -159,6 +160,6 @@ def _run_when_there_is_memory(case: Route) -> str:
             if not pauses:
                 raise MemoryError(
                     f"{case.problem.target} has no memory left for the self-check of "
-                    f"{case.first}. Free some, or set {SETTING}=0."
+                    f"{case.first_backend}. Free some, or set {SETTING}=0."
                 ) from error
         time.sleep(pauses.pop(0))

@@ -1,7 +1,7 @@
 """Runs a route's two passes on made-up data of a problem's shape, outside any model.
 
-`sample_for` and `masks_for` make up the data. `both_passes` runs the route on it, `expected` gives
-the reference's results for the same data, and `fault` compares the two.
+`sample_for` and `masks_for` make up the data. `both_passes` runs the route on it,
+`reference_passes` runs the reference on the same data, and `describe_fault` compares the two.
 """
 
 import dataclasses
@@ -198,7 +198,7 @@ def both_passes(
         kernel = route.prepare(mask, operands, analysis)
         result = kernel.forward(operands)
         # A backward pass reads the output only for the gradient through the denominator.
-        saved = result._replace(out=result.out * denominator_gradient).saved(sample.d_out)
+        saved = result._replace(out=result.out * denominator_gradient).for_backward(sample.d_out)
         (gradients,) = pull_back(kernel.backward(operands, saved))
         return {"out": result.out, **gradients}
 
@@ -227,7 +227,9 @@ def forward_pass(
         return {"out": kernel.forward(operands).out}
 
 
-def expected(problem: Problem, **options: Any) -> Callable[[Sample, Mask, Array | None], Results]:
+def reference_passes(
+    problem: Problem, **options: Any
+) -> Callable[[Sample, Mask, Array | None], Results]:
     """Returns a jitted function that computes, with the reference, what `both_passes` should.
 
     That function takes a sample, a mask, and the factors of any dropout. `options` go to
@@ -303,7 +305,7 @@ def _call_whole_function(
     return function.whole(jnp.float32(score), (row, head, position - offset, key), closed_over)
 
 
-def fault(got: Results, wanted: Results, tolerance: float = reference.TOLERANCE) -> str:
+def describe_fault(got: Results, wanted: Results, tolerance: float = reference.TOLERANCE) -> str:
     """Describes the first result that is too far from the reference's. Returns "" if none is."""
     for name, description in _RESULT_DESCRIPTIONS.items():
         if name not in got:

@@ -16,10 +16,10 @@ _LIBRARIES = ("jax", "jaxlib", "triton", "jax-triton", "nvidia-cudnn-frontend", 
 def folder(part: str) -> Path:
     """Returns the folder for one part of the package's cache. It may not exist yet."""
     users_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return absolute(users_cache) / NAME / part
+    return absolute_path(users_cache) / NAME / part
 
 
-def absolute(setting: str) -> Path:
+def absolute_path(setting: str) -> Path:
     """Turns the value of an environment variable into an absolute path.
 
     It expands `~`, since no shell has done so if the variable was set in a Dockerfile, say.

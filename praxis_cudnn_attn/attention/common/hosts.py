@@ -24,7 +24,7 @@ _QUIET_SECONDS = 5  # how long to wait before saying so in the log
 _absent: set[int] = set()
 
 
-def agree(case: str, fault: str) -> str:
+def agree_on_fault(case: str, fault: str) -> str:
     """Returns a fault that some process found, or "" if none did. All get the same answer.
 
     Args:

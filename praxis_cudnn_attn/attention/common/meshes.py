@@ -43,7 +43,7 @@ class MeshAxes(NamedTuple):
     automatic: Axes
 
     @classmethod
-    def of(cls, mesh: Mesh | AbstractMesh) -> "MeshAxes":
+    def from_mesh(cls, mesh: Mesh | AbstractMesh) -> "MeshAxes":
         """Sorts the axes of `mesh`, given the `shard_map`s and `vmap`s that are being traced."""
         manual = jax.sharding.get_abstract_mesh().manual_axes
         mapped = _axes_taken_by_vmap()
@@ -146,7 +146,7 @@ def varying_axes(arrays: Any) -> frozenset[str]:
     return frozenset(axes)
 
 
-def vary[T](arrays: T, axes: frozenset[str]) -> T:
+def mark_varying[T](arrays: T, axes: frozenset[str]) -> T:
     """Marks each array as varying along these axes of a `shard_map`."""
 
     def mark(array: Array) -> Array:
@@ -157,7 +157,7 @@ def vary[T](arrays: T, axes: frozenset[str]) -> T:
     return marked
 
 
-def unmarked[T](arrays: T) -> T:
+def without_varying_marks[T](arrays: T) -> T:
     """Returns the arrays without the marks that say along which axes they vary.
 
     It works only where `shard_map`'s checks are off. There, any operation drops an array's marks.

@@ -68,9 +68,9 @@ def evaluate(
     def apply_with_guards(equation: Any, *inputs: Any) -> list[Any]:
         tables = [variable for variable in equation.invars if id(variable) in table_ids]
         if not tables:
-            return retrace.apply(equation, *inputs)
+            return retrace.repeat_operation(equation, *inputs)
         if equation.primitive.name in _LOOKUPS:
-            outputs = retrace.apply(equation, *inputs)
+            outputs = retrace.repeat_operation(equation, *inputs)
             return list(map(guard, outputs, equation.outvars))
 
         # An equation that shrinks a table, as a product with a matrix does, gets no guard on the
@@ -85,7 +85,7 @@ def evaluate(
             elif shrinks_table:
                 value = _one_if_hidden(value, seen)
             safe_inputs.append(value)
-        outputs = retrace.apply(equation, *safe_inputs)
+        outputs = retrace.repeat_operation(equation, *safe_inputs)
         return list(map(guard, outputs, equation.outvars))
 
     guarded_scalars_and_tables = {

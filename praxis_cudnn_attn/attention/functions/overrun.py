@@ -19,7 +19,7 @@ class Overrun(NamedTuple):
     read_at: int
 
 
-def first(
+def find_first(
     function: Callable[..., Any], arguments: Sequence[np.generic | jax.ShapeDtypeStruct]
 ) -> Overrun | None:
     """Returns the first lookup that `function` makes past the end of an array, or None.
@@ -46,7 +46,9 @@ def _search(jaxpr: Any, known: dict[Any, Any]) -> Overrun | None:
     """Evaluates each equation whose inputs are known, until it meets an index that is too large."""
     for equation in jaxpr.eqns:
         inputs = [  # None stands for one that is not known
-            retrace.number(variable) if isinstance(variable, core.Literal) else known.get(variable)
+            retrace.literal_value(variable)
+            if isinstance(variable, core.Literal)
+            else known.get(variable)
             for variable in equation.invars
         ]
         for axis, index in _known_indices(equation, inputs):
@@ -54,7 +56,7 @@ def _search(jaxpr: Any, known: dict[Any, Any]) -> Overrun | None:
             if index >= shape[axis]:
                 return Overrun(shape, axis, index)
         if not equation.effects and all(value is not None for value in inputs):
-            outputs = retrace.apply(equation, *inputs)
+            outputs = retrace.repeat_operation(equation, *inputs)
             known.update(zip(equation.outvars, outputs, strict=True))
     return None
 

@@ -42,7 +42,7 @@ class Indices(NamedTuple):
     key: Int32[Array, "1 1 1 S"]
 
     @classmethod
-    def of(cls, shape: Shape) -> "Indices":
+    def from_shape(cls, shape: Shape) -> "Indices":
         """Returns the indices of logits that have this shape."""
         row, head, query, key = (jnp.arange(size, dtype=jnp.int32) for size in shape)
         return cls(*jnp.ix_(row, head, query, key))
@@ -143,7 +143,7 @@ class Pairwise:
         An entry that no visible logit reads may be NaN, and that reaches no gradient.
 
         Args:
-          closed_over: The arrays that `split` returned with this function.
+          closed_over: The arrays that `trace_and_split` returned with this function.
           shape: B, N, T and S.
           seen: Returns the dense mask, which shows the entries that visible logits read. Without
             it, those are taken to be the entries whose gradient is not 0. That needs no T×S array,
@@ -186,7 +186,7 @@ def _compute_term(
             recipe.equations, values, recipe.result, None if seen is None else is_seen
         )
 
-    all_indices = Indices.of(shape)
+    all_indices = Indices.from_shape(shape)
     seen_grid = jnp.ones((1, 1, 1, 1), bool) if seen is None else seen
     # An index on which the term does not depend is cut to one entry, so its axis has size 1.
     term_indices = [
@@ -213,7 +213,7 @@ def on_grid(function: Callable[..., Any], *arrays: Array) -> Any:
     return map_axes(4, *arrays)
 
 
-def split(
+def trace_and_split(
     function: Callable[..., Array], shape: Shape, score_dtype: Any = jnp.float32
 ) -> tuple[Pairwise, tuple[Array, ...]]:
     """Traces a function of one logit, and splits it into terms and a pairwise function.
@@ -406,7 +406,7 @@ def _constants(jaxpr: Any) -> Iterator[Any]:
                 yield from _constants(parameter)
 
 
-def call(name: str, function: Callable[..., Any], kind: Any, *arguments: Array) -> Array:
+def call_and_check(name: str, function: Callable[..., Any], kind: Any, *arguments: Array) -> Array:
     """Calls a user's function, and raises unless it returns a single value of the right kind.
 
     Args:
@@ -470,7 +470,7 @@ def on_every_device(array: Any) -> Any:
     return jax.sharding.reshard(array, sharding.update(spec=jax.sharding.PartitionSpec()))
 
 
-def entry(array: Array, *indices: Array) -> Array:
+def look_up_with_broadcast(array: Array, *indices: Array) -> Array:
     """Returns `array[indices]`, where an axis of size 1 broadcasts.
 
     The index of such an axis is not read, so that no term gets that axis.

@@ -41,13 +41,13 @@ def evaluate(
       equations: The equations.
       inputs: The value of each variable that they start from.
       results: The variables, or literals, whose values are wanted.
-      apply_equation: Evaluates one equation, in the place of `apply`.
+      apply_equation: Evaluates one equation, in the place of `repeat_operation`.
     """
-    apply_equation = apply_equation or apply
+    apply_equation = apply_equation or repeat_operation
     values = dict(inputs)
 
     def read(variable: Any) -> Any:
-        return number(variable) if isinstance(variable, core.Literal) else values[variable]
+        return literal_value(variable) if isinstance(variable, core.Literal) else values[variable]
 
     for equation in equations:
         outputs = apply_equation(equation, *map(read, equation.invars))
@@ -55,19 +55,19 @@ def evaluate(
     return list(map(read, results))
 
 
-def number(literal: Any) -> Any:
+def literal_value(literal: Any) -> Any:
     """Returns a literal's value in NumPy, since `literal.val` remembers the mesh of its trace."""
     return np.array(literal.val, literal.aval.dtype)
 
 
-def apply(equation: Any, *inputs: Any) -> list[Any]:
+def repeat_operation(equation: Any, *inputs: Any) -> list[Any]:
     """Repeats one traced operation on new inputs, and returns a list of its outputs."""
     name = equation.primitive.name
     parameters = equation.params
     if name in ("pvary", "reshard"):  # these change only where a value lies
         return list(inputs)
     # Inside a `shard_map`, all inputs of an operation must vary along the same mesh axes.
-    inputs = meshes.vary(inputs, meshes.varying_axes(inputs))
+    inputs = meshes.mark_varying(inputs, meshes.varying_axes(inputs))
     with source_info_util.user_context(equation.source_info.traceback):
         if name == "jit":
             return _run(parameters["jaxpr"], *inputs)
@@ -95,7 +95,7 @@ def _run(closed_jaxpr: Any, *inputs: Any) -> list[Any]:
     variables = *jaxpr.constvars, *jaxpr.invars
     values = dict(zip(variables, (*closed_jaxpr.consts, *inputs), strict=True))
     outputs = evaluate(jaxpr.eqns, values, jaxpr.outvars)
-    return meshes.vary(outputs, meshes.varying_axes(inputs))
+    return meshes.mark_varying(outputs, meshes.varying_axes(inputs))
 
 
 def _apply_custom_jvp(equation: Any, inputs: Sequence[Any]) -> list[Any]:

@@ -56,7 +56,7 @@ class Documents(NamedTuple):
         return over_rows(jnp.add, self.count)[0]
 
     @property
-    def before(self) -> Int32[Array, " B"]:
+    def in_earlier_rows(self) -> Int32[Array, " B"]:
         """For each row, the number of documents in the rows before it."""
         counts = self.count[:, 0]
         rows = self.count.shape[0]

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Int, Integer
 
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.functions import pairwise
-from praxis_cudnn_attn.attention.functions.pairwise import Pairwise, Term, entry
+from praxis_cudnn_attn.attention.functions.pairwise import Pairwise, Term, look_up_with_broadcast
 
 type Window = tuple[int | None, int | None]
 
@@ -169,9 +169,11 @@ def as_pairwise(mask: Mask, shape: tuple[int, int, int, int]) -> tuple[Pairwise,
         )
 
     def sees(_score: Array, *indices: Array) -> Array:
-        return pairwise.call("mask_mod", mask_mod, jnp.bool, *as_users_count(mask, *indices))
+        return pairwise.call_and_check(
+            "mask_mod", mask_mod, jnp.bool, *as_users_count(mask, *indices)
+        )
 
-    function, closed_over = pairwise.split(sees, shape)
+    function, closed_over = pairwise.trace_and_split(sees, shape)
     return function, function.terms(closed_over, shape)
 
 
@@ -179,7 +181,7 @@ def as_users_count(mask: Mask, row: Array, head: Array, query: Array, key: Array
     """Returns the indices that a mask or score function gets. The query's includes `q_offset`."""
     if mask.q_offset is not None:
         offsets = jnp.asarray(mask.q_offset).reshape(-1)
-        query += entry(offsets, row).astype(jnp.int32)
+        query += look_up_with_broadcast(offsets, row).astype(jnp.int32)
     return [row, head, query, key]
 
 
@@ -356,19 +358,19 @@ def hide_queries(mask: Mask, hidden: Bool[Array, "#B T"]) -> Mask:
     return dataclasses.replace(mask, q_padding=padding)
 
 
-def shortened(mask: Mask, lengths: Int[Array, " #B"]) -> Mask:
+def limit_to_lengths(mask: Mask, lengths: Int[Array, " #B"]) -> Mask:
     """Limits the mask to at most this many keys in each row."""
     if mask.kv_lengths is not None:
         lengths = jnp.minimum(mask.kv_lengths, lengths)
     return dataclasses.replace(mask, kv_lengths=lengths)
 
 
-def within_array(mask: Mask, allowed: Bool[Array, "#B #N #T #S"]) -> Mask:
+def limit_to_array(mask: Mask, allowed: Bool[Array, "#B #N #T #S"]) -> Mask:
     """Limits the mask to the logits for which `allowed` is True."""
     return dataclasses.replace(mask, dense=allowed if mask.dense is None else mask.dense & allowed)
 
 
-def within(mask: Mask, window: Window | None) -> Mask:
+def limit_to_window(mask: Mask, window: Window | None) -> Mask:
     """Limits the mask to `window`, as well as to any window of its own."""
     if window is None:
         return mask
@@ -405,16 +407,16 @@ def tile(mask: Mask, q_start: Array | int, q_len: int, kv_start: Array | int, kv
     if mask.kv_lengths is not None:
         mask = dataclasses.replace(mask, kv_lengths=mask.kv_lengths - kv_start)
     mask = map_arrays(with_key_ids(mask), cut)
-    return shifted(mask, q_start - kv_start)
+    return shift_queries(mask, q_start - kv_start)
 
 
-def shifted(mask: Mask, distance: Array | int) -> Mask:
+def shift_queries(mask: Mask, distance: Array | int) -> Mask:
     """Moves the mask's queries `distance` further along the keys, by adding to `q_offset`."""
     offset = jnp.zeros(1, jnp.int32) if mask.q_offset is None else mask.q_offset
     return dataclasses.replace(mask, q_offset=offset + jnp.int32(distance))
 
 
-def extended(mask: Mask, lengths: tuple[int, int], new_lengths: tuple[int, int]) -> Mask:
+def pad_to_lengths(mask: Mask, lengths: tuple[int, int], new_lengths: tuple[int, int]) -> Mask:
     """Pads the mask at the end, from one T and S to another. Nothing sees the added keys."""
     if lengths == new_lengths:
         return mask
@@ -477,7 +479,7 @@ def _both(first: Mask, second: Mask) -> Mask:
         # `moved` lists the fields that cannot be merged, and so move into the result's `mask_mod`.
         # Those that depend on a query's position can be merged only under the same offset.
         if has_same_offset:
-            result = within(_add_causality(result, mask), mask.window)
+            result = limit_to_window(_add_causality(result, mask), mask.window)
             moved = ["mask_mod"]
         else:
             moved = list(_BY_POSITION)
@@ -549,9 +551,9 @@ def _add_padding_and_dense(mask: Mask, other: Mask) -> Mask:
     if other.kv_padding is not None:
         mask = hide_keys(mask, other.kv_padding)
     if other.kv_lengths is not None:
-        mask = shortened(mask, other.kv_lengths)
+        mask = limit_to_lengths(mask, other.kv_lengths)
     if other.dense is not None:
-        mask = within_array(mask, other.dense)
+        mask = limit_to_array(mask, other.dense)
     return mask
 
 
@@ -570,7 +572,7 @@ def _joined(join: Callable[..., Any], joined: Joined, *indices: Array) -> Array:
     """Evaluates the `mask_mod` that `&` or `|` made, for one logit."""
     row, head, query, key = indices
     if joined.q_offset is not None:  # each inner mask adds its own offset instead
-        query = query - entry(jnp.asarray(joined.q_offset), row)
+        query = query - look_up_with_broadcast(jnp.asarray(joined.q_offset), row)
     answers = (_sees(inner, row, head, query, key) for inner in joined.masks)
     return functools.reduce(join, answers)
 
@@ -582,26 +584,31 @@ _JOINED = {join: functools.partial(_joined, join) for join in (operator.and_, op
 def _sees(mask: Mask, row: Array, head: Array, query: Array, key: Array) -> Array:
     """Whether the query sees the key. This is `Mask.to_dense`, written for one logit."""
     mask = map_arrays(mask, lambda array, _: jnp.asarray(array))
-    position = query if mask.q_offset is None else query + entry(mask.q_offset, row)
+    position = (
+        query if mask.q_offset is None else query + look_up_with_broadcast(mask.q_offset, row)
+    )
     left, right = window_sides(mask)
     allowed = [jnp.bool(True)]
     if mask.causal:
-        exempt = False if mask.prefix is None else entry(mask.prefix, row, key)
+        exempt = False if mask.prefix is None else look_up_with_broadcast(mask.prefix, row, key)
         allowed.append((key <= position) | exempt)
     if left is not None:
         allowed.append(position - key <= left)
     if right is not None:
         allowed.append(key - position <= right)
     if mask.segment_ids is not None:
-        allowed.append(entry(mask.segment_ids, row, query) == entry(key_ids(mask), row, key))
+        allowed.append(
+            look_up_with_broadcast(mask.segment_ids, row, query)
+            == look_up_with_broadcast(key_ids(mask), row, key)
+        )
     if mask.q_padding is not None:
-        allowed.append(~entry(mask.q_padding, row, query))
+        allowed.append(~look_up_with_broadcast(mask.q_padding, row, query))
     if mask.kv_padding is not None:
-        allowed.append(~entry(mask.kv_padding, row, key))
+        allowed.append(~look_up_with_broadcast(mask.kv_padding, row, key))
     if mask.kv_lengths is not None:
-        allowed.append(key < entry(mask.kv_lengths, row))
+        allowed.append(key < look_up_with_broadcast(mask.kv_lengths, row))
     if mask.dense is not None:
-        allowed.append(entry(mask.dense, row, head, query, key))
+        allowed.append(look_up_with_broadcast(mask.dense, row, head, query, key))
     if mask.mask_mod is not None:
         allowed.append(mask.mask_mod(row, head, position, key))
     return functools.reduce(operator.and_, allowed)

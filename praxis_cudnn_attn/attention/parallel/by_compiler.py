@@ -118,7 +118,7 @@ def _partition(
     axes_by_level = _mesh_axes_of_vmaps(inputs, levels)
     vmap_axes = jax.tree.leaves(axes_by_level)
     example = _shapes_of_one_example(inputs, levels)
-    queries = Layout.of(example.operands.query.sharding).without_axes(vmap_axes)
+    queries = Layout.from_sharding(example.operands.query.sharding).without_axes(vmap_axes)
     if route.problem.has_cache:
         layout = cache_layout.from_compiled_shardings(queries, example.operands)
     else:

@@ -34,7 +34,7 @@ def from_traced_types(queries: Layout, operands: Operands) -> Layout:
     if operands.value is not None:
         _warn_if_values_move(keys, _explicit_placement(operands.value))
 
-    automatic = MeshAxes.of(queries.mesh).automatic
+    automatic = MeshAxes.from_mesh(queries.mesh).automatic
 
     def with_automatic_axes(explicit: Axes, query_axes: Axes, size: int) -> Axes:
         """Adds the automatic ones of `query_axes`, for as long as the result divides `size`."""

@@ -37,7 +37,7 @@ class Layout:
     unknown: Axes = ()
 
     @classmethod
-    def of(cls, sharding: NamedSharding) -> "Layout":
+    def from_sharding(cls, sharding: NamedSharding) -> "Layout":
         """Reads the sharding of a `[B,T,N,H]` array. No kernel splits H, so its axes go to N."""
         batch, sequence, heads, features = dividing_axes(sharding)
         # `ppermute` numbers devices in the mesh's order, whatever order it is given.
@@ -96,7 +96,7 @@ def dividing_axes(sharding: NamedSharding) -> list[Axes]:
     It leaves out those that have one device, and those of a caller's `shard_map` or `vmap`.
     """
     mesh = sharding.mesh
-    ours = MeshAxes.of(mesh).ours
+    ours = MeshAxes.from_mesh(mesh).ours
     entries = (*sharding.spec, None, None, None, None)[:4]  # a spec may omit its last axes
     by_array_axis = []
     for entry in entries:

@@ -13,7 +13,7 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.common.log import log_once
 from praxis_cudnn_attn.attention.common.meshes import (
     MeshAxes,
-    vary,
+    mark_varying,
     varying_axes,
     with_mapped_axes_free,
 )
@@ -37,7 +37,7 @@ def run_pass(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome
         the axes that it spans.
     """
     mesh = jax.sharding.get_abstract_mesh()
-    axes = MeshAxes.of(mesh)
+    axes = MeshAxes.from_mesh(mesh)
     if axes.are_all_manual:
         return fold_vmap_into_batch(route, functools.partial(per_device.run, route, ()))(inputs)
 
@@ -64,7 +64,7 @@ def _run_in_shard_map(route: Route, layout: Layout, inputs: PassInputs) -> Outco
     if layout.mapped:
         on_mesh = shard_vmap_along(layout.mapped, layout.size(layout.mapped), on_mesh)
     outcome: Outcome = on_mesh(inputs)
-    return vary(outcome, varying_axes(inputs.operands.query))
+    return mark_varying(outcome, varying_axes(inputs.operands.query))
 
 
 def _guess_unknown_axes(route: Route, layout: Layout, operands: Operands) -> Layout:
@@ -98,10 +98,10 @@ def _run_exported(route: Route, layout: Layout | None, inputs: PassInputs) -> Ou
     return _run_in_shard_map(route, layout, inputs)
 
 
-def arranged(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
+def arrange_inputs(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
     """Returns the inputs with the sizes and the layout in which the plan's kernel takes them.
 
-    This and `restored` lie outside the custom VJP, so JAX differentiates them by itself.
+    This and `restore_result` lie outside the custom VJP, so JAX differentiates them by itself.
     """
     inputs = _grow_inputs(plan, inputs)
     if plan.for_kernel == plan.incoming:
@@ -110,8 +110,8 @@ def arranged(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
     return inputs._replace(operands=operands)
 
 
-def restored(plan: ShardingPlan, result: Result, batch: int, heads: int) -> Result:
-    """Undoes `arranged` for a result. `batch` and `heads` are the call's original sizes."""
+def restore_result(plan: ShardingPlan, result: Result, batch: int, heads: int) -> Result:
+    """Undoes `arrange_inputs` for a result. `batch` and `heads` are the call's original sizes."""
     out, lse = result
     if plan.for_kernel != plan.incoming:
         out = _all_to_all(out, plan.incoming, back=True)
@@ -174,7 +174,7 @@ def _all_to_all(rows: Array, layout: Layout, *, back: bool = False) -> Array:
     traded: Array = jax.shard_map(
         trade,
         mesh=mesh,
-        axis_names=set(MeshAxes.of(mesh).ours) - set(layout.mapped),
+        axis_names=set(MeshAxes.from_mesh(mesh).ours) - set(layout.mapped),
         in_specs=source,
         out_specs=destination,
     )(rows)
@@ -190,7 +190,7 @@ def _wrap_in_shard_map(function: Any, layout: Layout, in_specs: Any, out_specs: 
             return jax.shard_map(
                 function,
                 mesh=mesh,
-                axis_names=set(MeshAxes.of(mesh).ours),
+                axis_names=set(MeshAxes.from_mesh(mesh).ours),
                 in_specs=(in_specs,),
                 out_specs=out_specs,
                 check_vma=False,

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.common.meshes import unmarked
+from praxis_cudnn_attn.attention.common.meshes import without_varying_marks
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
 from praxis_cudnn_attn.attention.kernels import Kernel, Launch
 from praxis_cudnn_attn.attention.masks import Mask
@@ -64,7 +64,7 @@ def run_in_layout(route: Route, layout: Layout, out_specs: Any, inputs: PassInpu
       out_specs: The `PartitionSpec` of each array of the outcome, from `partition_specs`.
       inputs: This device's arrays.
     """
-    inputs = unmarked(inputs)
+    inputs = without_varying_marks(inputs)
     if layout.sharing and inputs.operands.kv_heads > 1:
         outcome = _run_on_needed_key_heads(route, layout, inputs)
     else:

@@ -23,7 +23,7 @@ from praxis_cudnn_attn.attention.kernels import (
     Prepare,
     Span,
     add_part,
-    cutting,
+    axis_slicer,
     merge,
 )
 from praxis_cudnn_attn.attention.masks import Mask
@@ -129,7 +129,7 @@ class Ring(Kernel):
         return here if hop is None else (here - hop) % self._size
 
     def _key_span(self, hop: Hop) -> dict[str, Span]:
-        """Returns where this step's keys lie among all the keys, in the form `cutting` takes."""
+        """Returns where this step's keys lie among all the keys, as `axis_slicer` takes it."""
         kv_len = self.example.lengths[1]
         return {"s": (self._source_device(hop) * kv_len, kv_len)}
 
@@ -142,12 +142,12 @@ class Ring(Kernel):
         first_key = self._source_device(hop) * kv_len
 
         mask = masks.tile(self.mask, q_start=0, q_len=q_len, kv_start=first_key, kv_len=kv_len)
-        mask = masks.shifted(mask, first_query)
+        mask = masks.shift_queries(mask, first_query)
         if not needs_offsets(self.mask, q_len, kv_len):
             mask = dataclasses.replace(mask, q_offset=None)
 
         key, value = keys
-        share = _without_keys(operands).map(cutting(self._key_span(hop)))
+        share = _without_keys(operands).map(axis_slicer(self._key_span(hop)))
         share = share._replace(key=key, value=value).reseeded(first_query, first_key)
 
         mask = masks.with_batch(mask, operands.query.shape[0])

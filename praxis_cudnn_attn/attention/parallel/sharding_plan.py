@@ -57,9 +57,9 @@ class ShardingPlan:
         if sharding is None or sharding.mesh.size == 1:
             return None
         mesh = sharding.mesh
-        axes = MeshAxes.of(mesh)
+        axes = MeshAxes.from_mesh(mesh)
         layout = dataclasses.replace(
-            Layout.of(sharding),
+            Layout.from_sharding(sharding),
             mapped=_drop_single_device_axes(mesh, axes.mapped),
             unknown=() if stated else _drop_single_device_axes(mesh, axes.automatic),
         )
@@ -90,7 +90,9 @@ class ShardingPlan:
         # batch axes do not count if the cache's first axis is not their batch.
         has_other_rows = problem.page_size > 0 or problem.serving.is_mixed
         shown = queries.heads if has_other_rows else queries.batch + queries.heads
-        automatic = _drop_single_device_axes(queries.mesh, MeshAxes.of(queries.mesh).automatic)
+        automatic = _drop_single_device_axes(
+            queries.mesh, MeshAxes.from_mesh(queries.mesh).automatic
+        )
         hidden = tuple(name for name in automatic if name in queries.unknown or name not in shown)
 
         operands = Operands(inputs.query, inputs.key, inputs.value, cache=inputs.cache)

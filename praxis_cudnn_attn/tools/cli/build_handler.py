@@ -11,7 +11,7 @@ from praxis_cudnn_attn.attention.backends.cudnn import handler
 def run(options: argparse.Namespace) -> int:
     """Compiles the handler, unless that has been done, and prints the library's path."""
     try:
-        print(handler.built())
+        print(handler.build_if_missing())
     except handler.UnavailableError as error:
         raise ValueError(str(error)) from error
     return 0

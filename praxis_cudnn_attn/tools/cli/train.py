@@ -18,7 +18,7 @@ import jax
 from praxis_cudnn_attn.attention import selection
 from praxis_cudnn_attn.attention.common import log
 from praxis_cudnn_attn.attention.selection import Choice
-from praxis_cudnn_attn.compat.changes import replaced
+from praxis_cudnn_attn.compat.changes import temporarily
 from praxis_cudnn_attn.tools.cli import display, experiments
 
 _DEMO = "praxis_cudnn_attn.demo.TinyLm"
@@ -68,8 +68,8 @@ def run(options: argparse.Namespace) -> int:
     jax.config.config_with_absl()
     sys.argv[1:] = flags  # JAX reads its flags from here
     with (
-        replaced("paxml.main.run", run_experiment),
-        replaced("paxml.main.get_experiment", experiments.find),
+        temporarily("paxml.main.run", run_experiment),
+        temporarily("paxml.main.get_experiment", experiments.find),
     ):
         app.run(start_paxml, flags_parser=absl_flags.flags_parser)
     return 0

@@ -24,7 +24,7 @@ from praxis_cudnn_attn.tools.tune.findings import BackendRow, Finding
 from praxis_cudnn_attn.tools.tune.output import (
     Output,
     advice_after_emulation,
-    after_timing,
+    advice_after_timing,
     config_line,
 )
 
@@ -115,7 +115,7 @@ def _read_calls(options: argparse.Namespace, experiment: object) -> tuple[str, l
     """Returns the name of the workloads or the experiment, and its calls in empty findings."""
     if options.workload:
         chosen = workloads.select(options.workload)
-        return options.workload, findings.grouped(map(calls.of_workload, chosen))
+        return options.workload, findings.group_calls(map(calls.from_workload, chosen))
 
     # These need Pax, which a workload does not.
     from praxis_cudnn_attn.tools.preflight import batches, job
@@ -129,7 +129,7 @@ def _read_calls(options: argparse.Namespace, experiment: object) -> tuple[str, l
         captured = capture.attention_calls(pax_job, fused_task, data)
     if not captured:
         raise ValueError(f"{pax_job.name} has no attention that can be fused. `explain` says why.")
-    return pax_job.name, findings.grouped(captured)
+    return pax_job.name, findings.group_calls(captured)
 
 
 @contextlib.contextmanager
@@ -214,7 +214,7 @@ def _advice(options: argparse.Namespace, results: list[Finding], timed: bool) ->
     if options.emulate:
         return advice_after_emulation(options.out)
     if timed:
-        return after_timing(results, options.out)
+        return advice_after_timing(results, options.out)
     return "Run this on the GPU, to learn which backend and tiles are fastest."
 
 

@@ -224,7 +224,7 @@ def _praxis() -> Iterator[Check]:
 
     importlib.import_module("praxis_cudnn_attn.pax")
     yield Check("Praxis", "ok", _versions("praxis", "flax", "fiddle", "lingvo"))
-    yield Check("compatibility fixes", "ok", ", ".join(changes.made()))
+    yield Check("compatibility fixes", "ok", ", ".join(changes.made_so_far()))
 
 
 def _layer() -> Iterator[Check]:

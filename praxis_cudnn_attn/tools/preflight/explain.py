@@ -119,10 +119,10 @@ def explain(
         capacity = chips.memory_limit_gib(target)
         if with_memory:
             say("Compiling the fused step")
-            fused_memory, fused_text = train_step.compiled(fused_step, capacity)
+            fused_memory, fused_text = train_step.compile_step(fused_step, capacity)
             say("Compiling the stock step")
             stock_step = train_step.lower(pax_job, tasks.stock, specs, devices)
-            stock_memory, stock_text = train_step.compiled(stock_step, capacity)
+            stock_memory, stock_text = train_step.compile_step(stock_step, capacity)
             memory = StepMemory(capacity, stock_memory, fused_memory, tuple(_not_counted(pax_job)))
             report = dataclasses.replace(report, memory=memory)
             show("memory", report)
@@ -163,8 +163,8 @@ def _decoding_memory(
     for step in (stock_step, fused_step):
         if isinstance(step, str):
             return step
-    stock_memory, _ = train_step.compiled(stock_step, capacity_gib)
-    fused_memory, _ = train_step.compiled(fused_step, capacity_gib)
+    stock_memory, _ = train_step.compile_step(stock_step, capacity_gib)
+    fused_memory, _ = train_step.compile_step(fused_step, capacity_gib)
     return StepMemory(capacity_gib, stock_memory, fused_memory, leaves_out=("the prefill",))
 
 
@@ -172,8 +172,8 @@ def _with_gain(report: Explanation, memory: StepMemory, best_case: Gain) -> Expl
     """Adds the gain to the report and, if memory is linear, the largest sizes that would fit."""
     current_sizes = Room(report.batch_size, report.seq_len)
     room = {
-        "stock": gain.room(memory.stock, memory.fused, memory.capacity_gib, current_sizes),
-        "fused": gain.room(memory.fused, memory.fused, memory.capacity_gib, current_sizes),
+        "stock": gain.room_to_grow(memory.stock, memory.fused, memory.capacity_gib, current_sizes),
+        "fused": gain.room_to_grow(memory.fused, memory.fused, memory.capacity_gib, current_sizes),
     }
     return dataclasses.replace(
         report,

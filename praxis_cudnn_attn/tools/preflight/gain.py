@@ -31,7 +31,7 @@ class Gain:
 
 @dataclasses.dataclass(frozen=True)
 class Room:
-    """A batch size and a row length. From `room`, each is the most that fits if only it grows."""
+    """A batch size and a row length. From `room_to_grow`, each is the most that fits alone."""
 
     batch_size: int
     seq_len: int
@@ -105,7 +105,7 @@ def _mean_visible_keys(problem: Problem, document_length: int) -> float:
     return float((1 + earlier_keys + later_keys).mean())
 
 
-def room(step: Memory, fused: Memory, capacity_gib: float, sizes: Room) -> Room | None:
+def room_to_grow(step: Memory, fused: Memory, capacity_gib: float, sizes: Room) -> Room | None:
     """Extrapolates how far a step's batch or rows could grow. Returns None if a figure is missing.
 
     The fused step's temporary memory is taken to be linear in length, and any more quadratic.

@@ -14,7 +14,7 @@ import numpy as np
 
 from praxis_cudnn_attn import pax
 from praxis_cudnn_attn.comparison.variants import fused_layers
-from praxis_cudnn_attn.compat.changes import replaced
+from praxis_cudnn_attn.compat.changes import temporarily
 from praxis_cudnn_attn.layers import conversion
 
 
@@ -122,7 +122,7 @@ def _on_one_host(device_count: int) -> Iterator[None]:
     def count(*_: Any, **__: Any) -> int:
         return device_count
 
-    with replaced("jax.device_count", count), replaced("jax.local_device_count", count):
+    with temporarily("jax.device_count", count), temporarily("jax.local_device_count", count):
         yield
 
 

@@ -37,7 +37,7 @@ class Repeat:
         return self.variation is not None and self.variation <= self.allowed
 
 
-def of(choices: Iterable[Choice]) -> Iterator[Repeat]:
+def run_repeatedly(choices: Iterable[Choice]) -> Iterator[Repeat]:
     """Runs both passes of each distinct fused call several times, and yields how they varied."""
     backends = {
         _on_a_long_row(choice.route): choice.expected_backend

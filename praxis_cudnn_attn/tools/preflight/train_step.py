@@ -45,7 +45,7 @@ def _step_function(is_eval: bool) -> Any:
     return trainer_lib.train_step_single_learner
 
 
-def compiled(lowered: Any, capacity_gib: float) -> tuple[Memory, str]:
+def compile_step(lowered: Any, capacity_gib: float) -> tuple[Memory, str]:
     """Compiles a step, and returns its memory and its text. The text is empty if XLA refuses it."""
     try:
         program = lowered.compile()

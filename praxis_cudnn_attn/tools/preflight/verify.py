@@ -88,12 +88,12 @@ def verify(
     attempts = max(outcome.attempts for outcome in outcomes)
 
     say("Repeating a long backward pass")
-    repeated = tuple(repeats.of(seen.choices.values()))
+    repeated = tuple(repeats.run_repeatedly(seen.choices.values()))
 
     gradients = [result for result in results.values() if result.name != LOSS]
     gradients.sort(key=lambda result: -result.excess)
     layers = seen.layers()
-    passed = measure.passes(results) and all(repeat.passed for repeat in repeated)
+    passed = measure.all_within_limits(results) and all(repeat.passed for repeat in repeated)
     dtype = comparisons[0].dtype
     notes = [*tasks.notes, *_notes(pax_job, mesh, dtype, precisions=len(comparisons))]
     if not checkpoint:
@@ -132,7 +132,9 @@ def _trace_models(pax_job: job.Job, tasks: job.Variants, batch: Any) -> list[mea
     def build(task: Any, precision: str | None, is_reference: bool) -> Model:
         return Model(task, batch, precision=precision, is_reference=is_reference)
 
-    comparisons = measure.Models.of(tasks.fused, tasks.stock, pax_job.task.model.fprop_dtype, build)
+    comparisons = measure.Models.create(
+        tasks.fused, tasks.stock, pax_job.task.model.fprop_dtype, build
+    )
     for models in comparisons:
         models.fused.trace()
     return comparisons
@@ -162,7 +164,7 @@ def _weight_sets(
         return [stock.unpadded(restore_checkpoint(checkpoint, stock.metadata, mesh))]
     run = functools.partial(float32.loss_and_gradients, batch=batch)
     paths = models.fused.survey.first_of_each_kind()
-    return sharpening.sharpened(stock.new_variables(), paths, float32.survey, run).sets
+    return sharpening.sharpen(stock.new_variables(), paths, float32.survey, run).sets
 
 
 def _local_mesh(pax_job: job.Job) -> jax.sharding.Mesh | None:

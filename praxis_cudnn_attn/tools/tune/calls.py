@@ -25,7 +25,7 @@ class Calls:
     choice: Choice
     masks: list[Mask]  # for each batch, the first device's
 
-    def on(self, backend: str, tuned: Tuned | None = None) -> Choice:
+    def choice_for(self, backend: str, tuned: Tuned | None = None) -> Choice:
         """Returns the choice that naming this backend gives, or raises `BackendError`.
 
         If `tuned` is given, it replaces the tiles and the order of backends that are in force.
@@ -36,7 +36,7 @@ class Calls:
         return selection.choose(problem, selection.Caller(), tuned or self.choice.route.tuned)
 
 
-def of_workload(workload: Workload) -> Calls:
+def from_workload(workload: Workload) -> Calls:
     """Returns the call of a workload's attention alone, whatever its scope."""
     if workload.devices > 1:
         raise ValueError(

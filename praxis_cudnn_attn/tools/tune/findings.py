@@ -66,7 +66,7 @@ class Finding:
         }
 
 
-def grouped(all_calls: Iterable[Calls]) -> list[Finding]:
+def group_calls(all_calls: Iterable[Calls]) -> list[Finding]:
     """Groups the calls that a tuning file cannot tell apart, into findings with no results yet."""
     findings: dict[object, Finding] = {}
     for calls in all_calls:

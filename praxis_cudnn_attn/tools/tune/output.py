@@ -133,7 +133,7 @@ def advice_after_emulation(out: Path | None) -> str:
     return f"Run this on the GPU, since emulated times say nothing of its speed.{use}"
 
 
-def after_timing(findings: Sequence[Finding], out: Path | None) -> str:
+def advice_after_timing(findings: Sequence[Finding], out: Path | None) -> str:
     """Recommends naming a backend, using the tuning file `out`, or changing nothing."""
     measured = [finding for finding in findings if _current_ms(finding) is not None]
     if not measured:
@@ -184,5 +184,5 @@ def _ms_with_the_file(finding: Finding) -> float:
         return current_ms
     tuned = Tuned(finding.tilings, finding.order)
     times = finding.milliseconds()
-    backends = [calls.on("auto", tuned).expected_backend for calls in finding.calls]
+    backends = [calls.choice_for("auto", tuned).expected_backend for calls in finding.calls]
     return max(times.get(backend, current_ms) for backend in backends)

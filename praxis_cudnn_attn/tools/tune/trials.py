@@ -56,11 +56,11 @@ class Trial:
 
         It comes from the Triton kernel with its built-in tiles, which is checked before any others.
         """
-        route = _without_dropout(self.calls.on("triton").route)
+        route = _without_dropout(self.calls.choice_for("triton").route)
 
         @jax.jit
         def forward(sample: Sample, batch: _Batch) -> Saved:
-            return Result(**_forward(route, sample, batch, None)).saved(sample.d_out)
+            return Result(**_forward(route, sample, batch, None)).for_backward(sample.d_out)
 
         return [forward(self._sample._replace(seeds=None), batch) for batch in self._batches]
 
@@ -129,7 +129,7 @@ def _references(problem: Problem, sample: Sample, masks: list[Mask]) -> Iterator
     They cover only the last key head and its query heads, since dense attention is slow.
     """
     group = problem.heads // problem.kv_heads
-    run_reference = trial.expected(problem, heads=slice(problem.heads - group, None))
+    run_reference = trial.reference_passes(problem, heads=slice(problem.heads - group, None))
     checked_heads = {"out": group, "query": group, "key": 1, "value": 1}
     for mask in masks:
         expected = run_reference(sample, mask, None)
@@ -152,11 +152,11 @@ def _fault(actual: Results, expected: Results, saved: Any) -> str:
     if not all(jnp.isfinite(actual[name]).all() for name in names):
         return "it is not finite"
     last_heads = {name: actual[name][:, :, -expected[name].shape[2] :] for name in names}
-    return trial.fault(last_heads, expected)
+    return trial.describe_fault(last_heads, expected)
 
 
 @jax.jit
 def _lse_error(actual: LogSumExp, expected: LogSumExp) -> Array:
     """Returns the largest absolute error, which is a relative one in the probabilities."""
-    actual_lse = jnp.where(jnp.isneginf(actual.peak), EMPTY_ROW_LSE, actual.whole)
-    return jnp.abs(actual_lse - expected.whole).max()
+    actual_lse = jnp.where(jnp.isneginf(actual.peak), EMPTY_ROW_LSE, actual.total)
+    return jnp.abs(actual_lse - expected.total).max()

@@ -166,7 +166,7 @@ class Tuner:
         assert finding.tilings is not None
         rows = [BackendRow(trial.calls.paths, "triton", tuned=True) for trial in trials]
         for row, trial in zip(rows, trials, strict=True):
-            _measure(row, trial.calls.on("triton", tuned=Tuned(finding.tilings)), trial)
+            _measure(row, trial.calls.choice_for("triton", tuned=Tuned(finding.tilings)), trial)
         if any(row.problem for row in rows):
             finding.tilings = built_in
             rows = [row for row in rows if row.problem]
@@ -182,7 +182,7 @@ def _eligible_choices(calls: Calls) -> dict[str, Choice]:
     choices = {}
     for name in ("auto", *backend_list.NAMES):
         with contextlib.suppress(selection.BackendError):
-            choices[name] = calls.on(name)
+            choices[name] = calls.choice_for(name)
     return choices
 
 
@@ -235,7 +235,7 @@ def _program_seconds(trials: list[Trial], others: Tilings, program: str, tiling:
     tuned = Tuned(others._replace(**{program: tiling}))
     times = []
     for trial in trials:
-        route = trial.calls.on("triton", tuned).route
+        route = trial.calls.choice_for("triton", tuned).route
         times.append(trial.program_seconds(route, program))
     return statistics.fmean(times, weights=[len(trial.calls.paths) for trial in trials])
 

@@ -382,9 +382,9 @@ from praxis_cudnn_attn.attention.common import hosts
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
 hosts._QUIET_SECONDS, hosts._PATIENCE_SECONDS = 0, 1
 if jax.process_index() == 0:
-    hosts.agree("first", "")
+    hosts.agree_on_fault("first", "")
     hosts._PATIENCE_SECONDS = 1000
-    print("Agreed:", hosts.agree("second", "it is off"), file=sys.stderr)
+    print("Agreed:", hosts.agree_on_fault("second", "it is off"), file=sys.stderr)
 """
 
 

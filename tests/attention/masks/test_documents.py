@@ -106,7 +106,9 @@ def test_the_documents_of_earlier_rows_are_counted(rows):
     exact_rows = [row for row, layout in enumerate(wanted) if layout is not None]
     chosen = np.random.default_rng(0).choice(exact_rows, rows)
     counts = [len(wanted[row]) for row in chosen]
-    before, total = jax.jit(lambda batch: (batch.before, batch.total))(pick_rows(got, chosen))
+    before, total = jax.jit(lambda batch: (batch.in_earlier_rows, batch.total))(
+        pick_rows(got, chosen)
+    )
     assert before.tolist() == [sum(counts[:row]) for row in range(rows)]
     assert total == sum(counts)
 

@@ -141,7 +141,9 @@ def test_a_tile_cuts_shared_ids_apart():
 @pytest.mark.parametrize("fields", ["causal", "causal q_offset"])
 def test_a_shifted_mask_is_that_of_later_queries(fields):
     mask = random_mask(fields, QUERIES, KEYS, window=(3, None))
-    assert_array_equal(cells(masks.shifted(mask, 2)), allowed(mask, QUERIES + 2, KEYS)[:, :, 2:])
+    assert_array_equal(
+        cells(masks.shift_queries(mask, 2)), allowed(mask, QUERIES + 2, KEYS)[:, :, 2:]
+    )
 
 
 @pytest.mark.parametrize(
@@ -149,7 +151,7 @@ def test_a_shifted_mask_is_that_of_later_queries(fields):
 )
 def test_an_extended_mask_hides_the_new_keys_and_keeps_the_rest(fields, q_len):
     mask = random_mask(fields, q_len, KEYS)
-    longer = jax.jit(lambda mask: masks.extended(mask, (q_len, KEYS), (8, 9)))(mask)
+    longer = jax.jit(lambda mask: masks.pad_to_lengths(mask, (q_len, KEYS), (8, 9)))(mask)
     sees = allowed(longer, 8, 9)
     assert_array_equal(sees[:, :, :q_len, :KEYS], allowed(mask, q_len, KEYS))
     assert not sees[..., KEYS:].any()
@@ -161,8 +163,8 @@ def test_an_extended_mask_hides_the_new_keys_and_keeps_the_rest(fields, q_len):
     [
         (masks.hide_keys, "kv_padding"),
         (masks.hide_queries, "q_padding"),
-        (masks.shortened, "kv_lengths"),
-        (masks.within_array, "dense"),
+        (masks.limit_to_lengths, "kv_lengths"),
+        (masks.limit_to_array, "dense"),
     ],
     ids=["keys", "queries", "lengths", "array"],
 )
@@ -176,7 +178,7 @@ def test_within_takes_the_narrower_of_each_side():
     windows = [None, *itertools.product([None, 0, 2], repeat=2)]
     for first, second in itertools.product(windows, repeat=2):
         wanted = cells(Mask(window=first)) & cells(Mask(window=second))
-        assert_array_equal(cells(masks.within(Mask(window=first), second)), wanted)
+        assert_array_equal(cells(masks.limit_to_window(Mask(window=first), second)), wanted)
 
 
 @pytest.mark.parametrize("fields", ["kv_lengths", "kv_lengths kv_padding"])

@@ -45,7 +45,7 @@ def kernel(share: Share) -> Kernel:
     padded_q_len, padded_kv_len, padded_head_dim = aligned_sizes(
         q_len, kv_len, operands.query.shape[3], whole_tiles=True
     )
-    padded_mask = masks.extended(mask, (q_len, kv_len), (padded_q_len, padded_kv_len))
+    padded_mask = masks.pad_to_lengths(mask, (q_len, kv_len), (padded_q_len, padded_kv_len))
     allowed = padded_mask.to_dense(padded_q_len, padded_kv_len)
 
     # The array is causal already, but the flag lets cuDNN skip the tiles above the diagonal.

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from praxis_cudnn_attn.attention.backends.cudnn import handler, workspace
 from praxis_cudnn_attn.attention.backends.cudnn.graph import TABLE_ALIGNMENT, Graph, Layout
-from praxis_cudnn_attn.attention.common.meshes import vary, varying_axes
+from praxis_cudnn_attn.attention.common.meshes import mark_varying, varying_axes
 from praxis_cudnn_attn.attention.kernels import pad_to, round_up
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Saved
 
@@ -125,7 +125,7 @@ def _without_workspace(results: Sequence[Array], arguments: list[Array]) -> list
 
     Inside a `shard_map`, they are marked as varying along the same mesh axes as the arguments.
     """
-    return vary(list(results[:-1]), varying_axes(arguments))
+    return mark_varying(list(results[:-1]), varying_axes(arguments))
 
 
 def _type_of(array: Array) -> ShapeDtypeStruct:

@@ -94,7 +94,9 @@ def _refusal_to_load() -> Refusal | None:
         local_refusal = error.refusal
 
     # Every process takes part, since all of them must compile the same program.
-    first_fault = hosts.agree("cuDNN's handler", local_refusal.reason if local_refusal else "")
+    first_fault = hosts.agree_on_fault(
+        "cuDNN's handler", local_refusal.reason if local_refusal else ""
+    )
     if local_refusal:
         return local_refusal
     if first_fault:
@@ -109,15 +111,15 @@ def load_cudnn_handler() -> None:
     A process that traces such attention itself does not need to call this.
     """
     jax.devices()  # loads the CUDA plugin, and with it JAX's own copy of cuDNN
-    library = opened(_CUDNN)
+    library = open_library(_CUDNN)
     stages = {name: jax.ffi.pycapsule(library[name]) for name in ("initialize", "execute")}
     jax.ffi.register_ffi_target(TARGET, stages, platform="CUDA")
 
 
-def opened(cudnn: str) -> ctypes.CDLL:
+def open_library(cudnn: str) -> ctypes.CDLL:
     """Builds the handler if need be, loads it, and points it at the cuDNN of this name or path."""
     cudnn_library = _load_cudnn(cudnn)
-    path = built(_cudnn_version(cudnn_library))
+    path = build_if_missing(_cudnn_version(cudnn_library))
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
@@ -167,7 +169,7 @@ def library_path(cudnn: CudnnVersion | None = None) -> Path:
 def _folder() -> Path:
     """Returns the folder in which built handlers are kept."""
     setting = os.environ.get(SETTING)
-    return disk_cache.absolute(setting) if setting else disk_cache.folder("handler")
+    return disk_cache.absolute_path(setting) if setting else disk_cache.folder("handler")
 
 
 def _check_folder_is_writable() -> None:
@@ -202,7 +204,7 @@ def _checksum(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).hexdigest().encode()
 
 
-def built(cudnn: CudnnVersion | None = None) -> Path:
+def build_if_missing(cudnn: CudnnVersion | None = None) -> Path:
     """Returns the library's path, after compiling it if it is missing or damaged.
 
     Of the processes that start together, one compiles and the others wait for it.

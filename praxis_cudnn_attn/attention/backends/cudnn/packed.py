@@ -224,13 +224,13 @@ class _Slots:
     def lse_by_slot(self, lse: LogSumExp) -> Array:
         """Rearranges a `[B,N,T]` log-sum-exp as `[slots,N,T]`, with one document in each row."""
         is_inside = self._positions() < self.length[:, None]
-        by_slot = self._rows_to_slots(lse.whole.swapaxes(1, 2)).swapaxes(1, 2)
+        by_slot = self._rows_to_slots(lse.total.swapaxes(1, 2)).swapaxes(1, 2)
         return jnp.where(is_inside[:, None], by_slot, EMPTY_ROW_LSE)
 
     def lse_by_row(self, lse: Array) -> LogSumExp:
         """Rearranges a `[slots,N,T]` log-sum-exp as `[B,N,T]`. The inverse of `lse_by_slot`."""
         by_row = self._slots_to_rows(lse.swapaxes(1, 2)).swapaxes(1, 2)
-        return LogSumExp.of(by_row)
+        return LogSumExp.from_total(by_row)
 
     def _rows_to_slots(self, by_row: Shaped[Array, "B L ..."]) -> Shaped[Array, "slots L ..."]:
         """Puts each document at the start of a row of its own. What follows it is arbitrary."""
@@ -253,7 +253,7 @@ def _assign_slots(documents: Documents, slot_count: int) -> tuple[_Slots, _Slots
 
     Documents beyond `slot_count` get none.
     """
-    first_slot_of_row = documents.before
+    first_slot_of_row = documents.in_earlier_rows
     slot = jnp.arange(slot_count, dtype=jnp.int32)
 
     # A slot belongs to the last row that begins at or before it.
@@ -296,7 +296,7 @@ class _PackedCall(Kernel):
         if graph.layout == "packed":
             lse_shape = (graph.rows, graph.q_len, graph.heads)
             out, lse = self._call.forward(operands, lse_shape)
-            return Result(out, LogSumExp.of(lse.swapaxes(1, 2)))
+            return Result(out, LogSumExp.from_total(lse.swapaxes(1, 2)))
 
         lse_shape = (graph.sequences, graph.heads, graph.q_len)
         out, lse = self._call.forward(operands, lse_shape)
@@ -305,7 +305,7 @@ class _PackedCall(Kernel):
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         if self._graph.layout == "packed":
-            lse = saved.lse.whole.swapaxes(1, 2)
+            lse = saved.lse.total.swapaxes(1, 2)
         else:
             slots = self._query_slots.with_row_length(self._graph.q_len)
             lse = slots.lse_by_slot(saved.lse)

@@ -57,11 +57,11 @@ class PublicCall(Kernel):
             # Any finite number says that each query saw a key. `refusals` turns away the calls that
             # need the true one.
             placeholder_lse = jnp.zeros_like(out[..., 0], jnp.float32).swapaxes(1, 2)
-            return Result(out, LogSumExp.of(placeholder_lse))
+            return Result(out, LogSumExp.from_total(placeholder_lse))
 
         out, pullback = jax.vjp(self._attend, *_differentiable_arrays(operands))
         (lse,) = (leaf for leaf in jax.tree.leaves(pullback) if _is_lse(leaf, out))
-        return Result(out, LogSumExp.of(lse))
+        return Result(out, LogSumExp.from_total(lse))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         out, pullback = jax.vjp(self._attend, *_differentiable_arrays(operands))
@@ -74,7 +74,7 @@ class PublicCall(Kernel):
             if leaf is out:
                 return saved.out
             if _is_lse(leaf, out):
-                return saved.lse.whole
+                return saved.lse.total
             return leaf
 
         pullback_from_saved = jax.tree.map(swap_in_saved, pullback)

@@ -211,10 +211,10 @@ class _CappedCall(Kernel):
     def forward(self, operands: Operands) -> Result:
         batch, q_len, heads, _ = operands.query.shape
         out, lse = self._graph_call(operands).forward(operands, lse_shape=(batch, heads, q_len))
-        return Result(out, LogSumExp.of(lse))
+        return Result(out, LogSumExp.from_total(lse))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        return self._graph_call(operands).backward(operands, saved, saved.lse.whole)
+        return self._graph_call(operands).backward(operands, saved, saved.lse.total)
 
     def _graph_call(self, operands: Operands) -> GraphCall:
         layout: Layout = "whole rows"

@@ -183,7 +183,7 @@ class TritonKernel(Kernel):
         call = self.call(operands)
 
         def count_logits(spec: Spec) -> Array:
-            is_visited = schedule.visited(self.mask, self.analysis, spec, call.cells)
+            is_visited = schedule.visited_tiles(self.mask, self.analysis, spec, call.cells)
             tiles_per_stack = is_visited.sum(axis=(0, 2, 3), dtype=jnp.float32).mean()
             return tiles_per_stack * min(spec.own / spec.stacked, spec.q_len) * spec.step
 
@@ -307,8 +307,10 @@ def _forward(call: Call, spec: Spec) -> Result:
 
     starts = call.operands.cache.query_starts
     if starts is not None:  # no program writes the tokens that belong to no row
-        is_used = ~Tokens.of(starts, q_len).is_unused[None, None]
-        result = Result(jnp.where(per_row(is_used), out, 0), result.lse.only(is_used, -jnp.inf))
+        is_used = ~Tokens.from_starts(starts, q_len).is_unused[None, None]
+        result = Result(
+            jnp.where(per_row(is_used), out, 0), result.lse.keep_where(is_used, -jnp.inf)
+        )
 
     while len(result.out) > batch:
         first_half = result.map(lambda array, _: jnp.split(array, 2)[0])

@@ -303,7 +303,7 @@ class Call:
         if self._tokens is not None:
             for field in (*own_ranges._fields, "own_labels"):
                 if field in inputs:
-                    inputs[field] = self._tokens.picked(inputs[field], axis=1)
+                    inputs[field] = self._tokens.gather(inputs[field], axis=1)
         starts = self.operands.cache.query_starts
         if starts is not None:
             inputs["query_starts"] = starts
@@ -326,7 +326,7 @@ class Call:
     def _tokens(self) -> Tokens | None:
         """Where each token belongs, or None if the batch is not mixed."""
         starts = self.operands.cache.query_starts
-        return None if starts is None else Tokens.of(starts, self.operands.lengths[0])
+        return None if starts is None else Tokens.from_starts(starts, self.operands.lengths[0])
 
     @functools.cached_property
     def _terms(self) -> tuple[Term, ...]:
@@ -338,7 +338,7 @@ class Call:
         tokens = self._tokens
         if tokens is None:
             return terms
-        return tuple(tokens.picked(term, axis=2) if term.shape[2] > 1 else term for term in terms)
+        return tuple(tokens.gather(term, axis=2) if term.shape[2] > 1 else term for term in terms)
 
     @functools.cached_property
     def _operand_inputs(self) -> dict[str, Any]:

@@ -115,7 +115,7 @@ class ScalarRun:
 
         def value_of(variable: Any) -> _Vector | _Table:
             if isinstance(variable, core.Literal):
-                return _Vector.from_elements([retrace.number(variable)], ())
+                return _Vector.from_elements([retrace.literal_value(variable)], ())
             return values[variable]
 
         for equation in jaxpr.eqns:
@@ -294,9 +294,9 @@ def _apply_elementwise(equation: Any, vectors: list[_Vector]) -> list[_Vector]:
 def _apply_to_scalars(equation: Any, *inputs: Any) -> list[Any]:
     """Applies an equation. One on constants is evaluated now, so the kernel need not have it."""
     if not inputs or any(_is_traced(value) for value in inputs):
-        return retrace.apply(equation, *inputs)
+        return retrace.repeat_operation(equation, *inputs)
     with jax.ensure_compile_time_eval():
-        results = retrace.apply(equation, *inputs)
+        results = retrace.repeat_operation(equation, *inputs)
     return [result if _is_traced(result) else np.asarray(result) for result in results]
 
 

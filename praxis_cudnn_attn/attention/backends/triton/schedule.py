@@ -85,7 +85,7 @@ def mixed_batch_places(query_starts: Array, spec: Spec) -> Int32[Array, "places 
     return jnp.stack([row, place - row_start], axis=1).astype(jnp.int32)
 
 
-def visited(
+def visited_tiles(
     mask: Mask, analysis: Analysis, spec: Spec, cells: Cells | None
 ) -> Bool[Array, "#B #stacks own_tiles other_tiles"]:
     """Returns True for each tile that the programs will visit, without running them.

@@ -21,7 +21,7 @@ def pairwise_function(body: str) -> Any:
     return _function(name, "score, d_logit, at, q, kv, spec: tl.constexpr", body)
 
 
-def entry(name: str, inputs: dict[str, Any], result_count: int) -> Any:
+def entry_program(name: str, inputs: dict[str, Any], result_count: int) -> Any:
     """Returns a Triton program that gathers its pointers into an `Arrays`, and runs a pass.
 
     The program is written for each call, because jax-triton passes only a flat list of arrays, and

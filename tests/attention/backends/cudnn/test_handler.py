@@ -176,7 +176,9 @@ def test_a_handle_that_cannot_be_made_is_an_error():
 
 
 def test_the_handler_knows_nothing_of_python():
-    symbols = subprocess.check_output(["nm", "--dynamic", "--undefined-only", handler.built()])
+    symbols = subprocess.check_output(
+        ["nm", "--dynamic", "--undefined-only", handler.build_if_missing()]
+    )
     assert b"dlsym" in symbols
     assert not re.search(rb"\b(_?Py|cudnn|cuda)", symbols)
 

@@ -85,7 +85,7 @@ def test_it_is_never_loaded_beside_a_cudnn_of_another_version_than_its_headers(
 
     mismatch = r"headers are of 9\.\d\d, and the library that loads is 9\.19.*LD_LIBRARY_PATH"
     with pytest.raises(handler.UnavailableError, match=mismatch):
-        handler.opened(str(older))
+        handler.open_library(str(older))
     # Beside a GPU, that makes `auto` take Triton.
     monkeypatch.setattr(handler, "_CUDNN", str(older))
     monkeypatch.setattr(handler, "load_cudnn_handler", handler.load_cudnn_handler.__wrapped__)
@@ -101,8 +101,8 @@ def test_its_folder_may_be_relative_or_start_with_a_tilde(
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv(handler.SETTING, setting)
-    assert handler.built().parent == tmp_path / place
-    assert handler.opened("libcudnn.so.9").use_cudnn
+    assert handler.build_if_missing().parent == tmp_path / place
+    assert handler.open_library("libcudnn.so.9").use_cudnn
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_auto_takes_triton_and_gives_the_cause_of_a_failed_build(
     else:
         compiler(lines)
     # As beside a GPU, where the handler is really built, but with no memory of the failure.
-    monkeypatch.setattr(handler, "load_cudnn_handler", handler.built)
+    monkeypatch.setattr(handler, "load_cudnn_handler", handler.build_if_missing)
     monkeypatch.setattr(
         handler, "why_unavailable", lambda _: handler._refusal_to_load.__wrapped__()
     )
@@ -149,7 +149,9 @@ def test_doctor_says_what_a_read_only_home_prevents(monkeypatch):
 
 def test_a_host_that_has_it_follows_one_that_does_not(monkeypatch):
     monkeypatch.setattr(handler, "load_cudnn_handler", lambda: None)
-    monkeypatch.setattr(handler.hosts, "agree", lambda *_: "on process 1, it did not compile")
+    monkeypatch.setattr(
+        handler.hosts, "agree_on_fault", lambda *_: "on process 1, it did not compile"
+    )
     assert "on process 1" in str(handler._refusal_to_load.__wrapped__())
 
 
