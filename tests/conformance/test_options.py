@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from praxis import layers, pax_fiddle
 from praxis.layers import attentions, conformers, grouped_query_attention, multi_query_attention
+from praxis.layers.quantization import attentions as quantized_attentions
 
 from tests.support import samples
 from tests.support.backends import each, only
@@ -40,6 +41,17 @@ def check(backend, pair):
 @pytest.mark.long(but=["cudnn-bfloat16-h100-scale by head size"])
 def test_query_options(backend, fields):
     check(backend, samples.attention_pair(**fields))
+
+
+@only("cudnn")
+def test_lora_adapters_in_the_projections(backend):
+    projection = pax_fiddle.Config(
+        quantized_attentions.AttentionProjectionLoRA, lora_rank=2, quantization=None
+    )
+    pair = samples.attention_pair(proj_tpl=projection)
+    mask = samples.packed_mask()
+    assert "w_left" in pair.variables(samples.sequences(), mask)["params"]["query"]
+    pair.check(backend, samples.sequences(), mask)
 
 
 @each()
