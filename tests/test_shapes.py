@@ -10,7 +10,7 @@ from praxis_cudnn_attn.attention.types import Operands
 
 def test_an_argument_of_another_rank():
     with pytest.raises(TypeCheckError, match="statistic"):
-        kernels.per_row(jnp.zeros((1, 2, 3, 4)))
+        kernels.per_query(jnp.zeros((1, 2, 3, 4)))
 
 
 def test_a_record_whose_fields_disagree():

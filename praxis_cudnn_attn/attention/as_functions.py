@@ -61,7 +61,7 @@ def for_scores(
         if bias_at is not None:
             score += bias_at(*indices)
         if score_mod is not None:
-            users_indices = masks.as_users_count(mask, *indices)
+            users_indices = masks.indices_for_user(mask, *indices)
             score = pairwise.call_and_check(
                 "score_mod", score_mod, jnp.number, score, *users_indices
             )

@@ -24,7 +24,7 @@ from praxis_cudnn_attn.attention.common.meshes import (
 )
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import (
-    EMPTY_ROW_LSE,
+    EMPTY_QUERY_LSE,
     ByAxes,
     Grads,
     LogSumExp,
@@ -229,7 +229,7 @@ class PadToTiles(Kernel):
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         padded = saved.map(self._pad)
         # The added queries are marked as seeing nothing, so that all their probabilities are 0.
-        peak = pad_to(saved.lse.peak, {2: self.q_len}, EMPTY_ROW_LSE)
+        peak = pad_to(saved.lse.peak, {2: self.q_len}, EMPTY_QUERY_LSE)
         padded = padded._replace(lse=padded.lse._replace(peak=peak))
         grads = self.inner.backward(operands.map(self._pad), padded)
         return jax.tree.map(_crop, grads, operands.differentiable)
@@ -261,7 +261,7 @@ class ZeroUnused(Kernel):
         return Result(self._zero_unused_queries(out), lse.keep_where(self.queries, -jnp.inf))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        saved = saved._replace(lse=saved.lse.keep_where(self.queries, EMPTY_ROW_LSE))
+        saved = saved._replace(lse=saved.lse.keep_where(self.queries, EMPTY_QUERY_LSE))
         grads = self.inner.backward(operands, saved)
         grads = grads._replace(query=self._zero_unused_queries(grads.query))
         if self.keys is None:
@@ -272,7 +272,7 @@ class ZeroUnused(Kernel):
         return grads._replace(key=d_key, value=d_value)
 
     def _zero_unused_queries(self, array: Array) -> Array:
-        return jnp.where(per_row(self.queries), array, 0)
+        return jnp.where(per_query(self.queries), array, 0)
 
 
 @dataclasses.dataclass
@@ -286,7 +286,7 @@ class MeanIfEmpty(Kernel):
         return Result(self._fill_with_mean(out, lse.is_empty, operands.value), lse)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        is_empty = saved.lse.peak == EMPTY_ROW_LSE
+        is_empty = saved.lse.peak == EMPTY_QUERY_LSE
         fill = functools.partial(self._fill_with_mean, saved.out, is_empty)
         _, pull_back = jax.vjp(fill, operands.value)
         (through_the_mean,) = pull_back(saved.d_out)
@@ -300,7 +300,7 @@ class MeanIfEmpty(Kernel):
     def _fill_with_mean(out: Array, is_empty: Array, value: Array) -> Array:
         group_size = out.shape[2] // value.shape[2]
         mean = jnp.repeat(mean_of_values(value), group_size, axis=2)
-        return jnp.where(per_row(is_empty), mean, out.astype(mean.dtype)).astype(out.dtype)
+        return jnp.where(per_query(is_empty), mean, out.astype(mean.dtype)).astype(out.dtype)
 
 
 @dataclasses.dataclass
@@ -385,7 +385,7 @@ def merge(*parts: Result) -> Result:
     weights = [jnp.exp(part.lse.peak - finite_peak + part.lse.rest) for part in parts]
     total = jnp.where(is_empty, 1, functools.reduce(jnp.add, weights))
     weighted_outputs = (
-        per_row(weight / total) * part.out for weight, part in zip(weights, parts, strict=True)
+        per_query(weight / total) * part.out for weight, part in zip(weights, parts, strict=True)
     )
     out = functools.reduce(jnp.add, weighted_outputs)
     return Result(out, LogSumExp(peak, jnp.log(total)))
@@ -402,7 +402,7 @@ def scale_products(products: Array, scale: float) -> Array:
     return jnp.minimum(scale * products, jnp.finfo(products.dtype).max)
 
 
-def per_row(statistic: Shaped[Array, "B N T"]) -> Shaped[Array, "B T N 1"]:
+def per_query(statistic: Shaped[Array, "B N T"]) -> Shaped[Array, "B T N 1"]:
     """Transposes an array with one number for each query, to broadcast against the output."""
     return statistic.swapaxes(1, 2)[..., None]
 

@@ -159,7 +159,7 @@ class AttentionPlan:
             sharding_plan=sharding_plan,
         )
 
-    def analysed_apart(self) -> "AttentionPlan":
+    def with_kept_analysis(self) -> "AttentionPlan":
         """Returns the plan with its mask analysed now, and not later inside each pass.
 
         The analysis then depends on nothing but the mask, and remat keeps it. So JAX moves it out
@@ -240,7 +240,7 @@ class AttentionPlan:
         out = result.out[..., : self.inputs.value_size].astype(self.inputs.dtype)
         return Result(out, result.lse)
 
-    def shares(self) -> dict[str, Array]:
+    def backend_shares(self) -> dict[str, Array]:
         """Returns the share of this call that each backend runs, on this data and over all devices.
 
         It makes the same tests of the data as the call does, and runs no attention.
@@ -249,7 +249,7 @@ class AttentionPlan:
             return {self.choice.backend: jnp.float32(1)}
         operands = jax.lax.stop_gradient(self._operands())
         pass_inputs = PassInputs(operands, self.mask, self.analysis)
-        return partitioning.shares(self.choice.route, self.sharding_plan, pass_inputs)
+        return partitioning.backend_shares(self.choice.route, self.sharding_plan, pass_inputs)
 
     def documents_a_row(self) -> Array:
         """Returns the mean number of documents in a row.
@@ -504,7 +504,7 @@ def _choose_backend(
 
     choice = selection.choose(sharding_plan.on_one_device(problem), caller)
     if choice.is_fused:
-        choice = dataclasses.replace(choice, across_devices=sharding_plan.route)
+        choice = dataclasses.replace(choice, across_devices=sharding_plan.description)
     return choice, sharding_plan
 
 

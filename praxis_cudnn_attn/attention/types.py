@@ -32,7 +32,7 @@ type Bias = Float[Array, "#B #N #T all_keys"]  # on a ring, more keys than the d
 
 # The log-sum-exp that a backward pass gets for a query that sees nothing. It is large enough that
 # every probability, exp(logit - lse), is 0, and small enough to stay finite when it is rescaled.
-EMPTY_ROW_LSE = 1e30
+EMPTY_QUERY_LSE = 1e30
 
 # A cap this large changes no logit under 10²⁶, and dividing by it would underflow float32.
 _CAP_WITHOUT_EFFECT = 1e30
@@ -202,7 +202,10 @@ class LogSumExp(NamedTuple):
 
 
 class Result(NamedTuple):
-    """What a forward pass returns. A kernel's `out` is 0 for a query that sees nothing."""
+    """What a forward pass returns.
+
+    A kernel's `out` is 0 for a query that sees nothing, unless `MeanIfEmpty` wraps the kernel.
+    """
 
     out: Outputs
     lse: LogSumExp
@@ -216,14 +219,14 @@ class Result(NamedTuple):
     def for_backward(self, d_out: Outputs) -> "Saved":
         """Returns what a backward pass starts from, given the gradient of the output."""
         sees_a_key = ~jnp.isneginf(self.lse.peak)
-        return Saved(self.out, self.lse.keep_where(sees_a_key, EMPTY_ROW_LSE), d_out)
+        return Saved(self.out, self.lse.keep_where(sees_a_key, EMPTY_QUERY_LSE), d_out)
 
 
 class Saved(NamedTuple):
     """What a backward pass starts from: the forward pass's result, and the output's gradient."""
 
     out: Outputs
-    lse: LogSumExp  # EMPTY_ROW_LSE for a query that sees nothing
+    lse: LogSumExp  # EMPTY_QUERY_LSE for a query that sees nothing
     d_out: Outputs
 
     def map(self, function: ByAxes) -> "Saved":

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.common.meshes import mark_varying, varying_axes
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
-from praxis_cudnn_attn.attention.kernels import merge, pad_to, per_row, sum_like
+from praxis_cudnn_attn.attention.kernels import merge, pad_to, per_query, sum_like
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.parallel import partitioning
 from praxis_cudnn_attn.attention.parallel.layout import Layout
@@ -25,7 +25,7 @@ from praxis_cudnn_attn.attention.parallel.per_device import PassInputs
 from praxis_cudnn_attn.attention.parallel.sharding_plan import ShardingPlan
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import (
-    EMPTY_ROW_LSE,
+    EMPTY_QUERY_LSE,
     Formula,
     Grads,
     LogSumExp,
@@ -170,7 +170,7 @@ def _backward(
         d_extra_logit = _extra_logit_grad(extra_logit, saved)
     d_if_empty = None
     if if_empty is not None:
-        is_filled = per_row(gives_nothing(result.lse, extra_logit))
+        is_filled = per_query(gives_nothing(result.lse, extra_logit))
         d_if_empty = sum_like(jnp.where(is_filled, d_out, 0), if_empty)
     return PassInputs(grads, mask=None), Additions(d_extra_logit, d_if_empty)  # type: ignore[arg-type]
 
@@ -184,7 +184,7 @@ def fill_output(result: Result, additions: Additions) -> Result:
     extra_logit, if_empty, unused_queries = additions
     out = result.out
     if if_empty is not None:
-        is_empty = per_row(gives_nothing(result.lse, extra_logit))
+        is_empty = per_query(gives_nothing(result.lse, extra_logit))
         out = jnp.where(is_empty, if_empty, out.astype(if_empty.dtype)).astype(out.dtype)
     return result._replace(out=_zero_queries(out, unused_queries))
 
@@ -250,11 +250,11 @@ def _lse_grads(
 
     contributes = (share > _NEGLIGIBLE_SHARE) & ~jnp.isneginf(lse.peak)
     lowered_lse = lse._replace(rest=lse.rest - jnp.log(share)).keep_where(
-        contributes, EMPTY_ROW_LSE
+        contributes, EMPTY_QUERY_LSE
     )
 
     # Only the first number of each head is set, so its product with a `d_out` of ones is -sign.
-    minus_sign = -per_row(jnp.sign(d_lse))
+    minus_sign = -per_query(jnp.sign(d_lse))
     is_first = jnp.arange(operands.value.shape[3]) == 0
     out = (minus_sign * is_first).astype(operands.query.dtype)
     zero_values = operands._replace(value=jnp.zeros_like(operands.value))

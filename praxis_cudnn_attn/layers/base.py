@@ -128,7 +128,7 @@ class FusedAttention(_OptionFields, LayerMixin):
             analysis=layer_mask.analysis,
         )
         if plan.choice.is_fused and plan.mask.dense is not None:
-            plan = plan.analysed_apart()
+            plan = plan.with_kept_analysis()
 
         self._summarise(plan)
         if plan.choice.is_fused:
@@ -191,7 +191,7 @@ class FusedAttention(_OptionFields, LayerMixin):
         """Adds summaries of which kernel this batch ran on, since that depends on its data."""
         if self.is_initializing() or not self.is_mutable_collection(base_layer.SUMMARIES):
             return
-        for backend, share in plan.shares().items():
+        for backend, share in plan.backend_shares().items():
             self.add_summary(f"{SHARE_SUMMARY}{backend}", share)
         if plan.choice.is_fused:
             self.add_summary(DOCUMENTS_SUMMARY, plan.documents_a_row)

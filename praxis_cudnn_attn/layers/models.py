@@ -98,7 +98,7 @@ def _call_with_masks(method: Any, arguments: dict[str, Any], stack: Any) -> Any:
     If the method or the stack is a user's, each `CarriedMask` first becomes Praxis's array.
     """
     with stacks.carrying_masks():
-        if not (overrides.is_from_praxis(method) and stacks.is_stock(stack)):
+        if not (overrides.is_from_praxis(method) and stacks.runs_no_user_code(stack)):
             arguments = arguments | praxis_masks.carried_to_arrays(arguments)
         return method(**arguments)
 

@@ -56,7 +56,7 @@ def carrying_masks() -> Iterator[None]:
         yield
 
 
-def is_stock(stack: Any) -> bool:
+def runs_no_user_code(stack: Any) -> bool:
     """Returns whether a stack, or a config of one, runs no user's code before its blocks."""
     cls = _class_of(stack)
     return cls in _STACKS or (overrides.is_ours(cls) and issubclass(cls, _STACKS))
@@ -118,7 +118,9 @@ def _takes_structure(stack: Any) -> bool:
     if isinstance(stack, PipelinedTransformer):
         # The pipeline would cut an array into new ones, of unknown structure. So it carries the
         # structure as far as its stage, which is a stack too, and decides again.
-        return type(stack.pipeline) in _PIPELINES and is_stock(stack.pipeline.single_stage_body)
+        return type(stack.pipeline) in _PIPELINES and runs_no_user_code(
+            stack.pipeline.single_stage_body
+        )
     block = _stock_block(stack)
     if block is None:
         return False
@@ -142,7 +144,7 @@ def _stock_block(stack: Any) -> Any:
 
     The result is None if it, or a stack around it, is a subclass, which could alter the inputs.
     """
-    if not is_stock(stack):
+    if not runs_no_user_code(stack):
         return None
     if issubclass(_class_of(stack), PipelinedTransformer):
         return _stock_block(stack.pipeline_stage)

@@ -426,5 +426,5 @@ def _join_results(
     mean = sum(
         result.out * (length / kv_len) for result, length in zip(results, lengths, strict=True)
     )
-    sees_nothing = kernels.per_row(jnp.isneginf(lse.peak))
+    sees_nothing = kernels.per_query(jnp.isneginf(lse.peak))
     return jnp.where(sees_nothing, mean, out)

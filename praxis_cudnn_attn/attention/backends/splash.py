@@ -25,7 +25,7 @@ from praxis_cudnn_attn.attention.kernels import (
     PadToTiles,
     on_zeroed_keys,
     pad_to,
-    per_row,
+    per_query,
     round_up,
 )
 from praxis_cudnn_attn.attention.masks import Mask, Window
@@ -174,7 +174,9 @@ class _ZeroEmptyQueries(Kernel):
     def forward(self, operands: Operands) -> Result:
         out, lse = self.inner.forward(operands)
         sees_a_key = lse.peak > _MASK_VALUE.get() / 2
-        return Result(jnp.where(per_row(sees_a_key), out, 0), lse.keep_where(sees_a_key, -jnp.inf))
+        return Result(
+            jnp.where(per_query(sees_a_key), out, 0), lse.keep_where(sees_a_key, -jnp.inf)
+        )
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         return self.inner.backward(operands, saved)

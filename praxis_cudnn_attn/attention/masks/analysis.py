@@ -82,11 +82,11 @@ class Analysis(NamedTuple):
 
     def key_ranges(self, mask: Mask) -> Ranges:
         """Returns, for each query, the range of keys that it sees within the mask's window."""
-        return ranges.queries_in_window(self.queries, mask)
+        return ranges.key_ranges_in_window(self.queries, mask)
 
     def query_ranges(self, mask: Mask) -> Ranges:
         """Returns, for each key, the range of queries that see it within the mask's window."""
-        return ranges.keys_in_window(self.keys, mask)
+        return ranges.query_ranges_in_window(self.keys, mask)
 
     def unused_keys(self, mask: Mask) -> Array | None:
         """Returns what `find_unused_keys` does, from the stored result if that applies."""

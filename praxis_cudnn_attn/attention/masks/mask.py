@@ -170,14 +170,14 @@ def as_pairwise(mask: Mask, shape: tuple[int, int, int, int]) -> tuple[Pairwise,
 
     def sees(_score: Array, *indices: Array) -> Array:
         return pairwise.call_and_check(
-            "mask_mod", mask_mod, jnp.bool, *as_users_count(mask, *indices)
+            "mask_mod", mask_mod, jnp.bool, *indices_for_user(mask, *indices)
         )
 
     function, closed_over = pairwise.trace_and_split(sees, shape)
     return function, function.terms(closed_over, shape)
 
 
-def as_users_count(mask: Mask, row: Array, head: Array, query: Array, key: Array) -> list[Array]:
+def indices_for_user(mask: Mask, row: Array, head: Array, query: Array, key: Array) -> list[Array]:
     """Returns the indices that a mask or score function gets. The query's includes `q_offset`."""
     if mask.q_offset is not None:
         offsets = jnp.asarray(mask.q_offset).reshape(-1)

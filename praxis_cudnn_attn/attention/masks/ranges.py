@@ -129,7 +129,7 @@ def for_each_key(mask: Mask, queries: Ranges, kv_len: int) -> Ranges:
 def for_each_key_by_position(mask: Mask, batch: int, q_len: int, kv_len: int) -> Ranges:
     """Returns each key's range of queries under `causal`, `prefix` and `window` alone."""
     keys = _full_ranges((batch, kv_len), q_len)
-    return keys_in_window(_without_earlier_queries(keys, mask), mask)
+    return query_ranges_in_window(_without_earlier_queries(keys, mask), mask)
 
 
 def _without_earlier_queries(keys: Ranges, mask: Mask) -> Ranges:
@@ -142,14 +142,14 @@ def _without_earlier_queries(keys: Ranges, mask: Mask) -> Ranges:
     return keys.clip(start=first_query)
 
 
-def queries_in_window(queries: Ranges, mask: Mask) -> Ranges:
+def key_ranges_in_window(queries: Ranges, mask: Mask) -> Ranges:
     """Limits each query's range of keys to the mask's window."""
     left, right = window_sides(mask)
     centre = positions(mask, queries.start.shape[1])
     return _clip_around(queries, centre, before=left, after=right)
 
 
-def keys_in_window(keys: Ranges, mask: Mask) -> Ranges:
+def query_ranges_in_window(keys: Ranges, mask: Mask) -> Ranges:
     """Limits each key's range of queries to the mask's window, which a key sees mirrored."""
     left, right = window_sides(mask)
     centre = _diagonal_query(mask, keys.start.shape[1])

@@ -134,7 +134,7 @@ def _grow_inputs(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def shares(route: Route, plan: ShardingPlan | None, inputs: PassInputs) -> dict[str, Array]:
+def backend_shares(route: Route, plan: ShardingPlan | None, inputs: PassInputs) -> dict[str, Array]:
     """Returns each backend's fraction of the kernels that a pass would launch on this data.
 
     Each device asks its kernel which branch it would take, and the answers are averaged. With no

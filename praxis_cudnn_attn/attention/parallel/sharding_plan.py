@@ -103,7 +103,7 @@ class ShardingPlan:
         )
 
     @property
-    def route(self) -> str:
+    def description(self) -> str:
         """How the sharded sequence is handled, in words for the log. Empty if it is not sharded."""
         if not self.incoming.sequence:
             return ""

@@ -15,7 +15,7 @@ from praxis_cudnn_attn.attention.checks.trial import Results, Sample
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.masks.analysis import Analysis, analyse
 from praxis_cudnn_attn.attention.route import Route
-from praxis_cudnn_attn.attention.types import EMPTY_ROW_LSE, LogSumExp, Problem, Result, Saved
+from praxis_cudnn_attn.attention.types import EMPTY_QUERY_LSE, LogSumExp, Problem, Result, Saved
 from praxis_cudnn_attn.tools import timing
 from praxis_cudnn_attn.tools.tune.calls import Calls
 
@@ -158,5 +158,5 @@ def _fault(actual: Results, expected: Results, saved: Any) -> str:
 @jax.jit
 def _lse_error(actual: LogSumExp, expected: LogSumExp) -> Array:
     """Returns the largest absolute error, which is a relative one in the probabilities."""
-    actual_lse = jnp.where(jnp.isneginf(actual.peak), EMPTY_ROW_LSE, actual.total)
+    actual_lse = jnp.where(jnp.isneginf(actual.peak), EMPTY_QUERY_LSE, actual.total)
     return jnp.abs(actual_lse - expected.total).max()

@@ -119,8 +119,8 @@ def test_a_window_narrows_both_sides(window):
     mask = random_mask("q_offset kv_lengths", 5, KEYS, window=window)
     _, queries, keys = mask_and_ranges("q_offset kv_lengths", 5)
     sees = allowed(mask, 5, KEYS)
-    assert_is_narrowest(ranges.queries_in_window(queries, mask), sees)
-    assert_is_narrowest(ranges.keys_in_window(keys, mask), sees.mT)
+    assert_is_narrowest(ranges.key_ranges_in_window(queries, mask), sees)
+    assert_is_narrowest(ranges.query_ranges_in_window(keys, mask), sees.mT)
 
 
 def test_ranges_by_position_read_no_other_field():

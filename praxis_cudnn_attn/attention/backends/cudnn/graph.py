@@ -28,7 +28,7 @@ from praxis_cudnn_attn.attention.kernels import round_up
 type Json = dict[str, Any]
 
 # How a call's sequences lie in its arrays. "Statistics" is cuDNN's word for the log-sum-exp.
-type Layout = Literal[
+type SequenceLayout = Literal[
     "whole rows",  # each row is one sequence
     "padded rows",  # each row starts with one sequence, which has a length
     "packed",  # each slot is one sequence, which has a length and an offset
@@ -51,7 +51,7 @@ class Graph:
     """Everything that cuDNN's kernels for one call are compiled for."""
 
     capability: tuple[int, int]  # it decides only the workspace, and is not in the JSON
-    layout: Layout
+    layout: SequenceLayout
     dtype: str
     sequences: int  # the rows, or the slots of a packed call
     rows: int

@@ -13,7 +13,7 @@ from jax import ShapeDtypeStruct
 from jaxtyping import Array
 
 from praxis_cudnn_attn.attention.backends.cudnn import handler, workspace
-from praxis_cudnn_attn.attention.backends.cudnn.graph import TABLE_ALIGNMENT, Graph, Layout
+from praxis_cudnn_attn.attention.backends.cudnn.graph import TABLE_ALIGNMENT, Graph, SequenceLayout
 from praxis_cudnn_attn.attention.common.meshes import mark_varying, varying_axes
 from praxis_cudnn_attn.attention.kernels import pad_to, round_up
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Saved
@@ -39,7 +39,7 @@ class Sizes(NamedTuple):
 
 
 def make_graph(
-    problem: Problem, sizes: Sizes, *, layout: Layout, causal: bool, sequences: int
+    problem: Problem, sizes: Sizes, *, layout: SequenceLayout, causal: bool, sequences: int
 ) -> Graph:
     """Returns the graph for one call.
 

@@ -1,8 +1,8 @@
 // Runs one of cuDNN's attention graphs for XLA. handler.py compiles and loads this file.
 //
-// A call's attribute is the graph, as the JSON that graph.py describes. This file knows nothing of
-// caps or masks. It hands that description to NVIDIA's frontend, keeps the plan that comes back for
-// each device, and runs it on XLA's buffers and stream.
+// A call's attribute is the graph, as the JSON that graph.py describes. This file decides nothing
+// about caps or masks. It hands that description to NVIDIA's frontend, keeps the plan that comes
+// back for each device, and runs it on XLA's buffers and stream.
 
 #define NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING
 #include <cudnn.h>

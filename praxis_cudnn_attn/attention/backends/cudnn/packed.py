@@ -21,12 +21,12 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.backends.base import Share
 from praxis_cudnn_attn.attention.backends.cudnn import graph_call, handler, rows, workspace
-from praxis_cudnn_attn.attention.backends.cudnn.graph import Graph, Layout
+from praxis_cudnn_attn.attention.backends.cudnn.graph import Graph, SequenceLayout
 from praxis_cudnn_attn.attention.backends.cudnn.graph_call import GraphCall, Sizes
 from praxis_cudnn_attn.attention.kernels import Kernel, PadToTiles, ZeroUnused, pad_to
 from praxis_cudnn_attn.attention.masks.documents import Documents, Spans, in_all_rows, over_rows
 from praxis_cudnn_attn.attention.types import (
-    EMPTY_ROW_LSE,
+    EMPTY_QUERY_LSE,
     Grads,
     LogSumExp,
     Operands,
@@ -49,7 +49,7 @@ _OLDEST_THAT_PACKS_BY_GENERATION = {
 }
 
 # The default number of slots is three times what web text needs, since on Hopper a spare slot costs
-# far less than an overflow. docs/performance.md has the timings, which go up to 512 slots.
+# far less than an overflow. docs/design.md has the timings, which go up to 512 slots.
 _TOKENS_PER_SLOT = 128
 _FEWEST_SLOTS_PER_ROW = 16
 _MOST_SLOTS_PER_ROW = 512
@@ -181,7 +181,7 @@ def _aligned_call(share: Share, causal: bool) -> Kernel:
     return PadToTiles(call, graph.q_len, graph.kv_len, graph.head_dim)
 
 
-def _layout(problem: Problem) -> Layout:
+def _layout(problem: Problem) -> SequenceLayout:
     """Returns the packed layout that cuDNN wants on this chip."""
     if problem.target.capability[0] in _HOPPER_AND_BLACKWELL:
         return "packed"
@@ -225,7 +225,7 @@ class _Slots:
         """Rearranges a `[B,N,T]` log-sum-exp as `[slots,N,T]`, with one document in each row."""
         is_inside = self._positions() < self.length[:, None]
         by_slot = self._rows_to_slots(lse.total.swapaxes(1, 2)).swapaxes(1, 2)
-        return jnp.where(is_inside[:, None], by_slot, EMPTY_ROW_LSE)
+        return jnp.where(is_inside[:, None], by_slot, EMPTY_QUERY_LSE)
 
     def lse_by_row(self, lse: Array) -> LogSumExp:
         """Rearranges a `[slots,N,T]` log-sum-exp as `[B,N,T]`. The inverse of `lse_by_slot`."""

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
 from praxis_cudnn_attn.attention.backends import base
-from praxis_cudnn_attn.attention.kernels import Kernel, per_row
+from praxis_cudnn_attn.attention.kernels import Kernel, per_query
 from praxis_cudnn_attn.attention.target import Target
 from praxis_cudnn_attn.attention.types import (
-    EMPTY_ROW_LSE,
+    EMPTY_QUERY_LSE,
     Grads,
     LogSumExp,
     Operands,
@@ -66,7 +66,7 @@ class PublicCall(Kernel):
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         out, pullback = jax.vjp(self._attend, *_differentiable_arrays(operands))
         if not shares_statistics(self.problem.target):
-            sees_nothing = per_row(saved.lse.peak == EMPTY_ROW_LSE)
+            sees_nothing = per_query(saved.lse.peak == EMPTY_QUERY_LSE)
             d_out = jnp.where(sees_nothing, 0, saved.d_out)
             return Grads(*pullback(d_out))
 

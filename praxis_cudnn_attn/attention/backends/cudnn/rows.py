@@ -11,7 +11,7 @@ from jax import Array
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends.base import Share
 from praxis_cudnn_attn.attention.backends.cudnn import graph_call
-from praxis_cudnn_attn.attention.backends.cudnn.graph import Layout
+from praxis_cudnn_attn.attention.backends.cudnn.graph import SequenceLayout
 from praxis_cudnn_attn.attention.backends.cudnn.graph_call import GraphCall, Sizes
 from praxis_cudnn_attn.attention.backends.cudnn.public_call import PublicCall, RowLength
 from praxis_cudnn_attn.attention.kernels import (
@@ -217,7 +217,7 @@ class _CappedCall(Kernel):
         return self._graph_call(operands).backward(operands, saved, saved.lse.total)
 
     def _graph_call(self, operands: Operands) -> GraphCall:
-        layout: Layout = "whole rows"
+        layout: SequenceLayout = "whole rows"
         lists = {}
         if self.lengths is not None:
             layout = "padded rows"

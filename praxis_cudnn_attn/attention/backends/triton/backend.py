@@ -25,7 +25,7 @@ from praxis_cudnn_attn.attention.kernels import (
     Kernel,
     OutsideVarianceChecks,
     merge,
-    per_row,
+    per_query,
     sum_like,
 )
 from praxis_cudnn_attn.attention.kv_cache import Tokens
@@ -309,7 +309,7 @@ def _forward(call: Call, spec: Spec) -> Result:
     if starts is not None:  # no program writes the tokens that belong to no row
         is_used = ~Tokens.from_starts(starts, q_len).is_unused[None, None]
         result = Result(
-            jnp.where(per_row(is_used), out, 0), result.lse.keep_where(is_used, -jnp.inf)
+            jnp.where(per_query(is_used), out, 0), result.lse.keep_where(is_used, -jnp.inf)
         )
 
     while len(result.out) > batch:
