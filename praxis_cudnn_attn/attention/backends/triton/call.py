@@ -163,7 +163,7 @@ class Call:
         inputs = {field: value for field, value in inputs.items() if jax.tree.leaves(value)}
         arrays = jax.tree.leaves(list(inputs.values()))  # as a list, since JAX sorts a dict's keys
         target = self.problem.target
-        program = source("written").entry(name, inputs, len(result_types))
+        program = source("written").entry_program(name, inputs, len(result_types))
 
         def run(*arrays: Array) -> list[Array]:
             return launch.launch(
