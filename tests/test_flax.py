@@ -41,7 +41,7 @@ def in_nnx(function, dtype, mask):
     return with_gradients(lambda x: nnx.merge(graph, x[0])(x[1], mask=mask), dtype)((state, INPUTS))
 
 
-@pytest.mark.long(but=["cudnn-bfloat16-h100-linen, array", "cudnn-bfloat16-h100-nnx"])
+@pytest.mark.long(but=["cudnn-bfloat16-h100-nnx"])
 @only("cudnn")
 @pytest.mark.parametrize(
     ("run", "stock", "mask"),

@@ -168,6 +168,7 @@ def test_a_goal_says_when_its_two_sides_ran_the_same_kernel():
     assert "met: kernel-web-32k, time ÷ triton's, though both ran triton: 1, at most 1" in lines
 
 
+@pytest.mark.long
 def test_the_check_of_a_kernel_finds_a_fault_at_the_end_of_the_buffer(monkeypatch, fresh_traces):
     write = cudnn_graph._Tensors.write
 

@@ -48,6 +48,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.long(but=["ours"])
 def test_a_right_call_passes_and_a_wrong_kernel_fails(call, monkeypatch, fresh_traces):
     arguments = CALLS[call] | {"backend": "blockwise"}
     assert testing.assert_matches_reference(*X, **arguments).backends == {"blockwise"}

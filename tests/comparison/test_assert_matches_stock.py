@@ -47,7 +47,7 @@ class OwnKernel(CudnnDotProductAttention):
     ],
     ids=["subclass with variables", "stack", "encoder-decoder", "block", "Pax model"],
 )
-@pytest.mark.long(but=["subclass", "Pax model"])
+@pytest.mark.long(but=["Pax model"])
 def test_a_right_config_passes(config):
     """Its steps run on stock, which is not counted."""
     assert testing.assert_matches_stock(config).backends == {"blockwise"}
@@ -203,6 +203,7 @@ def test_a_step_that_never_calls_super_is_compared_with_the_whole_pass(dtype):
         check(int8_cache('value_scale=state(f"{values}_scale")', "value_scale=1"))
 
 
+@pytest.mark.long
 def test_a_missing_for_all_keys_is_noticed_unless_the_layer_never_decodes():
     class Gated(CudnnDotProductAttention):
         def make_score_mod(self, inputs, segment_pos):
@@ -214,6 +215,7 @@ def test_a_missing_for_all_keys_is_noticed_unless_the_layer_never_decodes():
     assert check(samples.attention(Gated, decode_cache=False)).backends == {"blockwise"}
 
 
+@pytest.mark.long
 def test_a_step_that_differs_from_the_whole_pass_on_stock_too_is_logged(log):
     testing.assert_matches_stock(
         samples.attention(subclasses.QkNorm), backend="blockwise", seq_len=16
@@ -286,6 +288,7 @@ def test_a_fault_in_the_tf32_kernel_alone_is_caught(monkeypatch, fresh_traces):
             check()
 
 
+@pytest.mark.long
 def test_an_error_in_a_user_s_step_is_raised():
     class BrokenStep(CudnnDotProductAttention):
         def _dot_atten_one_step(self, *args, **kwargs):

@@ -153,7 +153,7 @@ def test_a_bias_that_hides_every_key_gives_the_mean(backend):
     assert_matches(got[1, 0], x[2][1].mean(axis=0).repeat(2, axis=0))
 
 
-@pytest.mark.long(but=["triton-float32-h100"])
+@pytest.mark.long
 @each("cache", fused=True)
 def test_an_empty_query_brings_no_nan_to_the_gradients(backend):
     x = cache(2)

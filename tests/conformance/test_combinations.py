@@ -84,8 +84,10 @@ def check(request, monkeypatch, tmp_path_factory, kernels_run):
 
 
 def pairs_for(form):
+    """Yields a form's cases. Those of `blockwise`, which is no GPU kernel, are in the long tier."""
+    marks = [pytest.mark.long] if form.startswith("blockwise") else []
     for case in features.cases(form, 2):
-        yield pytest.param(form, case, id=f"{form}: {features.name_of(case)}")
+        yield pytest.param(form, case, id=f"{form}: {features.name_of(case)}", marks=marks)
 
 
 @pytest.mark.parametrize(("form", "case"), [pair for form in FORMS for pair in pairs_for(form)])

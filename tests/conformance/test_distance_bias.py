@@ -55,6 +55,7 @@ def test_positions_of_the_callers_own(backend):
 
 
 @each("functions", fused=True, also=["triton-float32-a100"])
+@pytest.mark.long(but=["h100", "blockwise"])
 def test_default_positions_follow_the_offset_over_several_tiles(backend):
     offset = np.array([60, 13], np.int32)
     places = np.arange(70) + offset[:, None], np.arange(130)[None]

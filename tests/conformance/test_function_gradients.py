@@ -72,6 +72,7 @@ def test_stock_keeps_its_forward_mode_through_a_guarded_term(backend):
 
 
 @each("functions")
+@pytest.mark.long(but=["blockwise", "stock"])
 def test_a_16_bit_table_s_gradient_is_summed_in_float32(backend):
     def by_distance(dtype):
         return lambda w: lambda s, b, h, q, kv: s + w.astype(dtype)[h, abs(q - kv) // 512]

@@ -70,12 +70,13 @@ def compare(backend, inputs, fields, score=gated, mask_mod=banded, **options):
 
 
 @each("functions")
+@pytest.mark.long(but=["blockwise", "stock"])
 def test_both_functions_under_packing_and_a_cap(backend):
     compare(backend, arrays(heads=2), PACKED, logit_cap=2.0)
 
 
 @each("functions")
-@pytest.mark.long(but=["triton-float32", "stock"])
+@pytest.mark.long(but=["stock"])
 def test_a_step_of_decoding_counts_from_the_offset(backend):
     inputs = arrays()
     inputs["x"][0] = inputs["x"][0][:, :2]

@@ -16,6 +16,7 @@ from tests.support.parity import assert_matches, noise, precision, with_gradient
 
 
 @only("triton")
+@pytest.mark.long
 def test_a_table_with_over_two_billion_entries(backend):
     side = 33_000
     corner = noise(4, 2, 16, 16) > 0

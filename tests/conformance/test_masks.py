@@ -56,7 +56,7 @@ def test_square_masks(backend, subtests):
 
 
 @each()
-@pytest.mark.long(but=["triton-float32-h100", "stock-float32"])
+@pytest.mark.long(but=["stock-float32"])
 def test_key_padding(backend, subtests):
     for name, segment_ids in SEGMENTS.items():
         with subtests.test(name):
@@ -90,7 +90,7 @@ def test_length_one(backend, lengths):
 
 
 @each(also=["blockwise-bfloat16"])
-@pytest.mark.long(but=["triton-float32-h100"])
+@pytest.mark.long
 def test_rows_of_several_tiles(backend):
     segment_ids = samples.ids([(1, 129), (2, 390), (3, 2), (0, 119)], [(1, 511), (2, 129)])
     pair().check(backend, samples.sequences(640), samples.packed_mask(segment_ids))

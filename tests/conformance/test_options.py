@@ -79,7 +79,7 @@ def test_relative_bias_is_added_before_the_scale(backend, do_eval):
 
 
 @each("functions", "logit_cap", also=["auto"])
-@pytest.mark.long(but=["triton-float32-h100"])
+@pytest.mark.long
 def test_relative_bias_is_capped(backend):
     """cuDNN takes a bias or a cap, but refuses both together."""
     check(backend, samples.attention_pair(atten_logit_cap=2.0, **BIAS))
@@ -136,9 +136,7 @@ def test_grouped_query_masks_by_head_with_any_value(backend):
     pair.check(backend, samples.sequences(), mask)
 
 
-@pytest.mark.long(
-    but=["triton-float32-h100-left", "blockwise-float32-left", "stock-float32-both sides"]
-)
+@pytest.mark.long(but=["blockwise-float32-left", "stock-float32-both sides"])
 @each()
 @pytest.mark.parametrize(
     ("cls", "fields"),

@@ -141,6 +141,7 @@ def test_there_is_no_gradient(backend, name):
         )
 
 
+@pytest.mark.long
 def test_the_self_check_covers_a_served_call(monkeypatch, fresh_traces, request):
     monkeypatch.setenv(self_check.SETTING, "1")
     request.addfinalizer(self_check.forget)
@@ -170,6 +171,7 @@ def test_the_self_check_covers_a_served_call(monkeypatch, fresh_traces, request)
 
 @only("triton", "blockwise")
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.int8])
+@pytest.mark.long(but=["triton-float32-h100-int8", "blockwise-float32-float32"])
 def test_the_manual_s_server_generates_what_plain_attention_does(backend, dtype, manual):
     prompts = [[5, 1, 9, 2, 6, 5, 3, 5, 8, 9, 7], [3], [2, 7, 1, 8]]
     weights = manual["weights"]

@@ -234,6 +234,7 @@ class DiffersByBackend(fused.CudnnDotProductAttention):
         return lambda score, *_: factor * score
 
 
+@pytest.mark.long
 def test_assert_matches_stock_has_the_functions_in_its_reference():
     check = functools.partial(testing.assert_matches_stock, backend="blockwise", seq_len=16)
     check(samples.attention(Forgetting))

@@ -189,6 +189,7 @@ TELLING_USES = {
 
 @only("blockwise")
 @pytest.mark.parametrize("name", TELLING_USES)
+@pytest.mark.long(but=["isinstance"])
 def test_code_that_inspects_an_array_matches_stock(backend, name):
     attention, ways = TELLING_USES[name]
     bias = layers.RelativeBias if attention in TAKES_A_BIAS else None
@@ -196,7 +197,7 @@ def test_code_that_inspects_an_array_matches_stock(backend, name):
 
 
 @only("blockwise")
-@pytest.mark.long(but=["seed 0.", "seed 2."])
+@pytest.mark.long(but=["seed 2."])
 @pytest.mark.parametrize("seed", range(24), ids="seed {}.".format)
 def test_a_generated_subclass_matches_stock(backend, seed):
     check(backend, Case.from_seed(seed))

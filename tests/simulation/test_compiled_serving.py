@@ -13,7 +13,7 @@ from scripts.profile_triton import machine_code
 from tests.support.programs import MIB
 
 
-@pytest.mark.long(but=["h100", "fp8-a100"])
+@pytest.mark.long(but=["int8-h100", "mixed-h100"])
 @pytest.mark.parametrize("chip", ["a100", "h100", "b200"])
 @pytest.mark.parametrize("cache", ["int8", "fp8", "mixed", "latent"])
 def test_a_step_copies_no_cache_and_reads_only_its_bytes(cache, chip):
@@ -45,6 +45,7 @@ def on_one_gpu(step, *shapes):
         return jax.jit(step).lower(*arguments).compile()
 
 
+@pytest.mark.long
 def test_beams_that_share_a_cache_read_it_where_it_lies():
     def beams(queries, key, value, lengths):
         mask = Mask(causal=True, q_offset=lengths)
@@ -83,6 +84,7 @@ def test_a_mixed_batch_s_memory_grows_with_the_sum_of_its_rows_and_tokens(mask_m
     assert mixed_batch_mib(2560, 10 * 2**13, mask_mod) <= 10.5 * usual
 
 
+@pytest.mark.long
 def test_the_queries_lengths_add_no_array_of_the_keys_size():
     """XLA took many times as long to compile such an array, since it worked it out beforehand."""
 

@@ -37,6 +37,7 @@ def test_a_packed_layer_needs_little_more_than_the_unmasked_call():
 
 
 @pytest.mark.parametrize("length", [2**13, 2**15])
+@pytest.mark.long(but=["8192"])
 def test_a_capped_packed_row_takes_under_50_kib_a_token(length):
     compiled = causal_program("h100", (1, length, 16, 128), logit_cap=50)
     assert hlo.kernels(compiled) == {"cudnn_attention_graph": 4, "triton": 3}
@@ -63,6 +64,7 @@ def test_a_scanned_layer_costs_little_more_than_the_bare_call_and_never_waits(me
     assert (bare.layer_waits, fused.layer_waits, lone.layer_waits) == (0, waits, waits)
 
 
+@pytest.mark.long
 def test_the_host_waits_at_each_conditional_only_without_command_buffers(tmp_path):
     """With no cap, the conditional holds JAX's own call of cuDNN too."""
     lowered = causal_program("h100", (1, 1024, 2, 128), compiled=False)
@@ -84,7 +86,7 @@ def test_a_scanned_layer_on_triton_repeats_little_of_the_work_on_its_mask():
 @pytest.mark.parametrize(
     ("peer", "conditionals"), [("fused", 2), ("drop-in", 2), ("triton", 0)], ids=str
 )
-@pytest.mark.long(but=["triton"])
+@pytest.mark.long
 def test_a_pass_has_no_loop_and_at_most_one_conditional(peer, conditionals):
     flow = hlo.control_flow(benchmark("kernel-web-2k", peer))
     assert (flow.get("while", 0), flow.get("conditional", 0)) == (0, conditionals)
@@ -113,6 +115,7 @@ def test_the_saved_values_can_be_offloaded():
     assert re.search(r"f32\[1,4,1024\]\{[^}]*S\(5\)", compiled.as_text())  # statistics on the host
 
 
+@pytest.mark.long
 def test_lengths_in_training_take_no_more_than_with_jax_nn():
     def bytes_for(attention):
         def loss(query, key, value, lengths):
@@ -130,6 +133,7 @@ def test_lengths_in_training_take_no_more_than_with_jax_nn():
 
 
 @pytest.mark.parametrize(("of_queries", "most"), [(False, 1.25), (True, 1.6)])
+@pytest.mark.long(but=["True"])
 def test_cudnn_with_lengths_beside_jax_s_own_call(of_queries, most):
     """Unused queries cost one copy of the output's gradient, in which they may hold NaN."""
 

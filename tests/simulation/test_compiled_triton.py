@@ -101,6 +101,7 @@ def test_triton_fits_the_shared_memory_at_any_size(chip, head_dim, dtype, precis
         checked_programs(chip, head_dim, dtype, bias=True, **EVERYTHING)
 
 
+@pytest.mark.long
 def test_built_in_tiles_shrink_to_fit_a_chip_with_99_kib(monkeypatch):
     monkeypatch.setitem(
         chips.GPUS, "a100", chips.Gpu("NVIDIA L40S", (8, 9), 142, 128, 100, 96, 2.5, 864, 44)

@@ -28,7 +28,7 @@ def test_at_128k_it_takes_at_most_twice_the_memory_of_causal_attention(variant):
     assert ours.temporary <= 2 * plain.temporary
 
 
-@pytest.mark.long(but=["sinks_with_a_window"])
+@pytest.mark.long
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_it_fits_in_shared_memory_and_spills_on_no_full_tile(variant):
     programs = hlo.triton_programs(lowered(variant))

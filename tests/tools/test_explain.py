@@ -21,6 +21,7 @@ def test_a_stock_experiment_gets_cudnn_with_its_cap_once_it_is_fused(capsys):
     assert "PASS: every layer gets cudnn" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_the_gate_fails_a_layer_that_auto_moves_by_choice(capsys):
     flags = f"--exp={STOCK}", "--fuse", "--require=cudnn", "--no-memory", "--target=a100"
     status, report = explain(capsys, *flags)
@@ -53,6 +54,7 @@ def test_the_gate_judges_a_job_whose_flag_is_off_as_it_would_run(capsys, flags, 
 
 
 @pytest.mark.parametrize("mesh", [None, [1, 2, 1]], ids=["pmap", "pjit"])
+@pytest.mark.long(but=["pjit"])
 def test_a_job_that_only_evaluates_gets_the_kernels_of_evaluation_and_decoding(capsys, mesh):
     flags = "--fdl_config=tests.support.experiments.OnlyEvaluates", f"--fdl.ICI_MESH_SHAPE={mesh}"
     status, report = explain(capsys, *flags, "--require=cudnn", "--no-memory")
@@ -70,6 +72,7 @@ def test_praxis_s_own_cudnn_layer_is_said_to_drop_the_mask(capsys):
     assert "put DotProductAttention back, drop is_causal, and fuse the model" in note
 
 
+@pytest.mark.long
 def test_every_obstacle_is_named_at_once(capsys):
     flags = OURS, "--fdl.FPROP_DTYPE='float32'", "--fdl.DIMS_PER_HEAD=256", "--fdl.MODEL_DIMS=256"
     status, report = explain(capsys, *flags, "--target=a100", "--require=cudnn", "--no-memory")

@@ -64,7 +64,7 @@ def run(capsys):
 
 
 @pytest.mark.parametrize(
-    "experiment", [pytest.param(experiments.Dense, marks=pytest.mark.long), experiments.Glam]
+    "experiment", [experiments.Dense, pytest.param(experiments.Glam, marks=pytest.mark.long)]
 )
 def test_checkpoints_pass_from_stock_to_fused_and_back(experiment, run, tmp_path):
     stock = run(experiment, tmp_path, USE_CUDNN_FLASH_ATTENTION=False, STEPS_PER_RUN=9)

@@ -67,6 +67,7 @@ def choice_for(workload="kernel-web-8k"):
         return calls.from_workload(WORKLOADS[workload]).choice
 
 
+@pytest.mark.long
 def test_without_a_gpu_it_counts_on_one_device_s_share(capsys):
     flags = ["--fdl_config=tests.support.experiments.Dense", "--fdl.MAX_SEQ_LEN=512"]
     assert main(["tune", *flags, "--batches=2", "--json"]) == 0

@@ -44,6 +44,7 @@ def test_a_checkpoint_passes_on_cudnn_and_is_left_as_it_was(tmp_path, capsys):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.long
 def test_a_layer_that_drops_the_mask_is_caught(capsys):
     assert (
         main(["verify", "--exp=tests.support.experiments.DropsTheMask", "--backend=blockwise"]) == 1

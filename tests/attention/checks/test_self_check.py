@@ -160,6 +160,7 @@ def blockwise_trusts_a_wrong_to_dense(patch):
         blockwise_trusts_a_wrong_to_dense,
     ],
 )
+@pytest.mark.long(but=["ignores_the_cap", "replays", "empty_slot"])
 def test_a_faulty_kernel_is_passed_over_or_raises_if_named(plant, monkeypatch, log, tmp_path):
     emulation, options, faulty, next_best, symptom = plant(monkeypatch)
     with emulation:
@@ -172,6 +173,7 @@ def test_a_faulty_kernel_is_passed_over_or_raises_if_named(plant, monkeypatch, l
     assert not list(tmp_path.iterdir())  # an emulator's verdict says nothing about a real chip
 
 
+@pytest.mark.long
 def test_a_faulty_handler_costs_only_the_calls_that_need_it(monkeypatch):
     monkeypatch.setattr(cudnn_graph, "run", lambda *_: 1 / 0)
     with testing.emulated_cudnn():

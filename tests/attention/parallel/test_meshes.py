@@ -100,7 +100,7 @@ def test_all_to_all_beside_data_and_tensor_parallelism(backend):
 
 
 @each(fused=True)
-@pytest.mark.long(but=["triton-float32"])
+@pytest.mark.long
 def test_ring_where_the_heads_do_not_divide(backend):
     x = plain.operands(2, LENGTH, 2, 8, kv_heads=1)
     sharding = meshes.rows_on(data=2, seq=4)
