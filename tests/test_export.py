@@ -18,6 +18,7 @@ from tests.support.samples import PACKED
 
 
 @pytest.mark.parametrize("batch", ["2", "b"])
+@pytest.mark.long
 def test_a_fused_model_exports(batch):
     config = subclasses.model(bias=layers.RelativeBias)
     variables = Pair(config, samples.call_language_model).variables((), PACKED)

@@ -160,6 +160,7 @@ BOUND = {
 }
 
 
+@pytest.mark.long
 def test_functions_in_training_and_while_nnx_decodes():
     x = INPUTS[:, :STEPS]
     behind = np.subtract(*np.indices((STEPS, STEPS)))

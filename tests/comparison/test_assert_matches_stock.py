@@ -193,6 +193,7 @@ def int8_cache(old="", new=""):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, pytest.param(jnp.bfloat16, marks=pytest.mark.long)])
+@pytest.mark.long
 def test_a_step_that_never_calls_super_is_compared_with_the_whole_pass(dtype):
     def check(cls):
         config = samples.attention(cls, atten_logit_cap=50.0, fprop_dtype=dtype)
@@ -268,6 +269,7 @@ def test_a_pipeline_reports_the_kernel_that_its_data_reached():
     assert "cudnn" in checked.backends
 
 
+@pytest.mark.long
 def test_a_model_with_dropout_is_checked_on_the_kernel_that_it_trains_on():
     config = samples.attention(
         atten_dropout_prob=0.5, fprop_dtype=jnp.bfloat16, num_heads=1, decode_cache=False

@@ -41,7 +41,7 @@ def test_a_sound_kernel_passes(backend):
     assert checked.backends == {backend.name}
 
 
-@pytest.mark.long(but=["back"])
+@pytest.mark.long
 @pytest.mark.parametrize(
     "config",
     [samples.attention(LooksBack, decode_cache=False), scanned(LooksAhead, causal=False)],

@@ -84,9 +84,11 @@ def check(request, monkeypatch, tmp_path_factory, kernels_run):
 
 
 def pairs_for(form):
-    """Yields a form's cases. Those of `blockwise`, which is no GPU kernel, are in the long tier."""
-    marks = [pytest.mark.long] if form.startswith("blockwise") else []
+    """Yields a form's cases. Those that `auto` never runs on a GPU are mostly in the long tier."""
     for case in features.cases(form, 2):
+        needs_cudnn_by_name = form == "MaskAsBias"
+        is_long = form.startswith("blockwise") or (needs_cudnn_by_name and case["mesh"])
+        marks = [pytest.mark.long] if is_long else []
         yield pytest.param(form, case, id=f"{form}: {features.name_of(case)}", marks=marks)
 
 
@@ -159,7 +161,7 @@ def a_query_with_only_a_sink_gets_the_mean(patch):
     return "Packed", lambda has: has["sinks"] and has["q_padding"]
 
 
-@pytest.mark.long(but=["own_noise", "unused_slots"])
+@pytest.mark.long(but=["unused_slots"])
 @pytest.mark.parametrize(
     "plant",
     [

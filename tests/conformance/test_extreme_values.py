@@ -47,7 +47,7 @@ def by_hand(query, key, value, bias=0.0):
     return jnp.einsum("bnts,bsnh->btnh", probs.astype(value.dtype), value)
 
 
-@pytest.mark.long(but=["seed 0.", "seed 2.", "seed 3."])
+@pytest.mark.long(but=["seed 2."])
 @pytest.mark.parametrize("seed", range(24), ids="seed {}.".format)
 def test_biases_and_cotangents_of_any_size_match_dense_attention(seed):
     random = np.random.default_rng(seed)

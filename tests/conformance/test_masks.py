@@ -65,7 +65,7 @@ def test_key_padding(backend, subtests):
 
 
 @each(also=["cudnn-bfloat16-a100"])
-@pytest.mark.long(but=["triton-float32", "blockwise-float32"])
+@pytest.mark.long(but=["blockwise-float32"])
 def test_cross_attention_at_odd_sizes(backend, subtests):
     target = samples.ids([(1, 4), (2, 9), (4, 3), (0, 5)], [(2, 11), (1, 10)])
     source = samples.ids([(1, 20), (2, 2), (3, 6), (0, 9)], [(1, 30), (2, 7)])

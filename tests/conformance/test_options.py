@@ -69,7 +69,7 @@ def test_logit_cap(backend):
 
 @each("bias")
 @pytest.mark.parametrize("do_eval", [False, True], ids=["shared by rows", "one for each row"])
-@pytest.mark.long(but=["cudnn-bfloat16-h100-shared", "blockwise-float32-one for"])
+@pytest.mark.long(but=["cudnn-bfloat16-h100-shared"])
 def test_relative_bias_is_added_before_the_scale(backend, do_eval):
     extra = {} if do_eval else {"attention_extra_logit": 0.0}
     check(
@@ -159,7 +159,7 @@ def test_windows(backend, cls, fields):
 @pytest.mark.parametrize(
     "fields", [{"block_size": 7}, {"simulated": True}], ids=["blocked", "simulated"]
 )
-@pytest.mark.long(but=["blockwise"])
+@pytest.mark.long(but=["blockwise-float32-simulated"])
 def test_local_attention_with_key_padding(backend, fields):
     pair = samples.attention_pair(
         attentions.LocalSelfAttention, left_context=3, right_context=0, **fields

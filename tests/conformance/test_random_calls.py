@@ -338,6 +338,7 @@ def leave_the_bias_unscaled(patch):
 
 
 @pytest.mark.parametrize("plant", [drop_the_mask, widen_the_window, leave_the_bias_unscaled])
+@pytest.mark.long(but=["drop_the_mask"])
 def test_a_planted_fault_is_caught(plant, monkeypatch, fresh_traces, request):
     reaches = plant(monkeypatch)
 

@@ -78,6 +78,7 @@ def test_the_largest_logits_of_a_mixed_batch_on_an_explicit_mesh(backend):
 
 
 @each("cache")
+@pytest.mark.long(but=["blockwise", "stock"])
 def test_one_program_serves_any_mix_and_any_traced_starts(backend):
     query, key = noise(0, 150, 4, 16), noise(1, 4, 160, 2, 16)
 
@@ -195,6 +196,7 @@ def test_the_manual_s_server_generates_what_plain_attention_does(backend, dtype,
 
 
 @only("blockwise")
+@pytest.mark.long
 def test_the_manual_s_pax_layer_decodes_from_8_bits(backend, manual):
     tokens = np.random.default_rng(0).integers(32, size=(2, 12))
 

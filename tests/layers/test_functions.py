@@ -148,6 +148,7 @@ USUAL = ("lazy prefix", "blockwise"), ("grouped", "stock"), ("two key heads", "s
         for name in ("blockwise", "stock")
     ],
 )
+@pytest.mark.long(but=["grouped-stock"])
 def test_decoding_equals_the_whole_sequence(case, name):
     base, settings = DECODERS[case]
     assert_matches(*decoded_and_whole(base, name, **settings))

@@ -52,7 +52,7 @@ def assert_linear(backend, config):
 
 @only("blockwise")
 @pytest.mark.parametrize("name", HANDS_ON)
-@pytest.mark.long(but=["model, stack and block", "multi-query"])
+@pytest.mark.long(but=["blockwise-float32-model, sta"])
 def test_classes_that_hand_the_mask_on_match_stock_with_no_square_array(backend, name):
     config = model(**HANDS_ON[name])
     check(backend, config)

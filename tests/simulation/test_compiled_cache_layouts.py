@@ -83,7 +83,7 @@ def assert_is_read_in_place(compiled):
     assert (hlo.kernels(compiled), hlo.collectives(compiled)) == ({"triton": 2}, {})
 
 
-@pytest.mark.long(but=["key heads replicated-stated"])
+@pytest.mark.long(but=["pool with its key heads replicated-stated"])
 @pytest.mark.parametrize("kind", ["automatic", "stated", "explicit"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_cache_is_read_where_it_lies(layout, kind, log):

@@ -26,6 +26,7 @@ def test_a_row_of_a_table_is_no_square():
 
 
 @pytest.mark.parametrize("length", [2**17, 2**20])
+@pytest.mark.long(but=["131072"])
 def test_a_window_for_each_head_is_small_beside_the_inputs(length):
     def attend(query, key):
         mask = Mask(causal=True, mask_mod=lambda b, h, q, kv: q - kv < 256 * (h + 1))

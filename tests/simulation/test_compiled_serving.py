@@ -13,7 +13,7 @@ from scripts.profile_triton import machine_code
 from tests.support.programs import MIB
 
 
-@pytest.mark.long(but=["int8-h100", "mixed-h100"])
+@pytest.mark.long(but=["mixed-h100"])
 @pytest.mark.parametrize("chip", ["a100", "h100", "b200"])
 @pytest.mark.parametrize("cache", ["int8", "fp8", "mixed", "latent"])
 def test_a_step_copies_no_cache_and_reads_only_its_bytes(cache, chip):

@@ -37,7 +37,7 @@ def test_a_packed_layer_needs_little_more_than_the_unmasked_call():
 
 
 @pytest.mark.parametrize("length", [2**13, 2**15])
-@pytest.mark.long(but=["8192"])
+@pytest.mark.long
 def test_a_capped_packed_row_takes_under_50_kib_a_token(length):
     compiled = causal_program("h100", (1, length, 16, 128), logit_cap=50)
     assert hlo.kernels(compiled) == {"cudnn_attention_graph": 4, "triton": 3}

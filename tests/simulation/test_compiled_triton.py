@@ -76,6 +76,7 @@ def test_triton_spills_in_no_tile_loop_in_16_bits(chip, head_dim, case):
         assert not any(spills), program
 
 
+@pytest.mark.long
 def test_full_tiles_cost_little_more_than_the_bare_loop():
     case = counts.Case("h100", "bfloat16", 128)
     profiles = list(counts.of_the_kernel(case))

@@ -28,6 +28,7 @@ def bench(monkeypatch, folder, base, *flags, **changes):
     return status, {row["peer"]: row for row in rows}
 
 
+@pytest.mark.long
 def test_bench_checks_and_times_and_survives_a_lack_of_memory(monkeypatch, tmp_path):
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 TiB")

@@ -121,7 +121,7 @@ def test_each_step_of_a_ring_draws_anew(backend):
     assert_independent(keep[..., :64], keep[..., 64:])
 
 
-@pytest.mark.long(but=["triton-float32-h100"])
+@pytest.mark.long
 @with_dropout
 def test_layers_follow_pax_s_keys_and_stop_in_eval(backend):
     """Two calls get the same weights and input, so only dropout tells them apart."""
