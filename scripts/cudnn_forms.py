@@ -6,12 +6,13 @@ import itertools
 import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
 
-from praxis_cudnn_attn.attention import masks, selection
+from praxis_cudnn_attn.attention import backend_list, masks, selection
 from praxis_cudnn_attn.attention.api import dot_product_attention
 from praxis_cudnn_attn.attention.backends.cudnn import handler
 from praxis_cudnn_attn.attention.masks import Mask
@@ -174,7 +175,10 @@ SIZES = (
 def collect(chip: str, sizes: Sizes) -> dict[Form | GraphCall, Options]:
     """Returns each call that these sizes can lead to on `chip`, with options that lead to it."""
     calls: dict[Form | GraphCall, Options] = {}
-    with targets.simulated(chip, "compiled").in_force(), selection.recording():
+    # The fallback sends cuDNN nothing. Triton would be compiled for each call, and cannot launch a
+    # program for every tile of the largest biases here, which no memory could hold.
+    without_triton = mock.patch.object(backend_list, "NAMES", ("cudnn", "blockwise"))
+    with targets.simulated(chip, "compiled").in_force(), selection.recording(), without_triton:
         for options in OPTIONS:
             with contextlib.suppress(selection.BackendError):  # declined, so nothing is sent
                 new_calls = dict.fromkeys(_calls_in(_trace(sizes, options)), options)
