@@ -91,8 +91,17 @@ class Program:
         if has["examples"] and on_a_mesh and "shard_map" in has["examples"]:
             run = self._in_a_shard_map(run)
         elif has["examples"]:
-            run = jax.vmap(run)
+            run = jax.vmap(run, spmd_axis_name=self._named_axis() if on_a_mesh else None)
         return _with_gradients(run) if has["gradient"] == "of all" else run
+
+    def _named_axis(self):
+        """Returns the `vmap`'s mesh axis where the manual says to name it, and otherwise None.
+
+        `sharding=` describes one example, and an exported program cannot ask about the rest.
+        """
+        case = self.has["mesh"], self.has["examples"], self.has["run"]
+        must_be_named = case == ("automatic, stated", "vmap over a divided axis", "exported")
+        return "stage" if must_be_named else None
 
     def _attend(self, attention, arrays):
         if self.has["call"] == "decoding":

@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from praxis_cudnn_attn.attention.common.log import log_once
 from praxis_cudnn_attn.compat.private import Private
@@ -74,6 +75,14 @@ def _axes_taken_by_vmap() -> frozenset[str]:
     return names
 
 
+def a_vmap_names_its_axes() -> bool:
+    """Returns whether a `vmap` around this call has an `spmd_axis_name`, as Pax's pipeline has."""
+    if not _AXIS_NAMES.exists():
+        return False
+    axis_env = _AXIS_NAMES.get()()
+    return bool(axis_env.spmd_axis_names)
+
+
 def with_mapped_axes_free() -> contextlib.AbstractContextManager[None]:
     """Returns a context in which a `shard_map` may span the axes that a `vmap` has taken.
 
@@ -104,6 +113,27 @@ def explicit_sharding(array: Any) -> NamedSharding | None:
     if not sharding.mesh.explicit_axes:
         return None
     return sharding.update(spec=jax.P(*sharding.spec.partitions))  # without any `reduced` axes
+
+
+def nearest_named_sharding(sharding: Sharding, rank: int, mesh: Mesh) -> NamedSharding:
+    """Says which mesh axes divide each axis of an array that the compiler has sharded.
+
+    The compiler may split a mesh axis, as when it reshapes a projection into two heads on four
+    devices. No `PartitionSpec` can say that. Such a mesh axis is given whole to the last of the
+    array's axes that it divides.
+    """
+    slices = sharding.devices_indices_map((mesh.size,) * rank)
+    # For each axis of the array: how far into it one step along a mesh axis leads.
+    strides: list[dict[str, int]] = [{} for _ in range(rank)]
+    for position, name in enumerate(mesh.axis_names):
+        along_the_axis = np.moveaxis(mesh.devices, position, 0).reshape(mesh.shape[name], -1)[:, 0]
+        for array_axis in reversed(range(rank)):
+            starts = {slices[device][array_axis].start or 0 for device in along_the_axis}
+            if len(starts) > 1:
+                strides[array_axis][name] = min(starts - {0})
+                break
+    entries = [sorted(by_name, key=by_name.__getitem__, reverse=True) for by_name in strides]
+    return NamedSharding(mesh, jax.P(*(tuple(names) or None for names in entries)))
 
 
 def with_automatic_axes[T](

@@ -20,11 +20,12 @@ from jax.sharding import NamedSharding
 
 from praxis_cudnn_attn.attention.common import disk_cache
 from praxis_cudnn_attn.attention.common.log import log_once
+from praxis_cudnn_attn.attention.common.meshes import nearest_named_sharding
 from praxis_cudnn_attn.attention.functions.retrace import on_no_mesh
 from praxis_cudnn_attn.attention.parallel import cache_layout, per_device
 from praxis_cudnn_attn.attention.parallel.layout import Layout, divide_rows_or_heads
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
-from praxis_cudnn_attn.attention.parallel.vmap import Pass, fold_vmap_into_batch
+from praxis_cudnn_attn.attention.parallel.vmap import Pass, fold_vmap_into_batch, in_axes_of
 from praxis_cudnn_attn.attention.route import Route
 
 type Fingerprint = tuple[np.uint32, ...]
@@ -64,12 +65,15 @@ def partitioned_pass(route: Route, if_exported: Pass, levels: Levels = ()) -> Pa
             _, _, result_shardings, _ = partition(*arguments)
             return result_shardings
 
+        rule, factor_sizes = _propagation_rule(inputs, levels, fingerprint)
         # A new function for each call, since the rule depends on which arrays there are.
         function = custom_partitioning(on_one_device)
         function.def_partition(
             partition,
             infer_sharding_from_operands=infer_result_shardings,
-            sharding_rule=_propagation_rule(inputs, levels, fingerprint),
+            decode_shardings=False,  # JAX's decoding fails where the compiler splits a mesh axis
+            sharding_rule=rule,
+            **factor_sizes,
         )
         with_fingerprint = functools.partial(function, fingerprint=fingerprint)
         jaxpr, shapes = jax.make_jaxpr(with_fingerprint, return_shape=True)(inputs)
@@ -91,8 +95,7 @@ def partitioned_pass(route: Route, if_exported: Pass, levels: Levels = ()) -> Pa
 def _apply_vmaps(run: Pass, levels: Levels) -> Pass:
     """Wraps a pass in one `vmap` for each level."""
     for is_mapped in reversed(levels):
-        in_axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, is_mapped)
-        run = jax.vmap(run, (in_axes,))
+        run = jax.vmap(run, (in_axes_of(is_mapped),))
     return run
 
 
@@ -109,11 +112,12 @@ def _partition(
     """
     _warn_of_a_cache_miss()
     inputs, fingerprint = arguments
-    sharding = inputs.operands.query.sharding
-    if not isinstance(sharding, NamedSharding):
+    if mesh.empty:
+        sharding = inputs.operands.query.sharding
         raise ValueError(
             f"Attention on several devices needs a NamedSharding on its inputs, got {sharding}."
         )
+    inputs = jax.tree.map(functools.partial(_with_named_sharding, mesh), inputs)
 
     axes_by_level = _mesh_axes_of_vmaps(inputs, levels)
     vmap_axes = jax.tree.leaves(axes_by_level)
@@ -140,6 +144,11 @@ def _partition(
     fingerprint_shardings = tuple(NamedSharding(mesh, jax.P()) for _ in fingerprint)
     input_shardings = jax.tree.map(argument_sharding, in_specs, *levels)
     return mesh, on_each_device, result_shardings, (input_shardings, fingerprint_shardings)
+
+
+def _with_named_sharding(mesh: Any, array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    sharding = nearest_named_sharding(array.sharding, array.ndim, mesh)
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
 
 def _shapes_of_one_example(inputs: PassInputs, levels: Levels) -> Any:
@@ -176,27 +185,37 @@ def _mesh_axes_of_vmaps(inputs: Any, levels: Levels) -> list[Any]:
     return entries
 
 
-def _propagation_rule(inputs: PassInputs, levels: Levels, fingerprint: Fingerprint) -> str:
+def _propagation_rule(
+    inputs: PassInputs, levels: Levels, fingerprint: Fingerprint
+) -> tuple[str, dict[str, int]]:
     """Returns the einsum-like rule by which Shardy carries shardings from array to array.
 
-    Axes with the same letter and the same size get the same name, and so are sharded alike.
+    Axes with the same letter and the same size get the same name, and so are sharded alike. In a
+    backward pass, grouped query heads get two names: that of the key heads, and that of a place in
+    a group. The second result gives the size of a group, which no array shows.
     """
     example = _shapes_of_one_example(inputs, levels)
-    has_equal_heads = example.operands.query.shape[2] == example.operands.kv_heads
+    heads, kv_heads = example.operands.query.shape[2], example.operands.kv_heads
+    # A forward pass must not pass the queries' sharding on to the keys, which may be a cache.
+    is_grouped = 1 < kv_heads < heads and inputs.saved is not None
     is_mixed = example.operands.cache.serving.is_mixed
     vmap_names = [f"e{level}" for level in range(len(levels))]
     size_numbers: dict[Any, int] = {}  # a symbolic size, such as `2*b`, cannot be part of a name
 
+    def name_axis(letter: str, size: int) -> str:
+        if letter == "n" and size == kv_heads:
+            return name_axis("k", kv_heads)
+        if letter == "n" and size == heads and is_grouped:
+            return f"({name_axis('k', kv_heads)} group)"
+        number = size_numbers.setdefault(size, len(size_numbers))
+        return f"{letter}{number}"
+
     def name_axes(letters: str, shape: tuple[int, ...]) -> str:
         if is_mixed and "k" in letters:  # a divided mask must not divide such a cache's rows
             letters = letters.replace("b", "c")
-        if has_equal_heads:
-            letters = letters.replace("k", "n")
-        names = []
-        for letter, size in zip(letters, shape, strict=True):
-            number = size_numbers.setdefault(size, len(size_numbers))
-            names.append(f"{letter}{number}")
-        return " ".join(names)
+        return " ".join(
+            name_axis(letter, size) for letter, size in zip(letters, shape, strict=True)
+        )
 
     def with_vmap_axes(names: str, *is_mapped: bool) -> str:
         return " ".join([*itertools.compress(vmap_names, is_mapped), names])
@@ -205,7 +224,8 @@ def _propagation_rule(inputs: PassInputs, levels: Levels, fingerprint: Fingerpri
     arguments = jax.tree.leaves(jax.tree.map(with_vmap_axes, argument_names, *levels))
     arguments += ["" for _ in fingerprint]  # single numbers have no axes
     results = [" ".join([*vmap_names, names]) for names in jax.tree.leaves(result_names)]
-    return f"{', '.join(arguments)} -> {', '.join(results)}"
+    rule = f"{', '.join(arguments)} -> {', '.join(results)}"
+    return rule, {"group": heads // kv_heads} if is_grouped else {}
 
 
 def _fingerprint(route: Route, inputs: PassInputs, levels: Levels) -> Fingerprint:
@@ -242,8 +262,9 @@ def _warn_of_a_cache_miss() -> None:
             logging.WARNING,
             "JAX's compilation cache will miss this program at every start, since only the "
             "compiler knows how its attention lies on several devices. State it: `blnh` on a "
-            "layer, or `sharding=` on the function. If a step of decoding leaves a mesh axis out "
-            "of that, or divides the rows of a paged call, use `shard_map`.",
+            "layer, or `sharding=` on the function. If that leaves a mesh axis out, give a `vmap` "
+            "an `spmd_axis_name`. If a step of decoding leaves one out, or divides the rows of a "
+            "paged call, use `shard_map`.",
         )
 
 

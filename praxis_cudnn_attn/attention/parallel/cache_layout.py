@@ -10,7 +10,7 @@ from typing import Any
 
 from praxis_cudnn_attn.attention.common.log import log_once
 from praxis_cudnn_attn.attention.common.meshes import Axes, MeshAxes, explicit_sharding
-from praxis_cudnn_attn.attention.parallel.layout import Layout, dividing_axes
+from praxis_cudnn_attn.attention.parallel.layout import Layout, can_share_key_heads, dividing_axes
 from praxis_cudnn_attn.attention.types import Operands
 
 # For each of a cache's four axes, the mesh axes that divide it.
@@ -101,14 +101,12 @@ def _layout_around_cache(keys: Placement, queries: Layout, operands: Operands) -
 
 def _sharing_axes(queries: Layout, row_axes: Axes, key_head_axes: Axes, operands: Operands) -> Axes:
     """Returns the axes along which devices hold the same key heads, yet can divide the queries'."""
-    q_heads, kv_heads = operands.query.shape[2], operands.kv_heads
     sharing: Axes = ()
     for name in queries.heads:
         if name in row_axes + key_head_axes:
             continue
         shards = queries.size((*key_head_axes, *sharing, name))
-        in_whole_groups = shards % kv_heads == 0 or kv_heads % shards == 0
-        if q_heads % shards == 0 and in_whole_groups:
+        if can_share_key_heads(shards, operands):
             sharing += (name,)
     return sharing
 

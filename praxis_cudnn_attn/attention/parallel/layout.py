@@ -23,9 +23,11 @@ class Layout:
       batch: The axes that divide the rows.
       sequence: The axes that divide the queries and the keys of each row.
       heads: The axes that divide the query heads.
-      sharing: The last axes of `heads`, along which devices hold the same key heads of a cache.
+      sharing: The last axes of `heads`, along which devices hold the same key heads.
       mapped: The axes that divide the examples of a caller's `vmap`.
       unknown: The axes along which only the compiler knows how the arrays are sharded.
+      left_out: The automatic axes that a stated sharding does not name. They divide no example's
+        queries, but they may divide a cache, or the examples of a `vmap`.
     """
 
     mesh: Mesh | AbstractMesh
@@ -35,6 +37,7 @@ class Layout:
     sharing: Axes = ()
     mapped: Axes = ()
     unknown: Axes = ()
+    left_out: Axes = ()
 
     @classmethod
     def from_sharding(cls, sharding: NamedSharding) -> "Layout":
@@ -109,8 +112,9 @@ def divide_rows_or_heads(layout: Layout, wanted: Layout, operands: Operands) -> 
     """Adds each of `wanted`'s mesh axes to the batch or the heads of `layout`.
 
     An axis divides what it does in `wanted` if the sizes allow, and otherwise the other of the
-    two. The sequence is never divided, so a sequence axis is treated as an axis of the heads. Along
-    an axis that fits neither, the devices repeat the work, and the log says so.
+    two. The sequence is never divided, so a sequence axis is treated as an axis of the heads. An
+    axis that fits neither may still divide the query heads, with the key heads shared. Failing
+    that, the devices along it repeat the work, and the log says so.
     """
     batch, _, heads, _ = operands.query.shape
     # All devices can share a single key head, and then only the query heads are divided.
@@ -124,6 +128,8 @@ def divide_rows_or_heads(layout: Layout, wanted: Layout, operands: Operands) -> 
             layout = dataclasses.replace(layout, batch=batch_axes)
         elif fits_heads:
             layout = dataclasses.replace(layout, heads=head_axes)
+        elif can_share_key_heads(layout.size(head_axes), operands):
+            layout = dataclasses.replace(layout, heads=head_axes, sharing=(*layout.sharing, axis))
         else:
             log_once(
                 logging.WARNING,
@@ -132,3 +138,10 @@ def divide_rows_or_heads(layout: Layout, wanted: Layout, operands: Operands) -> 
                 "the sharding: `blnh` on a layer, or `sharding=` on the function.",
             )
     return layout
+
+
+def can_share_key_heads(shards: int, operands: Operands) -> bool:
+    """Whether each of so many shards of the query heads lies in one group, or is whole groups."""
+    q_heads, kv_heads = operands.query.shape[2], operands.kv_heads
+    in_whole_groups = shards % kv_heads == 0 or kv_heads % shards == 0
+    return q_heads % shards == 0 and in_whole_groups

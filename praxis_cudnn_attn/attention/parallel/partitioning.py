@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.common.log import log_once
@@ -21,7 +21,11 @@ from praxis_cudnn_attn.attention.parallel import by_compiler, per_device
 from praxis_cudnn_attn.attention.parallel.layout import Layout, divide_rows_or_heads
 from praxis_cudnn_attn.attention.parallel.per_device import Outcome, PassInputs
 from praxis_cudnn_attn.attention.parallel.sharding_plan import ShardingPlan
-from praxis_cudnn_attn.attention.parallel.vmap import fold_vmap_into_batch, shard_vmap_along
+from praxis_cudnn_attn.attention.parallel.vmap import (
+    fold_vmap_into_batch,
+    replace_under_vmap,
+    shard_vmap_along,
+)
 from praxis_cudnn_attn.attention.route import Route
 from praxis_cudnn_attn.attention.types import LogSumExp, Operands, Result
 
@@ -48,11 +52,34 @@ def run_pass(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome
         guessed = _guess_unknown_axes(route, known, inputs.operands)
         return _run_in_shard_map(route, guessed, inputs)
 
-    if layout is not None and not layout.unknown:
-        return _run_in_shard_map(route, layout, inputs)
+    if layout is None or layout.unknown:
+        return _run_as_the_compiler_says(route, layout, inputs)
 
+    run = functools.partial(_run_in_shard_map, route, layout)
+    if layout.left_out:
+        # A `shard_map` would gather any examples that lie along those axes.
+        return replace_under_vmap(run, functools.partial(_run_one_example, route, layout))(inputs)
+    return run(inputs)
+
+
+def _run_as_the_compiler_says(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome:
+    """Runs a pass that is divided once the compiler has worked out how its arrays lie."""
     if_exported = functools.partial(_run_exported, route, layout)
     return by_compiler.partitioned_pass(route, if_exported)(inputs)
+
+
+def _run_one_example(route: Route, layout: Layout, inputs: PassInputs) -> Outcome:
+    """Runs a pass under a `vmap`. Each example lies as stated, and the compiler places them."""
+    in_specs, _ = per_device.partition_specs(layout, inputs)
+    return _run_as_the_compiler_says(route, layout, _constrain(inputs, layout, in_specs))
+
+
+def _constrain[T](arrays: T, layout: Layout, specs: Any) -> T:
+    """Tells the compiler to shard each array by its `PartitionSpec`."""
+    mesh = _current_mesh(layout)
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    constrained: T = lax.with_sharding_constraint(arrays, shardings)
+    return constrained
 
 
 def _run_in_shard_map(route: Route, layout: Layout, inputs: PassInputs) -> Outcome:
@@ -82,10 +109,21 @@ def _guess_unknown_axes(route: Route, layout: Layout, operands: Operands) -> Lay
     return divide_rows_or_heads(layout, wanted, operands)
 
 
+def _guesses_beyond_the_stated(layout: Layout) -> bool:
+    """Whether a pass is divided, by a guess, along an axis that the caller's sharding leaves out.
+
+    That suits a cache that lies along such an axis, but the output must still lie as stated.
+    """
+    is_guessed = bool(MeshAxes.from_mesh(layout.mesh).manual)
+    return is_guessed and not set(layout.left_out).isdisjoint(layout.unknown)
+
+
 def _run_exported(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome:
     """Runs a pass in an exported program, which cannot ask the compiler about shardings."""
     if layout is not None and route.problem.has_cache:
         remedy = "Use `shard_map`"
+    elif layout is not None and layout.left_out:
+        remedy = "If a mesh axis divides the examples of a `vmap`, name it in `spmd_axis_name`"
     else:
         remedy = "Pass `sharding=`, or use `shard_map`"
     log_once(
@@ -115,6 +153,9 @@ def restore_result(plan: ShardingPlan, result: Result, batch: int, heads: int) -
     out, lse = result
     if plan.for_kernel != plan.incoming:
         out = _all_to_all(out, plan.incoming, back=True)
+    if _guesses_beyond_the_stated(plan.incoming):
+        specs = result.map(lambda array, letters: plan.incoming.spec(letters, array.shape))
+        out, lse = _constrain(result, plan.incoming, specs)
     return Result(out[:batch, :, :heads], LogSumExp(*(part[:batch, :heads] for part in lse)))
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from praxis_cudnn_attn.attention import masks
-from praxis_cudnn_attn.attention.common.meshes import Axes, MeshAxes
+from praxis_cudnn_attn.attention.common.meshes import Axes, MeshAxes, a_vmap_names_its_axes
 from praxis_cudnn_attn.attention.inputs import Inputs
 from praxis_cudnn_attn.attention.kernels import pad_to
 from praxis_cudnn_attn.attention.masks import Mask
@@ -59,14 +59,12 @@ class ShardingPlan:
         mesh = sharding.mesh
         axes = MeshAxes.from_mesh(mesh)
         layout = dataclasses.replace(
-            Layout.from_sharding(sharding),
-            mapped=_drop_single_device_axes(mesh, axes.mapped),
-            unknown=() if stated else _drop_single_device_axes(mesh, axes.automatic),
+            Layout.from_sharding(sharding), mapped=_drop_single_device_axes(mesh, axes.mapped)
         )
-        if problem.has_cache and not layout.sequence:
-            return cls._for_a_cache(layout, inputs, problem)
-        if layout.sequence:  # a pass that is left to the compiler never divides the sequence
-            layout = dataclasses.replace(layout, unknown=())
+        if not layout.sequence:  # a pass that is left to the compiler never divides the sequence
+            layout = _with_automatic_axes(layout, is_stated=stated is not None)
+            if problem.has_cache:
+                return cls._for_a_cache(layout, inputs, problem)
         _check_sequence_sharding(layout, problem)
 
         # Stock Praxis takes batches and heads that the mesh does not divide, so these are padded.
@@ -156,6 +154,17 @@ class ShardingPlan:
             return pad_to(array, sizes, fill=None)
 
         return operands.map(repeat_key_heads).map(pad), masks.map_arrays(mask, pad)
+
+
+def _with_automatic_axes(layout: Layout, *, is_stated: bool) -> Layout:
+    """Records in a layout the automatic axes about which the compiler may have to be asked."""
+    automatic = _drop_single_device_axes(layout.mesh, MeshAxes.from_mesh(layout.mesh).automatic)
+    if not is_stated:
+        return dataclasses.replace(layout, unknown=automatic)
+    if a_vmap_names_its_axes():  # JAX then divides its examples by itself
+        return layout
+    left_out = tuple(name for name in automatic if name not in layout.batch + layout.heads)
+    return dataclasses.replace(layout, left_out=left_out)
 
 
 def _check_sequence_sharding(layout: Layout, problem: Problem) -> None:

@@ -68,7 +68,7 @@ def shard_vmap_along(axes: Axes, devices: int, on_mesh: Pass) -> Pass:
 
     @wrapped.def_vmap
     def divide(count: int, is_mapped: list[Any], inputs: PassInputs) -> tuple[Outcome, Any]:
-        in_axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, tuple(is_mapped))
+        in_axes = in_axes_of(tuple(is_mapped))
         if count % devices:  # the mesh axes must belong to another `vmap`
             outcome = jax.vmap(on_mesh, in_axes)(inputs)
         else:
@@ -77,6 +77,23 @@ def shard_vmap_along(axes: Axes, devices: int, on_mesh: Pass) -> Pass:
         return outcome, jax.tree.map(lambda _: True, outcome)
 
     return wrapped
+
+
+def replace_under_vmap(run_pass: Pass, replacement: Pass) -> Pass:
+    """Wraps a pass, so that a `vmap` of it maps `replacement`, which gives the same outcome."""
+    wrapped = custom_vmap(run_pass)
+
+    @wrapped.def_vmap
+    def replace(count: int, is_mapped: list[Any], inputs: PassInputs) -> tuple[Outcome, Any]:
+        outcome = jax.vmap(replacement, in_axes_of(tuple(is_mapped)))(inputs)
+        return outcome, jax.tree.map(lambda _: True, outcome)
+
+    return wrapped
+
+
+def in_axes_of(is_mapped: Any) -> Any:
+    """Returns `jax.vmap`'s `in_axes` for a tree with True at each array that has the first axis."""
+    return jax.tree.map(lambda has_axis: 0 if has_axis else None, is_mapped)
 
 
 def _fold_inputs(

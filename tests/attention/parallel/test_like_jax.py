@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from praxis_cudnn_attn import DistanceBias, dot_product_attention
+from praxis_cudnn_attn.tools import hlo
 from tests.support import features, meshes
-from tests.support.backends import Backend
+from tests.support.backends import Backend, only
 from tests.support.combined import TOLERANCES
 from tests.support.parity import assert_matches, errors, noise
 from tests.support.placed import SPECS, Program
@@ -84,6 +85,51 @@ def test_an_exported_program_says_that_it_may_gather(log):
     has = {"mesh": "automatic", "sharded": "rows", "call": "causal", "run": "exported"}
     check(dict.fromkeys(features.ON_A_MESH) | has | {"backend": "blockwise"})
     assert any("exported program" in line and "Pass `sharding=`" in line for line in log())
+
+
+def test_examples_along_an_axis_that_the_stated_sharding_leaves_out(log):
+    grid = meshes.mesh(stage=2, model=2)
+    stated = NamedSharding(grid, P(None, None, "model"))
+    ours = functools.partial(dot_product_attention, backend="blockwise", sharding=stated)
+    examples = noise(0, 2, 1, 16, 4, 8)
+    placed = jax.device_put(examples, NamedSharding(grid, P("stage", None, None, "model")))
+
+    def gradient(attention):
+        return jax.jit(jax.vmap(jax.grad(lambda rows: (attention(rows, rows, rows) ** 2).sum())))
+
+    with jax.default_matmul_precision("highest"):
+        compiled = gradient(ours).lower(placed).compile()
+        assert_matches(compiled(placed), gradient(jax.nn.dot_product_attention)(examples))
+    assert not hlo.collectives(compiled)
+
+    jax.export.export(gradient(ours))(placed)
+    assert any("exported program" in line and "`spmd_axis_name`" in line for line in log())
+
+
+@pytest.mark.long(but=["cudnn"])
+@only("cudnn", "triton", "blockwise")
+def test_a_projection_that_is_reshaped_into_fewer_key_heads_than_devices(backend, log):
+    """The compiler then splits the mesh axis between the heads and the numbers of a head."""
+    grid = meshes.mesh(data=2, model=4)
+    projected = noise(0, 2, 16, 64), noise(1, 2, 16, 16), noise(2, 2, 16, 16)
+    placed = jax.device_put(projected, NamedSharding(grid, P("data", None, "model")))
+    ours = functools.partial(
+        dot_product_attention, backend=backend.name, attention_dtype=backend.dtype
+    )
+
+    def run(attention, arrays):
+        def attend(*arrays):
+            return attention(*(array.reshape(2, 16, -1, 8) for array in arrays), is_causal=True)
+
+        out, pull_back = jax.vjp(attend, *arrays)
+        return out, pull_back(jnp.sin(out))
+
+    with jax.default_matmul_precision("highest"):
+        got = jax.jit(functools.partial(run, ours))(placed)
+        wanted = run(jax.nn.dot_product_attention, projected)
+    for which, error in errors(got, wanted).items():
+        assert error <= TOLERANCES[jnp.dtype(backend.dtype).name], f"{which} is off by {error:.1e}"
+    assert not any("repeated" in line for line in log())
 
 
 @pytest.mark.parametrize("kind", ["slopes", "a function's weights"])
