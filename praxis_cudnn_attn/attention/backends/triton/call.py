@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -163,7 +162,7 @@ class Call:
         inputs = {field: value for field, value in inputs.items() if jax.tree.leaves(value)}
         arrays = jax.tree.leaves(list(inputs.values()))  # as a list, since JAX sorts a dict's keys
         target = self.problem.target
-        program = source("written").entry_program(name, inputs, len(result_types))
+        program = _entry_program(name, inputs, len(result_types))
 
         def run(*arrays: Array) -> list[Array]:
             return launch.launch(
@@ -396,18 +395,20 @@ class Call:
         return lax.reduce_precision(array, _TF32_EXPONENT_BITS, _TF32_MANTISSA_BITS)
 
 
-def source(name: str) -> Any:
-    """Imports one of this package's modules of Triton source, and returns it.
-
-    They are not imported at the top of a file, since Triton may not be installed.
-    """
-    launch.library()
-    return importlib.import_module(f"{__package__}.{name}")
-
-
 def triton_function(body: str) -> Any:
     """Returns the Triton function whose body `translate` wrote."""
-    return source("written").pairwise_function(body)
+    launch.library()  # Triton may not be installed, so `written` is imported only after this
+    from praxis_cudnn_attn.attention.backends.triton import written
+
+    return written.pairwise_function(body)
+
+
+def _entry_program(name: str, inputs: dict[str, Any], result_count: int) -> Any:
+    """Returns the Triton program that runs the pass of this name on these inputs."""
+    launch.library()
+    from praxis_cudnn_attn.attention.backends.triton import written
+
+    return written.entry_program(name, inputs, result_count)
 
 
 def _translation(function: Pairwise | None) -> Translation | None:

@@ -231,9 +231,7 @@ def test_offsets_past_32_bits():
     ]
     # The last eight heads start together, each with its last tile.
     program = (heads - 8) * length // 16 + 7
-    interpreter.interpret(
-        call.source("written").entry_program("forward", inputs, 3), [program], spec, buffers
-    )
+    interpreter.interpret(call._entry_program("forward", inputs, 3), [program], spec, buffers)
     wanted = jax.nn.softmax(small[0] @ small[1].T + small[3]) @ small[2]
     np.testing.assert_allclose(out[-16:, -1], wanted, atol=1e-5)
 

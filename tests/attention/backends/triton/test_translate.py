@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from praxis_cudnn_attn import compile_target
-from praxis_cudnn_attn.attention.backends.triton import call, launch, translate
+from praxis_cudnn_attn.attention.backends.triton import launch, translate
 from praxis_cudnn_attn.attention.tuning.file import Tiling
 from praxis_cudnn_attn.simulation import targets
 from praxis_cudnn_attn.tools import hlo
@@ -87,7 +87,10 @@ def in_triton(dtype, capability=(9, 0)):
     ]
     outputs = ", ".join(f"out{n}" for n in range(len(results)))
     parameters = f"xs, ys, {outputs}, spec: tl.constexpr"
-    program = call.source("written")._function(f"on_{dtype}", parameters, "\n".join(lines))
+    launch.library()
+    from praxis_cudnn_attn.attention.backends.triton import written
+
+    program = written._function(f"on_{dtype}", parameters, "\n".join(lines))
     types = [jax.ShapeDtypeStruct((COUNT,), aval.dtype) for aval in traced.out_avals]
     options = {"count": 1, "spec": 0, "tiling": Tiling(16, 16, 1, 1), "capability": capability}
     return jax.jit(lambda *inputs: launch.launch(program, inputs, types, **options))
