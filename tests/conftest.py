@@ -60,12 +60,23 @@ def pytest_ignore_collect(collection_path, config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """`long(but=[…])` does not apply to the variants that have one of these names in their ids."""
+    listed, matched = set(), set()
     for item in items:
         marker = item.get_closest_marker("long")
-        if marker and any(name in item.callspec.id for name in marker.kwargs.get("but", ())):
+        names = marker.kwargs.get("but", ()) if marker else ()
+        test = item.nodeid.partition("[")[0]
+        in_this_id = {(test, name) for name in names if name in item.callspec.id}
+        listed |= {(test, name) for name in names}
+        matched |= in_this_id
+        if in_this_id:
             item.own_markers.remove(marker)
+
+    # Otherwise a renamed variant would leave `make test` in silence.
+    has_every_variant = not config.getoption("gpu") and "[" not in " ".join(config.args)
+    if has_every_variant and listed != matched:
+        raise pytest.UsageError(f"`long(but=…)` names no variant in: {sorted(listed - matched)}")
 
 
 def pytest_collection_finish():
