@@ -34,7 +34,7 @@ from praxis_cudnn_attn.attention.types import (
 )
 
 
-class Launch(NamedTuple):
+class BranchName(NamedTuple):
     """The name of a branch in reports: its backend, and its label within that backend."""
 
     backend: str = ""
@@ -45,7 +45,7 @@ class Launch(NamedTuple):
 
 
 # How many times a pass runs each branch.
-type Launches = dict[Launch, Array | int]
+type Launches = dict[BranchName, Array | int]
 
 
 class Kernel(abc.ABC):
@@ -72,7 +72,7 @@ class Kernel(abc.ABC):
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         """Returns the gradients. Each has the shape and dtype of its operand."""
 
-    def launches(self, name: Launch) -> Launches:
+    def launches(self, name: BranchName) -> Launches:
         """Returns how often a pass takes each branch on this data, and runs no attention.
 
         `name` is that of the branch that built this kernel.
@@ -106,7 +106,7 @@ class MergeKeySets(Kernel):
         grads: Grads = jax.tree.map(jnp.add, first, second)
         return grads
 
-    def launches(self, name: Launch) -> Launches:
+    def launches(self, name: BranchName) -> Launches:
         first = self.first.launches(name)
         second = self.second.launches(name)
         return {launch: first.get(launch, 0) + second.get(launch, 0) for launch in first | second}
@@ -150,7 +150,7 @@ class Block(Kernel):
         zeros: Grads = jax.tree.map(jnp.zeros_like, operands.differentiable)
         return _paste(zeros, part, self._spans)
 
-    def launches(self, name: Launch) -> Launches:
+    def launches(self, name: BranchName) -> Launches:
         return self._inner.launches(name)
 
     def _cut(self, operands: Operands) -> Operands:
@@ -204,12 +204,12 @@ class Nothing(Kernel):
         grads: Grads = jax.tree.map(jnp.zeros_like, operands.differentiable)
         return grads
 
-    def launches(self, name: Launch) -> Launches:
+    def launches(self, name: BranchName) -> Launches:
         return {}
 
 
 @dataclasses.dataclass
-class PadToTiles(Kernel):
+class PadToSizes(Kernel):
     """Pads the operands with zeros to the sizes that `inner` needs, and crops its results.
 
     `inner` must hide the added keys.
@@ -286,14 +286,13 @@ class MeanIfEmpty(Kernel):
         return Result(self._fill_with_mean(out, lse.is_empty, operands.value), lse)
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        is_empty = saved.lse.peak == EMPTY_QUERY_LSE
-        fill = functools.partial(self._fill_with_mean, saved.out, is_empty)
+        fill = functools.partial(self._fill_with_mean, saved.out, saved.is_empty)
         _, pull_back = jax.vjp(fill, operands.value)
         (through_the_mean,) = pull_back(saved.d_out)
         grads = self.inner.backward(operands, saved)
         return grads._replace(value=grads.value + through_the_mean)
 
-    def launches(self, name: Launch) -> Launches:
+    def launches(self, name: BranchName) -> Launches:
         return self.inner.launches(name)
 
     @staticmethod

@@ -1,8 +1,8 @@
 """`AttentionPlan`, which takes one call from its arguments to its output, in two steps.
 
 `AttentionPlan.create` checks the arguments and chooses a backend, and `AttentionPlan.result` runs
-the call on it. The plain function and every layer go through both. In between, a layer looks at
-the choice, since it may leave the call to Praxis.
+the call on it. `run` is the same, for a caller that wants only the output. Between the two steps, a
+layer looks at the choice, since it may leave the call to Praxis.
 """
 
 import dataclasses
@@ -48,7 +48,7 @@ from praxis_cudnn_attn.attention.vjp import Additions
 class _Fill(enum.Enum):
     """What a query that sees nothing gives. If that is the mean of the values, also where from."""
 
-    ZERO = enum.auto()  # no filling: backends give 0 by themselves, or there is no such query
+    NONE = enum.auto()  # backends give 0 by themselves, or there is no such query
     CALLERS_VALUE = enum.auto()
     MEAN_BEFOREHAND = enum.auto()  # in plain JAX, from all the values
     MEAN_IN_THE_ROUTE = enum.auto()  # only in the branches whose data can hold such a query
@@ -240,8 +240,8 @@ class AttentionPlan:
         out = result.out[..., : self.inputs.value_size].astype(self.inputs.dtype)
         return Result(out, result.lse)
 
-    def backend_shares(self) -> dict[str, Array]:
-        """Returns the share of this call that each backend runs, on this data and over all devices.
+    def backend_fractions(self) -> dict[str, Array]:
+        """Returns the fraction of this call that each backend runs on this data, over all devices.
 
         It makes the same tests of the data as the call does, and runs no attention.
         """
@@ -249,7 +249,7 @@ class AttentionPlan:
             return {self.choice.backend: jnp.float32(1)}
         operands = jax.lax.stop_gradient(self._operands())
         pass_inputs = PassInputs(operands, self.mask, self.analysis)
-        return partitioning.backend_shares(self.choice.route, self.sharding_plan, pass_inputs)
+        return partitioning.backend_fractions(self.choice.route, self.sharding_plan, pass_inputs)
 
     def documents_a_row(self) -> Array:
         """Returns the mean number of documents in a row.
@@ -311,24 +311,24 @@ class AttentionPlan:
         # `check_and_normalise` leaves an extra logit in NumPy only if it is known to be finite.
         has_finite_extra_logit = isinstance(self.inputs.extra_logit, np.ndarray)
         if zero_fully_masked or has_finite_extra_logit or problem.kv_len == 0:
-            return _Fill.ZERO
+            return _Fill.NONE
         _, _, q_len, kv_len = self.inputs.shape
         if problem.formula.mask_function is None and masks.sees_itself(self.mask, q_len, kv_len):
-            return _Fill.ZERO
+            return _Fill.NONE
 
         if has_value:
             return _Fill.CALLERS_VALUE
-        if self._route_can_give_the_mean():
+        if self._leaves_the_mean_to_the_route():
             return _Fill.MEAN_IN_THE_ROUTE
         if route.is_fused and route.reads_cache_in_place:
             return _Fill.MEAN_AFTERWARDS
         return _Fill.MEAN_BEFOREHAND
 
-    def _route_can_give_the_mean(self) -> bool:
+    def _leaves_the_mean_to_the_route(self) -> bool:
         """Returns whether leaving the mean to the route is both exact and cheaper."""
         route = self.choice.route
         # A route does not see the extra logit, which decides whether a query needs the mean.
-        if self.inputs.extra_logit is not None or not route.can_skip_the_mean:
+        if self.inputs.extra_logit is not None or not route.suits_giving_the_mean:
             return False
         # A route gets the values after any cast, and one to float16 may overflow.
         is_cast_to_float16 = route.problem.dtype == jnp.float16 and self.inputs.dtype != jnp.float16

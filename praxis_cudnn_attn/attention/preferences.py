@@ -10,15 +10,14 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import blockwise
 from praxis_cudnn_attn.attention.backends.base import Backend, Branch
 from praxis_cudnn_attn.attention.backends.cudnn import backend as cudnn
+from praxis_cudnn_attn.attention.target import BLACKWELL, HOPPER
 from praxis_cudnn_attn.attention.types import Problem, Refusal
 
 # Against FlashAttention-2, cuDNN has been timed at 1.7 to 2.3 times the speed on an H100, but at
 # 0.8 on an A100 and 0.9 on an RTX PRO 6000: https://github.com/huggingface/transformers/pull/48163
-_HOPPER_AND_BLACKWELL = (9, 10)  # major compute capabilities
 
 # On Blackwell, NVIDIA's open kernel took 7 times as long with 3% of its grid in use, and each spare
 # slot adds a row's programs to that grid: https://github.com/NVIDIA/cudnn-frontend/issues/618
-_BLACKWELL = 10
 _TOKENS_A_LONG_DOCUMENT = 1024
 _FEWEST_LONG_DOCUMENTS = 2
 _MOST_LONG_DOCUMENTS = 8
@@ -109,7 +108,7 @@ def _why_triton_does_better(branch: Branch, problem: Problem, is_measured: bool)
     if takes_whole_rows and parts - {"causal", "window"} == {"q_padding", "kv_lengths"}:
         return "with lengths for the queries too, it takes more memory than JAX's own call"
     is_capped_or_packed = problem.formula.logit_cap or branch.label == cudnn.PACKED
-    if is_capped_or_packed and problem.target.capability[0] not in _HOPPER_AND_BLACKWELL:
+    if is_capped_or_packed and problem.target.capability[0] not in (HOPPER, BLACKWELL):
         return (
             "published timings favour it only on Hopper and Blackwell, so elsewhere a cap or "
             "packed rows go to triton"
@@ -123,7 +122,7 @@ def slots_a_row(problem: Problem, *, has_triton: bool, is_measured: bool) -> int
     On Blackwell it wants so few that rows of many short documents go to Triton. The arguments are
     as for `objection`.
     """
-    if problem.target.capability[0] != _BLACKWELL or is_measured or not has_triton:
+    if problem.target.capability[0] != BLACKWELL or is_measured or not has_triton:
         return None
     long_documents = problem.q_len // _TOKENS_A_LONG_DOCUMENT
     return min(max(long_documents, _FEWEST_LONG_DOCUMENTS), _MOST_LONG_DOCUMENTS)

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from praxis_cudnn_attn.attention import backends, masks
 from praxis_cudnn_attn.attention.backends.base import Backend, Branch, Share
-from praxis_cudnn_attn.attention.kernels import Kernel, Launch, Launches, MeanIfEmpty, Nothing
+from praxis_cudnn_attn.attention.kernels import BranchName, Kernel, Launches, MeanIfEmpty, Nothing
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.masks.analysis import Analysis, analyse
 from praxis_cudnn_attn.attention.tuning import Tuned
@@ -60,11 +60,11 @@ class Route:
         return self.problem.cache_dtypes is not None
 
     @property
-    def can_skip_the_mean(self) -> bool:
+    def suits_giving_the_mean(self) -> bool:
         """Whether `gives_the_mean` is possible, and would cost some batches nothing."""
         if self.problem.on_ring:  # a device then holds only some of the values
             return False
-        return any(branch.is_gapless for branch in self.branches)
+        return any(branch.has_no_empty_query for branch in self.branches)
 
     def with_problem(self, problem: Problem) -> "Route":
         """Returns a route with the same branches, for a similar problem."""
@@ -80,7 +80,7 @@ class Route:
         idle = Branch(self.first_backend.name, kernel=lambda _: Nothing(), fits=_hides_everything)
         return dataclasses.replace(self, branches=(idle, *self.branches))
 
-    def share(self, mask: Mask, operands: Operands, analysis: Analysis | None = None) -> Share:
+    def make_share(self, mask: Mask, operands: Operands, analysis: Analysis | None = None) -> Share:
         """Collects all that a branch needs to test the data and to build its kernel.
 
         The mask is analysed here, once for all the branches, unless `analysis` is given.
@@ -105,7 +105,7 @@ class Route:
         A branch's test gives a traced boolean, or a Python one if its answer is known already. The
         program leaves out a branch that is known not to fit, and all after one that is known to.
         """
-        share = self.share(mask, operands, analysis)
+        share = self.make_share(mask, operands, analysis)
         cases = []
         for branch in self.branches:
             fits = True if branch.fits is None else branch.fits(share)
@@ -113,9 +113,9 @@ class Route:
                 continue
             build = functools.partial(branch.kernel, share)
             kernel = build() if branch.is_built_early else _BuiltLate(build)
-            if self.gives_the_mean and not branch.is_gapless:
+            if self.gives_the_mean and not branch.has_no_empty_query:
                 kernel = MeanIfEmpty(kernel)
-            cases.append(_Case(Launch(branch.backend, branch.label), fits, kernel))
+            cases.append(_Case(BranchName(branch.backend, branch.label), fits, kernel))
             if fits is True:
                 return _Switch(cases)
         raise AssertionError(f"The last of {self.branches} should fit any data.")
@@ -124,7 +124,7 @@ class Route:
 class _Case(NamedTuple):
     """A branch that is in the program: its name, whether it fits the data, and its kernel."""
 
-    name: Launch
+    name: BranchName
     fits: Array | bool
     kernel: Kernel
 
@@ -146,7 +146,7 @@ class _Switch(Kernel):
         passes = [functools.partial(case.kernel.backward, operands, saved) for case in self.cases]
         return passes[0]() if len(passes) == 1 else lax.switch(self._index(), passes)
 
-    def launches(self, name: Launch) -> Launches:
+    def launches(self, name: BranchName) -> Launches:
         total: Launches = {}
         for index, case in enumerate(self.cases):
             is_taken = self._index() == index
@@ -175,7 +175,7 @@ class _BuiltLate(Kernel):
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         return self.build().backward(operands, saved)
 
-    def launches(self, name: Launch) -> Launches:
+    def launches(self, name: BranchName) -> Launches:
         return self.build().launches(name)
 
 

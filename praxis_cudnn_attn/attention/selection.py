@@ -239,7 +239,8 @@ def _route_from(backend: Backend, asked: Problem, tuned: Tuned) -> tuple[Route |
         kept.append(fallback)
     route = Route(problem, tuple(kept), tuned)
 
-    # Is it right on this device? This runs the kernels, so it comes after every other question.
+    # Is it right on this device? This runs its kernels, so it is the last question.
+    # `_find_fallback` has checked the fallback already.
     if backend.is_fused:
         fault = self_check.refusal(route)
         if fault is not None:

@@ -13,6 +13,10 @@ import jax
 from praxis_cudnn_attn.compat.changes import CUDNN
 from praxis_cudnn_attn.compat.private import LOAD_ERRORS, Private
 
+# Major compute capabilities.
+HOPPER = 9
+BLACKWELL = 10
+
 _CUDNN_VERSION = Private(CUDNN, "check_cudnn_version")
 
 # A JAX context is part of jit's cache key, so a function is traced anew for each target.

@@ -218,7 +218,7 @@ class Result(NamedTuple):
 
     def for_backward(self, d_out: Outputs) -> "Saved":
         """Returns what a backward pass starts from, given the gradient of the output."""
-        sees_a_key = ~jnp.isneginf(self.lse.peak)
+        sees_a_key = ~self.lse.is_empty
         return Saved(self.out, self.lse.keep_where(sees_a_key, EMPTY_QUERY_LSE), d_out)
 
 
@@ -228,6 +228,11 @@ class Saved(NamedTuple):
     out: Outputs
     lse: LogSumExp  # EMPTY_QUERY_LSE for a query that sees nothing
     d_out: Outputs
+
+    @property
+    def is_empty(self) -> Bool[Array, "B N T"]:
+        """True for each query that sees nothing. `lse.is_empty` no longer shows those here."""
+        return self.lse.peak == EMPTY_QUERY_LSE
 
     def map(self, function: ByAxes) -> "Saved":
         """Replaces each array by `function(array, its axis letters)`."""
@@ -301,7 +306,10 @@ def check_finite(name: str, number: float | None) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """All that is known about a call when it is traced. Sizes are those of one device's share.
+    """All that is known about a call when it is traced.
+
+    It describes the whole call, until `ShardingPlan.on_one_device` divides its sizes. That leaves
+    the shapes in `mask` as they were.
 
     Attributes:
       target: The device that the call is to run on.

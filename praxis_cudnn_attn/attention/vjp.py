@@ -117,6 +117,20 @@ def _with_dropout_seeds(inputs: PassInputs, dropout_key: Array, formula: Formula
     return inputs._replace(operands=inputs.operands._replace(seeds=seeds))
 
 
+# `_run_pass` runs either pass on every device. Only a second derivative would differentiate it.
+_once_differentiable: Any = jax.custom_jvp(partitioning.run_pass, nondiff_argnums=(0, 1))
+# Under `jax_remat3`, JAX takes a `custom_jvp` inside a custom VJP only if it was traced before.
+_run_pass: Any = jax.jit(_once_differentiable, static_argnums=(0, 1))
+
+
+@_once_differentiable.defjvp
+def _refuse_a_second_derivative(route: Route, *_: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"Fused attention ({route.first_backend}) has no second derivative. "
+        "Use backend='stock' for one."
+    )
+
+
 @usual_promotion()
 def _forward(
     route: Route, layout: Layout | None, inputs: PassInputs, additions: Additions
@@ -158,6 +172,7 @@ def _backward(
     else:
         saved = Saved(result.out, lse, d_out)
 
+    # With `saved` set, this is the backward pass.
     grads: Grads = _run_pass(route, layout, inputs._replace(saved=saved))
     if formula.returns_lse:
         through_lse = _lse_grads(route, layout, inputs, result.lse, cotangent.lse.rest)
@@ -263,20 +278,6 @@ def _lse_grads(
     grads: Grads = _run_pass(route, layout, inputs._replace(operands=zero_values, saved=saved))
     grads = jax.tree.map(lambda grad: (grad * largest).astype(grad.dtype), grads)
     return grads._replace(value=zero_values.value)  # the log-sum-exp does not depend on the values
-
-
-# `_run_pass` runs either pass on every device. Only a second derivative would differentiate it.
-_once_differentiable: Any = jax.custom_jvp(partitioning.run_pass, nondiff_argnums=(0, 1))
-# Under `jax_remat3`, JAX takes a `custom_jvp` inside a custom VJP only if it was traced before.
-_run_pass: Any = jax.jit(_once_differentiable, static_argnums=(0, 1))
-
-
-@_once_differentiable.defjvp
-def _refuse_a_second_derivative(route: Route, *_: Any) -> NoReturn:
-    raise NotImplementedError(
-        f"Fused attention ({route.first_backend}) has no second derivative. "
-        "Use backend='stock' for one."
-    )
 
 
 def _refuse_forward_mode(*_: Any) -> NoReturn:

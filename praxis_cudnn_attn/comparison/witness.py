@@ -117,7 +117,7 @@ class Witness:
         if not plan.choice.is_fused:
             return result
         listener = functools.partial(self._note_backends, plan.choice)
-        return result._replace(out=attach_report(result.out, listener, plan.backend_shares()))
+        return result._replace(out=attach_report(result.out, listener, plan.backend_fractions()))
 
     def verdict(self, failures: list[str], reference: str) -> Checked:
         """Ends the check, and logs and returns what ran.

@@ -191,7 +191,7 @@ class FusedAttention(_OptionFields, LayerMixin):
         """Adds summaries of which kernel this batch ran on, since that depends on its data."""
         if self.is_initializing() or not self.is_mutable_collection(base_layer.SUMMARIES):
             return
-        for backend, share in plan.backend_shares().items():
+        for backend, share in plan.backend_fractions().items():
             self.add_summary(f"{SHARE_SUMMARY}{backend}", share)
         if plan.choice.is_fused:
             self.add_summary(DOCUMENTS_SUMMARY, plan.documents_a_row)
@@ -216,7 +216,7 @@ class FusedAttention(_OptionFields, LayerMixin):
         is_stock_field = any(hasattr(cls, name) for cls in stock_classes)
         return getattr(self, name) if is_stock_field else default
 
-    def _overridden(self, *also_replaced: str, method: str = "") -> Iterator[Refusal]:
+    def _overrides_need_stock(self, *also_replaced: str, method: str = "") -> Iterator[Refusal]:
         """Yields a refusal for each override in a subclass that a fused kernel would skip.
 
         Args:
@@ -262,10 +262,12 @@ class FusedEinsumAttention(FusedAttention):
         """Draws the key that Praxis's dropout would use, or returns None if there is no dropout."""
         return replay.record(self.atten_dropout, "next_prng_key") if plan.has_dropout else None
 
-    def _custom_steps(self, *also_replaced: str, method: str = "") -> Iterator[Refusal]:
+    def _customisations_need_stock(
+        self, *also_replaced: str, method: str = ""
+    ) -> Iterator[Refusal]:
         """Yields a refusal for each custom einsum, dropout or override that a kernel would skip.
 
-        The arguments are those of `_overridden`.
+        The arguments are those of `_overrides_need_stock`.
         """
         for name in ("qk_einsum_tpl", "pv_einsum_tpl"):
             einsum = pax_fiddle.get_callable(getattr(self, name))
@@ -286,4 +288,4 @@ class FusedEinsumAttention(FusedAttention):
                 "use the default dropout_tpl",
                 changes_maths=True,
             )
-        yield from self._overridden(*also_replaced, method=method)
+        yield from self._overrides_need_stock(*also_replaced, method=method)

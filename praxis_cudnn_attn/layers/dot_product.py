@@ -1,7 +1,8 @@
 """The fused `DotProductAttention`, and the fused versions of Praxis's subclasses of it.
 
 `CudnnDotProductAttention._dot_atten` serves them all. A subclass overrides small methods, such as
-`_window`, to say how its stock class differs.
+`_window`, to say how its stock class differs. `__call__` and `_plan` are in `base.py`, and come
+through `FusedSteps`, which adds decoding.
 """
 
 import dataclasses
@@ -64,6 +65,7 @@ class CudnnDotProductAttention(FusedSteps, attentions.DotProductAttention):
         if bias is not None and scale != 1:  # Praxis scales the logits after it has added the bias.
             bias = bias * scale
 
+        # Praxis's method may run below too. It reuses these results, so that an override runs once.
         replay = Replay()
         sharded_query = replay.record(self, "_shard_blnh", query)
         sharded_key = replay.record(self, "_shard_blnh", key)
@@ -103,7 +105,8 @@ class CudnnDotProductAttention(FusedSteps, attentions.DotProductAttention):
             summary_mask = masks.limit_to_window(layer_mask.mask, window) if window else atten_mask
             self._add_stock_summaries(summary_mask, query, key)
             return encoded, UnavailableProbabilities()
-        if not query.shape[2:] == key.shape[2:] == value.shape[2:]:
+        has_stock_shapes = query.shape[2:] == key.shape[2:] == value.shape[2:]
+        if not has_stock_shapes:
             # Praxis takes neither fewer key heads nor values of another size. The probabilities do
             # not depend on the values, so the keys can stand in for them.
             key = jnp.repeat(key, query.shape[2] // key.shape[2], axis=2)
@@ -170,7 +173,7 @@ class CudnnDotProductAttention(FusedSteps, attentions.DotProductAttention):
             yield Refusal(
                 "summaries at verbosity 4 read all the logits", "set summary_verbosity to 3 or less"
             )
-        yield from self._custom_steps()
+        yield from self._customisations_need_stock()
 
 
 class CudnnDotProductAttentionWithLPB(

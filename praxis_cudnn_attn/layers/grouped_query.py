@@ -61,7 +61,7 @@ class CudnnGroupedQueryAttention(FusedAttention, grouped_query_attention.Grouped
                 scale=self.dim_per_head**-0.5 / self.atten_temp,
                 dropout_rate=0.0 if self.do_eval else self.atten_dropout_prob,
                 placement=self._placement(annotations.btnh),
-                needs_stock=self._overridden(),
+                needs_stock=self._overrides_need_stock(),
             )
 
         def stock_mask() -> Any:
@@ -117,7 +117,7 @@ def _attend_in_step(
 
     The probabilities are then None, since Praxis's `extend_step` drops them.
     """
-    needs_stock = list(layer._overridden())
+    needs_stock = list(layer._overrides_need_stock())
     if layer.atten_dropout_prob > 0 and not layer.do_eval:
         needs_stock.append(Refusal("the step has dropout", "decode with do_eval=True"))
     annotations = layer.activation_split_dims_mapping

@@ -188,7 +188,7 @@ class CudnnMultiQueryDotProductAttention(
                 "chunked_attn_num_seq_split hides later chunks, whatever the mask says",
                 "set it to 1, which for a causal model with no extra logit gives the same result",
             )
-        yield from self._custom_steps()
+        yield from self._customisations_need_stock()
 
 
 class CudnnMultiQueryDotProductAttentionLPB(

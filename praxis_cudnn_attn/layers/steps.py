@@ -179,7 +179,9 @@ class FusedSteps(FusedEinsumAttention):
     @nn.nowrap
     def _step_needs_stock(self) -> Iterator[Refusal]:
         """Yields each reason why a step must run Praxis's own attention."""
-        yield from self._custom_steps("_dot_atten_one_step_from_qkv", method="_dot_atten_one_step")
+        yield from self._customisations_need_stock(
+            "_dot_atten_one_step_from_qkv", method="_dot_atten_one_step"
+        )
 
 
 def _cache_parts(layer: Any, name: str) -> list[Array]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from praxis_cudnn_attn.attention.kernels import Launch
+from praxis_cudnn_attn.attention.kernels import BranchName
 from praxis_cudnn_attn.attention.kv_cache import Cache
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.masks.analysis import analyse
@@ -56,8 +56,8 @@ def _count_on_device(route: Route, mask: Mask) -> tuple[Any, Any, Any]:
     operands = _zero_operands(route.problem)
     analysis = analyse(mask, operands.extent)
     if route.is_fused:
-        launches = route.prepare(mask, operands, analysis).launches(Launch())
-        share = route.share(mask, operands, analysis)
+        launches = route.prepare(mask, operands, analysis).launches(BranchName())
+        share = route.make_share(mask, operands, analysis)
         # Of a backend's kernels, only one that takes any data has tiles that are known.
         last = route.branches[-1]
         computed_logits = {last.backend: last.kernel(share).visited_logits(operands)}

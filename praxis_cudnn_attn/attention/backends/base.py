@@ -74,7 +74,7 @@ class Branch:
       most_documents: How many documents it takes for each row, on average. None for any number.
       refusal: Why it must be left out, although its backend takes the problem.
       is_built_early: Whether `kernel` runs before the switch, and not inside the branch.
-      is_gapless: Whether it fits only data in which every query sees a key.
+      has_no_empty_query: Whether it fits only data in which every query sees a key.
     """
 
     backend: str
@@ -86,7 +86,7 @@ class Branch:
     most_documents: int | None = dataclasses.field(default=None, compare=False, repr=False)
     refusal: Refusal | None = dataclasses.field(default=None, compare=False, repr=False)
     is_built_early: bool = dataclasses.field(default=False, repr=False)
-    is_gapless: bool = dataclasses.field(default=False, repr=False)
+    has_no_empty_query: bool = dataclasses.field(default=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.backend} {self.label}".rstrip()

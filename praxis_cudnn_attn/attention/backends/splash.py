@@ -22,7 +22,7 @@ from praxis_cudnn_attn.attention.kernels import (
     Kernel,
     MergeKeySets,
     OutsideVarianceChecks,
-    PadToTiles,
+    PadToSizes,
     on_zeroed_keys,
     pad_to,
     per_query,
@@ -148,7 +148,7 @@ def _aligned_call(problem: Problem, mask: Mask, operands: Operands) -> Kernel:
 
     build_from_ids = functools.partial(_SplashCall, problem, mask.causal, mask.window)
     call = OutsideVarianceChecks(build_from_ids, ids)
-    padded_call = PadToTiles(call, padded_q_len, padded_kv_len, operands.query.shape[3])
+    padded_call = PadToSizes(call, padded_q_len, padded_kv_len, operands.query.shape[3])
     if masks.sees_itself(mask, q_len, kv_len):
         return padded_call
     return _ZeroEmptyQueries(padded_call)

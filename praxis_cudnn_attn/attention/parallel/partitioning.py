@@ -136,36 +136,37 @@ def _run_exported(route: Route, layout: Layout | None, inputs: PassInputs) -> Ou
     return _run_in_shard_map(route, layout, inputs)
 
 
-def arrange_inputs(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
+def arrange_inputs(sharding_plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
     """Returns the inputs with the sizes and the layout in which the plan's kernel takes them.
 
     This and `restore_result` lie outside the custom VJP, so JAX differentiates them by itself.
     """
-    inputs = _grow_inputs(plan, inputs)
-    if plan.for_kernel == plan.incoming:
+    inputs = _grow_inputs(sharding_plan, inputs)
+    if sharding_plan.for_kernel == sharding_plan.incoming:
         return inputs
-    operands = inputs.operands.map_rows(lambda rows: _all_to_all(rows, plan.incoming))
+    operands = inputs.operands.map_rows(lambda rows: _all_to_all(rows, sharding_plan.incoming))
     return inputs._replace(operands=operands)
 
 
-def restore_result(plan: ShardingPlan, result: Result, batch: int, heads: int) -> Result:
+def restore_result(sharding_plan: ShardingPlan, result: Result, batch: int, heads: int) -> Result:
     """Undoes `arrange_inputs` for a result. `batch` and `heads` are the call's original sizes."""
+    incoming = sharding_plan.incoming
+    if _guesses_beyond_the_stated(incoming):
+        specs = result.map(lambda array, letters: incoming.spec(letters, array.shape))
+        result = _constrain(result, incoming, specs)
     out, lse = result
-    if plan.for_kernel != plan.incoming:
-        out = _all_to_all(out, plan.incoming, back=True)
-    if _guesses_beyond_the_stated(plan.incoming):
-        specs = result.map(lambda array, letters: plan.incoming.spec(letters, array.shape))
-        out, lse = _constrain(result, plan.incoming, specs)
+    if sharding_plan.for_kernel != incoming:
+        out = _all_to_all(out, incoming, back=True)
     return Result(out[:batch, :, :heads], LogSumExp(*(part[:batch, :heads] for part in lse)))
 
 
-def _grow_inputs(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
+def _grow_inputs(sharding_plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
     """Grows the inputs to sizes that the mesh divides, and drops an analysis that no longer fits.
 
     On a ring, it also rewrites the mask so that each step can cut out its own keys.
     """
-    operands, mask = plan.grow_to_fit(inputs.operands, inputs.mask)
-    if plan.for_kernel.sequence:
+    operands, mask = sharding_plan.grow_to_fit(inputs.operands, inputs.mask)
+    if sharding_plan.for_kernel.sequence:
         mask = masks.with_key_ids(masks.lengths_as_padding(mask, operands.lengths[1]))
         return PassInputs(operands, mask)
     old_shapes = jax.tree.map(jnp.shape, masks.arrays(inputs.mask))
@@ -175,20 +176,22 @@ def _grow_inputs(plan: ShardingPlan, inputs: PassInputs) -> PassInputs:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def backend_shares(route: Route, plan: ShardingPlan | None, inputs: PassInputs) -> dict[str, Array]:
+def backend_fractions(
+    route: Route, sharding_plan: ShardingPlan | None, inputs: PassInputs
+) -> dict[str, Array]:
     """Returns each backend's fraction of the kernels that a pass would launch on this data.
 
     Each device asks its kernel which branch it would take, and the answers are averaged. With no
-    plan, the whole call counts as one device's.
+    sharding plan, the whole call counts as one device's.
     """
-    if plan is None:
-        return per_device.backend_shares(route, (), inputs)
-    layout = plan.for_kernel
-    inputs = _grow_inputs(plan, inputs)
+    if sharding_plan is None:
+        return per_device.backend_fractions(route, (), inputs)
+    layout = sharding_plan.for_kernel
+    inputs = _grow_inputs(sharding_plan, inputs)
 
     def on_device(inputs: PassInputs) -> dict[str, Array]:
         axes = layout.batch + layout.sequence + layout.heads
-        return lax.pmean(per_device.backend_shares(route, layout.sequence, inputs), axes)
+        return lax.pmean(per_device.backend_fractions(route, layout.sequence, inputs), axes)
 
     in_specs, _ = per_device.partition_specs(layout, inputs)
     return _wrap_in_shard_map(on_device, layout, in_specs, PartitionSpec())(inputs)

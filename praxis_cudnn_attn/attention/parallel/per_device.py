@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.common.meshes import without_varying_marks
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
-from praxis_cudnn_attn.attention.kernels import Kernel, Launch
+from praxis_cudnn_attn.attention.kernels import BranchName, Kernel
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.masks.analysis import Analysis
 from praxis_cudnn_attn.attention.parallel import ring
@@ -151,12 +151,12 @@ def partition_specs(layout: Layout, inputs: PassInputs) -> tuple[Any, Any]:
     return describe_arrays(inputs, layout.spec)
 
 
-def backend_shares(
+def backend_fractions(
     route: Route, ring_axes: tuple[str, ...], inputs: PassInputs
 ) -> dict[str, Array]:
     """Returns each backend's fraction of the kernels that a pass would launch on this device."""
     with _settings_of(route.problem):
-        launches = _build_kernel(route, ring_axes, inputs).launches(Launch())
+        launches = _build_kernel(route, ring_axes, inputs).launches(BranchName())
     counts: dict[str, Array] = {}
     for (backend, _), count in launches.items():
         counts[backend] = counts.get(backend, 0) + jnp.asarray(count, jnp.float32)

@@ -16,8 +16,8 @@ from jax import Array, lax
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.kernels import (
     Block,
+    BranchName,
     Kernel,
-    Launch,
     Launches,
     MergeKeySets,
     Prepare,
@@ -102,7 +102,7 @@ class Ring(Kernel):
         total = pass_on_key_grads(total)
         return jax.tree.map(lambda grad, array: grad.astype(array.dtype), total, differentiable)
 
-    def launches(self, name: Launch) -> Launches:
+    def launches(self, name: BranchName) -> Launches:
         def launches_at(hop: Hop) -> Launches:
             keys = self.example.key, self.example.value
             kernel, _ = self._prepare_step(self.example, keys, hop)
@@ -216,7 +216,7 @@ class Zigzag(Kernel):
         grads = self._ring.backward(operands.map(self._to_zigzag), saved.map(self._to_zigzag))
         return grads.map(self._from_zigzag)
 
-    def launches(self, name: Launch) -> Launches:
+    def launches(self, name: BranchName) -> Launches:
         return self._ring.launches(name)
 
     def _to_zigzag(self, array: Array, letters: str) -> Array:

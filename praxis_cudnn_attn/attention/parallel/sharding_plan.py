@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.common.meshes import Axes, MeshAxes, a_vmap_names_its_axes
 from praxis_cudnn_attn.attention.inputs import Inputs
-from praxis_cudnn_attn.attention.kernels import pad_to
+from praxis_cudnn_attn.attention.kernels import pad_to, round_up
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.parallel import cache_layout, ring
 from praxis_cudnn_attn.attention.parallel.layout import Layout
@@ -68,11 +68,11 @@ class ShardingPlan:
         _check_sequence_sharding(layout, problem)
 
         # Stock Praxis takes batches and heads that the mesh does not divide, so these are padded.
-        batch = problem.batch + -problem.batch % layout.size(layout.batch)
+        batch = round_up(problem.batch, layout.size(layout.batch))
         heads, kv_heads = problem.heads, problem.kv_heads
         head_shards = layout.size(layout.heads)
         if heads % head_shards:
-            heads += -heads % head_shards
+            heads = round_up(heads, head_shards)
             kv_heads = heads
 
         can_trade_for_heads = heads % (head_shards * layout.size(layout.sequence)) == 0

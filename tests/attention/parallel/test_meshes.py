@@ -246,7 +246,7 @@ def test_the_busiest_device_of_a_causal_ring_does_little_more_than_the_mean(back
 
     def counting(mask, operands):
         return Counting(
-            triton.kernel(route.share(mask, operands)).visited_logits(operands)["forward"]
+            triton.kernel(route.make_share(mask, operands)).visited_logits(operands)["forward"]
         )
 
     def on_each_device(kind):

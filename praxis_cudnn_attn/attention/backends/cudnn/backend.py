@@ -17,6 +17,7 @@ from praxis_cudnn_attn.attention.backends.cudnn import (
     workspace,
 )
 from praxis_cudnn_attn.attention.masks import Mask
+from praxis_cudnn_attn.attention.target import BLACKWELL, HOPPER
 from praxis_cudnn_attn.attention.types import Problem, Refusal
 from praxis_cudnn_attn.compat.private import LOAD_ERRORS
 
@@ -27,8 +28,6 @@ AFTER_A_CACHE = "after a cache"
 
 # The major number of each generation's compute capability.
 _AMPERE = 8
-_HOPPER = 9
-_BLACKWELL = 10
 
 # Versions of cuDNN, as 91002 for 9.10.2.
 _OLDEST_VERSION = 91002  # cuDNN's own frontend refuses attention on 9.10.0 and 9.10.1
@@ -49,8 +48,8 @@ class Cudnn(base.Backend):
         if generation < _AMPERE:
             yield base.wrong_device(problem, "an NVIDIA GPU, Ampere or newer")
             return
-        yield from base.head_limit(problem, 256 if generation == _HOPPER else 128)
-        if generation == _BLACKWELL and workspace.is_deterministic():
+        yield from base.head_limit(problem, 256 if generation == HOPPER else 128)
+        if generation == BLACKWELL and workspace.is_deterministic():
             yield from _limits_of_determinism_on_blackwell(problem)
 
         library_refusal = _library_refusal(problem)
@@ -103,7 +102,7 @@ def _rows_branch(problem: Problem) -> Branch:
         fits=rows.fits,
         words=_with_caveats(problem, _describe_mask(problem, layout)),
         most_documents=1,
-        is_gapless=not rows.has_padding(mask),
+        has_no_empty_query=not rows.has_padding(mask),
     )
 
 
@@ -130,7 +129,10 @@ def _branches_for_a_dense_mask(problem: Problem) -> Iterator[Branch]:
     # An array may leave queries or keys out, and zeroing their results takes extra passes. Most
     # batches leave none out, so they get a branch without those passes.
     yield dataclasses.replace(
-        packed_branch, kernel=packed.gapless_kernel, fits=packed.gapless_fits, is_gapless=True
+        packed_branch,
+        kernel=packed.gapless_kernel,
+        fits=packed.gapless_fits,
+        has_no_empty_query=True,
     )
     yield packed_branch
 

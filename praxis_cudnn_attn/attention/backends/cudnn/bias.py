@@ -14,7 +14,7 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends.base import Share
 from praxis_cudnn_attn.attention.backends.cudnn.public_call import PublicCall
 from praxis_cudnn_attn.attention.backends.cudnn.rows import aligned_sizes
-from praxis_cudnn_attn.attention.kernels import Kernel, PadToTiles, ZeroUnused, sum_like
+from praxis_cudnn_attn.attention.kernels import Kernel, PadToSizes, ZeroUnused, sum_like
 from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Result, Saved
 
 type _Allowed = Bool[Array, "#B #N T S"]  # True where a query sees a key
@@ -51,7 +51,7 @@ def kernel(share: Share) -> Kernel:
     # The array is causal already, but the flag lets cuDNN skip the tiles above the diagonal.
     causal = mask.causal and mask.prefix is None and mask.q_offset is None
     call = _BiasedCall(share.problem, causal, allowed)
-    padded_call = PadToTiles(call, padded_q_len, padded_kv_len, padded_head_dim)
+    padded_call = PadToSizes(call, padded_q_len, padded_kv_len, padded_head_dim)
 
     sees_a_key = allowed[..., :q_len, :kv_len].any(axis=-1)
     return ZeroUnused(padded_call, sees_a_key)

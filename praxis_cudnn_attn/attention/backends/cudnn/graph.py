@@ -16,6 +16,9 @@ means the same in any process. The emulator evaluates the same text. Its keys ar
     constants       Numbers that the steps use, by name.
     deterministic   In the backward pass: whether to use cuDNN's deterministic algorithm.
     tokens          In the backward pass of the layout "packed": see `Graph.tokens`.
+
+The handler supplies the constant `minus_infinity`, which JSON cannot hold. It takes a graph with a
+tensor named `d_out` for a backward pass.
 """
 
 import dataclasses
@@ -72,6 +75,11 @@ class Graph:
         return self.layout.startswith("packed")
 
     @property
+    def has_lse_by_token(self) -> bool:
+        """Whether the log-sum-exp is packed like the queries, as on Hopper and Blackwell."""
+        return self.layout == "packed"
+
+    @property
     def has_lengths(self) -> bool:
         """Whether cuDNN is told how many queries and keys each sequence has."""
         return self.layout != "whole rows"
@@ -96,7 +104,7 @@ class Graph:
         if self.is_packed:
             table["q_offsets"] = offsets
             table["kv_offsets"] = offsets
-        if self.layout == "packed":
+        if self.has_lse_by_token:
             table["lse_offsets"] = offsets
         return table
 
@@ -115,7 +123,7 @@ class Graph:
 
         if backward:
             description["deterministic"] = self.deterministic
-            if self.layout == "packed":
+            if self.has_lse_by_token:
                 description["tokens"] = self.tokens
         return json.dumps(description, separators=(",", ":"))
 
@@ -169,7 +177,7 @@ class Graph:
     def _lse_shape(self) -> Json:
         """Describes the log-sum-exp: `[B,T,N]` in the layout "packed", else `[sequences,N,T]`."""
         shape: Json = {"type": "FLOAT", "dim": [self.sequences, self.heads, self.q_len, 1]}
-        if self.layout == "packed":
+        if self.has_lse_by_token:
             # Each token's heads must lie together. If each head's tokens did, the frontend would
             # make the workspace too small, and give no error.
             shape["stride"] = [self.heads * self.q_len, 1, self.heads, 1]

@@ -112,6 +112,7 @@ class GraphCall:
         """
         workspace_bytes = workspace.bytes_for_graph(self._graph, backward=backward)
         workspace_type = ShapeDtypeStruct((workspace_bytes,), "uint8")
+        # `handler.refusal` registered this name with XLA when the route was chosen.
         call = jax.ffi.ffi_call(handler.TARGET, [*result_types, workspace_type])
 
         graph_json = self._graph.as_json(backward=backward)

@@ -58,7 +58,10 @@ class UnavailableError(RuntimeError):
 
 
 def refusal(target: Target) -> Refusal | None:
-    """Returns why the handler cannot be used on this target, or None if it can."""
+    """Returns why the handler cannot be used on this target, or None if it can.
+
+    On a real GPU, asking also builds the handler and registers it with XLA.
+    """
     if (target.cudnn_version or 0) < _OLDEST_CUDNN:
         return base.not_installed("a cap needs cuDNN 9.16 or newer", "install that")
     return why_unavailable(target)
@@ -106,9 +109,10 @@ def _refusal_to_load() -> Refusal | None:
 
 @functools.cache
 def load_cudnn_handler() -> None:
-    """Lets this process run a program from `jax.export` that calls cuDNN with a cap or packed rows.
+    """Builds and loads the handler that runs cuDNN with a cap or packed rows, and registers it.
 
-    A process that traces such attention itself does not need to call this.
+    Call it before running such a program from `jax.export`. A process that traces the attention
+    itself does not need to.
     """
     jax.devices()  # loads the CUDA plugin, and with it JAX's own copy of cuDNN
     library = open_library(_CUDNN)

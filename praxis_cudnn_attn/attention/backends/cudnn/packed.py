@@ -23,8 +23,9 @@ from praxis_cudnn_attn.attention.backends.base import Share
 from praxis_cudnn_attn.attention.backends.cudnn import graph_call, handler, rows, workspace
 from praxis_cudnn_attn.attention.backends.cudnn.graph import Graph, SequenceLayout
 from praxis_cudnn_attn.attention.backends.cudnn.graph_call import GraphCall, Sizes
-from praxis_cudnn_attn.attention.kernels import Kernel, PadToTiles, ZeroUnused, pad_to
+from praxis_cudnn_attn.attention.kernels import Kernel, PadToSizes, ZeroUnused, pad_to
 from praxis_cudnn_attn.attention.masks.documents import Documents, Spans, in_all_rows, over_rows
+from praxis_cudnn_attn.attention.target import BLACKWELL, HOPPER
 from praxis_cudnn_attn.attention.types import (
     EMPTY_QUERY_LSE,
     Grads,
@@ -55,7 +56,6 @@ _FEWEST_SLOTS_PER_ROW = 16
 _MOST_SLOTS_PER_ROW = 512
 
 # On any other generation, cuDNN wants a whole row's statistics and workspace for each slot.
-_HOPPER_AND_BLACKWELL = 9, 10
 
 # The most bytes of workspace that the default slots may add. It matters only where each slot takes
 # a whole row's: on those other generations, and in the deterministic backward pass.
@@ -178,12 +178,12 @@ def _aligned_call(share: Share, causal: bool) -> Kernel:
     graph = _packed_graph(share.problem, sizes, causal=causal, slot_count=slot_count)
     query_slots, key_slots = _assign_slots(documents, slot_count)
     call = _PackedCall(graph, query_slots, key_slots)
-    return PadToTiles(call, graph.q_len, graph.kv_len, graph.head_dim)
+    return PadToSizes(call, graph.q_len, graph.kv_len, graph.head_dim)
 
 
 def _layout(problem: Problem) -> SequenceLayout:
     """Returns the packed layout that cuDNN wants on this chip."""
-    if problem.target.capability[0] in _HOPPER_AND_BLACKWELL:
+    if problem.target.capability[0] in (HOPPER, BLACKWELL):
         return "packed"
     return "packed, with statistics by slot"
 
@@ -201,7 +201,11 @@ def _packed_graph(problem: Problem, sizes: Sizes, *, causal: bool, slot_count: i
 
 @dataclasses.dataclass
 class _Slots:
-    """Where the queries, or the keys, of each slot's document lie. A spare slot has length 0."""
+    """Where the queries, or the keys, of each slot's document lie. A spare slot has length 0.
+
+    Hopper and Blackwell need only `length` and `first_tokens`. `owner` and the other methods serve
+    the layout with statistics by slot.
+    """
 
     row: Int32[Array, " slots"]
     start: Int32[Array, " slots"]  # within that row
@@ -293,7 +297,7 @@ class _PackedCall(Kernel):
 
     def forward(self, operands: Operands) -> Result:
         graph = self._graph
-        if graph.layout == "packed":
+        if graph.has_lse_by_token:
             lse_shape = (graph.rows, graph.q_len, graph.heads)
             out, lse = self._call.forward(operands, lse_shape)
             return Result(out, LogSumExp.from_total(lse.swapaxes(1, 2)))
@@ -304,7 +308,7 @@ class _PackedCall(Kernel):
         return Result(out, slots.lse_by_row(lse))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        if self._graph.layout == "packed":
+        if self._graph.has_lse_by_token:
             lse = saved.lse.total.swapaxes(1, 2)
         else:
             slots = self._query_slots.with_row_length(self._graph.q_len)

@@ -16,7 +16,6 @@ from praxis_cudnn_attn.attention.backends import base
 from praxis_cudnn_attn.attention.kernels import Kernel, per_query
 from praxis_cudnn_attn.attention.target import Target
 from praxis_cudnn_attn.attention.types import (
-    EMPTY_QUERY_LSE,
     Grads,
     LogSumExp,
     Operands,
@@ -66,7 +65,7 @@ class PublicCall(Kernel):
     def backward(self, operands: Operands, saved: Saved) -> Grads:
         out, pullback = jax.vjp(self._attend, *_differentiable_arrays(operands))
         if not shares_statistics(self.problem.target):
-            sees_nothing = per_query(saved.lse.peak == EMPTY_QUERY_LSE)
+            sees_nothing = per_query(saved.is_empty)
             d_out = jnp.where(sees_nothing, 0, saved.d_out)
             return Grads(*pullback(d_out))
 

@@ -18,7 +18,7 @@ from praxis_cudnn_attn.attention.kernels import (
     Block,
     Kernel,
     MergeKeySets,
-    PadToTiles,
+    PadToSizes,
     ZeroUnused,
     on_zeroed_keys,
     round_up,
@@ -197,7 +197,7 @@ def _aligned_call(
         call = _CappedCall(problem, causal, lengths)
     else:
         call = PublicCall(problem, causal, problem.left_window, lengths)
-    return PadToTiles(call, *aligned_sizes(*operands.lengths, operands.query.shape[3]))
+    return PadToSizes(call, *aligned_sizes(*operands.lengths, operands.query.shape[3]))
 
 
 @dataclasses.dataclass

@@ -9,11 +9,10 @@ import re
 
 from praxis_cudnn_attn.attention.backends.cudnn.graph import Graph
 from praxis_cudnn_attn.attention.kernels import round_up
+from praxis_cudnn_attn.attention.target import BLACKWELL, HOPPER
 
 # The major number of each generation's compute capability.
 _AMPERE = 8
-_HOPPER = 9
-_BLACKWELL = 10
 
 _TILE = 128  # queries or keys
 _LARGEST_MARGIN = 2**26  # bytes
@@ -30,7 +29,7 @@ def is_deterministic() -> bool:
 
 def is_quadratic(capability: tuple[int, int]) -> bool:
     """Whether the backward pass's workspace holds a T×S array even without a bias."""
-    return is_deterministic() and capability[0] != _BLACKWELL
+    return is_deterministic() and capability[0] != BLACKWELL
 
 
 def bytes_for_each_sequence(
@@ -52,7 +51,7 @@ def bytes_for_each_sequence(
     statistics = 4 * q_len  # one float32 number for each query
     bytes_per_head = query_gradient + statistics
 
-    if capability[0] not in (_HOPPER, _BLACKWELL):  # Ampere's engine keeps a copy of its own
+    if capability[0] not in (HOPPER, BLACKWELL):  # Ampere's engine keeps a copy of its own
         bytes_per_head += query_gradient
     if kv_heads != heads:  # the keys' and values' gradients, before each group is summed
         bytes_per_head += 4 * kv_len * head_dim
@@ -67,7 +66,7 @@ def bytes_for_graph(graph: Graph, *, backward: bool) -> int:
     If that is too little, the handler refuses to run.
     """
     needed = 2**17 + 1024 * graph.sequences  # descriptors for each multiprocessor and each sequence
-    if backward and graph.layout == "packed":
+    if backward and graph.has_lse_by_token:
         needed += _backward_bytes_by_token(graph)
     elif backward:
         needed += _backward_bytes_by_sequence(graph)
@@ -80,7 +79,7 @@ def _backward_bytes_by_sequence(graph: Graph) -> int:
     # Blackwell leaves calls with few keys under many queries to Ampere's engine. Its rule is not
     # known, so that engine is assumed for all but square calls of more than one tile.
     is_large_square = graph.q_len == graph.kv_len and graph.q_len > _TILE
-    if capability[0] == _BLACKWELL and not is_large_square:
+    if capability[0] == BLACKWELL and not is_large_square:
         capability = (_AMPERE, 0)
 
     return graph.sequences * bytes_for_each_sequence(

@@ -31,6 +31,7 @@ from praxis_cudnn_attn.attention.kernels import (
 from praxis_cudnn_attn.attention.kv_cache import Tokens
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.masks.analysis import Analysis
+from praxis_cudnn_attn.attention.target import BLACKWELL, HOPPER
 from praxis_cudnn_attn.attention.tuning.file import Tiling, Tilings
 from praxis_cudnn_attn.attention.types import (
     Grads,
@@ -47,7 +48,6 @@ from praxis_cudnn_attn.compat.private import LOAD_ERRORS
 _OLDEST_FOR_BLACKWELL = Version("3.7")
 # From this version on, Triton's own choice of PTX is too new for CUDA 12 on every chip.
 _WRITES_NEWER_PTX = Version("3.9")
-_HOPPER = 9
 
 _LARGEST_HEAD = 256
 # A latent cache's head may be larger, since it is loaded in two parts.
@@ -125,11 +125,11 @@ def _installation_refusals(capability: tuple[int, int]) -> Iterator[Refusal]:
         return
 
     version = Version(importlib.import_module("triton").__version__)
-    if capability[0] == 10 and version < _OLDEST_FOR_BLACKWELL:
+    if capability[0] == BLACKWELL and version < _OLDEST_FOR_BLACKWELL:
         reason = f"Triton {version} has a race on Blackwell"
         yield base.not_installed(reason, f"install Triton {_OLDEST_FOR_BLACKWELL} or newer")
 
-    needs_options = capability[0] >= 10 or version >= _WRITES_NEWER_PTX
+    needs_options = capability[0] >= BLACKWELL or version >= _WRITES_NEWER_PTX
     if needs_options and not launch.takes_compiler_options():
         reason = f"with this jax-triton, Triton {version} may write a PTX that JAX cannot read"
         yield base.not_installed(reason, "install jax-triton 0.4.1")
@@ -256,7 +256,7 @@ class TritonKernel(Kernel):
         # A square tile has the fewest diagonals to sum for each logit. But it would spill registers
         # on other chips, or beside the atomics of a large table.
         is_small_table = not site.fixed_indices and _table_size(term) <= _SMALL_TABLE
-        if is_small_table and self.problem.target.capability[0] == _HOPPER:
+        if is_small_table and self.problem.target.capability[0] == HOPPER:
             return tiling._replace(step=tiling.own)
         return tiling
 
