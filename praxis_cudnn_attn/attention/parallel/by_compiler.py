@@ -16,7 +16,7 @@ from jax.custom_batching import custom_vmap
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend import core
 from jax.interpreters import mlir
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from praxis_cudnn_attn.attention.common import disk_cache
 from praxis_cudnn_attn.attention.common.log import log_once
@@ -59,7 +59,7 @@ def partitioned_pass(route: Route, if_exported: Pass, levels: Levels = ()) -> Pa
     @custom_vmap
     def run(inputs: PassInputs) -> Outcome:
         fingerprint = _fingerprint(route, inputs, levels)
-        partition = functools.partial(_partition, route, levels)
+        partition = functools.partial(_partition, route, levels, jax.sharding.get_abstract_mesh())
 
         def infer_result_shardings(*arguments: Any) -> Any:
             _, _, result_shardings, _ = partition(*arguments)
@@ -100,24 +100,29 @@ def _apply_vmaps(run: Pass, levels: Levels) -> Pass:
 
 
 def _partition(
-    route: Route, levels: Levels, mesh: Any, arguments: tuple[PassInputs, Fingerprint], _: Any
+    route: Route,
+    levels: Levels,
+    traced_mesh: AbstractMesh,
+    mesh: Mesh,
+    arguments: tuple[PassInputs, Fingerprint],
+    _: Any,
 ) -> Any:
     """Tells the compiler how each array must be sharded, and what each device then runs.
 
     This is `custom_partitioning`'s callback. In the place of each array, `arguments` holds its
-    shape and the sharding that the compiler has found for it.
+    shape and the sharding that the compiler has found for it. `mesh` is empty if none of the
+    program's arrays was placed on one, and `traced_mesh` is the one that was then in force.
 
     Returns:
       The mesh, the function for each device, the results' shardings and the arguments' shardings.
     """
     _warn_of_a_cache_miss()
-    inputs, fingerprint = arguments
+    as_compiled, fingerprint = arguments
     if mesh.empty:
-        sharding = inputs.operands.query.sharding
-        raise ValueError(
-            f"Attention on several devices needs a NamedSharding on its inputs, got {sharding}."
-        )
-    inputs = jax.tree.map(functools.partial(_with_named_sharding, mesh), inputs)
+        mesh = _with_devices(traced_mesh, as_compiled)
+    inputs = jax.tree.map(functools.partial(_with_named_sharding, mesh), as_compiled)
+    if route.problem.has_cache:
+        _warn_of_a_split_axis(as_compiled.operands, inputs.operands)
 
     axes_by_level = _mesh_axes_of_vmaps(inputs, levels)
     vmap_axes = jax.tree.leaves(axes_by_level)
@@ -146,9 +151,39 @@ def _partition(
     return mesh, on_each_device, result_shardings, (input_shardings, fingerprint_shardings)
 
 
-def _with_named_sharding(mesh: Any, array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    sharding = nearest_named_sharding(array.sharding, array.ndim, mesh)
+def _with_devices(traced_mesh: AbstractMesh, inputs: Any) -> Mesh:
+    """Returns the mesh with the program's devices, which any array's sharding lists in order."""
+    array = next(array for array in jax.tree.leaves(inputs) if array.sharding is not None)
+    if traced_mesh.empty:
+        raise ValueError(
+            "Attention on several devices needs a NamedSharding on its inputs, got "
+            f"{array.sharding}."
+        )
+    devices = list(array.sharding.devices_indices_map((traced_mesh.size,) * array.ndim))
+    return Mesh(np.array(devices).reshape(traced_mesh.axis_sizes), traced_mesh.axis_names)
+
+
+def _with_named_sharding(mesh: Mesh, array: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """Returns the compiler's description of an array, with a sharding that names mesh axes."""
+    if array.sharding is None:  # GSPMD, the older partitioner, has not reached this array yet
+        sharding = NamedSharding(mesh, jax.P(*[None] * array.ndim))
+    else:
+        sharding = nearest_named_sharding(array.sharding, array.ndim, mesh)
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+
+def _warn_of_a_split_axis(as_compiled: Any, named: Any) -> None:
+    """Warns if no `PartitionSpec` says how a cache lies, so that it cannot be read there."""
+    for array, nearest in ((as_compiled.key, named.key), (as_compiled.value, named.value)):
+        if array is None or array.sharding is None:
+            continue
+        shape = (nearest.sharding.mesh.size,) * array.ndim  # any mesh axes divide this one
+        if array.sharding.devices_indices_map(shape) != nearest.sharding.devices_indices_map(shape):
+            log_once(
+                logging.WARNING,
+                "Each step moves the cache, since a reshape has split a mesh axis between two of "
+                "its axes. Store the cache in the shape in which attention reads it.",
+            )
 
 
 def _shapes_of_one_example(inputs: PassInputs, levels: Levels) -> Any:
@@ -167,19 +202,21 @@ def _shapes_of_one_example(inputs: PassInputs, levels: Levels) -> Any:
 def _mesh_axes_of_vmaps(inputs: Any, levels: Levels) -> list[Any]:
     """Returns, for each `vmap`, the entry of a `PartitionSpec` that shards its examples.
 
-    The keys decide if the `vmap` maps them. Otherwise the queries do, unless they use a mesh axis
-    that already divides the keys.
+    The keys decide if the `vmap` maps them. Otherwise the first array that it maps does, unless
+    that one uses a mesh axis that already divides the keys.
     """
     key_entries = list(inputs.operands.key.sharding.spec)
-    query_entries = list(inputs.operands.query.sharding.spec)
     key_axes = set(jax.tree.leaves(key_entries))
+    # Each array's entries. Those of the `vmap`s come first, and are removed level by level.
+    remaining = [list(array.sharding.spec) for array in jax.tree.leaves(inputs)]
     entries = []
     for is_mapped in levels:
-        query_entry = query_entries.pop(0) if is_mapped.operands.query else None
+        of_mapped_arrays = itertools.compress(remaining, jax.tree.leaves(is_mapped))
+        first_entry, *_ = [array_entries.pop(0) for array_entries in of_mapped_arrays]
         if is_mapped.operands.key:
             entries.append(key_entries.pop(0))
-        elif key_axes.isdisjoint(jax.tree.leaves(query_entry)):
-            entries.append(query_entry)
+        elif key_axes.isdisjoint(jax.tree.leaves(first_entry)):
+            entries.append(first_entry)
         else:
             entries.append(None)
     return entries

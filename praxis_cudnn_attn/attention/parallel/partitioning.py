@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.common.log import log_once
@@ -56,8 +56,9 @@ def run_pass(route: Route, layout: Layout | None, inputs: PassInputs) -> Outcome
         return _run_as_the_compiler_says(route, layout, inputs)
 
     run = functools.partial(_run_in_shard_map, route, layout)
-    if layout.left_out:
-        # A `shard_map` would gather any examples that lie along those axes.
+    # A `shard_map` would gather any examples that lie along an axis which is left out. The compiler
+    # can be asked about those only in a program that has devices, which an abstract mesh may not.
+    if layout.left_out and isinstance(layout.mesh, Mesh):
         return replace_under_vmap(run, functools.partial(_run_one_example, route, layout))(inputs)
     return run(inputs)
 

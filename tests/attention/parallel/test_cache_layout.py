@@ -87,7 +87,7 @@ def test_values_that_lie_apart_from_their_keys_are_moved_aloud(step, axis_types,
     assert any("moves the cache's values" in line for line in log())
 
 
-def test_a_cache_for_which_the_compiler_splits_a_mesh_axis_is_gathered_aloud(step, log):
+def test_a_cache_for_which_the_compiler_splits_a_mesh_axis_is_moved_aloud(step, log):
     query, key, value = step[0], step[1][:, :, :2], step[2][:, :, :2]
 
     def from_flat_cache(query, *cache):
@@ -96,4 +96,4 @@ def test_a_cache_for_which_the_compiler_splits_a_mesh_axis_is_gathered_aloud(ste
     flat = [array.reshape(2, 256, 16) for array in (key, value)]
     out, _ = run(mesh_of(AUTOMATIC), from_flat_cache, [query, *flat], [ROWS_AND_HEADS] * 3)
     assert_matches(out, jax.nn.dot_product_attention(query, key, value))
-    assert any("gathers the cache along mesh axis 'model'" in line for line in log())
+    assert any("a reshape has split a mesh axis" in line for line in log())

@@ -106,6 +106,42 @@ def test_examples_along_an_axis_that_the_stated_sharding_leaves_out(log):
     assert any("exported program" in line and "`spmd_axis_name`" in line for line in log())
 
 
+@pytest.mark.parametrize("is_stated", [False, True], ids=["unstated", "stated"])
+def test_arrays_that_nobody_has_placed_on_the_mesh_in_force(is_stated):
+    grid = meshes.mesh(stage=2, model=2)
+    stated = NamedSharding(grid, P(None, None, "model")) if is_stated else None
+    ours = functools.partial(dot_product_attention, backend="blockwise", sharding=stated)
+    examples = [np.asarray(noise(seed, 2, 1, 16, 4, 8)) for seed in range(3)]
+    with jax.set_mesh(grid):
+        got = jax.jit(jax.vmap(ours))(*examples)
+    assert_matches(got, jax.vmap(jax.nn.dot_product_attention)(*examples))
+
+
+def test_a_vmap_with_a_stated_sharding_is_exported_for_a_mesh_with_no_devices():
+    grid = meshes.mesh(stage=2, model=2)
+    stated = NamedSharding(grid.abstract_mesh, P(None, None, "model"))
+    ours = functools.partial(dot_product_attention, backend="blockwise", sharding=stated)
+    rows = noise(0, 2, 1, 16, 4, 8)
+    shape = jax.ShapeDtypeStruct(rows.shape, rows.dtype, sharding=stated.update(spec=P()))
+    exported = jax.export.export(jax.jit(jax.vmap(ours)), platforms=["cpu"])(shape, shape, shape)
+    placed = jax.device_put(rows, NamedSharding(grid, P()))
+    wanted = jax.vmap(jax.nn.dot_product_attention)(rows, rows, rows)
+    assert_matches(exported.call(placed, placed, placed), wanted)
+
+
+def test_examples_that_differ_only_in_their_bias_stay_where_they_lie():
+    rows, biases = noise(0, 1, 16, 4, 8), noise(1, 2, 1, 4, 16, 16)
+    placed = jax.device_put(biases, NamedSharding(meshes.mesh(stage=2), P("stage")))
+
+    def for_each_bias(attention):
+        return jax.jit(jax.vmap(lambda bias: attention(rows, rows, rows, bias)))
+
+    ours = functools.partial(dot_product_attention, backend="blockwise")
+    compiled = for_each_bias(ours).lower(placed).compile()
+    assert_matches(compiled(placed), for_each_bias(jax.nn.dot_product_attention)(biases))
+    assert not hlo.collectives(compiled)
+
+
 @pytest.mark.long(but=["cudnn"])
 @only("cudnn", "triton", "blockwise")
 def test_a_projection_that_is_reshaped_into_fewer_key_heads_than_devices(backend, log):
