@@ -163,6 +163,14 @@ def test_the_gain_agrees_with_the_arithmetic_for_gpt_3(capsys):
     assert length < stock["seq_len"] < fused["seq_len"]
 
 
+@pytest.mark.long
+def test_stock_s_longest_row_is_not_guessed_from_rows_too_short_to_show_its_logits(capsys):
+    flags = "--fdl_config=configs.gpt3.Gpt3Small", "--fdl.NUM_LAYERS=1"
+    _, report = explain(capsys, *flags, "--fdl.MAX_SEQ_LEN=128")
+    assert report["room"]["stock"] is None
+    assert report["room"]["fused"]["seq_len"] > report["seq_len"] == 128
+
+
 def test_the_backends_are_printed_before_anything_is_compiled(capsys, monkeypatch):
     def stop(*_):
         raise KeyboardInterrupt

@@ -70,6 +70,12 @@ def test_a_sound_model_passes_on_data_in_which_all_keys_are_equal():
     assert not main(["verify", "--exp=tests.support.experiments.EqualKeys", "--backend=blockwise"])
 
 
+@pytest.mark.long
+def test_the_last_line_says_so_if_every_layer_stayed_on_stock(capsys):
+    assert main(["verify", "--exp=tests.support.experiments.WithoutMixin", "--batches=1"]) == 0
+    assert capsys.readouterr().out.splitlines()[-1].startswith("PASS, but no fused kernel ran")
+
+
 def test_a_backward_pass_that_varies_is_reported(monkeypatch, fresh_traces):
     with selection.recording() as choices:
         dot_product_attention(*plain.operands(1, 8, 1, 8), backend="blockwise")

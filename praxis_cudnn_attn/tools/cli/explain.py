@@ -142,8 +142,13 @@ def _show_gain(report: "Explanation") -> None:
         "your own layers, and `praxis-cudnn-attn bench` a whole step."
     )
     if gain.best_case_speedup < _SMALL_GAIN:
-        print("So the gain in speed would be small. What fusing buys this model is memory.")
+        print("So the gain in speed would be small.")
 
+    if report.room and not report.room["stock"]:
+        print(
+            "On rows this short, stock's logits do not set the step's memory. To see what fusing "
+            "saves, explain a config with longer rows."
+        )
     for name, room in (report.room or {}).items():
         if room:
             print(

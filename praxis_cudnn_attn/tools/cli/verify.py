@@ -84,7 +84,9 @@ def _show_verdict(report: "Verification") -> None:
         print(f"Note: {note}")
     for warning in report.warnings:
         print(f"Warning: {warning}")
-    if report.passed:
+    if report.passed and all(group.backend == "stock" for group in report.layers):
+        verdict = "PASS, but no fused kernel ran: see the warning."
+    elif report.passed:
         verdict = "PASS: fused agrees with stock to within rounding."
     else:
         verdict = "FAIL: fused differs from stock by more than rounding."

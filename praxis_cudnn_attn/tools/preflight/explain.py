@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from praxis_cudnn_attn.attention.backends.cudnn import workspace
+from praxis_cudnn_attn.attention.types import Problem
 from praxis_cudnn_attn.layers import linearity
 from praxis_cudnn_attn.simulation import chips
 from praxis_cudnn_attn.simulation.compile_only import compile_target
@@ -131,7 +132,7 @@ def explain(
                 problems = [choice.problem for choice in seen.choices.values() if choice.is_fused]
                 gpu = chips.GPUS[target]
                 best_case = gain.best_case(stock_text, fused_text, problems, gpu, document_length)
-                report = _with_gain(report, memory, best_case)
+                report = _with_gain(report, memory, best_case, problems)
                 show("gain", report)
             else:
                 notes.append("The gain is counted only for a GPU, if both training steps compile.")
@@ -168,13 +169,17 @@ def _decoding_memory(
     return StepMemory(capacity_gib, stock_memory, fused_memory, leaves_out=("the prefill",))
 
 
-def _with_gain(report: Explanation, memory: StepMemory, best_case: Gain) -> Explanation:
+def _with_gain(
+    report: Explanation, memory: StepMemory, best_case: Gain, problems: Sequence[Problem]
+) -> Explanation:
     """Adds the gain to the report and, if memory is linear, the largest sizes that would fit."""
     current_sizes = Room(report.batch_size, report.seq_len)
     room = {
         "stock": gain.room_to_grow(memory.stock, memory.fused, memory.capacity_gib, current_sizes),
         "fused": gain.room_to_grow(memory.fused, memory.fused, memory.capacity_gib, current_sizes),
     }
+    if not gain.holds_the_logits(memory.stock, memory.fused, problems):
+        room["stock"] = None  # its figures do not show the part that grows with the length squared
     return dataclasses.replace(
         report,
         gain=best_case,

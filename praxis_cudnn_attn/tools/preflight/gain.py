@@ -105,6 +105,18 @@ def _mean_visible_keys(problem: Problem, document_length: int) -> float:
     return float((1 + earlier_keys + later_keys).mean())
 
 
+def holds_the_logits(stock: Memory, fused: Memory, problems: Iterable[Problem]) -> bool:
+    """Returns whether stock's step takes more than the fused one by at least one layer's logits.
+
+    On short rows it may not, since a step's memory then peaks elsewhere, as at the loss.
+    """
+    if stock.temporary_gib is None or fused.temporary_gib is None:
+        return False
+    logit_counts = [each.batch * each.heads * each.q_len * each.kv_len for each in problems]
+    logits_gib = 2 * max(logit_counts, default=0) / 2**30  # in 16 bits
+    return stock.temporary_gib - fused.temporary_gib > logits_gib
+
+
 def room_to_grow(step: Memory, fused: Memory, capacity_gib: float, sizes: Room) -> Room | None:
     """Extrapolates how far a step's batch or rows could grow. Returns None if a figure is missing.
 
