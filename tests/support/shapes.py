@@ -28,19 +28,26 @@ _UNCHECKED_INPUT = {"dot_product_attention", "Mask", "DistanceBias", "Inputs", "
 
 
 def install():
-    """Turns the checks on, and must run before the package's modules are imported.
-
-    Modules that hold Triton's source are left out, since that must stay as it is.
-    """
+    """Turns the checks on, and must run before the package's modules are imported."""
     files = (
         path for name in _FOLDERS for path in (_ROOT / "praxis_cudnn_attn" / name).rglob("*.py")
     )
     modules = {
         ".".join(path.relative_to(_ROOT).with_suffix("").parts)
         for path in files
-        if "@triton.jit" not in path.read_text()
+        if _has_shapes_to_check(path.read_text())
     }
     jaxtyping.install_import_hook(sorted(modules - _EXEMPT_MODULES), f"{__name__}.checked")
+
+
+def _has_shapes_to_check(source):
+    """Whether a module annotates shapes, or handles the records of `types.py`, which do.
+
+    To wrap the others too would slow the emulators by a quarter, and check nothing.
+    """
+    if "@triton.jit" in source:  # Triton's source must stay as it is
+        return False
+    return "jaxtyping" in source or "attention.types" in source
 
 
 def checked(function):
@@ -61,13 +68,15 @@ def checked(function):
 
 
 def _check(name, value, hint):
+    if not isinstance(value, (tuple, jax.Array, np.ndarray)):
+        return
     while isinstance(hint, typing.TypeAliasType):
         hint = hint.__value__
-    if isinstance(hint, types.UnionType) or typing.get_origin(hint) is typing.Union:
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        _check_record(value)
+    elif isinstance(hint, types.UnionType) or typing.get_origin(hint) is typing.Union:
         for option in typing.get_args(hint):
             _check(name, value, option)
-    elif isinstance(value, tuple) and hasattr(value, "_fields"):
-        _check_record(value)
     elif isinstance(value, tuple) and typing.get_origin(hint) is tuple:
         for part, part_hint in zip(value, typing.get_args(hint), strict=False):
             _check(name, part, part_hint)
@@ -82,8 +91,11 @@ def _check_record(record):
     kind = type(record)
     if kind.__name__ not in _UNCHECKED_INPUT:
         with jaxtyping.jaxtyped("context"):
-            for field, hint in inspect.get_annotations(kind).items():
+            for field, hint in _annotations(kind).items():
                 _check(f"{kind.__name__}.{field}", getattr(record, field), hint)
+
+
+_annotations = functools.cache(inspect.get_annotations)
 
 
 @functools.cache
