@@ -69,6 +69,7 @@ def test_the_backward_pass_drops_what_the_forward_pass_did(backend, remat):
     assert_matches(got, with_gradients(by_hand, jnp.float32)(x))
 
 
+@pytest.mark.long(but=["triton"])
 @pytest.mark.parametrize("kind", ["array", "slopes"])
 @each("dropout", "functions", fused=True)
 def test_a_bias_s_gradient_drops_what_grouped_heads_did(backend, kind):

@@ -97,6 +97,7 @@ def test_a_restart_finds_its_triton_programs_on_disk_and_no_other_call_s(start):
         assert other_program != program
 
 
+@pytest.mark.long
 def test_a_bad_triton_cache_costs_only_the_compiling(start, tmp_path, monkeypatch):
     program, _ = start()
     (file,) = tmp_path.rglob("*.json")

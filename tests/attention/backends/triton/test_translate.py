@@ -96,6 +96,7 @@ def in_triton(dtype, capability=(9, 0)):
     return jax.jit(lambda *inputs: launch.launch(program, inputs, types, **options))
 
 
+@pytest.mark.long(but=["bfloat16", "float32", "int32", "uint8", "bool"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @jax.enable_x64()
 def test_each_operation_gives_jax_s_result(dtype):
