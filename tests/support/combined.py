@@ -252,9 +252,11 @@ class Call:
                 "table": (heads, 7),
             }
             bias = noise(3, *shapes[has["bias"]])
-            # Slopes are positive, as ALiBi's are. With a negative one, a query attends to its most
-            # distant keys, and that distance multiplies the rounding of a 16-bit output.
-            floats["bias"] = abs(bias) / 16 if has["bias"] == "slopes" else bias
+            if has["bias"] == "slopes" and self.dtype == jnp.bfloat16:
+                # With a negative slope, a query attends to its most distant keys. In the slope's
+                # gradient, that distance multiplies the rounding of the output.
+                bias = abs(bias)
+            floats["bias"] = bias / 16 if has["bias"] == "slopes" else bias
         if has["score_mod"]:
             weights = noise(4, heads, KEYS + 4)
             if has["score_mod"] == "NaN if hidden":  # its logarithm is taken
