@@ -22,6 +22,7 @@ from praxis_cudnn_attn.attention.common.meshes import (
     varying_axes,
     without_varying_marks,
 )
+from praxis_cudnn_attn.attention.functions.pairwise import is_table
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.types import (
     EMPTY_QUERY_LSE,
@@ -57,11 +58,13 @@ class Kernel(abc.ABC):
                    out[i] = Σⱼ prob[i,j] · value[j],   where prob[i,j] = exp(logit[i,j] - lse[i])
 
         backward:  d_value[j]   = Σᵢ prob[i,j] · d_out[i]
-                   d_logit[i,j] = prob[i,j] · (d_out[i]·value[j] - d_out[i]·out[i])
+                   d_logit[i,j] = prob[i,j] · (d_out[i]·value[j] - delta[i])
+                   delta[i]     = d_out[i]·out[i]
 
     The backward pass must take `lse` and `out` from `saved`, and not work them out again. They may
     cover more keys than it is given, and it then returns its own keys' share of the gradients.
-    The extra logit, a prefix and the ring all rest on that.
+    The extra logit, a prefix and the ring all rest on that. A kernel that takes score functions
+    must also follow `with_exact_term_grads`.
     """
 
     @abc.abstractmethod
@@ -87,6 +90,34 @@ class Kernel(abc.ABC):
 # Builds the kernel for a mask and its operands, as `Route.prepare` does.
 type Prepare = Callable[[Mask, Operands], Kernel]
 type Span = tuple[Array | int, int]  # a start and a length
+
+
+def with_exact_term_grads(
+    backward: Callable[[Operands, Saved], Grads], operands: Operands, saved: Saved
+) -> Grads:
+    """Runs a backward pass, and keeps the output's rounding out of the score terms' gradients.
+
+    `saved.delta` comes from the rounded output, so a query's `d_logit` do not quite sum to 0. In
+    the gradient of a term such as ALiBi's slope, a distance of thousands multiplies that error.
+
+    A kernel that is given `operands.delta` uses it instead. And in the place of its gradient, the
+    kernel returns its keys' share of the same number, without that rounding:
+
+        delta[i] = Σⱼ prob[i,j] · d_out[i]·value[j]
+
+    So one more pass sums that, and another takes the terms' gradients from it. The compiler keeps
+    only what is used of each pass, and drops both if nothing needs those gradients.
+    """
+    grads = backward(operands, saved)
+
+    # Tables alone are not worth the extra sweep, since a relative bias only adds their entries.
+    if all(is_table(grad) for grad in jax.tree.leaves(grads.score_terms)):
+        return grads
+
+    any_delta = jnp.zeros_like(saved.lse.peak)  # the sum does not depend on it
+    exact_delta = backward(operands._replace(delta=any_delta), saved).delta
+    exact = backward(operands._replace(delta=exact_delta), saved)
+    return grads._replace(score_terms=exact.score_terms)
 
 
 @dataclasses.dataclass

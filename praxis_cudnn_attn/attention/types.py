@@ -62,6 +62,8 @@ class Operands(NamedTuple):
     mask_terms: tuple[Term, ...] = ()  # for `Formula.mask_function`
     seeds: UInt32[Array, "B N 2"] | None = None  # a dropout key for each row and head
     cache: Cache = Cache()
+    # If set, a backward pass uses this and not `Saved.delta`. See `kernels.with_exact_term_grads`.
+    delta: Float32[Array, "B N T"] | None = None
 
     def map(self, function: ByAxes) -> "Operands":
         """Replaces each array that is not None by `function(array, its axis letters)`."""
@@ -84,6 +86,7 @@ class Operands(NamedTuple):
             mask_terms=apply_to_terms(self.mask_terms),
             seeds=apply(self.seeds, "bnw"),
             cache=self.cache.map(function),
+            delta=apply(self.delta, "bnt"),
         )
 
     @property
@@ -92,7 +95,7 @@ class Operands(NamedTuple):
         float_terms: Any = tuple(
             term if jnp.issubdtype(term.dtype, jnp.floating) else None for term in self.score_terms
         )
-        return Grads(self.query, self.key, self.value, self.bias, float_terms)
+        return Grads(self.query, self.key, self.value, self.bias, float_terms, delta=self.delta)
 
     @property
     def lengths(self) -> tuple[int, int]:
@@ -233,6 +236,12 @@ class Saved(NamedTuple):
     def is_empty(self) -> Bool[Array, "B N T"]:
         """True for each query that sees nothing. `lse.is_empty` no longer shows those here."""
         return self.lse.peak == EMPTY_QUERY_LSE
+
+    @property
+    def delta(self) -> Float32[Array, "B N T"]:
+        """Each query's `d_out·out`, which `Kernel`'s formula for the logits' gradient subtracts."""
+        products = self.out.astype(jnp.float32) * self.d_out.astype(jnp.float32)
+        return products.sum(axis=-1).swapaxes(1, 2)
 
     def map(self, function: ByAxes) -> "Saved":
         """Replaces each array by `function(array, its axis letters)`."""

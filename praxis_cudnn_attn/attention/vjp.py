@@ -17,7 +17,13 @@ from jaxtyping import Array, Bool, Float
 from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.common.meshes import mark_varying, varying_axes
 from praxis_cudnn_attn.attention.common.strictness import usual_promotion
-from praxis_cudnn_attn.attention.kernels import merge, pad_to, per_query, sum_like
+from praxis_cudnn_attn.attention.kernels import (
+    merge,
+    pad_to,
+    per_query,
+    sum_like,
+    with_exact_term_grads,
+)
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.parallel import partitioning
 from praxis_cudnn_attn.attention.parallel.layout import Layout
@@ -172,8 +178,12 @@ def _backward(
     else:
         saved = Saved(result.out, lse, d_out)
 
-    # With `saved` set, this is the backward pass.
-    grads: Grads = _run_pass(route, layout, inputs._replace(saved=saved))
+    def run_backward(operands: Operands, saved: Saved) -> Grads:
+        # With `saved` set, this is the backward pass.
+        grads: Grads = _run_pass(route, layout, inputs._replace(operands=operands, saved=saved))
+        return grads
+
+    grads = with_exact_term_grads(run_backward, inputs.operands, saved)
     if formula.returns_lse:
         through_lse = _lse_grads(route, layout, inputs, result.lse, cotangent.lse.rest)
         grads = jax.tree.map(jnp.add, grads, through_lse)
@@ -236,9 +246,8 @@ def _may_have_an_empty_query(operands: Operands, mask: Mask, formula: Formula) -
 
 def _extra_logit_grad(extra_logit: Array, saved: Saved) -> Array:
     """Returns the extra logit's gradient, which is `Kernel`'s `d_logit` for a value of 0."""
-    d_out_dot_out = jnp.sum(saved.out.astype(jnp.float32) * saved.d_out, axis=-1).swapaxes(1, 2)
     probability = jnp.exp(extra_logit[:, None] - saved.lse.peak - saved.lse.rest)
-    return -jnp.sum(probability * d_out_dot_out, (0, 2))
+    return -jnp.sum(probability * saved.delta, (0, 2))
 
 
 def _lse_grads(

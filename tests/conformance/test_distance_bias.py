@@ -72,6 +72,35 @@ def test_on_a_mesh(backend, heads):
     compare(backend, mask, places, places, {}, heads=heads, sharding=mesh)
 
 
+@only("triton-bfloat16-h100", "blockwise-bfloat16")
+@pytest.mark.parametrize("ring", [False, True], ids=["one device", "ring"])
+@pytest.mark.long(but=["one device"])
+def test_distant_keys_do_not_magnify_rounding_in_the_slopes_gradient(backend, ring):
+    """Stock Praxis rounds the logits' gradient in bfloat16, so it sets no useful limit here."""
+    rows = plain.operands(2, 64, 3, 16)
+    slopes = np.float32([1 / 8, -1 / 8, 1 / 64])
+    kv_places = np.arange(64)[None] + 1000
+    distance = np.float32(kv_places - np.arange(64)[:, None])
+    mask = Mask(causal=True)
+
+    def fused(slopes):
+        return dot_product_attention(
+            *(array.astype(backend.dtype) for array in rows),
+            DistanceBias(slopes=slopes, kv_positions=kv_places),
+            mask,
+            backend=backend.name,
+            sharding=meshes.rows_on(seq=2) if ring else None,
+        )
+
+    def by_hand(slopes):
+        bias = -slopes[None, :, None, None] * distance
+        return plain.attend([*rows, bias], plain.allowed_by(mask, 2, 64, 64))
+
+    got = with_gradients(fused, jnp.float32)(slopes)
+    reference = with_gradients(by_hand, jnp.float32)(slopes)
+    assert_matches(got["grad"], reference["grad"], rounding=2**-8)
+
+
 @only("blockwise")
 def test_gradients_in_a_shard_map_over_some_axes(backend):
     x = [*plain.operands(2, 16, 2, 8), noise(4, 2, 5), abs(noise(5, 2))]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from praxis_cudnn_attn import Mask, compile_target, dot_product_attention
+from praxis_cudnn_attn import DistanceBias, Mask, compile_target, dot_product_attention
 from praxis_cudnn_attn.tools import hlo
 from scripts.profile_triton import counts, tables
 from tests.support import meshes
@@ -64,6 +64,21 @@ def test_a_product_of_two_vectors_takes_a_program_for_each():
         lowered_on_one_gpu(jax.grad(loss), ("float32", 512, 16), (1, 512, 1, 64))
     )
     assert [program.name for program in programs].count("term_gradient") == 2
+
+
+@pytest.mark.parametrize(
+    ("field", "shape", "is_learned", "launches"),
+    [("slopes", (2,), False, 3), ("slopes", (2,), True, 5), ("table", (2, 9), True, 4)],
+    ids=["fixed slopes", "learned slopes", "learned table"],
+)
+@pytest.mark.long(but=["slopes"])
+def test_only_learned_slopes_pay_for_an_exact_delta(field, shape, is_learned, launches):
+    def loss(x, weights):
+        return dot_product_attention(x, x, x, DistanceBias(**{field: weights})).sum()
+
+    gradients = jax.grad(loss, (0, 1) if is_learned else 0)
+    lowered = lowered_on_one_gpu(gradients, (1, 512, 2, 64), ("float32", *shape))
+    assert hlo.kernels(lowered.compile()) == {"triton": launches}
 
 
 def test_a_function_s_last_product_is_fused_with_nothing():

@@ -252,10 +252,6 @@ class Call:
                 "table": (heads, 7),
             }
             bias = noise(3, *shapes[has["bias"]])
-            if has["bias"] == "slopes" and self.dtype == jnp.bfloat16:
-                # With a negative slope, a query attends to its most distant keys. In the slope's
-                # gradient, that distance multiplies the rounding of the output.
-                bias = abs(bias)
             floats["bias"] = bias / 16 if has["bias"] == "slopes" else bias
         if has["score_mod"]:
             weights = noise(4, heads, KEYS + 4)

@@ -247,8 +247,7 @@ class Tiles(Kernel):
         return self.queries.for_each_tile(write_query_tile, Nothing().forward(operands))
 
     def backward(self, operands: Operands, saved: Saved) -> Grads:
-        # This is `d_out[i]·out[i]` in the formula that `Kernel` gives for the logits' gradient.
-        delta = jnp.sum(saved.out.astype(jnp.float32) * saved.d_out, axis=-1).swapaxes(1, 2)
+        delta = saved.delta if operands.delta is None else operands.delta
         tile_grads = functools.partial(self._tile_grads, operands, saved, delta)
         live = self.live(operands)
 
@@ -404,6 +403,7 @@ class Tiles(Kernel):
             value=_sum_over_queries(probs * dropout, d_out, kv_heads),
             bias=None if operands.bias is None else sum_like(d_scores, cut(operands.bias, "bnts")),
             score_terms=d_terms,
+            delta=None if operands.delta is None else jnp.sum(probs * d_probs, axis=-1),
         )
 
     def _compute_tile(self, operands: Operands, query: Array, i: Array, j: Array) -> _Tile:

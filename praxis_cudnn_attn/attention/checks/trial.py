@@ -18,12 +18,12 @@ from praxis_cudnn_attn.attention import masks
 from praxis_cudnn_attn.attention.backends import stock
 from praxis_cudnn_attn.attention.checks import reference
 from praxis_cudnn_attn.attention.functions.pairwise import Pairwise
-from praxis_cudnn_attn.attention.kernels import pad_to
+from praxis_cudnn_attn.attention.kernels import pad_to, with_exact_term_grads
 from praxis_cudnn_attn.attention.kv_cache import Cache
 from praxis_cudnn_attn.attention.masks import Mask
 from praxis_cudnn_attn.attention.masks.analysis import Analysis
 from praxis_cudnn_attn.attention.route import Route
-from praxis_cudnn_attn.attention.types import Grads, Operands, Problem
+from praxis_cudnn_attn.attention.types import Grads, Operands, Problem, Saved
 
 # The output under "out", and each gradient under the name of its array.
 type Results = dict[str, Any]
@@ -192,14 +192,18 @@ def both_passes(
         operands = sample.with_differentiable(arrays).operands(problem)
         return operands.differentiable, operands
 
+    def backward(operands: Operands, saved: Saved) -> Grads:
+        # A backward pass reads these two only for the gradient through the denominator.
+        out, delta = jax.tree.map(lambda x: x * denominator_gradient, (saved.out, operands.delta))
+        return kernel.backward(operands._replace(delta=delta), saved._replace(out=out))
+
     # The kernel gives the gradients of its operands, and JAX carries those back to the sample.
     _, pull_back, operands = jax.vjp(to_operands, sample.differentiable, has_aux=True)
     with problem.target.in_force():
         kernel = route.prepare(mask, operands, analysis)
         result = kernel.forward(operands)
-        # A backward pass reads the output only for the gradient through the denominator.
-        saved = result._replace(out=result.out * denominator_gradient).for_backward(sample.d_out)
-        (gradients,) = pull_back(kernel.backward(operands, saved))
+        saved = result.for_backward(sample.d_out)
+        (gradients,) = pull_back(with_exact_term_grads(backward, operands, saved))
         return {"out": result.out, **gradients}
 
 

@@ -33,6 +33,11 @@ type Shape = tuple[int, int, int, int]  # B, N, T and S
 type _Dependencies = Callable[[Any], frozenset[str]]
 
 
+def is_table(term: Term) -> bool:
+    """Returns whether a term has axes in which the pairwise function looks it up."""
+    return term.ndim > 4
+
+
 class Indices(NamedTuple):
     """The index arguments of a mask or score function, for all the logits of a call."""
 

@@ -19,6 +19,7 @@ from praxis_cudnn_attn import DistanceBias, Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import selection, target
 from praxis_cudnn_attn.attention.backends import blockwise, splash
 from praxis_cudnn_attn.attention.backends.cudnn import rows as cudnn_rows
+from praxis_cudnn_attn.attention.backends.triton import backend as triton_backend
 from praxis_cudnn_attn.attention.checks import hard_case, self_check
 from praxis_cudnn_attn.simulation import cudnn, cudnn_graph, triton
 from tests.support import meshes
@@ -128,6 +129,13 @@ def triton_cannot_launch(patch):
     return testing.emulated_cudnn(), options, "triton", "blockwise", "it raised JaxRuntimeError"
 
 
+def triton_gives_a_wrong_exact_delta(patch):
+    spoil(patch, triton_backend, "_exact_delta", jnp.zeros_like)
+    options = {"bias": DistanceBias(slopes=jnp.ones(1))}
+    symptom = "what the score function closes over is off by"
+    return testing.emulated_cudnn(), options, "triton", "blockwise", symptom
+
+
 def splash_drops_the_mask(patch):
     patch.setattr(splash, "_segment_ids", lambda _, x, sizes: (jnp.zeros((2, sizes[0]), int),) * 2)
     options = {"mask": Mask(causal=True, segment_ids=IDS)}
@@ -155,6 +163,7 @@ def blockwise_trusts_a_wrong_to_dense(patch):
         cudnn_replays_the_lengths_that_it_recorded,
         cudnn_is_given_nan_in_the_padding,
         triton_cannot_launch,
+        triton_gives_a_wrong_exact_delta,
         splash_drops_the_mask,
         blockwise_skips_every_tile,
         blockwise_trusts_a_wrong_to_dense,

@@ -57,7 +57,7 @@ class Arrays(NamedTuple):
     d_out: Any  # [B,T,N,V]
     level: Any  # [B,N,T]: the `peak` of the log-sum-exp, as a score
     rest: Any  # [B,N,T]: the `rest` of the log-sum-exp, in base 2
-    delta: Any  # [B,N,T]: the sum over V of out · d_out
+    delta: Any  # [B,N,T]: as in `kernels.Kernel`
 
     terms: Any  # a tuple, in the order of `Spec.strides`
 

@@ -176,7 +176,11 @@ class TritonKernel(Kernel):
             d_bias = _shrink_to_fit(functools.partial(_bias_gradient, call), square)
 
         d_terms: Any = tuple(self._term_gradients(call))
-        return Grads(d_query, d_key, d_value, d_bias, d_terms)
+        delta = None
+        if operands.delta is not None:
+            small = _small_tiling(self.tilings.query_gradient)
+            delta = _shrink_to_fit(functools.partial(_exact_delta, call), small)
+        return Grads(d_query, d_key, d_value, d_bias, d_terms, delta=delta)
 
     def visited_logits(self, operands: Operands) -> dict[str, Array]:
         """Returns how many logits each main program computes, for one head."""
@@ -341,6 +345,11 @@ def _bias_gradient(call: Call, tiling: Tiling) -> Array:
     bias_tiles = spec.q_tiles * spec.kv_tiles * spec.bias_batch * spec.bias_heads
     (d_bias,) = call.run("bias_gradient", spec, [call.operands.bias], count=bias_tiles)
     return d_bias
+
+
+def _exact_delta(call: Call, tiling: Tiling) -> Array:
+    (delta,) = call.run("exact_delta", call.spec(tiling), [call.operands.delta])
+    return delta
 
 
 def _site_gradient(call: Call, site: Site, source: str, tiling: Tiling) -> Array:

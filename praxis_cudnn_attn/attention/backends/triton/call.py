@@ -371,13 +371,15 @@ class Call:
     def _backward_inputs(self, saved: Saved) -> dict[str, Array]:
         """Returns the arrays that only the backward pass has, by their fields in `Arrays`."""
         d_out = self._for_tensor_cores(saved.d_out)
-        delta = jnp.sum(saved.out.astype(jnp.float32) * d_out.astype(jnp.float32), axis=-1)
+        delta = self.operands.delta
+        if delta is None:
+            delta = saved._replace(d_out=d_out).delta
         gain = self.spec(Tiling(16, 16, 1, 1)).gain  # it is the same for any tiling
         return {
             "d_out": d_out,
             "level": _as_score(saved.lse.peak, gain),
             "rest": saved.lse.rest * LOG2_E,
-            "delta": delta.swapaxes(1, 2),
+            "delta": delta,
         }
 
     @property

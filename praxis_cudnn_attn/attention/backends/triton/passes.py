@@ -231,6 +231,30 @@ def bias_gradient(inputs: Arrays, d_bias: tl.tensor, spec: tl.constexpr) -> None
 
 
 @triton.jit
+def exact_delta(inputs: Arrays, delta: tl.tensor, spec: tl.constexpr) -> None:
+    """Writes the `[B,N,T]` delta of `kernels.with_exact_term_grads`, for one tile of queries."""
+    work = assigned_work(inputs, spec)
+    arrays = move_to_head(inputs, work.row, work.head, spec)
+    held = _load_own_side(arrays, work.span, spec)
+    zeros = tl.full((spec.own,), 0, tl.float32)
+    (total,) = sweep(_add_to_delta, (zeros,), held, arrays, work, spec)
+
+    delta += (work.row * spec.heads + work.head) * spec.q_len
+    tl.store(entry_pointers(delta, work.span, spec.q_len), total, work.span.inside)
+
+
+@triton.jit
+def _add_to_delta(
+    state: tl.tuple, held: tl.tuple, tile: Tile, arrays: Arrays, spec: tl.constexpr
+) -> tl.tuple:
+    (total,) = state
+    kept_probs, _, d_out = _tile_gradients(held, tile, arrays, spec)
+    values = load_values(arrays, tile.kv, spec)
+    d_probs = tl.dot(d_out, tl.trans(values), input_precision=spec.precision)
+    return (total + tl.sum(kept_probs * d_probs, 1),)
+
+
+@triton.jit
 def term_gradient(inputs: Arrays, result: tl.tensor, spec: tl.constexpr) -> None:
     """Sums one own tile's part of the gradient at one `translate.Site` of the score function.
 
