@@ -30,6 +30,7 @@ from praxis_cudnn_attn.attention.types import (
     Grads,
     LogSumExp,
     Operands,
+    Problem,
     Result,
     Saved,
 )
@@ -63,8 +64,14 @@ class Kernel(abc.ABC):
 
     The backward pass must take `lse` and `out` from `saved`, and not work them out again. They may
     cover more keys than it is given, and it then returns its own keys' share of the gradients.
-    The extra logit, a prefix and the ring all rest on that. A kernel that takes score functions
-    must also follow `with_exact_term_grads`.
+    The extra logit, a prefix and the ring all rest on that.
+
+    A kernel that takes score functions may be given `operands.delta`. It must then use that as
+    delta, and return in `Grads.delta` this sum over its own keys, in float32:
+
+        Σⱼ prob[i,j] · d_out[i]·value[j]
+
+    Over all the keys, that is `d_out[i]·out[i]` for an output that was never rounded.
     """
 
     @abc.abstractmethod
@@ -93,25 +100,23 @@ type Span = tuple[Array | int, int]  # a start and a length
 
 
 def with_exact_term_grads(
-    backward: Callable[[Operands, Saved], Grads], operands: Operands, saved: Saved
+    problem: Problem, backward: Callable[[Operands, Saved], Grads], operands: Operands, saved: Saved
 ) -> Grads:
     """Runs a backward pass, and keeps the output's rounding out of the score terms' gradients.
 
     `saved.delta` comes from the rounded output, so a query's `d_logit` do not quite sum to 0. In
     the gradient of a term such as ALiBi's slope, a distance of thousands multiplies that error.
 
-    A kernel that is given `operands.delta` uses it instead. And in the place of its gradient, the
-    kernel returns its keys' share of the same number, without that rounding:
-
-        delta[i] = Σⱼ prob[i,j] · d_out[i]·value[j]
-
-    So one more pass sums that, and another takes the terms' gradients from it. The compiler keeps
-    only what is used of each pass, and drops both if nothing needs those gradients.
+    So a second pass sums delta without that rounding, as `Kernel` describes, and a third takes the
+    terms' gradients from it. The compiler keeps only what is used of each pass, and drops both if
+    nothing needs those gradients.
     """
     grads = backward(operands, saved)
 
-    # Tables alone are not worth the extra sweep, since a relative bias only adds their entries.
-    if all(is_table(grad) for grad in jax.tree.leaves(grads.score_terms)):
+    # A `DistanceBias` only adds its table to the logits, so there nothing magnifies the error.
+    term_grads = jax.tree.leaves(grads.score_terms)
+    only_adds_tables = problem.has_compact_bias and all(map(is_table, term_grads))
+    if only_adds_tables or not term_grads:
         return grads
 
     any_delta = jnp.zeros_like(saved.lse.peak)  # the sum does not depend on it

@@ -62,7 +62,8 @@ class Operands(NamedTuple):
     mask_terms: tuple[Term, ...] = ()  # for `Formula.mask_function`
     seeds: UInt32[Array, "B N 2"] | None = None  # a dropout key for each row and head
     cache: Cache = Cache()
-    # If set, a backward pass uses this and not `Saved.delta`. See `kernels.with_exact_term_grads`.
+    # If set, a backward pass uses this and not `Saved.delta`. In `Grads` it is no gradient, but the
+    # kernel's own sum of delta. `kernels.Kernel` has the formula.
     delta: Float32[Array, "B N T"] | None = None
 
     def map(self, function: ByAxes) -> "Operands":

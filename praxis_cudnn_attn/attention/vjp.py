@@ -183,7 +183,7 @@ def _backward(
         grads: Grads = _run_pass(route, layout, inputs._replace(operands=operands, saved=saved))
         return grads
 
-    grads = with_exact_term_grads(run_backward, inputs.operands, saved)
+    grads = with_exact_term_grads(route.problem, run_backward, inputs.operands, saved)
     if formula.returns_lse:
         through_lse = _lse_grads(route, layout, inputs, result.lse, cotangent.lse.rest)
         grads = jax.tree.map(jnp.add, grads, through_lse)

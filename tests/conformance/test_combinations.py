@@ -128,7 +128,7 @@ def a_bias_s_gradient_draws_its_own_noise(patch):
     run = triton_call.Call.run
 
     def reseeded(call, name, *arguments, **options):
-        if name in ("bias_gradient", "term_gradient"):  # they alone do not stack the heads
+        if name in ("bias_gradient", "term_gradient"):  # they do not stack the heads
             later_heads = jnp.arange(call.operands.seeds.shape[1], dtype=jnp.uint32) % 2
             seeds = call.operands.seeds + later_heads[:, None]
             call = dataclasses.replace(call, operands=call.operands._replace(seeds=seeds))

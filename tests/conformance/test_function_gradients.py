@@ -87,6 +87,27 @@ def test_a_16_bit_table_s_gradient_is_summed_in_float32(backend):
         assert errors(got["grad"]["weights"], wanted["grad"]["weights"])[""] < 0.02
 
 
+@only("triton-bfloat16-h100", "blockwise-bfloat16")
+def test_a_table_of_slopes_does_not_magnify_the_output_s_rounding(backend):
+    rows = plain.operands(2, 64, 2, 16)
+    slopes = noise(4, 2, 2) / 16  # for each head, looking back and ahead
+    mask = Mask(causal=True)
+
+    def score_mod_for(slopes):
+        return lambda s, b, h, q, kv: s - slopes[h, jnp.int32(kv > q)] * (1000 + kv - q)
+
+    def fused(slopes):
+        rounded = (array.astype(backend.dtype) for array in rows)
+        score_mod = score_mod_for(slopes)
+        return dot_product_attention(*rounded, mask=mask, score_mod=score_mod, backend=backend.name)
+
+    def dense(slopes):
+        return dense_attention(*rows, mask, None, jnp.vectorize(score_mod_for(slopes)))
+
+    got, wanted = (with_gradients(attend, jnp.float32)(slopes) for attend in (fused, dense))
+    assert_matches(got["grad"], wanted["grad"], rounding=2**-8)
+
+
 @only("triton")
 @pytest.mark.parametrize(
     "make",

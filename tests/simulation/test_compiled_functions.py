@@ -72,7 +72,7 @@ def test_a_product_of_two_vectors_takes_a_program_for_each():
     ids=["fixed slopes", "learned slopes", "learned table"],
 )
 @pytest.mark.long(but=["slopes"])
-def test_only_learned_slopes_pay_for_an_exact_delta(field, shape, is_learned, launches):
+def test_fixed_slopes_and_a_lone_table_pay_for_no_exact_delta(field, shape, is_learned, launches):
     def loss(x, weights):
         return dot_product_attention(x, x, x, DistanceBias(**{field: weights})).sum()
 

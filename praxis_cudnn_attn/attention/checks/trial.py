@@ -203,7 +203,7 @@ def both_passes(
         kernel = route.prepare(mask, operands, analysis)
         result = kernel.forward(operands)
         saved = result.for_backward(sample.d_out)
-        (gradients,) = pull_back(with_exact_term_grads(backward, operands, saved))
+        (gradients,) = pull_back(with_exact_term_grads(problem, backward, operands, saved))
         return {"out": result.out, **gradients}
 
 

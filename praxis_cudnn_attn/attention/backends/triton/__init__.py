@@ -35,6 +35,6 @@ products, and which XLA drops if nothing needs it. A term that belongs to the qu
 gets the sums of a tile's rows or columns. A table that is looked up by both, as by distance, is
 summed along a tile's diagonals: within each program if it has up to 1,024 entries, and otherwise
 with atomics. A table that differs by query, or has several axes and far more entries than a row,
-takes an atomic for each logit. Unless all those terms are tables, `exact_delta` runs before them,
-and costs two matrix products too.
+takes an atomic for each logit. All these programs wait for `exact_delta`, which costs two matrix
+products too, unless the function only adds a `DistanceBias`'s table.
 """

@@ -372,6 +372,8 @@ def _site_gradient(call: Call, site: Site, source: str, tiling: Tiling) -> Array
         term=spec.mask_terms + site.term,
         table_size=len(site.fixed_indices) if site.fixed_indices else size,
         sums_by=_choose_sums_by(site, term, spec),
+        # What would magnify the rounding of delta would magnify that of the sums too.
+        sums_finely=call.operands.query.dtype == jnp.float32 or call.operands.delta is not None,
     )
 
     if spec.sums_by == "position":

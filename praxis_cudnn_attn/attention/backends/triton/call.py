@@ -232,7 +232,6 @@ class Call:
             stacked=stacked,
             splits=1,
             stored_heads=operands.key.shape[2],
-            is_float32=operands.query.dtype == jnp.float32,
             is_decoding=self.problem.is_decoding,
             rounds_keys=self._uses_tf32 and self.problem.has_cache,
             page_size=page_size,

@@ -1,4 +1,4 @@
-"""Triton source: flash attention's forward pass, and a program for each of its gradients.
+"""Triton source: flash attention's forward pass, and a program for each field of `Grads`.
 
 `kernels.Kernel` states the maths. Each public function here is a program, and most of them give
 `sweep` an `_add_…` function, which adds one tile to their sums.
@@ -232,7 +232,7 @@ def bias_gradient(inputs: Arrays, d_bias: tl.tensor, spec: tl.constexpr) -> None
 
 @triton.jit
 def exact_delta(inputs: Arrays, delta: tl.tensor, spec: tl.constexpr) -> None:
-    """Writes the `[B,N,T]` delta of `kernels.with_exact_term_grads`, for one tile of queries."""
+    """Writes one tile of queries' `Grads.delta`, which is a sum over this call's keys."""
     work = assigned_work(inputs, spec)
     arrays = move_to_head(inputs, work.row, work.head, spec)
     held = _load_own_side(arrays, work.span, spec)
@@ -495,13 +495,13 @@ def _add_at_entries(
         in_row = tl.arange(0, spec.table_rows)[:, None] == row[None, :]
         in_column = (column[:, None] == tl.arange(0, spec.table_columns)[None, :]).to(tl.float32)
 
-        # Tensor cores multiply only 11 bits of each sum. That is enough for 16-bit inputs, and for
-        # float32 a second product adds what the first left out.
+        # Tensor cores multiply only 11 bits of each sum. Where that is not enough, a second
+        # product adds what the first left out.
         coarse_bits = rounded_for_tf32(sums).to(tl.int32, bitcast=True) & -0x2000
         coarse = coarse_bits.to(tl.float32, bitcast=True)
         weights = tl.where(in_row, coarse[None, :], 0)
         table = tl.dot(weights, in_column, table, input_precision="tf32")
-        if spec.is_float32:
+        if spec.sums_finely:
             fine = sums - coarse
             weights = tl.where(in_row, fine[None, :], 0)
             table = tl.dot(weights, in_column, table, input_precision="tf32")

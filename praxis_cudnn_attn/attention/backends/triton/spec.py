@@ -80,7 +80,6 @@ class Spec:
     # How many heads the array of keys has. If that is more than `kv_heads`, the program reads
     # `kv_heads` of them, from `Arrays.first_head` on.
     stored_heads: int
-    is_float32: bool = False
     is_decoding: bool = False
     # Whether the program rounds keys and values to TF32. XLA would copy a cache to do that.
     rounds_keys: bool = False
@@ -102,11 +101,12 @@ class Spec:
     strides: tuple[Strides, ...] = ()  # of the mask function's terms, and then the score function's
     mask_terms: int = 0  # how many of those terms are the mask function's
 
-    # These four are only for `passes.term_gradient`, whose docstring explains `sums_by`.
+    # These five are only for `passes.term_gradient`, whose docstring explains `sums_by`.
     term_pull_back: Any = None  # the function that gives the gradient at one `translate.Site`
     term: int = 0  # the number of that site's term, as an index into `strides`
     table_size: int = 0  # the entries of the term's table, or the site's number of fixed indices
     sums_by: str = ""  # "position", "program", "diagonal" or "logit"
+    sums_finely: bool = False  # whether a program's own table needs more than TF32's 11 bits
 
     heads_per_kind: int = 1  # only for `passes.classify`: how many heads share each of its results
 
