@@ -9,6 +9,7 @@ import pytest
 import praxis_cudnn_attn
 from praxis_cudnn_attn import testing
 from scripts import api_page, tables
+from tests.support.backends import needs_triton_on_b200
 from tests.support.hardware import Record
 from tests.support.manual import PAGES, ROOT, blocks
 
@@ -51,6 +52,7 @@ def test_the_api_page_is_current_and_has_every_public_name():
     assert {*praxis_cudnn_attn.__all__, *testing.__all__} - set(listed) == {"testing"}
 
 
+@needs_triton_on_b200
 def test_the_support_table_is_current():
     assert PAGES[ROOT / "docs" / "support.md"] == tables.support(), "Run `make tables`."
 

@@ -9,6 +9,7 @@ import pytest
 
 from praxis_cudnn_attn import DistanceBias, Mask, dot_product_attention, testing
 from praxis_cudnn_attn.attention import selection
+from tests.support.backends import needs_triton_on_b200
 from tests.support.manual import PAGES, ROOT
 
 MODELS = re.findall(
@@ -17,7 +18,7 @@ MODELS = re.findall(
 
 
 @pytest.mark.parametrize(("model", "call", "kernel"), MODELS, ids=[row[0] for row in MODELS])
-@pytest.mark.parametrize("chip", ["h100", "b200"])
+@pytest.mark.parametrize("chip", ["h100", pytest.param("b200", marks=needs_triton_on_b200)])
 def test_each_model_gets_the_kernel_in_its_row(chip, model, call, kernel):
     head_size = {"Gemma": 256, "gpt-o": 64, "DeepS": 192}.get(model[:5], 128)
     value_size = 128 if head_size == 192 else head_size

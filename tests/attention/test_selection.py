@@ -16,12 +16,18 @@ from praxis_cudnn_attn.attention.tuning import Tuned
 from praxis_cudnn_attn.simulation import chips
 from praxis_cudnn_attn.tools import reached
 from praxis_cudnn_attn.tools.bench.workloads import WORKLOADS
+from tests.support.backends import needs_triton_on_b200
 from tests.support.choices import call_layer, choose, packed
 
 DROPOUT = {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)}
 
 
 LONG_ROWS = {"mask": packed(2**18), "q_len": 2**18}  # web text would fill more than the most slots
+
+
+def on_b200(*arguments):
+    """Returns the parameters of a test whose route on a B200 has Triton in it."""
+    return pytest.param("b200", *arguments, marks=needs_triton_on_b200)
 
 
 @pytest.mark.parametrize(
@@ -39,9 +45,9 @@ LONG_ROWS = {"mask": packed(2**18), "q_len": 2**18}  # web text would fill more 
         ("h100", {"head_dim": 512, "q_len": 512}, "stock", "not worth its loop"),
         ("h100", {"logit_cap": 50}, "cudnn", None),
         ("b200", {"logit_cap": 50}, "cudnn", None),
-        ("b200", {"mask": packed(4096)}, "triton", "cudnn if rows have up to 4 documents"),
-        ("b200", {"mask": packed(4096), "max_segments": 16}, "cudnn", None),
-        ("b200", {"mask": packed(4096), "backend": "cudnn"}, "cudnn", None),
+        on_b200({"mask": packed(4096)}, "triton", "cudnn if rows have up to 4 documents"),
+        on_b200({"mask": packed(4096), "max_segments": 16}, "cudnn", None),
+        on_b200({"mask": packed(4096), "backend": "cudnn"}, "cudnn", None),
         ("a100", {"logit_cap": 50}, "triton", "favour it only on Hopper and Blackwell"),
         ("a100", {"mask": packed(4096)}, "triton", "favour it only on Hopper and Blackwell"),
         ("h100", {"logit_cap": 50, "bias": True}, "triton", "cannot cap logits that have a T×S"),
@@ -160,7 +166,7 @@ def test_every_refusal_is_given_at_once_in_the_caller_s_terms():
         call_layer(backend="cudnn", atten_dropout_prob=0.1)
 
 
-@pytest.mark.parametrize("chip", ["a100", "b200"])
+@pytest.mark.parametrize("chip", ["a100", on_b200()])
 def test_a_tuning_file_s_order_outranks_published_timings(chip):
     by_default = choose(chip, logit_cap=50, mask=packed(4096))
     assert by_default.expected_backend == "triton"

@@ -114,6 +114,9 @@ def test_each_operation_gives_jax_s_result(dtype):
         for (name, operation), got in zip(operations(dtype).items(), results, strict=True):
             with jax.disable_jit():  # so that nothing is fused
                 wanted = operation(x, y)
+                if name == "exp2" and x.dtype.itemsize == 2:
+                    # JAX 0.11 takes exp(x · log 2), and rounds that product to 16 bits.
+                    wanted = jnp.exp2(x.astype(jnp.float32)).astype(x.dtype)
             assert_same = np.testing.assert_array_equal
             if name in NEARLY:
                 limits = jnp.finfo(dtype)
