@@ -8,6 +8,7 @@ from praxis import layers, pax_fiddle
 from praxis.layers import attentions
 
 from praxis_cudnn_attn import DistanceBias, Mask, dot_product_attention
+from praxis_cudnn_attn.attention import selection
 from tests.support import meshes, plain, samples
 from tests.support.backends import each, only
 from tests.support.parity import assert_matches, noise, with_gradients
@@ -96,7 +97,10 @@ def test_distant_keys_do_not_magnify_rounding_in_the_slopes_gradient(backend, ri
         bias = -slopes[None, :, None, None] * distance
         return plain.attend([*rows, bias], plain.allowed_by(mask, 2, 64, 64))
 
-    got = with_gradients(fused, jnp.float32)(slopes)
+    with selection.recording() as choices:
+        got = with_gradients(fused, jnp.float32)(slopes)
+    assert choices["dot_product_attention"].problem.on_ring == ring
+
     reference = with_gradients(by_hand, jnp.float32)(slopes)
     assert_matches(got["grad"], reference["grad"], rounding=2**-8)
 
